@@ -1,0 +1,1 @@
+"""A fast, bit-exact inference runtime for TFLite, TOSA and ONNX models."""

@@ -1,0 +1,114 @@
+"""What a device is to the runtime.
+
+A `Device` judges nodes and prepares a graph as an `Executable`, which threads share. Each
+execution gets its own `Workspace`, binds arrays to it, and launches the resulting `Call` any
+number of times.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from ranvier.graph.errors import Error
+    from ranvier.graph.ir import Graph, Node
+    from ranvier.graph.op import Op
+    from ranvier.graph.origin import Origin
+    from ranvier.graph.types import Array
+
+
+class Refusal(NamedTuple):
+    """Why a device cannot run a node."""
+
+    needs: str
+    found: str
+    remedy: str = ""
+
+
+class Options(NamedTuple):
+    """How to prepare a graph. With `profile`, each call records the time of its kernels."""
+
+    threads: int = 1
+    profile: bool = False
+
+
+class Sample(NamedTuple):
+    """What one kernel has cost so far. Fusion makes a kernel serve several operators."""
+
+    kernel: str
+    origins: tuple[Origin, ...]
+    executions: int
+    # Seconds on the CPU; an emulated device counts something else, and names it.
+    cost: float
+    unit: str = "seconds"
+    multiply_accumulates: int = 0
+    bytes_moved: int = 0
+
+
+class Control(ctypes.Structure):
+    """Memory that running code watches. Any thread may set `stop`, which gives a DeadlineError."""
+
+    _fields_ = (("stop", ctypes.c_int64), ("loop_timeout_ns", ctypes.c_int64))
+
+
+class Call(Protocol):
+    """An executable with its arrays bound. It keeps them alive."""
+
+    @property
+    def launch(self) -> Callable[[], int]:
+        """Runs once. It raises or returns a status: zero for success, or one for `failure`.
+
+        It is an attribute so that it can be the native function itself, with no Python between.
+        """
+
+    def failure(self, status: int) -> BaseException | Error:
+        """The exception for a status other than zero."""
+
+    def results(self) -> list[Array]:
+        """After a launch, every output: the array bound to it, or else one of the device's own,
+        valid until the workspace is launched again. The symbols that the graph binds from data
+        are added to the `sizes` given to `bind`."""
+
+
+class Workspace(Protocol):
+    """The scratch memory of one execution. Its calls run one at a time."""
+
+    def bind(
+        self, inputs: Sequence[Array], outputs: Sequence[Array | None], sizes: dict[str, int]
+    ) -> Call:
+        """Arrays are C-contiguous, of the graph's types, and no output overlaps another array.
+
+        `sizes` has the graph's free symbols. An output is None if and only if its shape depends
+        on symbols that the graph binds itself.
+        """
+
+    def samples(self) -> list[Sample]:
+        """The profile so far, if one was asked for."""
+
+
+class Executable(Protocol):
+    """A prepared graph. If it pickles, the cache stores it, and maps its large arrays back in."""
+
+    def workspace(self, control: Control) -> Workspace: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str:
+        """Whatever decides the code that `prepare` makes, such as the processor's features."""
+
+    def unavailable(self) -> str | None:
+        """Why the device cannot be used here, and what to install; None if it can."""
+
+    def assess(self, node: Node[Op]) -> Refusal | float:
+        """Why the device cannot run the node, or an estimate of the seconds that it would take."""
+
+    def transfer_seconds(self, nbytes: int) -> float:
+        """An estimate of the time to move a tensor between the host and the device."""
+
+    def prepare(self, graph: Graph, options: Options) -> Executable: ...

@@ -1,0 +1,1 @@
+"""Model formats: each lowers its operators to the core ones."""

@@ -1,0 +1,1 @@
+"""Lowerings that the formats share, so that each piece of arithmetic is written once."""

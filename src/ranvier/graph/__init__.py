@@ -1,0 +1,1 @@
+"""Dimensions, tensor types, nodes, the builder and errors."""

@@ -1,0 +1,236 @@
+"""Builds graphs: checks each node's types, and folds what is known already."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.errors import Error, LimitError, ShapeError, UnsupportedError
+from ranvier.graph.facts import Facts
+from ranvier.graph.ir import Graph, Node, State, Value
+from ranvier.graph.limits import MAX_EXTENT, MAX_NESTING, MAX_NODES, MAX_RANK, MAX_TENSOR_BYTES
+from ranvier.graph.op import Context, Op, ReadSizes, Sizes
+from ranvier.graph.origin import Origin
+from ranvier.graph.source import NeedsValues
+from ranvier.graph.types import Array, DType, TensorType, boolean, i64, is_integer
+
+# Folding a broadcast or a fill past this size would cost more memory than it saves time.
+_LARGEST_EXPANSION = 1 << 18
+_LARGEST_FOLDED_WORK = 1 << 26
+# Integer tensors up to this size carry symbolic contents.
+_MOST_SYMBOLIC_ELEMENTS = 64
+
+
+class Builder:
+    """Makes one graph. `child` makes the builder of a branch or a loop's body."""
+
+    def __init__(self, parent: Builder | None = None) -> None:
+        self.parent = parent
+        self.facts = Facts()
+        self.inputs: list[Value] = []
+        self.nodes: list[Node[Op]] = []
+        self.depth: int = parent.depth + 1 if parent else 0
+        self._symbol_numbers: Iterator[int] = (
+            parent._symbol_numbers if parent else itertools.count()
+        )
+        self._node_numbers: Iterator[int] = parent._node_numbers if parent else itertools.count()
+        self._read_sizes: dict[Value, Shape] = {}
+        # For an input of a subgraph, the outer value that it always equals.
+        self._outer: dict[Value, Value] = {}
+        if parent:
+            self.facts.origin = parent.facts.origin
+        if self.depth > MAX_NESTING:
+            raise LimitError(f"control flow nests more than {MAX_NESTING} deep")
+
+    def child(self) -> Builder:
+        return Builder(self)
+
+    @contextmanager
+    def at(self, origin: Origin) -> Iterator[None]:
+        """Attribute the nodes added, and the errors raised, inside the block to this operator."""
+        outer, self.facts.origin = self.facts.origin, origin
+        try:
+            yield
+        except Error as error:
+            error.where = error.where or str(origin)
+            raise
+        finally:
+            self.facts.origin = outer
+
+    def input(self, type: TensorType, name: str = "") -> Value:
+        value = Value(self._checked(type), name)
+        self.inputs.append(value)
+        if self.parent is None:
+            self.facts.solvable |= dims.symbols_of(type.shape)
+        return value
+
+    def capture(self, outer: Value) -> Value:
+        """An input of a subgraph that always equals `outer`, or its contents if they are known.
+
+        The caller passes `outer` as the matching operand either way.
+        """
+        value = self.input(outer.type, outer.name)
+        self._outer[value] = outer
+        if outer.is_constant:
+            return outer
+        sizes = outer.produced_by(Sizes)
+        return self.add(sizes.op) if sizes else value
+
+    def constant(self, data: object, dtype: DType | None = None, name: str = "") -> Value:
+        array = np.asarray(data, dtype)
+        return Value(TensorType(array.dtype, array.shape), name, array)
+
+    def fresh(self, low: int = 0, high: int = MAX_EXTENT) -> Expr:
+        """A new symbol for a size that depends on data."""
+        return dims.symbol(f"size#{next(self._symbol_numbers)}", low, high)
+
+    def sizes(
+        self, contents: Sequence[Dim], dtype: DType = i64, shape: Shape | None = None
+    ) -> Value:
+        """A tensor that holds these dimensions: a vector, unless `shape` says otherwise."""
+        extents = dims.static_shape((len(contents),) if shape is None else shape)
+        assert extents is not None
+        return self.add(Sizes(tuple(contents), extents, dtype))
+
+    def read_sizes(self, value: Value, low: int = -MAX_EXTENT - 1) -> Shape:
+        """The elements of a small integer tensor as dimensions, read at run time if need be."""
+        count = self.facts.resolve(value.type.size)
+        if not is_integer(value.dtype) or isinstance(count, Expr) or count > 4 * MAX_RANK:
+            raise ShapeError(f"expected a few integers, but found {value.type}")
+        contents = _contents(value)
+        if contents is not None:
+            return tuple(map(self.facts.resolve, contents.ravel().tolist()))
+        if value not in self._read_sizes:
+            targets = tuple(self.fresh(low) for _ in range(count))
+            self.add_many(ReadSizes(targets), value)
+            self._read_sizes[value] = targets
+        return self._read_sizes[value]
+
+    def static(self, value: Value, what: str = "an attribute") -> Array:
+        """The contents of a value that decides the graph's structure, such as an axis.
+
+        If they come from the model's inputs, this asks the runtime to specialise on those.
+        """
+        if value.constant is not None:
+            return value.constant
+        positions = self._inputs_behind([value])
+        if not positions:
+            raise UnsupportedError(
+                f"{what} is computed while the model runs, but must be known before",
+                remedy="export the model with a constant there, or give the inputs fixed shapes",
+            )
+        raise NeedsValues(positions)
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        (output,) = self.add_many(op, *inputs)
+        return output
+
+    def add_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
+        if next(self._node_numbers) > MAX_NODES:
+            raise LimitError(f"the model lowers to more than {MAX_NODES:,} core operators")
+        op = op.substitute(self.facts.solved)
+        inferred = op.infer(self.facts, *(self.resolve(value.type) for value in inputs))
+        types = (inferred,) if isinstance(inferred, TensorType) else inferred
+        outputs = tuple(Value(self._checked(self.resolve(type))) for type in types)
+        node = Node(op, inputs, outputs, self.facts.origin)
+        folded = self._fold(node) if op.is_pure and not op.binds and not op.subgraphs else None
+        if folded is not None:
+            return folded
+        self.nodes.append(node)
+        return outputs
+
+    def resolve(self, type: TensorType) -> TensorType:
+        """The type with all that is known by now about its symbols."""
+        return type.with_shape(*map(self.facts.resolve, type.shape)) if self.facts.solved else type
+
+    def finish(self, outputs: Sequence[Value], state: Sequence[State] = ()) -> Graph:
+        requirements = tuple(self.facts.requirements.values())
+        declared = tuple(value.shape for value in self.inputs)
+        graph = Graph(
+            tuple(self.inputs), tuple(self.nodes), tuple(outputs), requirements, tuple(state)
+        ).without_dead_code()
+        if self.facts.solved:
+            graph = graph.substitute(self.facts.solved)
+            # These say why an input's symbol is no longer free, when a caller gets it wrong.
+            solving = [r for r in requirements if r.condition.given(self.facts.solved) is True]
+            return replace(graph, declared=declared, solved=tuple(solving))
+        return replace(graph, declared=declared)
+
+    def _checked(self, type: TensorType) -> TensorType:
+        if type.rank > MAX_RANK:
+            raise LimitError(f"a tensor has {type.rank} dimensions; the limit is {MAX_RANK}")
+        least = type.dtype.itemsize
+        for dim in type.shape:
+            low = dims.range_of(dim)[0]
+            if low < 0:
+                self.facts.require(dim >= 0, because=f"the extents of {type} cannot be negative")
+            least *= max(low, 1)
+        if least > MAX_TENSOR_BYTES:
+            raise LimitError(
+                f"a tensor of type {type} is past the limit of {MAX_TENSOR_BYTES:,} bytes"
+            )
+        return type
+
+    def _fold(self, node: Node[Op]) -> tuple[Value, ...] | None:
+        arrays = [value.constant for value in node.inputs if value.constant is not None]
+        if len(arrays) == len(node.inputs) and not node.op.symbols:
+            made = sum(dims.range_of(value.type.size)[1] for value in node.outputs)
+            small = made <= max(_LARGEST_EXPANSION, 4 * sum(array.size for array in arrays))
+            if small and dims.range_of(node.multiply_accumulates)[1] <= _LARGEST_FOLDED_WORK:
+                with np.errstate(all="ignore"):
+                    return tuple(map(self.constant, node.op.run(Context(), *arrays)))
+        elif any(value.produced_by(Sizes) for value in node.inputs) and len(node.outputs) == 1:
+            return self._fold_sizes(node)
+        return None
+
+    def _fold_sizes(self, node: Node[Op]) -> tuple[Value] | None:
+        """Carry symbolic contents through the node, so that shape arithmetic needs no kernel."""
+        contents = [c for value in node.inputs if (c := _contents(value)) is not None]
+        result = node.output.type
+        if len(contents) < len(node.inputs) or node.op.symbols or not _holds_sizes(result):
+            return None
+        known = node.op.symbolic(*contents)
+        if known is None:
+            return None
+        elements = [d if isinstance(d, Expr) else int(d) for d in np.ravel(known).tolist()]
+        return (self.sizes(elements, result.dtype, result.shape),)
+
+    def _inputs_behind(self, values: Sequence[Value]) -> frozenset[int]:
+        """The model inputs that these values are computed from; none if anything else is."""
+        found, seen, pending = [], set(values), list(values)
+        while pending:
+            value = pending.pop()
+            if value.producer is not None:
+                if not value.producer.inputs or value.producer.op.subgraphs:
+                    return frozenset()
+                pending += (v for v in value.producer.inputs if v not in seen)
+                seen.update(value.producer.inputs)
+            elif not value.is_constant:
+                found.append(value)
+        if self.parent is None:
+            return frozenset(map(self.inputs.index, found))
+        if any(value not in self._outer for value in found):
+            return frozenset()
+        return self.parent._inputs_behind([self._outer[value] for value in found])
+
+
+def _holds_sizes(type: TensorType) -> bool:
+    small = type.is_static and dims.range_of(type.size)[1] <= _MOST_SYMBOLIC_ELEMENTS
+    return small and (is_integer(type.dtype) or type.dtype == boolean)
+
+
+def _contents(value: Value) -> Array | None:
+    """A small integer tensor as an object array of dimensions, if it is known that well."""
+    if sizes := value.produced_by(Sizes):
+        contents = np.empty(len(sizes.op.contents), object)
+        contents[:] = sizes.op.contents
+        return contents.reshape(sizes.op.shape)
+    if value.constant is not None and _holds_sizes(value.type):
+        return value.constant.astype(object)
+    return None

@@ -1,0 +1,393 @@
+"""Symbolic dimensions: a small integer algebra.
+
+A dimension is an `int` or an `Expr`. An `Expr` is a polynomial over atoms, kept in a canonical
+form so that equal dimensions usually compare equal. Arithmetic that yields a constant yields an
+`int`. `==` compares forms; `>=` and its kin give a `bool` where ranges decide it, and otherwise a
+`Condition` to hand to `Facts.require`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from ranvier.graph.errors import LimitError, ShapeError
+from ranvier.graph.limits import MAX_EXPRESSION_TERMS, MAX_EXTENT
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Function = Literal["symbol", "floordiv", "min", "max", "broadcast"]
+Range = tuple[int, int]
+
+
+class Atom:
+    """A symbol, or a function of two dimensions that a polynomial cannot express."""
+
+    __slots__ = ("arguments", "function", "key", "name", "range", "symbols", "weight")
+
+    def __init__(self, function: Function, arguments: Shape, bounds: Range, name: str = "") -> None:
+        self.function, self.arguments, self.range, self.name = function, arguments, bounds, name
+        self.symbols: frozenset[str] = symbols_of(arguments) if arguments else frozenset([name])
+        self.weight: int = 1 + sum(a.weight for a in arguments if isinstance(a, Expr))
+        parts = ",".join(a.key if isinstance(a, Expr) else str(a) for a in arguments)
+        self.key: str = f"{function}({parts})" if arguments else repr(name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        if self.function == "symbol":
+            return self.name
+        a, b = self.arguments
+        if self.function == "floordiv":
+            return f"{_bracketed(a)} // {_bracketed(b)}"
+        return f"{self.function}({a}, {b})"
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Expr:
+    """A dimension that depends on symbols."""
+
+    __slots__ = ("key", "range", "symbols", "terms", "weight")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        keys = {monomial: "*".join(atom.key for atom in monomial) for monomial in terms}
+        self.terms = {m: terms[m] for m in sorted(terms, key=lambda m: (not m, keys[m]))}
+        self.weight: int = sum(atom.weight for monomial in terms for atom in monomial)
+        if self.weight > MAX_EXPRESSION_TERMS:
+            raise LimitError(
+                f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms",
+                remedy="give the inputs fixed shapes",
+            )
+        self.key: str = "+".join(f"{c}*{keys[m]}" for m, c in self.terms.items())
+        self.symbols: frozenset[str] = frozenset().union(*(a.symbols for m in terms for a in m))
+        ranges = [_product_range(m, c) for m, c in terms.items()]
+        self.range: Range = sum(r[0] for r in ranges), sum(r[1] for r in ranges)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if the expression is nothing more."""
+        (monomial, coefficient), *others = self.terms.items()
+        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+
+    @property
+    def name(self) -> str | None:
+        """The symbol's name, if the expression is one symbol."""
+        return self.atom.name if self.atom and self.atom.function == "symbol" else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for monomial, coefficient in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return _polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if len(self.terms) * len(_terms(other)) > MAX_EXPRESSION_TERMS:
+            raise LimitError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return _polynomial(terms)
+
+    def __radd__(self, other: int) -> Dim:
+        return self + other
+
+    def __rmul__(self, other: int) -> Dim:
+        return self * other
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Dim:
+        return other - other // self * self
+
+    def __ge__(self, other: Dim) -> bool | Condition:
+        return at_least(self, other)
+
+    def __gt__(self, other: Dim) -> bool | Condition:
+        return at_least(self, other + 1)
+
+    def __le__(self, other: Dim) -> bool | Condition:
+        return at_least(other, self)
+
+    def __lt__(self, other: Dim) -> bool | Condition:
+        return at_least(other, self + 1)
+
+    def __repr__(self) -> str:
+        first = next(iter(self.terms))
+        if self.terms.keys() == {first, ()} and self.terms[first] == len(first) == 1:
+            # Division keeps its offset outside, but people read it more easily inside.
+            quotient, offset = first[0], self.terms[()]
+            if quotient.function == "floordiv" and offset < 0:
+                top, bottom = quotient.arguments
+                return f"{_bracketed(top + offset * bottom)} // {_bracketed(bottom)}"
+        text = ""
+        for monomial, coefficient in self.terms.items():
+            alone = coefficient == 1 and len(monomial) == 1
+            factors = [
+                f"({a})" if a.function == "floordiv" and not alone else str(a) for a in monomial
+            ]
+            if abs(coefficient) != 1 or not monomial:
+                factors.insert(0, str(abs(coefficient)))
+            text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
+        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+
+
+class Condition(NamedTuple):
+    """A relation between dimensions that only their values can decide."""
+
+    left: Dim
+    relation: Literal[">=", "==", "is 1 or"]
+    right: Dim
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return symbols_of((self.left, self.right))
+
+    def given(self, sizes: Mapping[str, Dim]) -> bool | Condition:
+        """What remains of the condition once these symbols are known."""
+        decide = {">=": at_least, "==": equals, "is 1 or": one_or_equals}[self.relation]
+        return decide(substitute(self.left, sizes), substitute(self.right, sizes))
+
+    def __bool__(self) -> bool:
+        raise ShapeError(
+            f"whether {self} must be known before the model runs",
+            remedy="compile with fixed input shapes",
+        )
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+
+def symbol(name: str, low: int = 0, high: int = MAX_EXTENT) -> Expr:
+    """A named unknown. Its name is its identity."""
+    return Expr({(Atom("symbol", (), (low, high), name),): 1})
+
+
+def symbols_of(dims: Iterable[Dim]) -> frozenset[str]:
+    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+
+
+def range_of(dim: Dim) -> Range:
+    """Inclusive bounds on the dimension's value."""
+    return dim.range if isinstance(dim, Expr) else (dim, dim)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def static_shape(shape: Iterable[Dim]) -> tuple[int, ...] | None:
+    """The extents as integers, or None if any is symbolic."""
+    dims = tuple(shape)
+    known = tuple(dim for dim in dims if not isinstance(dim, Expr))
+    return known if len(known) == len(dims) else None
+
+
+def at_least(a: Dim, b: Dim) -> bool | Condition:
+    low, high = range_of(a - b)
+    return True if low >= 0 else False if high < 0 else Condition(a, ">=", b)
+
+
+def equals(a: Dim, b: Dim) -> bool | Condition:
+    difference = a - b
+    if not isinstance(difference, Expr):
+        return bool(difference == 0)
+    low, high = difference.range
+    step = math.gcd(*(c for monomial, c in difference.terms.items() if monomial))
+    if low > 0 or high < 0 or difference.terms.get((), 0) % step:
+        return False
+    return Condition(a, "==", b)
+
+
+def one_or_equals(a: Dim, b: Dim) -> bool | Condition:
+    """Whether `a` broadcasts to `b`."""
+    is_one, same = equals(a, 1), equals(a, b)
+    if is_one is True or same is True:
+        return True
+    return same if is_one is False else is_one if same is False else Condition(a, "is 1 or", b)
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """`a // b`. Division by zero gives zero, as it does in generated code."""
+    if isinstance(b, Expr):
+        exact = _exact_quotient(a, b)
+        if exact is not None:
+            return exact
+        low, high = range_of(a)
+        reach = max(-low, high)
+        return _apply("floordiv", a, b, (0 if low >= 0 and b.range[0] >= 0 else -reach, reach))
+    if b == 0:
+        return 0
+    if not isinstance(a, Expr):
+        return a // b
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = _polynomial({m: c // b for m, c in a.terms.items() if c % b == 0 or not m})
+    rest = a - whole * b
+    if not isinstance(rest, Expr):
+        return whole
+    common = math.gcd(b, *(c for monomial, c in rest.terms.items() if monomial))
+    rest, b = _polynomial({m: c // common for m, c in rest.terms.items()}), b // common
+    offset = _terms(rest).get((), 0)
+    inner = rest - offset
+    if isinstance(inner, Expr) and inner.atom and inner.atom.function == "floordiv":
+        top, bottom = inner.atom.arguments
+        if isinstance(bottom, int):
+            return whole + floor_divide(top + offset * bottom, bottom * b)
+    low, high = range_of(rest)
+    return whole + _apply("floordiv", rest, b, (low // b, high // b))
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
+    return floor_divide(a + b - 1, b)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if at_least(a, b) is True or _wraps(b, "min", a):
+        return b
+    if at_least(b, a) is True or _wraps(a, "min", b):
+        return a
+    (a_low, a_high), (b_low, b_high) = range_of(a), range_of(b)
+    return _apply("min", *_ordered(a, b), (min(a_low, b_low), min(a_high, b_high)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if at_least(a, b) is True or _wraps(a, "max", b):
+        return a
+    if at_least(b, a) is True or _wraps(b, "max", a):
+        return b
+    (a_low, a_high), (b_low, b_high) = range_of(a), range_of(b)
+    return _apply("max", *_ordered(a, b), (max(a_low, b_low), max(a_high, b_high)))
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The extent that `a` and `b` broadcast to, given that they do."""
+    if a == b or b == 1 or _wraps(a, "broadcast", b):
+        return a
+    if a == 1 or _wraps(b, "broadcast", a):
+        return b
+    if not isinstance(a, Expr) or not isinstance(b, Expr):
+        return b if isinstance(a, Expr) else a
+    bounds = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
+    return _apply("broadcast", *_ordered(a, b), bounds)
+
+
+FUNCTIONS: dict[Function, Callable[[Dim, Dim], Dim]] = {
+    "floordiv": floor_divide,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """The dimension with these symbols replaced."""
+    if not isinstance(dim, Expr) or sizes.keys().isdisjoint(dim.symbols):
+        return dim
+    total: Dim = 0
+    for monomial, coefficient in dim.terms.items():
+        term: Dim = coefficient
+        for atom in monomial:
+            if atom.function != "symbol":
+                a, b = atom.arguments
+                term = term * FUNCTIONS[atom.function](substitute(a, sizes), substitute(b, sizes))
+            else:
+                term = term * (sizes[atom.name] if atom.name in sizes else Expr({(atom,): 1}))
+        total = total + term
+    return total
+
+
+def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] | None:
+    """The concrete shape, or None while a symbol in it is unbound."""
+    return static_shape(substitute(dim, sizes) for dim in shape)
+
+
+def _terms(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
+
+
+def _polynomial(terms: dict[Monomial, int]) -> Dim:
+    terms = {monomial: c for monomial, c in terms.items() if c}
+    return Expr(terms) if any(terms) else terms.get((), 0)
+
+
+def _apply(function: Function, a: Dim, b: Dim, bounds: Range) -> Dim:
+    return bounds[0] if bounds[0] == bounds[1] else Expr({(Atom(function, (a, b), bounds),): 1})
+
+
+def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    return (b, a) if not isinstance(a, Expr) or (isinstance(b, Expr) and b.key < a.key) else (a, b)
+
+
+def _wraps(outer: Dim, function: Function, inner: Dim) -> bool:
+    atom = outer.atom if isinstance(outer, Expr) else None
+    return atom is not None and atom.function == function and inner in atom.arguments
+
+
+def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
+    """Long division, which is what inferring a reshape's -1 needs."""
+
+    def leading(dim: Dim) -> tuple[Monomial, int]:
+        return max(_terms(dim).items(), key=lambda t: (len(t[0]), [atom.key for atom in t[0]]))
+
+    divisor, scale = leading(b)
+    quotient: Dim = 0
+    while a != 0:
+        monomial, coefficient = leading(a)
+        factors = list(monomial)
+        for atom in divisor:
+            if atom not in factors:
+                return None
+            factors.remove(atom)
+        if coefficient % scale:
+            return None
+        term = _polynomial({tuple(factors): coefficient // scale})
+        quotient, a = quotient + term, a - term * b
+    return quotient
+
+
+def _product_range(monomial: Monomial, coefficient: int) -> Range:
+    low = high = coefficient
+    for atom in monomial:
+        corners = [x * y for x in (low, high) for y in atom.range]
+        low, high = min(corners), max(corners)
+    return low, high
+
+
+def _bracketed(dim: Dim) -> str:
+    plain = not isinstance(dim, Expr) or (dim.atom and dim.atom.function != "floordiv")
+    return str(dim) if plain else f"({dim})"

@@ -1,0 +1,58 @@
+"""Runs a graph by its operators' NumPy references."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ranvier.graph import dims
+from ranvier.graph.errors import Error, LimitError
+from ranvier.graph.ir import Graph, Node, Value
+from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.op import Context, Op
+from ranvier.graph.types import Array
+
+
+def evaluate(graph: Graph, inputs: Sequence[Array], context: Context) -> list[Array]:
+    """The graph's outputs, which may be views of its inputs or constants.
+
+    `context.sizes` must hold the graph's free symbols, and gains those that its nodes bind.
+    """
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    readings = {value: len(users) for value, users in graph.users.items()}
+    kept = set(graph.outputs)
+
+    def read(value: Value) -> Array:
+        return arrays[value] if value.constant is None else value.constant
+
+    def check(after: Node[Op] | None) -> None:
+        for requirement in graph.checkpoints.get(after, ()):
+            requirement.check(context.sizes)
+
+    check(None)
+    for node in graph.nodes:
+        try:
+            context.poll()
+            if not node.op.binds:
+                _check_size(node, context)
+            with np.errstate(all="ignore"):
+                results = node.op.run(context, *map(read, node.inputs))
+        except Error as error:
+            error.where = error.where or str(node.origin)
+            raise
+        arrays.update(zip(node.outputs, results, strict=True))
+        check(node)
+        for value in node.inputs:
+            readings[value] -= 1
+            if not readings[value] and value not in kept:
+                arrays.pop(value, None)
+    return [read(value) for value in graph.outputs]
+
+
+def _check_size(node: Node[Op], context: Context) -> None:
+    for value in node.outputs:
+        shape = dims.evaluate(value.shape, context.sizes) or ()
+        if math.prod(max(n, 1) for n in shape) * value.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise LimitError(f"a tensor of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")
