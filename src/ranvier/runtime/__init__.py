@@ -1,0 +1,1 @@
+"""Partitioning, executions, fallback, memory and the compile cache."""
