@@ -1,0 +1,15 @@
+"""Rewrites that help every device, and never change an integer result."""
+
+from __future__ import annotations
+
+from ranvier.graph.ir import Graph
+from ranvier.rewrites.engine import Trace, apply_rules, rules_of
+
+__all__ = ["Trace", "simplify"]
+
+RULES = rules_of()
+
+
+def simplify(graph: Graph, trace: Trace | None = None) -> Graph:
+    """An equivalent graph with the same inputs and outputs, and less to do."""
+    return apply_rules(graph, RULES, trace)
