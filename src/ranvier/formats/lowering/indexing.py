@@ -1,0 +1,246 @@
+"""Gathers, scatters and their relatives, over the core's one-axis `Gather` and `Scatter`.
+
+A negative index is out of range here. Formats that count from the end call `wrap_negative` first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.types import DType, i32, i64, is_float, is_integer
+from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+from ranvier.ops.tensor import Operand, Tensor
+
+Combine = Literal["replace", "add", "mul", "max", "min"]
+
+
+def check(holds: Tensor, message: str) -> None:
+    """Fail with a `DataError` when the model runs, unless every element is true."""
+    if holds.constant is None or not holds.constant.all():
+        holds.apply_many(ops.Check(message))
+
+
+def positions(x: Tensor, axis: int, dtype: DType = i32) -> Tensor:
+    """Each element's position along the axis, shaped to broadcast against `x`."""
+    axis = x.axis(axis)
+    return x.iota(x.shape[axis], dtype).reshape(x.shape[axis], *[1] * (x.rank - 1 - axis))
+
+
+def vector(like: Tensor, contents: Sequence[Dim]) -> Tensor:
+    """Dimensions as a vector in the graph, and of the type, of `like`."""
+    return Tensor(like.builder, like.builder.sizes(contents)).cast(like.dtype)
+
+
+def wrap_negative(indices: Tensor, extent: Dim | Shape) -> Tensor:
+    """Count negative indices from the end. A tuple gives an extent per place on the last axis."""
+    indices = _as_indices(indices)
+    if indices.constant is not None and (indices.constant >= 0).all():
+        return indices
+    offset = vector(indices, extent) if isinstance(extent, tuple) else extent
+    return (indices + offset).where(indices.compare("<", 0), indices)
+
+
+def gather_nd(x: Tensor, coordinates: Tensor, batch_dims: int = 0) -> Tensor:
+    """The slices of `x` at the coordinates that lie along the last axis of `coordinates`."""
+    end = batch_dims + coordinate_count(x, coordinates, batch_dims)
+    extents = x.shape[batch_dims:end]
+    rows = x.reshape(*x.shape[:batch_dims], dims.product(extents), *x.shape[end:])
+    return rows.gather(_row_numbers(coordinates, extents), batch_dims, batch_dims)
+
+
+def scatter_nd(
+    x: Tensor, coordinates: Tensor, updates: Tensor, combine: Combine = "replace"
+) -> Tensor:
+    """`x` with the updates combined, in order, into the slices that `gather_nd` would read."""
+    end = coordinate_count(x, coordinates)
+    extents, row = x.shape[:end], x.shape[end:]
+    x.builder.facts.same_shape(
+        (*coordinates.shape[:-1], *row), updates.shape, because="each index needs one update"
+    )
+    numbers = _flat(_row_numbers(coordinates, extents))
+    rows = x.reshape(dims.product(extents), *row)
+    result = rows.apply(ops.Scatter(combine), numbers, updates.reshape(*numbers.shape, *row))
+    return result.reshape(*x.shape).quantized_as(x.quantization)
+
+
+def coordinate_count(x: Tensor, coordinates: Tensor, batch_dims: int = 0) -> int:
+    """How many axes of `x` each coordinate tuple covers."""
+    count = coordinates.shape[coordinates.axis(-1)]
+    if not isinstance(count, int):
+        raise ShapeError(
+            f"the last extent of the indices must be known before the model runs, but is {count}",
+            remedy="compile with fixed input shapes",
+        )
+    if not 0 <= batch_dims < coordinates.rank or batch_dims + count > x.rank:
+        raise ShapeError(f"cannot index {x.type} by {coordinates.type}")
+    return count
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`numpy.take_along_axis`, where the indices may be smaller than `x` along any axis."""
+    return _flat(x).gather(_element_numbers(x, indices, axis), 0)
+
+
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: Combine = "replace"
+) -> Tensor:
+    """`x` with the updates combined, in order, into the places `gather_elements` would read."""
+    x.builder.facts.same_shape(indices.shape, updates.shape, because="each index needs one update")
+    numbers = _flat(_element_numbers(x, indices, axis))
+    result = _flat(x).apply(ops.Scatter(combine), numbers, _flat(updates))
+    return result.reshape(*x.shape).quantized_as(x.quantization)
+
+
+def one_hot(indices: Tensor, depth: Dim, on: Tensor, off: Operand, axis: int = -1) -> Tensor:
+    """A new axis of `depth`, with `on` at each index. An index out of range gives all `off`."""
+    indices = _as_indices(indices).unsqueeze(axis)
+    trailing = indices.rank - 1 - indices.axis(axis)
+    classes = indices.iota(depth, indices.dtype).reshape(depth, *[1] * trailing)
+    return on.where(indices.compare("==", classes), off).quantized_as(on.quantization)
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Where the flattened boolean tensor is true, as int32. Their number is a new symbol."""
+    return _flat(mask).apply(ops.NonZero(mask.builder.fresh()))
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The int64 coordinates (count, rank) of the elements that are not zero, in order."""
+    numbers = true_positions(x.compare("!=", 0)).unsqueeze(1)
+    quotients = numbers / vector(numbers, _strides(x.shape))
+    return quotients.binary("rem", vector(numbers, x.shape)).cast(i64)
+
+
+def ascending_order(x: Tensor, count: Dim | None = None) -> Tensor:
+    """The positions of the smallest elements along the last axis; of equals, the earlier first."""
+    reversed_ranks = -x if is_float(x.dtype) else ~x
+    return reversed_ranks.apply_many(ops.TopK(x.shape[-1] if count is None else count))[1]
+
+
+class Unique(NamedTuple):
+    """`values` are `x[first]`, and `x` is `values[inverse]`. All but the values are int32."""
+
+    values: Tensor
+    first: Tensor
+    inverse: Tensor
+    counts: Tensor
+
+
+def unique(x: Tensor, *, ascending: bool = False) -> Unique:
+    """The distinct slices along the first axis, in order of appearance unless `ascending`."""
+    count = x.type.expect_axis(0)
+    rows = x.reshape(count, dims.product(x.shape[1:]))
+    order, places = _lexical_order(rows), x.iota(count)
+    ranked = rows.gather(order, 0)
+    previous = ranked.gather((places - 1).binary("max", 0), 0)
+    differs = ranked.compare("!=", previous).reduce("max", [1], keep=False)
+    starts_run = differs | places.compare("==", 0)
+    first = order.gather(true_positions(starts_run), 0)
+    runs = starts_run.cast(i32).apply(ops.Accumulate("add", 0)) - 1
+    inverse = places.apply(ops.Scatter(), order, runs)
+    if not ascending:
+        by_appearance, numbers = ascending_order(first), x.iota(first.shape[0])
+        first = first.gather(by_appearance, 0)
+        inverse = numbers.apply(ops.Scatter(), by_appearance, numbers).gather(inverse, 0)
+    ones = places.like(1).broadcast_to(count)
+    counts = first.like(0).broadcast_to(*first.shape).apply(ops.Scatter("add"), inverse, ones)
+    return Unique(x.gather(first, 0), first, inverse, counts)
+
+
+def segment_reduce(
+    x: Tensor, segments: Tensor, count: Dim, combine: Combine, initial: Operand
+) -> Tensor:
+    """Combine the slices of `x` into `count` rows that start as `initial`.
+
+    `segments` has the leading shape of `x`. A slice with a negative segment is dropped.
+    """
+    x.builder.facts.same_shape(
+        segments.shape, x.shape[: segments.rank], because="each slice needs one segment"
+    )
+    numbers, row = _flat(_as_indices(segments)), x.shape[segments.rank :]
+    # Row 0 collects what is dropped.
+    totals = x.like(initial).broadcast_to(count + 1, *row)
+    shifted = numbers.binary("max", -1) + 1
+    totals = totals.apply(ops.Scatter(combine), shifted, x.reshape(*numbers.shape, *row))
+    return totals.slice(0, 1, count)
+
+
+def reverse_sequence(x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:
+    """Reverse the first `lengths[b]` steps of each item `b` of the batch."""
+    time_axis, batch_axis = x.axis(time_axis), x.axis(batch_axis)
+    if time_axis == batch_axis:
+        raise ShapeError("the time axis and the batch axis must differ")
+    others = (axis for axis in range(x.rank) if axis not in (batch_axis, time_axis))
+    order = [batch_axis, time_axis, *others]
+    lengths = _as_indices(lengths).unsqueeze(1)
+    steps = x.shape[time_axis]
+    check(
+        lengths.compare(">=", 0) & lengths.compare("<=", steps),
+        "a sequence's length is out of range",
+    )
+    now = x.iota(steps, lengths.dtype)
+    sources = (lengths - 1 - now).where(now.compare("<", lengths), now)
+    return x.transpose(*order).gather(sources, 1, 1).transpose(*np.argsort(order).tolist())
+
+
+def _as_indices(indices: Tensor) -> Tensor:
+    """The indices as int32 or int64, which can hold any extent."""
+    if not is_integer(indices.dtype):
+        raise ShapeError(f"indices cannot be {indices.dtype}")
+    return indices if indices.dtype in (i32, i64) else indices.cast(i64)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(x.type.size)
+
+
+def _strides(shape: Shape) -> list[Dim]:
+    return [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _check_range(indices: Tensor, extents: Operand) -> None:
+    # A coordinate past its own axis may still land inside the flattened tensor.
+    check(indices.compare(">=", 0) & indices.compare("<", extents), INDEX_OUT_OF_RANGE)
+
+
+def _row_numbers(coordinates: Tensor, extents: Shape) -> Tensor:
+    coordinates = _as_indices(coordinates)
+    if len(extents) == 1:
+        return coordinates.squeeze(-1)
+    _check_range(coordinates, vector(coordinates, extents))
+    return (coordinates * vector(coordinates, _strides(extents))).reduce("add", [-1], keep=False)
+
+
+def _element_numbers(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis, indices, strides = x.axis(axis), _as_indices(indices), _strides(x.shape)
+    indices.type.expect_rank(x.rank)
+    _check_range(indices, x.shape[axis])
+    numbers = indices * strides[axis]
+    for other in range(x.rank):
+        if other != axis:
+            x.builder.facts.require(
+                dims.at_least(x.shape[other], indices.shape[other]),
+                because=f"indices of type {indices.type} must fit inside {x.type}",
+            )
+            numbers = numbers + positions(indices, other, indices.dtype) * strides[other]
+    return numbers
+
+
+def _lexical_order(rows: Tensor) -> Tensor:
+    """The order of a matrix's rows: a stable sort by each column, from the last to the first."""
+    count, width = rows.shape
+    if width == 1:
+        return ascending_order(rows.reshape(count))
+    start, body = rows.iota(count), rows.builder.child()
+    order = Tensor(body, body.input(start.type))
+    column = Tensor(body, body.input(rows.type.with_shape(count)))
+    refined = order.gather(ascending_order(column.gather(order, 0)), 0)
+    scan = ops.Scan(body.finish([refined.value]), width, carried=1, sliced=1, backwards=True)
+    return start.apply(scan, rows.transpose(1, 0))
