@@ -75,7 +75,8 @@ class Builder:
 
         The caller passes `outer` as the matching operand either way.
         """
-        value = self.input(outer.type, outer.name)
+        assert self.parent is not None
+        value = self.input(self.parent.resolve(outer.type), outer.name)
         self._outer[value] = outer
         if outer.is_constant:
             return outer
