@@ -1,0 +1,185 @@
+"""Branches, loops and scans from Python functions.
+
+A `Block` is called with the builder of a subgraph and that subgraph's tensors. It must reach outer
+tensors only through those, and must not mind being called more than once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.errors import ShapeError, UnsupportedError
+from ranvier.graph.ir import Graph
+from ranvier.graph.types import TensorType
+from ranvier.ops.tensor import Tensor
+
+Block = Callable[[Builder, list[Tensor]], Sequence[Tensor]]
+
+
+@dataclass
+class _Changes:
+    """What a loop has been seen to change: operands, and (operand, axis) pairs."""
+
+    operands: set[int] = field(default_factory=set)
+    extents: set[tuple[int, int]] = field(default_factory=set)
+
+
+# Tracing an outer loop again resumes the search of each inner one. Starting those afresh would
+# cost time exponential in the nesting.
+_Memory = dict[object, _Changes]
+
+
+class _Subgraph(Builder):
+    def __init__(self, parent: Builder, memory: _Memory) -> None:
+        super().__init__(parent)
+        self.memory = memory
+
+    def fixed(self, outer: Tensor) -> Tensor:
+        return Tensor(self, self.capture(outer.value), outer.quantization)
+
+    def changing(self, outer: Tensor, type: TensorType) -> Tensor:
+        return Tensor(self, self.input(type, outer.value.name), outer.quantization)
+
+    def returning(self, results: Sequence[Tensor]) -> Graph:
+        return self.finish([result.value for result in results])
+
+
+def branch(
+    condition: Tensor, then: Block, otherwise: Block, operands: Sequence[Tensor]
+) -> list[Tensor]:
+    """The results of one block or the other. A constant condition inlines its block."""
+    builder = condition.builder
+    if condition.constant is not None and condition.constant.size == 1:
+        return list((then if condition.constant.item() else otherwise)(builder, list(operands)))
+
+    def trace(block: Block) -> tuple[Graph, Sequence[Tensor]]:
+        subgraph = _Subgraph(builder, _memory_of(builder))
+        results = block(subgraph, [subgraph.fixed(operand) for operand in operands])
+        return subgraph.returning(results), results
+
+    (first, firsts), (second, seconds) = trace(then), trace(otherwise)
+    _expect_count(seconds, len(firsts), "the second branch")
+    pairs = list(zip(firsts, seconds, strict=True))
+    if any(a.rank != b.rank for a, b in pairs):
+        builder.static(condition.value, "the condition of branches whose results differ in rank")
+    varying: dict[tuple[Dim, Dim], Expr] = {}
+
+    def either(a: Dim, b: Dim) -> Dim:
+        if a != b and (a, b) not in varying:
+            lows, highs = zip(dims.range_of(a), dims.range_of(b), strict=True)
+            varying[a, b] = builder.fresh(max(min(lows), 0), max(highs))
+        return varying.get((a, b), a)
+
+    shapes = tuple(tuple(map(either, a.shape, b.shape)) for a, b in pairs)
+    op = ops.If(first, second, shapes, tuple(varying.values()))
+    results = condition.apply_many(op, *operands)
+    passed = dict(zip(zip(first.inputs, second.inputs, strict=True), operands, strict=True))
+    return [
+        passed.get((a.value, b.value), result).quantized_as(a.quantization)
+        for result, (a, b) in zip(results, pairs, strict=True)
+    ]
+
+
+def loop(condition: Block, body: Block, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The operands after `while condition(operands): operands = body(operands)`.
+
+    The search for what changes is optimistic: it assumes that nothing does, and traces the body
+    again until no assumption fails. What the body passes through keeps its contents and sizes.
+    """
+    if not operands:
+        raise ShapeError("a loop needs an operand")
+    builder = operands[0].builder
+    memory = _memory_of(builder)
+    site = builder.facts.origin, builder.depth, tuple(operand.rank for operand in operands)
+    changes = memory.setdefault(site, _Changes())
+
+    def enter(varying: dict[tuple[int, int], Expr]) -> tuple[_Subgraph, list[Tensor]]:
+        subgraph, inner = _Subgraph(builder, memory), {}
+        for i in sorted(changes.operands):
+            shape = (varying.get((i, axis), dim) for axis, dim in enumerate(operands[i].shape))
+            inner[i] = subgraph.changing(operands[i], operands[i].type.with_shape(*shape))
+        return subgraph, [inner.get(i) or subgraph.fixed(x) for i, x in enumerate(operands)]
+
+    while True:
+        varying = {place: builder.fresh() for place in sorted(changes.extents)}
+        test, before = enter(varying)
+        flags = condition(test, before)
+        _expect_count(flags, 1, "a loop's condition")
+        if flags[0].constant is not None and not flags[0].constant.any():
+            return list(operands)
+        step, before = enter(varying)
+        after = body(step, list(before))
+        _expect_count(after, len(operands), "a loop's body")
+        if not _notice_changes(changes, before, after):
+            break
+
+    carried = sorted(changes.operands)
+    order = carried + [i for i in range(len(operands)) if i not in changes.operands]
+    graphs = test.returning(flags), step.returning([after[i] for i in carried])
+    op = ops.While(*graphs, tuple(varying.values()))
+    values = builder.add_many(op, *(operands[i].value for i in order))
+    results = list(operands)
+    for i, value in zip(carried, values, strict=True):
+        results[i] = Tensor(builder, value, operands[i].quantization)
+    return results
+
+
+def scan(
+    body: Block,
+    steps: Dim,
+    carried: Sequence[Tensor] = (),
+    sliced: Sequence[Tensor] = (),
+    fixed: Sequence[Tensor] = (),
+    *,
+    backwards: bool = False,
+) -> list[Tensor]:
+    """Run the body `steps` times on the carried tensors, one item of each sliced one, and the
+    fixed ones. It returns the new carried tensors, then any items to stack along a new first axis.
+    """
+    operands = [*carried, *sliced, *fixed]
+    builder = operands[0].builder
+    step = _Subgraph(builder, _memory_of(builder))
+    inner = [step.changing(x, x.type) for x in carried]
+    for x in sliced:
+        x.type.expect_axis(0)
+        inner.append(step.changing(x, x.type.with_shape(*x.shape[1:])))
+    results = body(step, inner + [step.fixed(x) for x in fixed])
+    op = ops.Scan(step.returning(results), steps, len(carried), len(sliced), backwards)
+    values = builder.add_many(op, *(x.value for x in operands))
+    return [Tensor(builder, v, r.quantization) for v, r in zip(values, results, strict=True)]
+
+
+def _memory_of(builder: Builder) -> _Memory:
+    return builder.memory if isinstance(builder, _Subgraph) else {}
+
+
+def _expect_count(results: Sequence[Tensor], count: int, what: str) -> None:
+    if len(results) != count:
+        raise ShapeError(f"{what} gives {len(results)} results, but must give {count}")
+
+
+def _notice_changes(changes: _Changes, before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
+    """Record what one pass through a body changed, and say whether any of it is news."""
+    known = len(changes.operands), len(changes.extents)
+    for i, (old, new) in enumerate(zip(before, after, strict=True)):
+        if _is_same(old, new):
+            continue
+        if old.rank != new.rank:
+            raise UnsupportedError(
+                f"a loop changes the rank of operand {i}, from {old.type} to {new.type}",
+                remedy="start the loop with a tensor of the rank that its body gives",
+            )
+        changes.operands.add(i)
+        changes.extents.update((i, a) for a in range(old.rank) if old.shape[a] != new.shape[a])
+    return known != (len(changes.operands), len(changes.extents))
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    if a.value is b.value or a.constant is None or b.constant is None:
+        return a.value is b.value
+    return a.type == b.type and a.constant.tobytes() == b.constant.tobytes()
