@@ -1,0 +1,69 @@
+"""The models that are timed, with their inputs, peers and expected outputs."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier import DeviceError
+from ranvier.tools import peers
+from ranvier.tools.samples import random_array
+
+MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
+SEED = 0
+# One second of sound, for an input whose length the file leaves open.
+OPEN_EXTENT = 16000
+
+# A group's title, and the names of its models.
+GROUPS = {
+    "float": r".*_f(32|16)",
+    "quantized": r".*_u?int8",
+    "float MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_f(32|16)",
+    "quantized MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_u?int8",
+    "ONNX": r"onnx_.*",
+}
+
+
+class Case(NamedTuple):
+    name: str
+    path: Path
+    inputs: list[np.ndarray]
+    peers: tuple[str, ...]
+    oracle: Callable[[peers.Job], list[np.ndarray]]
+
+
+def litert_oracle(job):
+    try:
+        return peers.start("litert-reference", job)[1]
+    except DeviceError:
+        # Only the default delegate has MediaPipe's custom operators.
+        return peers.start("litert", job)[1]
+
+
+def tflite_case(path, batch=1, stretch=(1, 1)):
+    """The model on seeded inputs, with the batch, and the height and width, multiplied."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    rng = np.random.default_rng(SEED)
+    inputs = []
+    for details in Interpreter(str(path)).get_input_details():
+        shape = details["shape"].copy()
+        shape[1:][details["shape_signature"][1:] < 0] = OPEN_EXTENT
+        shape[:1] *= batch
+        if len(shape) == 4:
+            shape[1:3] *= stretch
+        inputs.append(random_array(rng, np.dtype(details["dtype"]), shape.tolist()))
+    return Case(path.stem, path, inputs, ("litert", "openvino"), litert_oracle)
+
+
+def matching(folder, suffix, pattern):
+    paths = sorted((MODELS / folder).glob(f"*{suffix}"))
+    if not paths:
+        raise SystemExit(f"the benchmark needs the models in ../shared/models/{folder}")
+    return [path for path in paths if re.search(pattern, path.stem)]
+
+
+def tflite_cases(pattern):
+    return map(tflite_case, matching("tflite", ".tflite", pattern))

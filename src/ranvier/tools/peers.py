@@ -1,0 +1,155 @@
+"""Other runtimes, each at its best settings and with its telemetry off."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ranvier.graph.errors import DeviceError, InputError
+from ranvier.graph.types import Array
+
+# One whole call: it passes the inputs, runs the model and gives the outputs.
+Runner = Callable[[], list[Array]]
+
+
+class Job(NamedTuple):
+    """A model and its inputs. `outputs` has the outputs' names in the order wanted."""
+
+    path: Path
+    inputs: Sequence[Array]
+    outputs: Sequence[str] = ()
+    threads: int = 1
+
+
+def _import(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise DeviceError(f"{package} is not installed", remedy=f"pip install {package}") from None
+
+
+@contextmanager
+def _quiet_native_log() -> Iterator[None]:
+    """LiteRT announces its delegate on standard error, and has no setting against it."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def litert_interpreter(job: Job, resolver: str = "AUTO", **options: bool) -> Any:
+    """LiteRT's interpreter, allocated for the job's inputs."""
+    litert = _import("ai_edge_litert.interpreter", "ai-edge-litert")
+    with _quiet_native_log():
+        interpreter = litert.Interpreter(
+            str(job.path),
+            num_threads=job.threads,
+            experimental_op_resolver_type=litert.OpResolverType[resolver],
+            **options,
+        )
+        for details, array in zip(interpreter.get_input_details(), job.inputs, strict=True):
+            if tuple(details["shape"]) != array.shape:
+                interpreter.resize_tensor_input(details["index"], array.shape)
+        interpreter.allocate_tensors()
+    return interpreter
+
+
+def litert_runner(interpreter: Any, inputs: Sequence[Array]) -> Runner:
+    indices = [details["index"] for details in interpreter.get_input_details()]
+    feeds = list(zip(indices, inputs, strict=True))
+    outputs = [details["index"] for details in interpreter.get_output_details()]
+
+    def run() -> list[Array]:
+        for index, array in feeds:
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return run
+
+
+def _litert(job: Job) -> Runner:
+    return litert_runner(litert_interpreter(job), job.inputs)
+
+
+def _litert_reference(job: Job) -> Runner:
+    return litert_runner(litert_interpreter(job, "BUILTIN_REF"), job.inputs)
+
+
+def _onnxruntime(job: Job) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    onnxruntime = _import("onnxruntime", "onnxruntime")
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = job.threads
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(str(job.path), options, ["CPUExecutionProvider"])
+    feeds = {port.name: x for port, x in zip(session.get_inputs(), job.inputs, strict=True)}
+    return lambda: session.run(None, feeds)
+
+
+def _openvino(job: Job) -> Runner:
+    # OpenVINO's converter reports every import to its makers. It loads without the converter.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+    core = _import("openvino", "openvino").Core()
+    model = core.read_model(job.path)
+    if any(port.partial_shape.is_dynamic or tuple(port.shape) != array.shape
+           for port, array in zip(model.inputs, job.inputs, strict=True)):  # fmt: skip
+        model.reshape({position: list(array.shape) for position, array in enumerate(job.inputs)})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    named = {name: position for position, port in enumerate(model.outputs) for name in port.names}
+    order = [named.get(name, position) for position, name in enumerate(job.outputs)]
+    inputs = list(job.inputs)
+
+    def run() -> list[Array]:
+        results = request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+        return [results[position] for position in order] or list(results)
+
+    return run
+
+
+PEERS: dict[str, Callable[[Job], Runner]] = {
+    "litert": _litert,
+    "litert-reference": _litert_reference,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
+
+
+@contextmanager
+def blaming(peer: str, job: Job) -> Iterator[None]:
+    """Turn whatever a peer raises into a `DeviceError` that names it."""
+    try:
+        yield
+    except DeviceError:
+        raise
+    except Exception as error:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        reason = lines[-1][:200] if lines else type(error).__name__
+        raise DeviceError(
+            f"{peer} cannot run {job.path.name}: {reason}", remedy="choose another peer"
+        ) from error
+
+
+def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
+    """The peer ready to run the job, and the outputs of its first run."""
+    if peer not in PEERS:
+        raise InputError(f"there is no peer {peer!r}", remedy=f"choose from {', '.join(PEERS)}")
+    with blaming(peer, job):
+        run = PEERS[peer](job)
+        return run, [array.copy() for array in run()]
