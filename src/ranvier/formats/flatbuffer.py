@@ -35,6 +35,7 @@ _SCALARS = {
     )
 }
 _OFFSET, _SIGNED_OFFSET, _SHORT = _SCALARS[u32], _SCALARS[i32], _SCALARS[u16]
+_NOTHING = memoryview(b"")
 _MOST_SLOTS = 64
 # Offsets may share a target, so a small file could describe a vast tree. Decoding stops when it
 # has covered the file this many times.
@@ -117,6 +118,10 @@ class Table:
         self.buffer, self._position = buffer, position
         self._offsets = buffer.layout(position)
 
+    def afresh(self) -> Table:
+        """The same table with an allowance of its own, for reading it again later."""
+        return Table(Buffer(self.buffer.data, self.buffer.name), self._position)
+
     def has(self, slot: int) -> bool:
         return slot < len(self._offsets) and self._offsets[slot] != 0
 
@@ -125,10 +130,13 @@ class Table:
             return default
         return self.buffer.unpack(_SCALARS[dtype], self._position + self._offsets[slot])
 
+    def bytes(self, slot: int, itemsize: int = 1) -> memoryview:
+        """The bytes of a vector, without a copy."""
+        return self.buffer.vector(self._target(slot), itemsize) if self.has(slot) else _NOTHING
+
     def array(self, slot: int, dtype: DType) -> Array:
         """A vector of scalars, without a copy."""
-        data = self.buffer.vector(self._target(slot), dtype.itemsize) if self.has(slot) else b""
-        return np.frombuffer(data, dtype)
+        return np.frombuffer(self.bytes(slot, dtype.itemsize), dtype)
 
     def numbers(self, slot: int, dtype: DType) -> tuple[Any, ...]:
         """A vector of scalars, as Python numbers."""

@@ -1,0 +1,152 @@
+"""Convolutions and matrix products: float, quantized and hybrid."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.formats.lowering.quantization import (
+    UNBOUNDED,
+    Bounds,
+    Encoding,
+    activate,
+    affine,
+    rescale,
+)
+from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
+from ranvier.graph.types import Array, f32, f64, i16, i32, i64, is_float, u8
+from ranvier.ops import Rounding, Window
+from ranvier.ops.tensor import Tensor
+
+
+def conv2d(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    output: Encoding,
+    activation: Bounds = UNBOUNDED,
+) -> Tensor:
+    """Weights are (outputs, height, width, inputs per group). The shapes imply the groups."""
+    channels, depth = x.type.expect_rank(4)[3], weights.type.expect_rank(4)[3]
+    groups = channels // depth if isinstance(channels, int) and depth != 0 else 1
+    op = ops.Conv2d(window, max(groups, 1) if isinstance(groups, int) else 1)
+    return layer(op, x, weights, bias, output, activation)
+
+
+def depthwise_conv2d(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    output: Encoding,
+    activation: Bounds = UNBOUNDED,
+) -> Tensor:
+    """Weights are (1, height, width, outputs). The shapes imply the depth multiplier."""
+    _, height, width, outputs = weights.type.expect_rank(4)
+    channels = x.type.expect_rank(4)[3]
+    if not isinstance(channels, int):
+        channels = outputs
+    x.builder.facts.require(
+        channels != 0 and outputs % channels == 0,
+        because=f"the input's {channels} channels must divide the weights' {outputs}",
+    )
+    weights = weights.reshape(height, width, channels, outputs // channels)
+    return layer(ops.DepthwiseConv2d(window), x, weights, bias, output, activation)
+
+
+def as_rows(x: Tensor, weights: Tensor) -> Tensor:
+    """The input as a matrix with as many columns as the weights, which are (outputs, inputs)."""
+    _, depth = weights.type.expect_rank(2)
+    if x.rank and x.shape[-1] == depth:
+        return x if x.rank == 2 else x.reshape(x.type.with_extent(x.rank - 1, 1).size, depth)
+    if isinstance(size := x.type.size, int) and (depth == 0 or size % depth != 0):
+        raise ShapeError(f"the input is {x.type}, but the weights take rows of {depth} features")
+    return x.reshape(-1, depth)
+
+
+def fully_connected(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    output: Encoding,
+    activation: Bounds = UNBOUNDED,
+    rounding: Rounding = Rounding.DOUBLE,
+) -> Tensor:
+    """Weights are (outputs, inputs). The input is flattened to rows; the result is a matrix."""
+    rows = as_rows(x, weights)
+    return layer(ops.MatMul(), rows, weights.transpose(1, 0), bias, output, activation, rounding)
+
+
+def layer(
+    op: ops.Product,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    output: Encoding,
+    activation: Bounds = UNBOUNDED,
+    rounding: Rounding = Rounding.DOUBLE,
+) -> Tensor:
+    """Any product, then bias, rescaling and activation. Weights may have a scale per output."""
+    if is_float(x.dtype):
+        sums = add_bias(
+            x.apply(op, weights.cast(x.dtype) if is_float(weights.dtype) else weights), bias
+        )
+        return activate(sums, activation).cast(output.dtype)
+    # 16-bit activations sum in 64 bits, unless a 32-bit bias says otherwise.
+    wide = x.dtype == i16 and (bias is None or bias.dtype == i64)
+    op = replace(
+        op, input_zero_point=affine(x)[1], weight_zero_point=weight_zero_point(weights), wide=wide
+    )
+    sums = add_bias(x.apply(op, weights), bias)
+    real = output_multipliers(x, weights, output, rounding)
+    return rescale(sums, _per_output(real, sums), output, activation, rounding)
+
+
+def add_bias(sums: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return sums
+    if not is_float(sums.dtype):
+        bias.type.expect_dtype(i32, i64)
+    outputs = sums.builder.facts.equal(
+        bias.type.size, sums.shape[-1], because="there must be a bias for each output channel"
+    )
+    return sums + bias.reshape(outputs).cast(sums.dtype)
+
+
+def weight_scales(weights: Tensor) -> Array:
+    """One float32 scale, or a vector with one for each output channel."""
+    if weights.quantization is None:
+        raise ModelError(f"weights of type {weights.dtype} must be quantized, but have no scale")
+    return np.array(weights.quantization.scales, f32).squeeze()
+
+
+def weight_zero_point(weights: Tensor) -> int:
+    zero_points = set(weights.quantization.zero_points if weights.quantization else [0])
+    if len(zero_points) > 1:
+        raise UnsupportedError(
+            "the weights have a different zero point for each channel",
+            remedy="quantize the weights symmetrically",
+        )
+    return zero_points.pop()
+
+
+def output_multipliers(
+    x: Tensor, weights: Tensor, output: Encoding, rounding: Rounding = Rounding.DOUBLE
+) -> Array:
+    """What turns sums of products into steps of the output."""
+    # The older, unsigned kernels multiply the two scales in float32.
+    precision = f32 if x.dtype == weights.dtype == u8 and rounding is not Rounding.REAL else f64
+    with np.errstate(all="ignore"):
+        products = weight_scales(weights).astype(precision) * precision.type(affine(x)[0])
+        return np.asarray(products.astype(f64) / affine(output)[0])
+
+
+def _per_output(values: Array, sums: Tensor) -> Array:
+    if values.ndim:
+        sums.builder.facts.equal(
+            len(values), sums.shape[-1], because="weights need a scale for each output channel"
+        )
+    return values

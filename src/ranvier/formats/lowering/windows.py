@@ -1,0 +1,34 @@
+"""Padding schemes for sliding windows."""
+
+from __future__ import annotations
+
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import ShapeError
+from ranvier.ops import Window
+from ranvier.ops.tensor import Tensor
+
+
+def same_padding(extent: Dim, size: Dim, stride: int, dilation: int = 1) -> tuple[Dim, Dim]:
+    """What gives `ceil(extent / stride)` positions. An odd element goes after."""
+    if stride < 1 or dilation < 1:
+        raise ShapeError("strides and dilations start at 1")
+    reach = (size - 1) * dilation + 1
+    total = dims.maximum((dims.ceil_divide(extent, stride) - 1) * stride + reach - extent, 0)
+    return total // 2, total - total // 2
+
+
+def window(
+    image: Tensor,
+    size: tuple[Dim, Dim],
+    stride: tuple[int, int],
+    dilation: tuple[int, int] = (1, 1),
+    *,
+    same: bool,
+) -> Window:
+    """The window of SAME or VALID padding over an NHWC image."""
+    if not same:
+        return Window(stride, dilation)
+    extents = image.type.expect_rank(4)[1:3]
+    rows, columns = map(same_padding, extents, size, stride, dilation)
+    return Window(stride, dilation, (rows, columns))

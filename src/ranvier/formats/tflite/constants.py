@@ -1,0 +1,87 @@
+"""The contents of constant tensors: plain, packed or sparse."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ranvier.formats.tflite.reader import PACKED_TYPES, Sparsity, TensorInfo
+from ranvier.graph.errors import LimitError, ModelError
+from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.types import Array, boolean, i64, u8
+
+
+def contents(tensor: TensorInfo) -> Array:
+    """The dense elements. Where the file holds them as they are, this is a view of it."""
+    check_size(tensor)
+    if tensor.sparsity is None:
+        return _elements(tensor, math.prod(tensor.shape)).reshape(tensor.shape)
+    places = _places(tensor, tensor.sparsity)
+    dense = np.zeros(math.prod(tensor.shape), tensor.dtype)
+    dense[places] = _elements(tensor, len(places))
+    return dense.reshape(tensor.shape)
+
+
+def check_size(tensor: TensorInfo) -> None:
+    if math.prod(max(n, 1) for n in tensor.shape) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
+        raise LimitError(
+            f"tensor {tensor.name!r} of shape {list(tensor.shape)} "
+            f"is past the limit of {MAX_TENSOR_BYTES:,} bytes"
+        )
+
+
+def _elements(tensor: TensorInfo, count: int) -> Array:
+    dtype = tensor.dtype
+    bits, _ = PACKED_TYPES.get(tensor.type, (8 * dtype.itemsize, dtype))
+    needed = (count * bits + 7) // 8
+    if len(tensor.data) < needed:
+        raise ModelError(
+            f"tensor {tensor.name!r} needs {needed:,} bytes, but has {len(tensor.data):,}"
+        )
+    if dtype == boolean:
+        return np.asarray(np.frombuffer(tensor.data, u8, count) != 0)
+    if bits >= 8:
+        return np.frombuffer(tensor.data, dtype, count)
+    # The first element is in the low bits. Shifting it to the top and back extends its sign.
+    packed = np.frombuffer(tensor.data, u8, needed)
+    raised = np.stack([packed << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
+    return np.asarray(raised.view(dtype).ravel()[:count] >> 8 - bits)
+
+
+def _places(tensor: TensorInfo, sparsity: Sparsity) -> Array:
+    """Where in the flattened dense tensor each stored element goes."""
+    damaged = ModelError(f"the sparse layout of tensor {tensor.name!r} contradicts itself")
+    order, block_map, levels = sparsity
+    rank = len(tensor.shape)
+    if sorted(order) != list(range(rank + len(block_map))) or len(levels) != len(order):
+        raise damaged
+    # A blocked axis becomes two dimensions: one over the blocks, and a later one inside a block.
+    extents = list(tensor.shape)
+    strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(rank)]
+    for block, axis in enumerate(block_map):
+        size = levels[order.index(rank + block)].size
+        if not 0 <= axis < rank or size < 1 or extents[axis] % size:
+            raise damaged
+        extents.append(size)
+        strides.append(strides[axis])
+        extents[axis] //= size
+        strides[axis] *= size
+
+    places = np.zeros(1, i64)
+    for dimension, level in zip(order, levels, strict=True):
+        extent, stride = extents[dimension], strides[dimension]
+        if level.is_dense:
+            if level.size != extent or len(places) * extent > math.prod(tensor.shape):
+                raise damaged
+            places = (places[:, None] + np.arange(extent) * stride).ravel()
+            continue
+        segments = level.segments[: len(places) + 1].astype(i64)
+        counts = np.diff(segments)
+        if len(segments) != len(places) + 1 or segments[0] != 0 or (counts < 0).any():
+            raise damaged
+        indices = level.indices[: segments[-1]].astype(i64)
+        if len(indices) != segments[-1] or ((indices < 0) | (indices >= extent)).any():
+            raise damaged
+        places = np.repeat(places, counts) + indices * stride
+    return places

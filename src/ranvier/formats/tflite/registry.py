@@ -1,0 +1,63 @@
+"""Every operator that has a lowering, and the error for those that have none."""
+
+from __future__ import annotations
+
+# Importing a family registers its operators.
+from ranvier.formats.tflite import (  # noqa: F401
+    activations,
+    arithmetic,
+    layers,
+    movement,
+    reductions,
+)
+from ranvier.formats.tflite.operation import RULES
+from ranvier.formats.tflite.reader import ModelFile, OperatorInfo
+from ranvier.graph.errors import UnsupportedError
+
+# The element types that each operator takes, by name.
+OPERATORS = {name: RULES[name].types for name in sorted(RULES)}
+
+_MOST_PLACES_SHOWN = 4
+
+
+def check_supported(file: ModelFile, main: int) -> None:
+    """Report all of the file's unsupported operators at once."""
+    places: dict[str, list[str]] = {}
+    remedies: dict[str, None] = {}
+    for index, subgraph in enumerate(file.subgraphs):
+        for position, operator in enumerate(subgraph.operators):
+            rule = RULES.get(operator.name)
+            if rule is None or rule.is_custom != operator.is_custom:
+                inside = "" if index == main else f" of subgraph {index}"
+                places.setdefault(operator.name, []).append(f"{position}{inside}")
+                remedies[_remedy(operator)] = None
+    if places:
+        listed = ", ".join(f"{name} ({_show_places(found)})" for name, found in places.items())
+        raise UnsupportedError(
+            f"the model has unsupported operators: {listed}",
+            where=file.name,
+            remedy="; ".join(remedies),
+        )
+
+
+def _show_places(places: list[str]) -> str:
+    shown, more = ", ".join(places[:_MOST_PLACES_SHOWN]), len(places) - _MOST_PLACES_SHOWN
+    noun = "operator" if len(places) == 1 else "operators"
+    return f"{noun} {shown}" + (f" and {more} more" if more > 0 else "")
+
+
+def _remedy(operator: OperatorInfo) -> str:
+    if not operator.is_custom:
+        return "export the model without these builtin operators (docs/operators.md lists the rest)"
+    if operator.name.startswith("Flex"):
+        return (
+            "Flex operators need TensorFlow itself: export with "
+            "converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS], "
+            "without SELECT_TF_OPS"
+        )
+    if operator.name.startswith("edgetpu"):
+        return (
+            "this file was compiled for the Edge TPU: export it without that step, "
+            "or use the .tflite file that was given to edgetpu_compiler"
+        )
+    return "export the model with builtin operators in place of custom ones (allow_custom_ops off)"
