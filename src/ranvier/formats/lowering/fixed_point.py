@@ -103,3 +103,48 @@ def tanh(x: Tensor, integer_bits: int) -> Tensor:
     # One more integer bit doubles the argument.
     decay = exp_of_negative(-x.unary("abs"), integer_bits + 1)
     return shift_left(_two_over_one_plus(decay) - _stored(x, 1, 2), 2) * x.unary("sign")
+
+
+def inverse_sqrt(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`(multiplier, shift)` such that `1 / sqrt(x)` is `multiplier / 2**shift`, for int32.
+
+    Anything below 2 counts as 1.
+    """
+    # Shifting by pairs of bits brings x into [2**27, 2**29), and moves the root by whole bits.
+    pairs = (x.unary("clz") - 1 >> 1) - 1
+    normal = (x << pairs * 2).where(pairs.compare(">=", 0), x >> 2)
+    half = shift_right(normal >> 1, 1)
+    root = x.like(_stored(x, 1, 3))
+    for _ in range(5):
+        cube = shift_left(multiply(multiply(root, root), root), 6)
+        root = shift_left(multiply(root, _stored(x, 3 / 2, 3)) - multiply(half, cube), 3)
+    exponent = 11 - pairs
+    root = multiply(root, _stored(x, math.sqrt(1 / 2))) << (-exponent).clamp(low=0)
+    is_large = x.compare(">", 1)
+    return root.where(is_large, _stored(x, 1)), exponent.clamp(low=0).where(is_large, 0) + 31
+
+
+def log(x: Tensor, integer_bits: int, result_bits: int) -> Tensor:
+    """The natural logarithm of an int32 that is at least 1, with `result_bits` integer bits."""
+    # x is r * 2**power, where the power is a whole number and an odd quarter, and r is near the
+    # fourth root of a half. Of two candidates for r the smaller is right.
+    sum_bits = result_bits + 1
+    root_half, quarter = _stored(x, math.sqrt(1 / 2)), _stored(x, 1 / 4, sum_bits)
+    zeros, lower_zeros = x.unary("clz"), multiply(x, root_half).unary("clz") - 1
+    first = shift_left(multiply(x << zeros - 1, root_half), 1)
+    second = (x << lower_zeros).where(lower_zeros.compare("<", zeros), _stored(x, 1))
+    r = first.binary("min", second)
+    first_power = (integer_bits - zeros << 31 - sum_bits) + quarter
+    power = first_power.binary("max", (integer_bits - lower_zeros << 31 - sum_bits) - quarter)
+
+    # A rational approximation of log(r) round that root.
+    fourth_root = 2 ** (1 / 4)
+    middle = _stored(x, 1 / fourth_root)
+    p, q = (r - middle + 1 >> 1) + middle, (r - middle) * 2
+    square = multiply(q, q)
+    top = multiply(q, r) + multiply(multiply(q, square), _stored(x, 11 / 240 * fourth_root))
+    series = q + _stored(x, 2 / fourth_root - fourth_root)
+    series = series + multiply(square, _stored(x, fourth_root / 20))
+    bottom = multiply(p, series) + multiply(q, _stored(x, fourth_root / 4))
+    ratio = multiply(shift_right(top, sum_bits), one_over_one_plus(bottom))
+    return shift_left(multiply(power, _stored(x, math.log(2))) + ratio, 1)

@@ -16,7 +16,7 @@ from ranvier.formats.lowering.quantization import (
     rescale,
 )
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
-from ranvier.graph.types import Array, f32, f64, i16, i32, i64, is_float, u8
+from ranvier.graph.types import Array, DType, f32, f64, i16, i32, i64, is_float, u8
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
@@ -30,10 +30,16 @@ def conv2d(
     activation: Bounds = UNBOUNDED,
 ) -> Tensor:
     """Weights are (outputs, height, width, inputs per group). The shapes imply the groups."""
+    return layer(convolution(x, weights, window), x, weights, bias, output, activation)
+
+
+def convolution(x: Tensor, weights: Tensor, window: Window) -> ops.Conv2d:
+    """The operator, with as many groups as the weights' depth goes into the channels."""
     channels, depth = x.type.expect_rank(4)[3], weights.type.expect_rank(4)[3]
-    groups = channels // depth if isinstance(channels, int) and depth != 0 else 1
-    op = ops.Conv2d(window, max(groups, 1) if isinstance(groups, int) else 1)
-    return layer(op, x, weights, bias, output, activation)
+    is_grouped = isinstance(channels, int) and isinstance(depth, int) and 0 < depth < channels
+    groups = channels // depth if is_grouped else 1
+    assert isinstance(groups, int)
+    return ops.Conv2d(window, groups)
 
 
 def depthwise_conv2d(
@@ -45,6 +51,12 @@ def depthwise_conv2d(
     activation: Bounds = UNBOUNDED,
 ) -> Tensor:
     """Weights are (1, height, width, outputs). The shapes imply the depth multiplier."""
+    weights = depthwise_weights(x, weights)
+    return layer(ops.DepthwiseConv2d(window), x, weights, bias, output, activation)
+
+
+def depthwise_weights(x: Tensor, weights: Tensor) -> Tensor:
+    """(1, height, width, outputs) as (height, width, channels, multiplier)."""
     _, height, width, outputs = weights.type.expect_rank(4)
     channels = x.type.expect_rank(4)[3]
     if not isinstance(channels, int):
@@ -53,8 +65,7 @@ def depthwise_conv2d(
         channels != 0 and outputs % channels == 0,
         because=f"the input's {channels} channels must divide the weights' {outputs}",
     )
-    weights = weights.reshape(height, width, channels, outputs // channels)
-    return layer(ops.DepthwiseConv2d(window), x, weights, bias, output, activation)
+    return weights.reshape(height, width, channels, outputs // channels)
 
 
 def as_rows(x: Tensor, weights: Tensor) -> Tensor:
@@ -80,6 +91,13 @@ def fully_connected(
     return layer(ops.MatMul(), rows, weights.transpose(1, 0), bias, output, activation, rounding)
 
 
+def batch_matmul(a: Tensor, b: Tensor, output: Encoding) -> Tensor:
+    """(..., rows, depth) times (..., depth, columns). An int32 result is the plain sums."""
+    if output.dtype == i32:
+        return a.apply(ops.MatMul(), b)
+    return layer(ops.MatMul(), a, b, None, output, precision=f32)
+
+
 def layer(
     op: ops.Product,
     x: Tensor,
@@ -88,8 +106,12 @@ def layer(
     output: Encoding,
     activation: Bounds = UNBOUNDED,
     rounding: Rounding = Rounding.DOUBLE,
+    precision: DType | None = None,
 ) -> Tensor:
-    """Any product, then bias, rescaling and activation. Weights may have a scale per output."""
+    """Any product, then bias, rescaling and activation. Weights may have a scale per output.
+
+    `precision` is that of the product of the two scales, where it is not the usual one.
+    """
     if is_float(x.dtype):
         sums = add_bias(
             x.apply(op, weights.cast(x.dtype) if is_float(weights.dtype) else weights), bias
@@ -101,8 +123,8 @@ def layer(
         op, input_zero_point=affine(x)[1], weight_zero_point=weight_zero_point(weights), wide=wide
     )
     sums = add_bias(x.apply(op, weights), bias)
-    real = output_multipliers(x, weights, output, rounding)
-    return rescale(sums, _per_output(real, sums), output, activation, rounding)
+    real = output_multipliers(x, weights, output, f64 if rounding is Rounding.REAL else precision)
+    return rescale(sums, per_output(real, sums), output, activation, rounding)
 
 
 def add_bias(sums: Tensor, bias: Tensor | None) -> Tensor:
@@ -134,17 +156,19 @@ def weight_zero_point(weights: Tensor) -> int:
 
 
 def output_multipliers(
-    x: Tensor, weights: Tensor, output: Encoding, rounding: Rounding = Rounding.DOUBLE
+    x: Tensor, weights: Tensor, output: Encoding, precision: DType | None = None
 ) -> Array:
     """What turns sums of products into steps of the output."""
-    # The older, unsigned kernels multiply the two scales in float32.
-    precision = f32 if x.dtype == weights.dtype == u8 and rounding is not Rounding.REAL else f64
+    if precision is None:
+        # The older, unsigned kernels multiply the two scales in float32.
+        precision = f32 if x.dtype == weights.dtype == u8 else f64
     with np.errstate(all="ignore"):
         products = weight_scales(weights).astype(precision) * precision.type(affine(x)[0])
         return np.asarray(products.astype(f64) / affine(output)[0])
 
 
-def _per_output(values: Array, sums: Tensor) -> Array:
+def per_output(values: Array, sums: Tensor) -> Array:
+    """The values, once it is clear that there is one, or one for each output channel."""
     if values.ndim:
         sums.builder.facts.equal(
             len(values), sums.shape[-1], because="weights need a scale for each output channel"

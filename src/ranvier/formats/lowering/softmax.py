@@ -5,17 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import fixed_point
+from ranvier.formats.lowering import elementary, fixed_point, tables
 from ranvier.formats.lowering.quantization import (
     Encoding,
     affine,
     multiply_shift,
     rescale,
+    single,
     split_multiplier,
     tabulate,
 )
 from ranvier.graph import dims
-from ranvier.graph.types import Quantization, i32, i64, integer_range, is_float, u8
+from ranvier.graph.types import Quantization, f64, i8, i16, i32, i64, integer_range, is_float, u8
 from ranvier.ops.tensor import Tensor
 
 # The integer bits of a scaled distance from the row's largest element, and of a sum of powers.
@@ -28,9 +29,48 @@ def softmax(x: Tensor, output: Encoding, beta: float = 1.0, axis: int = -1) -> T
     rows = x.move_axis(axis, -1)
     if is_float(x.dtype):
         result = (rows if beta == 1 else rows * beta).apply(ops.Softmax())
+    elif x.dtype == i16:
+        result = _softmax_of_int16(rows, beta)
     else:
         result = _softmax_of_bytes(rows, output, beta)
     return result.move_axis(-1, axis).quantized_as(output.quantization)
+
+
+def log_softmax(x: Tensor, output: Encoding, beta: float = 1.0, axis: int = -1) -> Tensor:
+    """A quantized result spans -16 to 0 with all the values of its type."""
+    if is_float(x.dtype):
+        return elementary.log_softmax(x if beta == 1 else x * beta, axis)
+    x.type.expect_dtype(i8, u8)
+    real, distances = _distance_multiplier(x, beta), _distances(x.move_axis(axis, -1))
+    powers = tabulate(distances, lambda distance: _power(distance, real))
+    log_sum = fixed_point.log(_sum_of_powers(powers), _SUM_BITS, _DISTANCE_BITS)
+    # Past this distance, subtracting the logarithm would overflow.
+    multiplier, shift = map(int, split_multiplier(real))
+    limit = rescale(log_sum + np.iinfo(i32).min, 2.0**shift / max(multiplier, 1))
+    differences = -distances.cast(i32)
+    is_near = differences.compare(">", limit.clamp(low=-_farthest(real) - 1))
+    steps = fixed_point.shift_right(rescale(differences, real) - log_sum, 31 - _DISTANCE_BITS - 4)
+    least, most = integer_range(x.dtype)
+    result = (steps + most).clamp(least, most).where(is_near, least).cast(x.dtype)
+    return result.move_axis(-1, axis).quantized_as(output.quantization)
+
+
+def _softmax_of_int16(x: Tensor, beta: float) -> Tensor:
+    least, most = integer_range(i16)
+    span = most - least
+    exp = tables.fit(x, lambda real: real.unary("exp"), (10 / span, most), 2 / span, f64)
+    inverse = tables.fit(x, lambda real: 1 / (1 + real), (1 / span, least), 2 / span, f64)
+
+    differences = x.cast(i32) - x.reduce("max", [-1]).cast(i32)
+    scaled = rescale(differences, single(affine(x)[0] * beta) / (10 / span))
+    powers = tables.interpolate((scaled + most).clamp(least, most), exp).cast(i32)
+    total = powers.reduce("add", [-1])
+    zeros = total.unary("clz")
+    # The sum, shifted into [1, 2) with 16 bits of fraction.
+    normal = (total << zeros - 1 >> 13) + 1 >> 1
+    reciprocal = tables.interpolate((normal - (1 << 16) + least).clamp(least, most), inverse)
+    op = ops.Requantize(ops.Rounding.SINGLE, i16, bounds=(0, most))
+    return powers.apply(op, reciprocal.cast(i32), 31 - zeros)
 
 
 def _softmax_of_bytes(x: Tensor, output: Encoding, beta: float) -> Tensor:
