@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from ranvier.graph.errors import LimitError, ShapeError
+from ranvier.graph.errors import LimitError, UndecidedError
 from ranvier.graph.limits import MAX_EXPRESSION_TERMS, MAX_EXTENT
 
 Dim: TypeAlias = "int | Expr"
@@ -179,10 +179,7 @@ class Condition(NamedTuple):
         return decide(substitute(self.left, sizes), substitute(self.right, sizes))
 
     def __bool__(self) -> bool:
-        raise ShapeError(
-            f"whether {self} must be known before the model runs",
-            remedy="compile with fixed input shapes",
-        )
+        raise UndecidedError(f"whether {self} must be known before the model runs")
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

@@ -72,6 +72,12 @@ class ShapeError(Error):
     default_remedy = "give the inputs shapes that the model accepts, or export it at this size"
 
 
+class UndecidedError(ShapeError):
+    """Lowering must know an extent that is still a symbol. Concrete shapes would settle it."""
+
+    default_remedy = "compile with fixed input shapes"
+
+
 class UnsupportedError(Error):
     """The model is sound, but uses something that Ranvier or the named devices cannot run."""
 
