@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,12 @@ from ranvier.graph.op import Context, Op
 from ranvier.graph.types import Array
 
 
-def evaluate(graph: Graph, inputs: Sequence[Array], context: Context) -> list[Array]:
+def evaluate(
+    graph: Graph,
+    inputs: Sequence[Array],
+    context: Context,
+    after_each: Callable[[Node[Op]], None] | None = None,
+) -> list[Array]:
     """The graph's outputs, which may be views of its inputs or constants.
 
     `context.sizes` must hold the graph's free symbols, and gains those that its nodes bind.
@@ -44,6 +49,8 @@ def evaluate(graph: Graph, inputs: Sequence[Array], context: Context) -> list[Ar
             raise
         arrays.update(zip(node.outputs, results, strict=True))
         check(node)
+        if after_each:
+            after_each(node)
         for value in node.inputs:
             readings[value] -= 1
             if not readings[value] and value not in kept:
