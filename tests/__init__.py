@@ -1,0 +1,1 @@
+"""A regular package, or the `tests` that tosa-tools installs would hide it."""
