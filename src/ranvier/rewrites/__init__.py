@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 from ranvier.graph.ir import Graph
+from ranvier.rewrites import (
+    clamps,
+    identities,
+    movement,
+    normalization,
+    reshapes,
+    scaling,
+    siblings,
+    tables,
+    transposes,
+    windows,
+)
 from ranvier.rewrites.engine import Trace, apply_rules, rules_of
 
 __all__ = ["Trace", "simplify"]
 
-RULES = rules_of()
+# For each node, the first rule that fires wins.
+RULES = rules_of(
+    identities,
+    clamps,
+    movement,
+    windows,
+    transposes,
+    reshapes,
+    tables,
+    normalization,
+    scaling,
+    siblings,
+)
 
 
 def simplify(graph: Graph, trace: Trace | None = None) -> Graph:

@@ -25,7 +25,7 @@ from ranvier.ops.tensor import Tensor
 _MOST_PASSES = 6
 # Rules that undid each other would otherwise never stop.
 _MOST_STEPS_PER_NODE = 32
-_LARGEST_MERGED_CONSTANT_BYTES = 4096
+LARGEST_MERGED_CONSTANT_BYTES = 1 << 16
 
 Replacement: TypeAlias = "Tensor | Value | tuple[Value, ...] | None"
 RuleFunction: TypeAlias = "Callable[[Rewriter, Node[Any]], Replacement]"
@@ -34,9 +34,13 @@ RuleFunction: TypeAlias = "Callable[[Rewriter, Node[Any]], Replacement]"
 class Rewriter(Builder):
     """What a rule builds its replacement with. Whatever a declining rule built is discarded."""
 
-    def __init__(self, readings: Counter[Value]) -> None:
+    def __init__(self, graph: Graph, readings: Counter[Value]) -> None:
         super().__init__()
-        self._readings = readings
+        self._graph, self._readings = graph, readings
+
+    def readers(self, value: Value) -> Sequence[Node[Op]]:
+        """The nodes that read the value when this pass began: none, if the value is newer."""
+        return self._graph.users.get(value, ())
 
     def users(self, value: Value) -> int:
         """How many times the value is read, as an operand or as an output of the graph."""
@@ -131,12 +135,13 @@ class _Pass:
         self.graph, self.book, self.trace, self.descend = graph, book, trace, descend
         self.readings = Counter(value for node in graph.nodes for value in node.inputs)
         self.readings.update(graph.outputs)
-        self.rewriter = Rewriter(self.readings)
+        self.rewriter = Rewriter(graph, self.readings)
         self.pending = list(reversed(graph.nodes))
         # The nodes visited and still needed, in order, under a key that twins share.
         self.kept: dict[Hashable, Node[Op]] = {}
         self.replacements: dict[Value, Value] = {}
         self.constants: dict[Hashable, Value] = {}
+        self.distinct: set[Value] = set()
         self.steps_left = _MOST_STEPS_PER_NODE * len(graph.nodes)
         self.changed = False
 
@@ -156,9 +161,10 @@ class _Pass:
         while value in self.replacements:
             value = self.replacements[value]
         data = value.constant
-        if data is None or data.nbytes > _LARGEST_MERGED_CONSTANT_BYTES:
+        if data is None or data.nbytes > LARGEST_MERGED_CONSTANT_BYTES or value in self.distinct:
             return value
         first = self.constants.setdefault((value.type, data.tobytes()), value)
+        self.distinct.add(first)
         if first is not value:
             self._redirect(value, first)
         return first

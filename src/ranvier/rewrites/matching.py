@@ -1,0 +1,112 @@
+"""What rules ask about values and nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.ir import Node, Value
+from ranvier.graph.op import Op
+from ranvier.graph.types import Array, is_float
+from ranvier.ops.elementwise import BinaryFunction, UnaryFunction
+from ranvier.ops.tensor import Tensor
+
+# How far a rule looks up a chain of nodes. The bound keeps rewriting linear in time.
+REACH = 16
+
+
+def uniform(value: Value) -> Any:
+    """The one number that fills a constant, or None."""
+    data = value.constant
+    if data is None or not data.size:
+        return None
+    first = data.item(0)
+    if data.size > 1 and (data.item(-1) != first or not _same_bits(data)):
+        return None
+    return first
+
+
+def _same_bits(data: Array) -> bool:
+    bits = data.view(f"u{data.itemsize}")
+    return bool((bits == bits.flat[0]).all())
+
+
+def surely_at_least(a: Dim, b: Dim) -> bool:
+    return dims.at_least(a, b) is True
+
+
+def unary_operand(value: Value, function: UnaryFunction) -> Value | None:
+    node = value.produced_by(ops.Unary)
+    return node.inputs[0] if node and node.op.function == function else None
+
+
+def operand_pairs(value: Value, function: BinaryFunction) -> Iterator[tuple[Value, Value]]:
+    """The operands if this function made the value: both ways round if it commutes."""
+    node = value.produced_by(ops.Binary)
+    if node and node.op.function == function:
+        a, b = node.inputs
+        yield a, b
+        if function in ("add", "mul", "max", "min", "and", "or", "xor"):
+            yield b, a
+
+
+def with_number(node: Node[ops.Binary]) -> tuple[Value, Any] | None:
+    """`x` and `number` of `x op number`, where `x` has the result's shape."""
+    for x, other in operand_pairs(node.output, node.op.function):
+        if other.constant is not None and x.shape == node.output.shape:
+            number = uniform(other)
+            return None if number is None else (x, number)
+    return None
+
+
+def broadcast_operands(node: Node[Op]) -> tuple[Value, ...]:
+    """The operands of an elementwise node that line up with its result."""
+    return node.inputs[:1] if isinstance(node.op, ops.Table) else node.inputs
+
+
+def reapplied(node: Node[Op], operands: Sequence[Tensor]) -> Tensor:
+    """The node's operator on other leading operands, and the rest of its own."""
+    builder = operands[0].builder
+    inputs = (*(operand.value for operand in operands), *node.inputs[len(operands) :])
+    return Tensor(builder, builder.add(node.op, *inputs))
+
+
+def at_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def trimmed(x: Tensor) -> Tensor:
+    """A constant without the leading extents of 1 that broadcasting supplies anyway."""
+    if x.constant is None:
+        return x
+    start = next((axis for axis, extent in enumerate(x.shape) if extent != 1), x.rank)
+    return x.reshape(*x.shape[start:])
+
+
+def per_channel(value: Value, of: Value) -> Array | None:
+    """A constant that varies only along the last axis of `of`, as a vector of that length."""
+    data, channels = value.constant, of.shape[-1]
+    if data is None or data.ndim > len(of.shape) or not isinstance(channels, int):
+        return None
+    if data.size != 1 and (data.size != channels or data.shape[-1] != channels):
+        return None
+    return np.broadcast_to(data.reshape(-1), channels)
+
+
+def is_approximate(value: Value) -> bool:
+    """Whether the value comes from a sum of floats, whose rounding no format defines."""
+    pending = [value]
+    for _ in range(REACH):
+        node = pending.pop().producer if pending else None
+        if node is None or not node.outputs or not is_float(node.outputs[0].dtype):
+            continue
+        summing = isinstance(node.op, ops.Reduce) and node.op.combine == "add"
+        if summing or isinstance(node.op, ops.Product | ops.Normalize | ops.Softmax):
+            return True
+        pending += (operand for operand in node.inputs if operand.constant is None)
+    return False
