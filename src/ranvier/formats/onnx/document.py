@@ -1,0 +1,94 @@
+"""An ONNX model as plain data, free of protobuf."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ranvier.graph.types import Array, DType
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+
+
+class Reference(NamedTuple):
+    """Inside a function, an attribute that stands for one of the function's own."""
+
+    name: str
+
+
+class Operator(NamedTuple):
+    """A node of the file. An empty name marks an input or output that is left out."""
+
+    domain: str
+    type: str
+    label: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.domain}.{self.type}" if self.domain else self.type
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The main graph, a subgraph, or what a function does."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Array]
+    operators: tuple[Operator, ...]
+
+    @cached_property
+    def captures(self) -> tuple[str, ...]:
+        """The names that it reads from the graphs round it."""
+        read = list(self.outputs)
+        defined = {"", *self.inputs, *self.constants}
+        for operator in self.operators:
+            read += operator.inputs
+            read += (name for body in operator.bodies for name in body.captures)
+            defined.update(operator.outputs)
+        return tuple(name for name in dict.fromkeys(read) if name not in defined)
+
+    def walk(self) -> Iterator[Operator]:
+        for operator in self.operators:
+            yield operator
+            for body in operator.bodies:
+                yield from body.walk()
+
+
+class Function(NamedTuple):
+    body: Body
+    opsets: Mapping[str, int]
+    defaults: Mapping[str, Any]
+
+
+class Declaration(NamedTuple):
+    """An input or output. An extent is a number, a name, or None."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+    type_name: str
+    optional: bool
+
+
+class Document(NamedTuple):
+    """`functions` is keyed as `Operator.name` is."""
+
+    graph: Body
+    inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
+    opsets: Mapping[str, int]
+    functions: Mapping[str, Function]
+    properties: Mapping[str, Any]
+    external_files: tuple[Path, ...]

@@ -1,0 +1,23 @@
+"""The lowerings, by family. Importing a module registers its operators."""
+
+from ranvier.formats.onnx.operators import (  # noqa: F401
+    casts,
+    contrib,
+    control,
+    detection,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+    slicing,
+    windows,
+)

@@ -1,0 +1,167 @@
+"""Matrix products, Einstein sums and determinants."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ranvier import ops
+from ranvier.formats.lowering.control import scan
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.lowering.indexing import positions
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.scaled import centred, factors, rescaled
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.errors import ModelError, ShapeError
+from ranvier.graph.types import Array, i32
+from ranvier.ops.tensor import Tensor
+
+# An axis of an Einstein sum: a letter, or a place counted from the end of the ellipsis.
+Label = str | int
+
+
+def multiply(a: Tensor, b: Tensor, op: ops.MatMul | None = None) -> Tensor:
+    """`numpy.matmul`, as wide sums."""
+    op = op or ops.MatMul(wide=a.dtype.kind in "iu" and a.dtype.itemsize == 8)
+    sums = (a.unsqueeze(0) if a.rank == 1 else a).apply(op, b.unsqueeze(1) if b.rank == 1 else b)
+    return sums.squeeze(*([-2] if a.rank == 1 else []), *([-1] if b.rank == 1 else []))
+
+
+def multiply_integers(
+    a: Tensor, b: Tensor, a_zero: Tensor | Array | None, b_zero: Tensor | Array | None
+) -> Tensor:
+    """The int32 product of 8-bit matrices less their zero points, which broadcast against them."""
+    b, weight_zero = centred(b, b_zero)
+    if isinstance(a_zero, Tensor) and a_zero.constant is None and b.constant is not None:
+        # Taking the zero point out of the sums keeps the operands at 8 bits.
+        sums = multiply(a, b, ops.MatMul(weight_zero_point=weight_zero))
+        totals = (b.cast(i32) - weight_zero).reduce("add", [max(b.rank - 2, 0)], keep=b.rank > 2)
+        return sums - a_zero.cast(i32) * totals
+    a, input_zero = centred(a, a_zero)
+    return multiply(a, b, ops.MatMul(input_zero_point=input_zero, weight_zero_point=weight_zero))
+
+
+@lowers("MatMul")
+def matrix_product(call: Call) -> Tensor:
+    if call[1].rank >= 2 and (pair := factors(call, -1)):
+        a, b = pair
+        sums = multiply_integers(a.integers, b.integers, a.zero_point, b.zero_point)
+        return rescaled(call, sums, a.scale.reshape(()) * b.scale, None, -1)
+    return multiply(call[0], call[1]).cast(call[0].dtype)
+
+
+@lowers("Gemm")
+def general_product(call: Call) -> Tensor:
+    def oriented(matrix: Tensor, flag: str) -> Tensor:
+        matrix.type.expect_rank(2)
+        return matrix.transpose(1, 0) if call.flag(flag) else matrix
+
+    alpha, beta, bias = call.real("alpha", 1), call.real("beta", 1), call.optional(2)
+    if beta == 1 and (pair := factors(call, 0 if call.flag("transB") else 1)):
+        a, b = pair
+        left, right = oriented(a.integers, "transA"), oriented(b.integers, "transB")
+        sums = multiply_integers(left, right, a.zero_point, b.zero_point.ravel())
+        return rescaled(call, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1)
+    result = multiply(oriented(call[0], "transA"), oriented(call[1], "transB"))
+    result = result if alpha == 1 else result * alpha
+    if bias is not None and beta != 0:
+        bias = bias.cast(result.dtype)
+        result = result + (bias if beta == 1 else bias * beta)
+    return result.cast(call[0].dtype)
+
+
+@lowers("Einsum")
+def einstein_sum(call: Call) -> Tensor:
+    terms, wanted = _parse(call.attribute("equation", str), [x.rank for x in call])
+    operands = [_diagonal(widened(x), term) for x, term in zip(call, terms, strict=True)]
+    result, labels = operands[0]
+    for i, (operand, term) in enumerate(operands[1:], 2):
+        needed = {*wanted, *(label for _, later in operands[i:] for label in later)}
+        left, right = _sum_out(result, labels, {*needed, *term}), (operand, term)
+        result, labels = _contract(*left, *_sum_out(*right, {*needed, *labels}), needed)
+    result, labels = _sum_out(result, labels, set(wanted))
+    return result.transpose(*map(labels.index, wanted)).cast(call[0].dtype)
+
+
+def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
+    """The labels of each operand's axes, and of the result's."""
+
+    def labels(term: str, rank: int) -> list[Label]:
+        before, ellipsis, after = term.partition("...")
+        spare = rank - len(before) - len(after)
+        if not re.fullmatch("[A-Za-z]*", before + after) or spare < 0 or (spare and not ellipsis):
+            raise ModelError(f"{term!r} in {equation!r} does not describe {rank} axes")
+        return [*before, *range(-spare, 0), *after]
+
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = [labels(term, rank) for term, rank in zip(inputs.split(","), ranks, strict=True)]
+    counts = Counter(label for term in terms for label in term)
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in counts if isinstance(c, str) and counts[c] == 1))
+    unnamed = sum(isinstance(label, int) for label in counts) if "..." in output else 0
+    return terms, labels(output, len(output.replace("...", "")) + unnamed)
+
+
+def _diagonal(x: Tensor, labels: list[Label]) -> tuple[Tensor, list[Label]]:
+    """The tensor with each label on one axis only."""
+    for axis in reversed(range(len(labels))):
+        if (first := labels.index(labels[axis])) != axis:
+            x.builder.facts.equal(x.shape[first], x.shape[axis], because="a label is repeated")
+            kept = x.where(positions(x, first).compare("==", positions(x, axis)), 0)
+            x, labels = kept.reduce("add", [axis], keep=False), labels[:axis] + labels[axis + 1 :]
+    return x, labels
+
+
+def _sum_out(x: Tensor, labels: list[Label], kept: set[Label]) -> tuple[Tensor, list[Label]]:
+    axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    return x.reduce("add", axes, keep=False), [label for label in labels if label in kept]
+
+
+def _contract(
+    a: Tensor, left: list[Label], b: Tensor, right: list[Label], needed: set[Label]
+) -> tuple[Tensor, list[Label]]:
+    batch = [label for label in left if label in right and label in needed]
+    summed = [label for label in left if label in right and label not in needed]
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
+    a = a.transpose(*map(left.index, batch + rows + summed))
+    b = b.transpose(*map(right.index, batch + summed + columns))
+    shared, a_end, b_end = len(batch), len(batch) + len(rows), len(batch) + len(summed)
+    depth = a.builder.facts.broadcast(a.shape[a_end:], b.shape[shared:b_end])
+    height, width = a.shape[shared:a_end], b.shape[b_end:]
+    a = a.broadcast_to(*a.shape[:a_end], *depth)
+    b = b.broadcast_to(*b.shape[:shared], *depth, *width)
+    product = multiply(
+        a.reshape(*a.shape[:shared], dims.product(height), dims.product(depth)),
+        b.reshape(*b.shape[:shared], dims.product(depth), dims.product(width)),
+    ).cast(a.dtype)
+    return product.reshape(*product.shape[:shared], *height, *width), batch + rows + columns
+
+
+@lowers("Det")
+def determinant(call: Call) -> Tensor:
+    x = widened(call[0])
+    if x.rank < 2:
+        raise ShapeError(f"{x.type} has no determinant")
+    size = call.builder.facts.equal(*x.shape[-2:], because="the matrices must be square")
+    matrices = x.reshape(dims.product(x.shape[:-2]), size, size)
+    ones = x.like(1).broadcast_to(matrices.shape[0], 1)
+    _, result = scan(_eliminate, size, [matrices, ones], [x.iota(size)])
+    return result.reshape(*x.shape[:-2]).cast(call[0].dtype)
+
+
+def _eliminate(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
+    """One step of Gaussian elimination with partial pivoting."""
+    matrices, product, step = operands
+    rows = step.iota(matrices.shape[1])
+    sizes = matrices.gather(step, 2).unary("abs").where(rows.compare(">=", step), -1)
+    best = sizes.apply(ops.ArgReduce("max", 1))
+    order = best.where(rows.compare("==", step), step.where(rows.compare("==", best), rows))
+    matrices = matrices.gather(order, 1, 1)
+    column = matrices.gather(step, 2)
+    pivot = column.gather(step, 1).unsqueeze(1)
+    ratios = (column / pivot).where(rows.compare(">", step) & pivot.compare("!=", 0), 0)
+    reduced = matrices - ratios.unsqueeze(2) * matrices.gather(step, 1).unsqueeze(1)
+    return [reduced, product * pivot.where(best.compare("==", step), -pivot)]

@@ -1,0 +1,144 @@
+"""Quantizing, dequantizing, and the operators that take quantized tensors with their scales.
+
+The rounding is ONNX Runtime's: in float32, with halves going to the even neighbour.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, convert, unpacked
+from ranvier.formats.onnx.operators.linear import multiply_integers
+from ranvier.formats.onnx.operators.windows import convolve_integers
+from ranvier.formats.onnx.scaled import Scaled, dequantized
+from ranvier.graph.types import DType, f32, i32, is_float, is_integer, u8
+from ranvier.ops.tensor import Tensor
+
+
+def along(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
+    """A scale or a zero point, shaped to broadcast against the tensor."""
+    if parameter.type.size == 1:
+        return parameter.reshape()
+    if block:
+        return parameter.gather(x.iota(x.shape[x.axis(axis)]) / block, axis)
+    if parameter.rank == 1:
+        return parameter.reshape(*parameter.shape, *[1] * (x.rank - 1 - x.axis(axis)))
+    return parameter
+
+
+def _parameters(call: Call) -> tuple[Tensor, Tensor | None]:
+    layout = call[0], call.integer("axis", 1), call.integer("block_size", 0)
+    zero = call.optional(2)
+    return along(call[1], *layout), along(unpacked(zero), *layout) if zero else None
+
+
+@lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize_linear(call: Call) -> Tensor:
+    scale, zero = _parameters(call)
+    dtype = call.dtype("output_dtype", scale.dtype)
+    return dequantize(call, unpacked(call[0]), scale, zero).cast(dtype)
+
+
+def dequantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """float32, from parameters that broadcast against the tensor."""
+    scale, zero = scale.cast(f32), zero or x.like(0)
+    if not is_integer(x.dtype):
+        return (x.cast(f32) - zero.cast(f32)) * scale
+    if scale.constant is None or zero.constant is None:
+        return (x.cast(i32) - zero.cast(i32)).cast(f32) * scale
+    scales, zero_points = np.broadcast_arrays(scale.constant, zero.constant)
+    return dequantized(call, Scaled(x, scales, zero_points))
+
+
+@lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize_linear(call: Call) -> Tensor:
+    scale, zero = _parameters(call)
+    dtype = call.dtype("output_dtype", call[2].dtype if zero else u8)
+    return quantize(call, call[0], scale, zero, dtype)
+
+
+def quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    scaled, scale = call.scope.scaled.get(x.value), scale.cast(f32)
+    if scaled and scale.constant is not None and scale.rank == 0:
+        if _is_unchanged(scaled, scale, zero or scale.like(0), dtype):
+            return scaled.integers
+        if scaled.integers.dtype == i32 and not scaled.zero_point.any():
+            # A product's sums are scaled once, by the ratio.
+            ratio = scaled.scale / scale.constant
+            return _stored(scaled.integers.cast(f32) * ratio, zero, dtype)
+    precision = call.dtype("precision", f32)
+    steps = widened(x.cast(precision) / scale.cast(precision))
+    if is_float(dtype):
+        return convert(
+            steps + zero.cast(f32) if zero else steps, dtype, call.flag("saturate", True)
+        )
+    return _stored(steps, zero, dtype)
+
+
+def _is_unchanged(scaled: Scaled, scale: Tensor, zero: Tensor, dtype: DType) -> bool:
+    same = np.all(scaled.scale == scale.constant) and np.all(scaled.zero_point == zero.constant)
+    return bool(same) and scaled.integers.dtype == dtype
+
+
+def _stored(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    whole = steps.unary("round_even")
+    whole = whole + zero.cast(whole.dtype) if zero else whole
+    if dtype.name in NARROW_INTEGERS:
+        whole = whole.clamp(*NARROW_INTEGERS[dtype.name])
+    return convert(whole, dtype)
+
+
+@lowers("DynamicQuantizeLinear")
+def dynamic_quantize_linear(call: Call) -> list[Tensor]:
+    return list(quantize_dynamically(call[0]))
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """uint8 over the tensor's own range, with its scale and zero point."""
+    low = x.reduce("min", range(x.rank), keep=False).clamp(high=0)
+    high = x.reduce("max", range(x.rank), keep=False).clamp(low=0)
+    scale = ((high - low) / 255).where(high.compare("!=", low), 1)
+    zero = _stored(-low / scale, None, u8)
+    return _stored(x / scale, zero, u8), scale, zero
+
+
+def _optional_along(call: Call, position: int, x: Tensor, axis: int) -> Tensor | None:
+    parameter = call.optional(position)
+    return along(parameter, x, axis) if parameter else None
+
+
+@lowers("MatMulInteger")
+def integer_product(call: Call) -> Tensor:
+    a, b = call[0], call[1]
+    return multiply_integers(a, b, _optional_along(call, 2, a, -2), _optional_along(call, 3, b, -1))
+
+
+@lowers("ConvInteger")
+def integer_convolution(call: Call) -> Tensor:
+    x, weights = call[0], call[1]
+    zero_points = _optional_along(call, 2, x, 1), _optional_along(call, 3, weights, 0)
+    return convolve_integers(call, (x, weights), zero_points)
+
+
+def _requantized(sums: Tensor, x_scale: Tensor, weight_scale: Tensor, call: Call) -> Tensor:
+    """The end of QLinearConv and QLinearMatMul, whose inputs 6 and 7 describe the result."""
+    ratio = x_scale.cast(f32) * weight_scale.cast(f32) / along(call[6], sums, -2).cast(f32)
+    return _stored(sums.cast(f32) * ratio, along(call[7], sums, -2), call[7].dtype)
+
+
+@lowers("QLinearMatMul")
+def quantized_product(call: Call) -> Tensor:
+    a, b = call[0], call[3]
+    sums = multiply_integers(a, b, along(call[2], a, -2), along(call[5], b, -1))
+    return _requantized(sums, along(call[1], a, -2), along(call[4], b, -1), call)
+
+
+@lowers("QLinearConv")
+def quantized_convolution(call: Call) -> Tensor:
+    x, weights = call[0], call[3]
+    sums = convolve_integers(call, (x, weights), (call[2].reshape(), along(call[5], weights, 0)))
+    if bias := call.optional(8):
+        sums = sums + along(bias, sums, 1)
+    return _requantized(sums, call[1].reshape(), along(call[4], sums, 1), call)

@@ -1,0 +1,126 @@
+"""Operators that combine or rank elements along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ranvier import ops
+from ranvier.formats.lowering import elementary, indexing
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.graph import dims
+from ranvier.graph.types import f64, i64, is_float
+from ranvier.ops.tensor import Tensor
+
+Axes = Sequence[int]
+
+
+def mean(x: Tensor, axes: Axes) -> Tensor:
+    count = dims.product(x.shape[axis] for axis in {x.axis(axis) for axis in axes})
+    return x.reduce("add", axes) / count
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if is_float(x.dtype) else x.cast(f64)
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    largest = _real(x).reduce("max", axes)
+    shift = largest.where(elementary.is_finite(largest), 0)
+    return (_real(x) - shift).unary("exp").reduce("add", axes).unary("log") + shift
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceL1": lambda x, axes: x.unary("abs").reduce("add", axes),
+    "ReduceL2": lambda x, axes: _real((x * x).reduce("add", axes)).unary("sqrt"),
+    "ReduceLogSum": lambda x, axes: _real(x.reduce("add", axes)).unary("log"),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda x, axes: x.reduce("max", axes),
+    "ReduceMean": mean,
+    "ReduceMin": lambda x, axes: x.reduce("min", axes),
+    "ReduceProd": lambda x, axes: x.reduce("mul", axes),
+    "ReduceSum": lambda x, axes: x.reduce("add", axes),
+    "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
+}
+
+
+@lowers(*_REDUCTIONS)
+def reduce(call: Call) -> Tensor:
+    x, axes = call[0], call.axes(1)
+    if not axes and not call.flag("noop_with_empty_axes"):
+        axes = list(range(x.rank))
+    result = _REDUCTIONS[call.name](widened(x), axes).cast(x.dtype)
+    return result if call.flag("keepdims", True) else result.squeeze(*axes)
+
+
+@lowers("ArgMax", "ArgMin")
+def find_extreme(call: Call) -> Tensor:
+    x, axis = call[0], call[0].axis(call.integer("axis", 0))
+    op = ops.ArgReduce("max" if call.name == "ArgMax" else "min", axis)
+    if call.flag("select_last_index"):
+        found = x.like(x.shape[axis] - 1, i64) - x.flip(axis).apply(op).cast(i64)
+    else:
+        found = x.apply(op).cast(i64)
+    return found if call.flag("keepdims", True) else found.squeeze(axis)
+
+
+@lowers("TopK")
+def top(call: Call) -> list[Tensor]:
+    axis, k = call.integer("axis", -1), sizes.read_one(call.listed("k", 1) or call[1])
+    rows = call[0].move_axis(axis, -1)
+    if call.flag("largest", True):
+        values, order = rows.apply_many(ops.TopK(k))
+    else:
+        order = indexing.ascending_order(rows, k)
+        values = rows.gather(order, -1, rows.rank - 1)
+    return [values.move_axis(-1, axis), order.cast(i64).move_axis(-1, axis)]
+
+
+@lowers("CumSum", "CumProd")
+def accumulate(call: Call) -> Tensor:
+    x, adds = call[0], call.name == "CumSum"
+    axis = x.axis(call.static(1, "the axis").item())
+    x = x.flip(axis) if call.flag("reverse") else x
+    if call.flag("exclusive"):
+        widths = [(int(i == axis), 0) for i in range(x.rank)]
+        x = x.pad(widths, 0 if adds else 1).slice(axis, 0, x.shape[axis])
+    totals = x.apply(ops.Accumulate("add" if adds else "mul", axis))
+    return totals.flip(axis) if call.flag("reverse") else totals
+
+
+def _hardmax(x: Tensor) -> Tensor:
+    best = x.apply(ops.ArgReduce("max", x.rank - 1))
+    return best.compare("==", indexing.positions(x, -1)).cast(x.dtype)
+
+
+_ON_ROWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Hardmax": _hardmax,
+    "LogSoftmax": elementary.log_softmax,
+    "Softmax": lambda x: x.apply(ops.Softmax()),
+}
+
+
+@lowers(*_ON_ROWS)
+def on_rows(call: Call) -> Tensor:
+    x, function = call[0], _ON_ROWS[call.name]
+    if call.opset >= 13:
+        axis = call.integer("axis", -1)
+        return function(x.move_axis(axis, -1)).move_axis(-1, axis)
+    return function(merge_from(x, call.integer("axis", 1))).reshape(*x.shape)
+
+
+def merge_from(x: Tensor, axis: int) -> Tensor:
+    """The tensor with this axis and all later ones as one."""
+    axis = x.axis(axis)
+    return x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
+
+
+def norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The p-norm, where `total` does the summing."""
+    if p == 2:
+        return total(x * x).unary("sqrt")
+    if p == 1:
+        return total(x.unary("abs"))
+    return total(x.unary("abs").binary("pow", p)).binary("pow", 1 / p if p else math.inf)

@@ -1,0 +1,196 @@
+"""Resizing, one axis at a time: each output position is a weighted sum of a few input ones."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import ModelError, ShapeError
+from ranvier.graph.types import f32, i32, is_float
+from ranvier.ops.tensor import Tensor
+
+_TRANSFORMS = (
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_half_pixel_for_nn", "tf_crop_and_resize",
+)  # fmt: skip
+# A scale with no more binary places than this gives exact products in float32.
+_SIMPLE_DENOMINATOR = 16
+
+
+class _Change(NamedTuple):
+    """What happens to one axis. `crop` is the start and the end, as fractions of the input."""
+
+    old: Dim
+    new: Dim
+    scale: Tensor
+    crop: tuple[Tensor, Tensor] | None = None
+
+
+@lowers("Resize", "Upsample")
+def resize(call: Call) -> Tensor:
+    x, changes = call[0], _changes(call)
+    mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")
+    # Between convolutions the channels are last, so it saves transposes to leave them there.
+    moved = x.rank > 2 and 1 not in changes
+    order = [0, *range(2, x.rank), 1] if moved else list(range(x.rank))
+    result = x.transpose(*order)
+    if mode != "nearest":
+        result = widened(result) if is_float(x.dtype) else result.cast(f32)
+    inside = call.constant(True)
+    for axis, change in sorted(changes.items(), reverse=True):
+        place, sources = order.index(axis), _sources(call, change)
+        if mode == "nearest":
+            result = result.gather(_held(_nearest(call, sources, change), change), place)
+        else:
+            result = _interpolate(call, result, place, sources, change)
+        if change.crop:
+            within = sources.compare(">=", 0) & sources.compare("<=", change.old - 1)
+            inside = inside & _on_axis(within, result, place)
+    if inside.rank:
+        result = result.where(inside, call.real("extrapolation_value", 0))
+    result = result.cast(x.dtype)
+    return result.move_axis(-1, 1) if moved else result
+
+
+def _is_legacy(call: Call) -> bool:
+    return call.name == "Upsample" or call.opset < 11
+
+
+def _transform(call: Call) -> str:
+    if _is_legacy(call):
+        return "asymmetric"
+    return call.choice("coordinate_transformation_mode", *_TRANSFORMS)
+
+
+def _changes(call: Call) -> dict[int, _Change]:
+    x = call[0]
+    axes = [x.axis(axis) for axis in call.several("axes", int, range(x.rank))]
+    old = [x.shape[axis] for axis in axes]
+    given = call.listed("scales", 1 if _is_legacy(call) else 2)
+    if given is not None and given.type.size != 0:
+        scales = _elements(call, given.cast(f32), len(axes))
+        new = [_scaled(extent, scale) for extent, scale in zip(old, scales, strict=True)]
+    else:
+        new, scales = _fitted(call, old, sizes.read(call[3], 0))
+    crops: list[tuple[Tensor, Tensor] | None] = [None] * len(axes)
+    if _transform(call) == "tf_crop_and_resize":
+        region = _elements(call, call[1].cast(f32), 2 * len(axes))
+        crops = list(zip(region[: len(axes)], region[len(axes) :], strict=True))
+    changes = dict(zip(axes, map(_Change, old, new, scales, crops), strict=True))
+    return {axis: c for axis, c in changes.items() if c.crop or c.scale.constant != 1}
+
+
+def _elements(call: Call, x: Tensor, count: int) -> list[Tensor]:
+    if x.shape != (count,):
+        call.builder.facts.same_shape(x.shape, (count,), because="each axis needs its numbers")
+    return [x.slice(0, i, 1).reshape() for i in range(count)]
+
+
+def _scaled(extent: Dim, scale: Tensor) -> Dim:
+    if scale.constant is not None:
+        if not 0 < scale.constant < float("inf"):
+            raise ShapeError(f"cannot resize by {scale.constant}")
+        top, bottom = float(scale.constant).as_integer_ratio()
+        if bottom <= _SIMPLE_DENOMINATOR:
+            return extent * top // bottom
+    return sizes.read_one(scale * extent)
+
+
+def _fitted(call: Call, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list[Tensor]]:
+    """The new extents and the scales, given the extents that the model asks for."""
+    if len(old) != len(new):
+        raise ModelError(f"there are {len(new)} sizes for {len(old)} axes")
+    one = call.constant(1, f32)
+    scales = [one if a == b else one.like(b) / a for a, b in zip(old, new, strict=True)]
+    policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if policy == "stretch":
+        return new, scales
+    scale = call.lower_as("Min" if policy == "not_larger" else "Max", *scales)
+    return [sizes.read_one((scale * e).unary("round_away")) for e in old], [scale] * len(old)
+
+
+def _sources(call: Call, change: _Change) -> Tensor:
+    """For each output position, the float32 position in the input that it shows."""
+    scale = change.scale
+    places, old, new = (
+        scale.iota(change.new).cast(f32),
+        scale.like(change.old),
+        scale.like(change.new),
+    )
+    centred = (places + 0.5) / scale - 0.5
+    is_single = new.compare("<=", 1)
+    if change.crop:
+        start, end = change.crop
+        spread = start * (old - 1) + places * (end - start) * (old - 1) / (new - 1)
+        return ((start + end) * 0.5 * (old - 1)).where(is_single, spread)
+    match _transform(call):
+        case "asymmetric":
+            return places / scale
+        case "align_corners":
+            return (places * (old - 1) / (new - 1)).where(~is_single, 0)
+        case "pytorch_half_pixel":
+            return centred.where(~is_single, 0)
+        case "half_pixel_symmetric":
+            return old / 2 * (1 - new / (scale * old)) + (places + 0.5) / scale - 0.5
+        case "tf_half_pixel_for_nn":
+            return (places + 0.5) / scale
+    return centred
+
+
+def _nearest(call: Call, sources: Tensor, change: _Change) -> Tensor:
+    if _is_legacy(call):
+        return sources.unary("ceil").where(change.scale.compare("<", 1), sources.unary("floor"))
+    match call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
+        case "round_prefer_floor":
+            return (sources - 0.5).unary("ceil")
+        case "round_prefer_ceil":
+            return (sources + 0.5).unary("floor")
+        case "floor":
+            return sources.unary("floor")
+    return sources.unary("ceil")
+
+
+def _held(positions: Tensor, change: _Change) -> Tensor:
+    return positions.cast(i32).binary("min", change.old - 1).binary("max", 0)
+
+
+def _on_axis(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return vector.reshape(*vector.shape, *[1] * (x.rank - 1 - axis))
+
+
+def _interpolate(call: Call, x: Tensor, axis: int, sources: Tensor, change: _Change) -> Tensor:
+    is_cubic = call.attributes["mode"] == "cubic"
+    # Against aliasing, the filter widens as the image shrinks.
+    sharpness = change.scale.clamp(high=1) if call.flag("antialias") else sources.like(1)
+    radius = sizes.read_one(((2 if is_cubic else 1) / sharpness).unary("ceil"))
+    taps = sources.unary("floor").unsqueeze(1) + (x.iota(2 * radius) + (1 - radius)).cast(f32)
+    distances = ((taps - sources.unsqueeze(1)) * sharpness).unary("abs")
+    if is_cubic:
+        weights = cubic_weights(distances, call.real("cubic_coeff_a", -0.75))
+    else:
+        weights = (1 - distances).clamp(0)
+    if call.flag("exclude_outside"):
+        weights = weights.where(taps.compare(">=", 0) & taps.compare("<", change.old), 0)
+    if call.flag("exclude_outside") or call.flag("antialias"):
+        weights = weights / weights.reduce("add", [1])
+    indices, weights = _held(taps, change), weights.cast(x.dtype)
+    if radius not in (1, 2):
+        terms = x.gather(indices, axis) * _on_axis(weights, x, axis)
+        return terms.reduce("add", [axis + 1], keep=False)
+
+    def term(tap: int) -> Tensor:
+        index, weight = (each.slice(1, tap, 1).squeeze(1) for each in (indices, weights))
+        return x.gather(index, axis) * _on_axis(weight, x, axis)
+
+    return functools.reduce(Tensor.__add__, map(term, range(2 if radius == 1 else 4)))
+
+
+def cubic_weights(distances: Tensor, a: float) -> Tensor:
+    """Keys' cubic convolution kernel."""
+    near = (distances * (a + 2) - (a + 3)) * distances * distances + 1
+    far = ((distances * a - 5 * a) * distances + 8 * a) * distances - 4 * a
+    return near.where(distances.compare("<=", 1), far.where(distances.compare("<", 2), 0))

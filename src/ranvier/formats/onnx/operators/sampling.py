@@ -1,0 +1,138 @@
+"""Operators that read an image at fractional positions which come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ranvier.formats.lowering.control import scan
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.lowering.indexing import positions
+from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operators.elementwise import activation
+from ranvier.formats.onnx.operators.linear import multiply
+from ranvier.formats.onnx.operators.resize import cubic_weights
+from ranvier.formats.onnx.operators.windows import channels_first, channels_last, declared_slides
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.dims import Dim
+from ranvier.graph.types import i32
+from ranvier.ops.tensor import Tensor
+
+
+class _Taps(NamedTuple):
+    """For each point, whole positions along one axis and their weights, on a last axis."""
+
+    places: Tensor
+    weights: Tensor
+
+
+def _taps(points: Tensor, mode: str = "linear") -> _Taps:
+    points = points.unsqueeze(-1)
+    if mode == "nearest":
+        return _Taps(points.unary("round_even"), points.like(1).broadcast_to(*points.shape))
+    places = points.unary("floor") + points.like([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+    distances = (places - points).unary("abs")
+    return _Taps(places, 1 - distances if mode == "linear" else cubic_weights(distances, -0.75))
+
+
+def _terms(image: Tensor, items: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    """The weighted pixels (*points, taps, channels) of a channels-last image, zero outside it.
+
+    `items` says which item of the batch each point reads.
+    """
+    rows, weights = items.cast(i32).unsqueeze(-1), image.like([1])
+    for (places, factors), extent in zip(taps, image.shape[1:-1], strict=True):
+        inside = places.compare(">=", 0) & places.compare("<", extent)
+        rows = (rows * extent).unsqueeze(-1) + places.cast(i32).where(inside, 0).unsqueeze(-2)
+        weights = weights.unsqueeze(-1) * factors.where(inside, 0).unsqueeze(-2)
+        rows, weights = (
+            x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) for x in (rows, weights)
+        )
+    pixels = image.reshape(dims.product(image.shape[:-1]), image.shape[-1]).gather(rows, 0)
+    weights = weights.unsqueeze(-1)
+    return (pixels * weights).where(weights.compare("!=", 0), 0)
+
+
+@lowers("GridSample")
+@activation
+def grid_sample(call: Call, x: Tensor) -> Tensor:
+    grid, aligned = call[1].cast(x.dtype), call.flag("align_corners")
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    shape = (x.shape[0], *grid.shape[1:-1], x.rank - 2)
+    call.builder.facts.same_shape(grid.shape, shape, because="the grid must fit the image")
+    taps = []
+    for axis, extent in enumerate(x.shape[2:]):
+        # The grid lists x before y.
+        unit, last = grid.slice(-1, x.rank - 3 - axis, 1).squeeze(-1) + 1, x.like(extent - 1)
+        points = unit / 2 * last if aligned else (unit * extent - 1) / 2
+        places, weights = _taps(points, mode.removeprefix("bi"))
+        if padding == "reflection":
+            margin = 0 if aligned else 1
+            period = (2 * (last + margin)).binary("max", 1)
+            phase = places.binary("floor_mod", period)
+            places = phase.binary("min", period - margin - phase)
+        elif padding == "border":
+            places = places.binary("min", last).clamp(0)
+        taps.append(_Taps(places, weights))
+    terms = _terms(channels_last(x), positions(grid, 0).squeeze(-1), taps)
+    return channels_first(terms.reduce("add", [-2], keep=False))
+
+
+@lowers("RoiAlign")
+@activation
+def align_regions(call: Call, x: Tensor) -> Tensor:
+    bins = call.integer("output_height", 1), call.integer("output_width", 1)
+    transforms = ("half_pixel", "output_half_pixel")[:: 1 if call.opset >= 16 else -1]
+    centred = call.choice("coordinate_transformation_mode", *transforms) == "half_pixel"
+    takes_max, ratio = call.choice("mode", "avg", "max") == "max", call.integer("sampling_ratio", 0)
+
+    def along(start: Tensor, end: Tensor, count: int, extent: Dim) -> _Taps:
+        step = (end - start if centred else (end - start).clamp(1)) / count
+        samples = ratio if ratio > 0 else sizes.read_one(step.unary("ceil").clamp(1))
+        offsets = (start.iota(samples).cast(x.dtype) + 0.5) * step / samples
+        points = start + start.iota(count).cast(x.dtype).unsqueeze(1) * step + offsets
+        near = points.compare(">=", -1) & points.compare("<=", extent)
+        near = near & (step.compare(">", 0) | (ratio > 0))
+        places, weights = _taps(points.binary("min", extent - 1).clamp(0))
+        return _Taps(places, weights.where(near.unsqueeze(-1), 0))
+
+    def region(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
+        box, item, image = operands
+        left, top, right, bottom = (box.slice(0, i, 1).reshape() for i in range(4))
+        rows = along(top, bottom, bins[0], image.shape[1])
+        rows = _Taps(*(each.unsqueeze(2).unsqueeze(2) for each in rows))
+        terms = _terms(image, item, [rows, along(left, right, bins[1], image.shape[2])])
+        pooled = terms.reduce("max" if takes_max else "add", [1, 3, 4], keep=False)
+        return [pooled if takes_max else pooled / (terms.shape[1] * terms.shape[3])]
+
+    boxes = call[1].cast(x.dtype) * call.real("spatial_scale", 1) - (0.5 if centred else 0)
+    (result,) = scan(region, boxes.shape[0], [], [boxes, call[2]], [channels_last(x)])
+    return channels_first(result)
+
+
+@lowers("DeformConv")
+@activation
+def deformable_convolution(call: Call, x: Tensor) -> Tensor:
+    weights, count = widened(call[1]), x.rank - 2
+    groups, parts = call.integer("group", 1), call.integer("offset_group", 1)
+    (batch, channels), (outputs, _, *window) = x.shape[:2], weights.shape
+    places, taps = call[2].shape[2:], dims.product(window)
+    offsets = widened(call[2]).reshape(batch * parts, *window, count, *places)
+    per_axis = []
+    for axis, slide in enumerate(declared_slides(call, count)):
+        shifts = offsets.slice(1 + count, axis, 1).squeeze(1 + count)
+        regular = positions(shifts, 1 + count + axis) * slide.stride - slide.before
+        regular = regular + positions(shifts, 1 + axis) * slide.dilation
+        per_axis.append(_taps(regular.cast(x.dtype) + shifts))
+    image = channels_last(x.reshape(batch * parts, channels // parts, *x.shape[2:]))
+    seen = _terms(image, positions(shifts, 0), per_axis).reduce("add", [-2], keep=False)
+    if mask := call.optional(4):
+        seen = seen * widened(mask).reshape(*seen.shape[:-1], 1)
+    depth = channels // groups * taps
+    columns = channels_first(seen).reshape(batch, groups, depth, dims.product(places))
+    sums = multiply(weights.reshape(groups, outputs // groups, depth), columns)
+    sums, bias = sums.reshape(batch, outputs, *places), call.optional(3)
+    return sums + widened(bias).reshape(outputs, *[1] * count) if bias else sums

@@ -1,0 +1,193 @@
+"""Operators that make tensors from sizes, or give the same elements another shape."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
+from ranvier.graph.types import boolean, f32, f64, i64, is_float
+from ranvier.ops.tensor import Tensor
+
+
+@lowers("Constant")
+def constant(call: Call) -> Tensor:
+    ((name, value),) = call.attributes.items()
+    if name.startswith("value_string"):
+        raise UnsupportedError("tensors of type string are not supported")
+    if name.startswith(("value_float", "value_int")):
+        return call.constant(value, f32 if "float" in name else i64)
+    return call.constant(call.attribute(name, np.ndarray))
+
+
+@lowers("Identity")
+def identity(call: Call) -> Item:
+    return call.operands[0]
+
+
+@lowers("Dropout")
+def dropout(call: Call) -> list[Tensor]:
+    x, trains = call[0], call.optional(2) and call.static(2, "the training mode").any()
+    if trains and (call.optional(1) is None or call.static(1, "the ratio").any()):
+        raise UnsupportedError(
+            "Dropout in training mode is not supported", remedy="export the model for inference"
+        )
+    kept = call.constant(1, boolean if call.opset >= 10 else x.dtype)
+    return [x, kept.broadcast_to(*x.shape)] if call.wants(1) else [x]
+
+
+@lowers("Shape")
+def shape(call: Call) -> Tensor:
+    x = call[0]
+    return sizes.tensor(
+        call.builder, x.shape[call.integer("start", 0) : call.integer("end", x.rank)]
+    )
+
+
+@lowers("Size")
+def size(call: Call) -> Tensor:
+    return call[0].like(call[0].type.size, i64)
+
+
+@lowers("ConstantOfShape")
+def filled(call: Call) -> Tensor:
+    value = call.constant(call.attribute("value", np.ndarray, np.zeros(1, f32)))
+    return value.reshape().broadcast_to(*sizes.read(call[0], 0))
+
+
+@lowers("EyeLike")
+def eye(call: Call) -> Tensor:
+    x = call[0]
+    rows, columns = (x.iota(extent, i64) for extent in x.type.expect_rank(2))
+    diagonal = (columns - rows.unsqueeze(1)).compare("==", call.integer("k", 0))
+    return diagonal.cast(call.dtype("dtype", x.dtype))
+
+
+@lowers("Range")
+def progression(call: Call) -> Tensor:
+    start, limit, step = (widened(operand.reshape()) for operand in call)
+    match sizes.known(limit - start), sizes.known(step):
+        case _, [0]:
+            raise ShapeError("a range's step cannot be zero")
+        case [span], [int(stride)]:
+            count = dims.ceil_divide(span if stride > 0 else -span, abs(stride))
+            if not sizes.is_natural(call.builder, count):
+                count = dims.maximum(count, 0)
+        case _:
+            exact = (limit.cast(f64) - start.cast(f64)) / step.cast(f64)
+            count = sizes.read_one(exact.unary("ceil").clamp(0))
+    # Counting in a float is exact only so far, so the positions are integers.
+    positions = start.iota(count) if is_float(start.dtype) else start.iota(count, start.dtype)
+    return (positions.cast(start.dtype) * step + start).cast(call[0].dtype)
+
+
+@lowers("Reshape")
+def reshape(call: Call) -> Tensor:
+    x, builder = call[0], call.builder
+    wanted = sizes.read(call[1], -1)
+    if wanted.count(-1) > 1:
+        raise ModelError("a new shape may have only one -1")
+    extents: list[Dim] = []
+    inferred: list[Dim] = []
+    for axis, dim in enumerate(wanted):
+        copies = not call.flag("allowzero") and axis < x.rank
+        # An extent of another tensor is taken as it stands, as exporters mean it.
+        if isinstance(dim, Expr) and _may_be_special(call, dim):
+            is_inferred = sizes.is_below_zero(dim)
+            is_zero = 1 - is_inferred - dims.minimum(dims.maximum(dim, 0), 1)
+            copied = is_zero * x.shape[axis] if copies else 0
+            extents.append(sizes.named(builder, dim + 2 * is_inferred + copied))
+            inferred.append(is_inferred)
+        else:
+            extents.append(x.shape[axis] if dim == 0 and copies else 1 if dim == -1 else dim)
+            inferred.append(int(dim == -1))
+    rest = dims.floor_divide(x.type.size, dims.product(extents)) if set(inferred) - {0} else 0
+    for axis, is_inferred in enumerate(inferred):
+        if is_inferred == 1:
+            extents[axis] = rest
+        elif is_inferred != 0 and -1 not in wanted:
+            extents[axis] = sizes.named(builder, extents[axis] + is_inferred * (rest - 1))
+    return x.reshape(*extents)
+
+
+def _may_be_special(call: Call, dim: Expr) -> bool:
+    """Whether a size that came from data may turn out to be the -1 or the 0 of a new shape."""
+    return not sizes.is_natural(call.builder, dim) and not sizes.assume(call.builder, dim >= 1)
+
+
+@lowers("Flatten")
+def flatten(call: Call) -> Tensor:
+    x, axis = call[0], call.integer("axis", 1)
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
+
+
+@lowers("Squeeze")
+def squeeze(call: Call) -> Tensor:
+    x, axes = call[0], call.axes(1)
+    if not axes:
+        for extent in x.shape:
+            # The rank depends on which extents are 1.
+            if isinstance(extent, Expr) and not sizes.assume(call.builder, extent >= 2):
+                call.builder.facts.require(extent >= 2, because="Squeeze is not given its axes")
+        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    return x.squeeze(*axes)
+
+
+@lowers("Unsqueeze")
+def unsqueeze(call: Call) -> Tensor:
+    x, axes = call[0], call.axes(1)
+    rank = x.rank + len(axes)
+    new = {axis % rank for axis in axes if -rank <= axis < rank}
+    if len(new) != len(axes):
+        raise ShapeError(f"cannot add the axes {axes} to {x.type}")
+    old = iter(x.shape)
+    return x.reshape(*(1 if axis in new else next(old) for axis in range(rank)))
+
+
+@lowers("Transpose")
+def transpose(call: Call) -> Tensor:
+    return call[0].transpose(*call.several("perm", int, range(call[0].rank)[::-1]))
+
+
+@lowers("Expand")
+def expand(call: Call) -> Tensor:
+    x = call[0]
+    return x.broadcast_to(*call.builder.facts.broadcast(x.shape, tuple(sizes.read(call[1], 0))))
+
+
+@lowers("Tile")
+def tile(call: Call) -> Tensor:
+    x, repeats = call[0], sizes.read(call[1], 0)
+    for axis, (extent, count) in enumerate(zip(x.shape, repeats, strict=True)):
+        if count != 1:
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            copies = x.unsqueeze(axis).broadcast_to(*before, count, extent, *after)
+            x = copies.reshape(*before, count * extent, *after)
+    return x
+
+
+@lowers("DepthToSpace")
+def depth_to_space(call: Call) -> Tensor:
+    x, block = call[0], call.integer("blocksize")
+    n, channels, h, w = x.type.expect_rank(4)
+    depth, pixels = channels // block**2, x.move_axis(1, -1)
+    if call.choice("mode", "DCR", "CRD") == "DCR":
+        blocks = pixels.reshape(n, h, w, block, block, depth).transpose(0, 1, 3, 2, 4, 5)
+    else:
+        blocks = pixels.reshape(n, h, w, depth, block, block).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, h * block, w * block, depth).move_axis(-1, 1)
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(call: Call) -> Tensor:
+    x, block = call[0], call.integer("blocksize")
+    n, channels, h, w = x.type.expect_rank(4)
+    blocks = x.move_axis(1, -1).reshape(n, h // block, block, w // block, block, channels)
+    inner = (2, 4, 5) if call.choice("mode", "DCR", "CRD") == "DCR" else (5, 2, 4)
+    pixels = blocks.transpose(0, 1, 3, *inner)
+    return pixels.reshape(n, h // block, w // block, channels * block**2).move_axis(-1, 1)

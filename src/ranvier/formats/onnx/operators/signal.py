@@ -1,0 +1,91 @@
+"""Fourier transforms and the mel filter bank. A last axis of 2 holds real and imaginary parts."""
+
+from __future__ import annotations
+
+import math
+
+from ranvier import ops
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.lowering.indexing import positions
+from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.call import Call, lowers
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.types import f32, f64
+from ranvier.ops.tensor import Tensor
+
+
+def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    if x.shape[-1] not in (1, 2):
+        raise ShapeError(f"a signal's last extent must be 1 or 2, but it is {x.type}")
+    real = x.slice(-1, 0, 1).squeeze(-1)
+    if x.shape[-1] == 1:
+        return real, x.like(0).broadcast_to(*real.shape)
+    return real, x.slice(-1, 1, 1).squeeze(-1)
+
+
+def _joined(real: Tensor, imaginary: Tensor) -> Tensor:
+    return real.unsqueeze(-1).concat([imaginary.unsqueeze(-1)], -1)
+
+
+def _with_length(x: Tensor, length: Dim) -> Tensor:
+    """The signal cut, or padded with zeros, along its last axis but one."""
+    missing = dims.maximum(length - x.shape[-2], 0)
+    return x.pad([(0, 0)] * (x.rank - 2) + [(0, missing), (0, 0)]).slice(-2, 0, length)
+
+
+def _forward(x: Tensor, one_sided: bool) -> Tensor:
+    real, imaginary = _parts(x)
+    spectrum = _joined(*real.apply_many(ops.Fourier(), imaginary))
+    return spectrum.slice(-2, 0, x.shape[-2] // 2 + 1) if one_sided else spectrum
+
+
+@lowers("DFT")
+def fourier(call: Call) -> Tensor:
+    axis = call.integer("axis", 1 if call.opset < 20 else -2)
+    axis = call.static(2, "the axis").item() if call.optional(2) else axis
+    x = widened(call[0]).move_axis(axis, -2)
+    inverse, one_sided = call.flag("inverse"), call.flag("onesided")
+    length = 2 * (x.shape[-2] - 1) if inverse and one_sided else x.shape[-2]
+    length = sizes.read_one(call[1]) if call.optional(1) else length
+    x = _with_length(x, length)
+    if not inverse:
+        return _forward(x, one_sided).move_axis(-2, axis).cast(call[0].dtype)
+    if one_sided:
+        # Each bin also stands for its mirror image, which adds the same real part.
+        twice = positions(x, -2) * 2
+        own = twice.compare("==", 0) | twice.compare("==", length)
+        x = x.where(own, (x * 2).where(twice.compare("<", length), 0))
+    real, imaginary = _parts(x)
+    imaginary, real = imaginary.apply_many(ops.Fourier(), real)
+    result = real.unsqueeze(-1) if one_sided else _joined(real, imaginary)
+    return (result / length).move_axis(-2, axis).cast(call[0].dtype)
+
+
+@lowers("STFT")
+def short_time_fourier(call: Call) -> Tensor:
+    x, step, window = widened(call[0]), sizes.read_one(call[1], 1), call.optional(2)
+    x = x.unsqueeze(-1) if x.rank == 2 else x
+    length = window.type.size if window else sizes.read_one(call[3], 1)
+    starts = x.iota((x.shape[1] - length) // step + 1) * step
+    frames = x.gather(starts.unsqueeze(1) + x.iota(length), 1)
+    frames = frames * widened(window).unsqueeze(1) if window else frames
+    return _forward(frames, call.flag("onesided", True)).cast(call[0].dtype)
+
+
+@lowers("MelWeightMatrix")
+def mel_filters(call: Call) -> Tensor:
+    bands, length = sizes.read_one(call[0]), sizes.read_one(call[1])
+    rate, low, high = (call[position].reshape().cast(f64) for position in (2, 3, 4))
+    low, high = ((hertz / 700 + 1).unary("log") * (2595 / math.log(10)) for hertz in (low, high))
+    mels = rate.iota(bands + 2).cast(f64) * ((high - low) / (bands + 2)) + low
+    hertz = 700 * (mels.like(10).binary("pow", mels / 2595) - 1)
+    edges = (hertz * (length + 1) / rate).unary("floor")
+    left, centre, right = (edges.slice(0, start, bands) for start in range(3))
+    bins = rate.iota(length // 2 + 1).cast(f64).unsqueeze(1)
+    slopes = ((bins - left) / (centre - left)).where(
+        bins.compare("<", centre), (right - bins) / (right - centre)
+    )
+    weights = slopes.clamp(0).where(bins.compare("!=", centre), 1)
+    return weights.cast(call.dtype("output_datatype", f32))

@@ -1,0 +1,232 @@
+"""Turns protobuf messages into a `Document`. Only this module and `schemas` import `onnx`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ranvier.formats.onnx.document import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    Body,
+    Declaration,
+    Document,
+    Function,
+    Operator,
+    Reference,
+)
+from ranvier.formats.onnx.external import ExternalData
+from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
+from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_TENSOR_BYTES
+from ranvier.graph.types import Array, DType
+
+try:
+    import onnx
+    from google.protobuf.message import DecodeError
+except ImportError as error:
+    raise UnsupportedError(
+        f"reading an ONNX model needs the onnx package ({error})",
+        remedy="pip install 'ranvier[onnx]'",
+    ) from None
+
+
+def read_document(data: bytes, path: Path | None) -> Document:
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError("the file is damaged or truncated: it does not parse as ONNX") from None
+    opsets = _opsets(model.opset_import)
+    if not model.HasField("graph") or not opsets:
+        missing = "list of opsets" if model.HasField("graph") else "graph"
+        raise ModelError(f"the file is damaged or truncated: it has no {missing}")
+    if not OLDEST_OPSET <= opsets.get("", NEWEST_OPSET) <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model uses opset {opsets['']}, outside {OLDEST_OPSET} to {NEWEST_OPSET}",
+            remedy="export it at another opset, or convert it with onnx.version_converter",
+        )
+    reader = Reader(path)
+    try:
+        graph = reader.body(model.graph)
+        functions = {_function_name(f.domain, f.name, f.overload): f for f in model.functions}
+        return Document(
+            graph,
+            tuple(_declaration(v) for v in model.graph.input if v.name not in graph.constants),
+            tuple(map(_declaration, model.graph.output)),
+            opsets,
+            {name: reader.function(function) for name, function in functions.items()},
+            _properties(model),
+            tuple(reader.external.files),
+        )
+    except (ValueError, TypeError, IndexError) as error:
+        raise ModelError(f"the file is damaged: {error}") from None
+
+
+def element_type(code: int) -> DType:
+    """The NumPy type for one of ONNX's codes."""
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise UnsupportedError(
+            f"the element type {code} is unknown to onnx {onnx.__version__}",
+            remedy="upgrade the onnx package, or export the model again",
+        )
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    if dtype.kind in "Oc":
+        raise UnsupportedError(
+            f"tensors of type {_type_name(code)} are not supported",
+            remedy="do that part of the work outside the model",
+        )
+    return dtype
+
+
+class Reader:
+    def __init__(self, path: Path | None = None) -> None:
+        self.external = ExternalData(path)
+        self._operator_count = 0
+
+    def body(self, graph: onnx.GraphProto) -> Body:
+        constants = {_text(tensor.name): self._tensor(tensor) for tensor in graph.initializer}
+        constants |= {_text(s.values.name): self._sparse(s) for s in graph.sparse_initializer}
+        inputs = tuple(_text(value.name) for value in graph.input if value.name not in constants)
+        outputs = tuple(_text(value.name) for value in graph.output)
+        return Body(inputs, outputs, constants, self._operators(graph.node))
+
+    def function(self, function: onnx.FunctionProto) -> Function:
+        operators = self._operators(function.node)
+        body = Body(tuple(function.input), tuple(function.output), {}, operators)
+        defaults = self.attributes(function.attribute_proto)
+        return Function(body, _opsets(function.opset_import), defaults)
+
+    def attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+        return {_text(attribute.name): self._attribute(attribute) for attribute in attributes}
+
+    def _operators(self, nodes: Iterable[onnx.NodeProto]) -> tuple[Operator, ...]:
+        operators = []
+        for node in nodes:
+            self._operator_count += 1
+            if self._operator_count > MAX_OPERATORS:
+                raise LimitError(f"the model has more than {MAX_OPERATORS:,} operators")
+            operator = Operator(
+                _domain(node.domain),
+                _function_name("", node.op_type, node.overload),
+                _text(node.name),
+                tuple(map(_text, node.input)),
+                tuple(map(_text, node.output)),
+                self.attributes(node.attribute),
+            )
+            operators.append(operator)
+        return tuple(operators)
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        match attribute.type:
+            case attribute.TENSOR:
+                return self._tensor(attribute.t)
+            case attribute.SPARSE_TENSOR:
+                return self._sparse(attribute.sparse_tensor)
+            case attribute.GRAPH:
+                return self.body(attribute.g)
+            case attribute.STRING:
+                return attribute.s.decode(errors="replace")
+            case attribute.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        return onnx.helper.get_attribute_value(attribute)
+
+    def _tensor(self, tensor: onnx.TensorProto) -> Array:
+        most = _checked_size(tensor.dims, element_type(tensor.data_type))
+        if tensor.data_location == tensor.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            data = self.external.read(entries, most)
+            tensor = onnx.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
+            )
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except ValueError:
+            raise ModelError(
+                f"the tensor {tensor.name!r} is damaged: its data does not fit its shape "
+                f"{list(tensor.dims)}"
+            ) from None
+
+    def _sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self._tensor(tensor.values), self._tensor(tensor.indices)
+        _checked_size(tensor.dims, values.dtype)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.flat[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return dense
+
+
+def _checked_size(shape: Iterable[int], dtype: DType) -> int:
+    extents = list(shape)
+    if len(extents) > MAX_RANK or min(extents, default=0) < 0:
+        raise ModelError(f"a tensor has the impossible shape {extents[: MAX_RANK + 1]}")
+    if math.prod(max(extent, 1) for extent in extents) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise LimitError(f"a tensor of shape {extents} is over {MAX_TENSOR_BYTES:,} bytes")
+    return math.prod(extents) * dtype.itemsize
+
+
+def _declaration(value: onnx.ValueInfoProto) -> Declaration:
+    optional = value.type.HasField("optional_type")
+    type = value.type.optional_type.elem_type if optional else value.type
+    kind = type.WhichOneof("value")
+    if kind is None:
+        raise ModelError(f"the input or output {value.name!r} has no type")
+    if kind != "tensor_type":
+        raise UnsupportedError(
+            f"{value.name!r} has the type {kind.removesuffix('_type')}, but the inputs and "
+            "outputs of a model must be tensors",
+            remedy="export the model with plain tensors (for a classifier, without ZipMap)",
+        )
+    tensor = type.tensor_type
+    dtype = element_type(tensor.elem_type)
+    shape = tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
+    name = f"tensor({_type_name(tensor.elem_type)})"
+    return Declaration(
+        _text(value.name), dtype, shape, f"optional({name})" if optional else name, optional
+    )
+
+
+def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return _text(dim.dim_param) or None
+
+
+def _properties(model: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "version": model.model_version if model.HasField("model_version") else (1 << 63) - 1,
+        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+    }
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else _text(name)
+
+
+def _function_name(domain: str, name: str, overload: str) -> str:
+    prefix = f"{_domain(domain)}." if _domain(domain) else ""
+    return prefix + _text(name) + (f":{overload}" if overload else "")
+
+
+def _type_name(code: int) -> str:
+    return str(onnx.TensorProto.DataType.Name(code)).lower()
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf hands over a string field as bytes where it is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")

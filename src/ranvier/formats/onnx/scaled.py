@@ -1,0 +1,112 @@
+"""Keeps a QDQ model on integers.
+
+Each float that is `(integers - zero_point) * scale` is remembered as such. A product of two of
+them multiplies the integers, and is another; so is anything that only moves one. When that is
+quantized again, nothing reads the floats, and they go as dead code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier.formats.onnx.call import LOWERINGS, Call
+from ranvier.graph.types import Array, f32, i8, i16, i32, u8
+from ranvier.ops.tensor import Tensor
+
+# These pick elements of their first operand, so they commute with a positive scale.
+_MOVES = frozenset([
+    "DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Reshape", "Slice",
+    "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+])  # fmt: skip
+
+
+class Scaled(NamedTuple):
+    """The float32 scale and the zero point are constants that broadcast against the integers."""
+
+    integers: Tensor
+    scale: Array
+    zero_point: Array
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.scale.size == 1
+
+    def varies_only_along(self, axis: int) -> bool:
+        extents = (1,) * (self.integers.rank - self.scale.ndim) + self.scale.shape
+        return self.scale.size == extents[axis]
+
+
+def dequantized(call: Call, scaled: Scaled) -> Tensor:
+    """The floats, whose integers later operators can find."""
+    integers = scaled.integers
+    if scaled.zero_point.any():
+        integers = integers.cast(i32) - scaled.zero_point.astype(i32)
+    result = integers.cast(f32) * scaled.scale
+    call.scope.scaled[result.value] = scaled
+    return result
+
+
+def factors(call: Call, weight_axis: int) -> tuple[Scaled, Scaled] | None:
+    """The first two operands as 8-bit integers, if their scales can move outside a product."""
+    x, weights = (call.scope.scaled.get(call[position].value) for position in (0, 1))
+    if x is None or weights is None or not {x.integers.dtype, weights.integers.dtype} <= {i8, u8}:
+        return None
+    return (x, weights) if x.is_uniform and weights.varies_only_along(weight_axis) else None
+
+
+def centred(x: Tensor, zero_point: Tensor | Array | None) -> tuple[Tensor, int]:
+    """The tensor and one constant zero point, which is all that a core product takes."""
+    if zero_point is None:
+        return x, 0
+    zero = x.like(zero_point)
+    if zero.constant is not None and len(np.unique(zero.constant)) == 1:
+        return x, int(zero.constant.flat[0])
+    return x.cast(i16) - zero.cast(i16), 0
+
+
+def rescaled(call: Call, sums: Tensor, scale: Array, bias: Tensor | None, axis: int) -> Tensor:
+    """A product's int32 sums as floats, plus a bias. The channels lie along a negative axis."""
+
+    def along(x: Tensor) -> Tensor:
+        return x.reshape(*x.shape, *[1] * (-axis - 1))
+
+    scale = scale.reshape(-1, *[1] * (-axis - 1)) if scale.size > 1 else scale.reshape(())
+    found = call.scope.scaled.get(bias.value) if bias else None
+    if found and _can_join_sums(found, scale):
+        sums, bias = sums + along(found.integers), None
+    result = dequantized(call, Scaled(sums, scale, np.zeros((), i32)))
+    return result + along(bias) if bias else result
+
+
+def _can_join_sums(bias: Scaled, scale: Array) -> bool:
+    if bias.integers.dtype != i32 or bias.zero_point.any():
+        return False
+    comparable = bias.is_uniform or scale.size in (1, bias.scale.size)
+    return comparable and np.allclose(bias.scale.ravel(), scale.ravel(), rtol=1e-6, atol=0)
+
+
+def lower_on_integers(call: Call) -> list[Tensor] | None:
+    """The operator's results, if it can work on the integers behind its first operand."""
+    first = call.operands[0] if call.operands else None
+    scaled = call.scope.scaled.get(first.value) if isinstance(first, Tensor) else None
+    if scaled is None or not (scaled.scale > 0).all():
+        return None
+    if call.name == "Relu":
+        integers = scaled.integers.binary("max", scaled.zero_point)
+        return [dequantized(call, scaled._replace(integers=integers))]
+    picks = call.name == "Resize" and call.attributes.get("mode", "nearest") == "nearest"
+    picks &= call.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    if not scaled.is_uniform or not (picks or call.name in _MOVES):
+        return None
+    moved = LOWERINGS[call.name](replace(call, operands=[scaled.integers, *call.operands[1:]]))
+    scale, zero_point = scaled.scale.reshape(()), scaled.zero_point.reshape(())
+    results = []
+    for result in moved if isinstance(moved, list) else [moved]:
+        assert isinstance(result, Tensor)
+        # A pool's second result holds positions.
+        is_data = call.name == "Split" or not results
+        results.append(dequantized(call, Scaled(result, scale, zero_point)) if is_data else result)
+    return results

@@ -1,0 +1,84 @@
+"""An ONNX model as the runtime sees it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ranvier.formats.onnx.document import Declaration
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import Error
+from ranvier.graph.ir import Graph
+from ranvier.graph.origin import Origin
+from ranvier.graph.source import Argument, Port
+
+# Exporters write these for any unknown extent, so two of them need not be equal.
+_PLACEHOLDERS = ("?", "*", "-1", "N/A", "None", "none", "unk", "dynamic")
+
+
+def open_source(data: bytes, name: str, path: Path | None) -> OnnxSource:
+    try:
+        return OnnxSource(bytes(data), name, path)
+    except Error as error:
+        error.where = error.where or name
+        raise
+
+
+class OnnxSource:
+    def __init__(self, data: bytes, name: str, path: Path | None) -> None:
+        from ranvier.formats.onnx.reader import read_document
+
+        self.name = name
+        self.document = document = read_document(data, path)
+        self.external_files = document.external_files
+        self.inputs = tuple(map(_port, document.inputs))
+        self.outputs = tuple(map(_port, document.outputs))
+        self.operators = tuple(
+            Origin(name, position, operator.type, operator.label)
+            for position, operator in enumerate(document.graph.operators)
+        )
+        self._data = data
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self._data)
+        for path in self.external_files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What `ranvier.ort` reports, as plain data that a warm start can keep."""
+        return {
+            "properties": self.document.properties,
+            "inputs": list(map(_described, self.document.inputs)),
+            "outputs": list(map(_described, self.document.outputs)),
+        }
+
+    def lower(self, arguments: Sequence[Argument | None]) -> Graph:
+        from ranvier.formats.onnx.translate import translate
+
+        return translate(self.name, self.document, arguments)
+
+
+def _port(declared: Declaration) -> Port:
+    def dimension(axis: int, extent: int | str | None) -> Dim:
+        if isinstance(extent, int):
+            return extent
+        # The builder's own symbols have a "#" in their names.
+        is_named = extent and extent not in _PLACEHOLDERS and "#" not in extent
+        return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]")
+
+    if declared.shape is None:
+        return Port(declared.name, declared.dtype, None)
+    shape = tuple(dimension(axis, extent) for axis, extent in enumerate(declared.shape))
+    return Port(declared.name, declared.dtype, shape)
+
+
+def _described(declared: Declaration) -> dict[str, Any]:
+    return {"name": declared.name, "type": declared.type_name, "shape": list(declared.shape or ())}

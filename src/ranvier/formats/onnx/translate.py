@@ -1,0 +1,177 @@
+"""Walks a model's graphs and functions, and lowers each operator."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
+from ranvier.formats.onnx import schemas
+from ranvier.formats.onnx.call import LOWERINGS, Call, Item
+from ranvier.formats.onnx.document import Body, Document, Function, Operator, Reference
+from ranvier.formats.onnx.operators import random
+from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
+from ranvier.graph.builder import Builder
+from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
+from ranvier.graph.ir import Graph, Value
+from ranvier.graph.limits import MAX_NESTING, MAX_NODES
+from ranvier.graph.origin import Origin
+from ranvier.graph.source import Argument
+from ranvier.graph.types import TensorType
+from ranvier.ops.tensor import Tensor
+
+# What Python and NumPy raise when a list has the wrong length or a number is absurd.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
+
+
+def is_supported(name: str) -> bool:
+    return name in LOWERINGS or schemas.has_definition(name)
+
+
+def supported_operators() -> list[str]:
+    return sorted({*LOWERINGS, *filter(is_supported, schemas.standard_operators())})
+
+
+def unsupported_operators() -> list[str]:
+    """The standard's operators that a model may not use."""
+    return [name for name in schemas.standard_operators() if not is_supported(name)]
+
+
+def translate(name: str, document: Document, arguments: Sequence[Argument | None]) -> Graph:
+    builder = Builder()
+    with builder.at(Origin(name, -1, "")):
+        used = _used_operators(document)
+        if unknown := sorted(operator for operator in used if not is_supported(operator)):
+            raise UnsupportedError(
+                f"these operators are not supported: {', '.join(unknown)}",
+                remedy="export the model without them",
+            )
+        inputs = _inputs(builder, document, arguments)
+        scope = Scope(name, document.functions, builder, document.opsets)
+        if not used.isdisjoint(random.OPERATORS):
+            scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
+        outputs = []
+        for declared, item in zip(document.outputs, scope.run(document.graph, inputs), strict=True):
+            if not isinstance(item, Tensor):
+                raise UnsupportedError(f"the output {declared.name!r} is not a tensor")
+            if item.dtype != declared.dtype:
+                raise ModelError(
+                    f"the output {declared.name!r} is declared as {declared.dtype}, "
+                    f"but computed as {item.dtype}"
+                )
+            outputs.append(item.value)
+        if scope.epoch is None:
+            return builder.finish(outputs)
+        return builder.finish([*outputs, (scope.epoch + 1).value], [counter_state("random")])
+
+
+@dataclass
+class Scope:
+    """The names that one graph, or one call of a function, can see."""
+
+    model: str
+    functions: Mapping[str, Function]
+    builder: Builder
+    opsets: Mapping[str, int]
+    names: dict[str, Item] = field(default_factory=dict)
+    # The attributes of the function being called.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # A uint64 that differs for each run and each pass of a loop, if the model draws random numbers.
+    epoch: Tensor | None = None
+    # The integers behind floats, and the results that two operators may share.
+    scaled: dict[Value, Scaled] = field(default_factory=dict)
+    shared: dict[Value, Tensor] = field(default_factory=dict)
+    depth: int = 0
+    serial_numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def nested(self, builder: Builder, names: dict[str, Item], **changes: Any) -> Scope:
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
+        if builder is not self.builder:
+            changes |= {"scaled": {}, "shared": {}}
+        return replace(self, builder=builder, names=names, depth=self.depth + 1, **changes)
+
+    def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> list[Item]:
+        """The body's outputs. With no `subgraph` to name, its nodes keep the caller's origin."""
+        if len(inputs) != len(body.inputs):
+            raise ModelError(f"a graph takes {len(body.inputs)} inputs, but gets {len(inputs)}")
+        for name, array in body.constants.items():
+            self.names[name] = Tensor(self.builder, self.builder.constant(array, name=name))
+        self.names.update(zip(body.inputs, inputs, strict=True))
+        for position, operator in enumerate(body.operators):
+            origin = self.builder.facts.origin
+            if subgraph is not None:
+                origin = Origin(self.model, position, operator.type, operator.label, subgraph)
+            with self.builder.at(origin):
+                self._lower(operator)
+        return [self.find(name) for name in body.outputs]
+
+    def find(self, name: str) -> Item:
+        if name and name not in self.names:
+            raise ModelError(f"the tensor {name!r} is used before anything computes it")
+        return self.names[name] if name else None
+
+    def _lower(self, operator: Operator) -> None:
+        if next(self.serial_numbers) > MAX_NODES:
+            raise LimitError(f"the model expands to more than {MAX_NODES:,} operators")
+        attributes = {}
+        for name, value in operator.attributes.items():
+            given = self.parameters.get(value.name) if isinstance(value, Reference) else value
+            if given is not None:
+                attributes[name] = given
+        operands = [self.find(name) for name in operator.inputs]
+        call = Call(operator.name, operands, attributes, operator.outputs, self)
+        try:
+            results = self._results(operator._replace(attributes=attributes), call)
+        except _MALFORMED as error:
+            raise ModelError(f"the operands or attributes are malformed ({error})") from error
+        if any(operator.outputs[len(results) :]):
+            raise ModelError(f"the operator gives only {len(results)} outputs")
+        for name, item in zip(operator.outputs, results, strict=False):
+            self.names[name] = item
+            if isinstance(item, Tensor) and not item.value.name:
+                item.value.name = name
+
+    def _results(self, operator: Operator, call: Call) -> list[Item]:
+        function = self.functions.get(operator.name)
+        if function is None and operator.name in LOWERINGS:
+            results = lower_on_integers(call) or LOWERINGS[operator.name](call)
+            return results if isinstance(results, list) else [results]  # type: ignore[list-item]
+        if function is None:
+            types = [x.type if isinstance(x, Tensor) else None for x in call.operands]
+            function = schemas.definition(operator, self.opsets, types)
+        opsets = {**self.opsets, **function.opsets}
+        parameters = {**function.defaults, **call.attributes}
+        inner = self.nested(self.builder, {}, opsets=opsets, parameters=parameters)
+        omitted = [None] * (len(function.body.inputs) - len(call.operands))
+        # The standard's functions may leave out what the caller does not ask for.
+        used = (name if call.wants(i) else "" for i, name in enumerate(function.body.outputs))
+        body = replace(function.body, outputs=tuple(used))
+        return inner.run(body, [*call.operands, *omitted], None)
+
+
+def _used_operators(document: Document) -> set[str]:
+    used, pending = set(), [document.graph]
+    while pending:
+        for operator in pending.pop().walk():
+            if operator.name in document.functions and operator.name not in used:
+                pending.append(document.functions[operator.name].body)
+            used.add(operator.name)
+    return used - document.functions.keys()
+
+
+def _inputs(
+    builder: Builder, document: Document, arguments: Sequence[Argument | None]
+) -> list[Item]:
+    items: list[Item] = []
+    for declared, argument in zip(document.inputs, arguments, strict=True):
+        if argument is None and not declared.optional:
+            raise InputError(f"the input {declared.name!r} is not optional")
+        shape = (0,) if argument is None else argument.shape
+        value = builder.input(TensorType(declared.dtype, shape), declared.name)
+        if argument is not None and argument.value is not None:
+            value = builder.constant(argument.value)
+        items.append(None if argument is None else Tensor(builder, value))
+    return items
