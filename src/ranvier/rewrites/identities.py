@@ -143,4 +143,4 @@ def multiply_by_exact_reciprocal(graph: Rewriter, node: Node[ops.Binary]) -> Ten
     fraction, exponent = math.frexp(divisor)
     if abs(fraction) != 0.5 or abs(exponent) >= -np.finfo(x.dtype).minexp:
         return None
-    return graph.tensor(x) * (1 / divisor)
+    return graph.tensor(x) * float(1 / divisor)

@@ -70,7 +70,7 @@ def _with_number(value: Value, function: BinaryFunction) -> tuple[Value, float] 
 def _mean(value: Value) -> _Rows | None:
     quotient = _with_number(value, "div")
     total, number = quotient or _with_number(value, "mul") or (None, 0)
-    rows = total and _reduced(total, "add")
+    rows = _reduced(total, "add") if total else None
     count = dims.product(rows.x.shape[rows.start :]) if rows else None
     if not isinstance(count, int):
         return None

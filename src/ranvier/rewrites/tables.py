@@ -78,7 +78,7 @@ def _chain_ending_in(last: Node[Op]) -> tuple[Value, list[Node[Op]]] | None:
         if len(sources) > 1:
             return None
     source = next((value for value in sources if value.shape == last.output.shape), None)
-    return source and (source, list(chain))
+    return (source, list(chain)) if source else None
 
 
 def _is_byte_lookup(value: Value) -> bool:
@@ -119,4 +119,4 @@ def _as_arithmetic(x: Tensor, table: Array) -> Tensor | None:
     offsets = table - values.clip(values[first], values[last]).astype(table.dtype)
     if (offsets != offsets[0]).any():
         return None
-    return x.clamp(int(values[first]), int(values[last])).cast(table.dtype) + offsets[0]
+    return x.clamp(int(values[first]), int(values[last])).cast(table.dtype) + int(offsets[0])

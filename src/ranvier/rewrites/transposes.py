@@ -178,7 +178,7 @@ def transpose_after_reshape(graph: Rewriter, node: Node[ops.Reshape]) -> Tensor 
 def merge_transposes_across_reshape(graph: Rewriter, node: Node[ops.Transpose]) -> Tensor | None:
     """A channel shuffle, or depth to space, between two changes of layout is one transpose."""
     reshape = node.inputs[0].produced_by(ops.Reshape)
-    inner = reshape and reshape.inputs[0].produced_by(ops.Transpose)
+    inner = reshape.inputs[0].produced_by(ops.Transpose) if reshape else None
     if reshape is None or inner is None:
         return None
     groups = reshape_groups(inner.output.shape, reshape.op.shape)
@@ -212,3 +212,13 @@ def transpose_before_elementwise(graph: Rewriter, node: Node[ops.Transpose]) -> 
     for value, step in reversed(chain.items()):
         moved[value] = reapplied(step, [trimmed(moved[v]) for v in broadcast_operands(step)])
     return moved[node.inputs[0]]
+
+
+@rewrite(ops.Transpose)
+def transpose_before_concat(graph: Rewriter, node: Node[ops.Transpose]) -> Tensor | None:
+    """Single channels are the same in either layout, so they can be joined in the wanted one."""
+    concat, order = graph.private(node.inputs[0], ops.Concat), node.op.permutation
+    if concat is None or not all(_is_free(part, order) for part in concat.inputs):
+        return None
+    first, *others = (_transposed(graph, part, order) for part in concat.inputs)
+    return first.concat(others, order.index(concat.op.axis))

@@ -126,7 +126,8 @@ def fold_crop_into_convolution(graph: Rewriter, node: Node[ops.Slice]) -> Tensor
             before - start * stride,
             after - (result.shape[axis] - start - size) * stride,
         )
-        if not all(surely_at_least(spare, 0) for spare in (before, after, size - 1)):
+        fits = all(surely_at_least(spare, 0) for spare in (before, after, size - 1))
+        if not fits and size != result.shape[axis]:
             return None
         widths.append((before, after))
     narrower = replace(conv, window=conv.window._replace(padding=_padding(*widths)))
