@@ -14,16 +14,22 @@ from ranvier.graph.errors import (
     UnsupportedError,
 )
 from ranvier.model import Model, load
+from ranvier.runtime.compiled import CompiledModel
+from ranvier.runtime.execution import Execution
+from ranvier.runtime.failures import OutputSizeError
 
 __all__ = [
+    "CompiledModel",
     "DataError",
     "DeadlineError",
     "DeviceError",
     "Error",
+    "Execution",
     "InputError",
     "LimitError",
     "Model",
     "ModelError",
+    "OutputSizeError",
     "ResultCode",
     "ShapeError",
     "StateError",

@@ -11,8 +11,9 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ranvier.graph.errors import DeadlineError, Error
+
 if TYPE_CHECKING:
-    from ranvier.graph.errors import Error
     from ranvier.graph.ir import Graph, Node
     from ranvier.graph.op import Op
     from ranvier.graph.origin import Origin
@@ -112,3 +113,22 @@ class Device(Protocol):
         """An estimate of the time to move a tensor between the host and the device."""
 
     def prepare(self, graph: Graph, options: Options) -> Executable: ...
+
+
+class TimedCall(Protocol):
+    """What a call may add, if the device has a clock of its own."""
+
+    def hardware_seconds(self) -> float | None:
+        """How long the last launch spent on the hardware itself."""
+
+
+class Allocator(Protocol):
+    """What a device may add, to keep tensors from one execution to the next."""
+
+    def allocate(self, nbytes: int) -> Array:
+        """Bytes, 64-byte aligned, that the host can address and `bind` takes with no transfer."""
+
+
+def stopped() -> DeadlineError:
+    """What a device raises when it finds `Control.stop` set."""
+    return DeadlineError("the run was stopped")

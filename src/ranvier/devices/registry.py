@@ -1,0 +1,90 @@
+"""Finds devices by name: the built-in ones, and those of the `ranvier.devices` entry point."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from ranvier.graph.errors import DeviceError, ResultCode
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    from ranvier.devices.protocol import Device
+
+CPU = "cpu"
+REFERENCE = "reference"
+# These run in the caller's own process and memory, and are what other devices fall back to.
+HOSTS = (CPU, REFERENCE)
+
+_BUILT_IN = {CPU: "CpuDevice", "hexagon": "HexagonDevice", REFERENCE: "ReferenceDevice"}
+
+
+class DeviceInfo(NamedTuple):
+    """`provider` is the package that the device comes from; `unavailable` is a reason or None."""
+
+    name: str
+    version: str
+    provider: str
+    unavailable: str | None
+
+
+@cache
+def find(name: str) -> Device:
+    """The process's one device of this name, ready for use."""
+    if name not in _BUILT_IN and name not in _plug_ins():
+        raise DeviceError(
+            f"there is no device named {name!r}",
+            remedy=f"choose from {', '.join(_BUILT_IN | _plug_ins())}",
+            code=ResultCode.BAD_DATA,
+        )
+    try:
+        device = _make(name)
+        reason = device.unavailable()
+    except Exception as error:
+        raise _unavailable(name, f"it failed to load: {type(error).__name__}: {error}") from error
+    if reason is not None:
+        raise _unavailable(name, reason)
+    return device
+
+
+def survey() -> list[DeviceInfo]:
+    """Every device, whether or not it can be used here."""
+    providers = dict.fromkeys(_BUILT_IN, "ranvier")
+    for name, entry in _plug_ins().items():
+        providers.setdefault(name, entry.dist.name if entry.dist else entry.module)
+    found = []
+    for name, provider in providers.items():
+        try:
+            found.append(DeviceInfo(name, find(name).version, provider, None))
+        except DeviceError as error:
+            found.append(DeviceInfo(name, "", provider, error.cause))
+    return found
+
+
+def _make(name: str) -> Device:
+    if name in _BUILT_IN:
+        factory = getattr(import_module(f"ranvier.devices.{name}"), _BUILT_IN[name])
+    else:
+        factory = _plug_ins()[name].load()
+    device: Device = factory()
+    if device.name != name:
+        raise ValueError(f"the device calls itself {device.name!r}")
+    return device
+
+
+def _plug_ins() -> dict[str, EntryPoint]:
+    # Reading installed packages' metadata is slow, so built-in devices never wait for it.
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group="ranvier.devices")}
+
+
+def _unavailable(name: str, reason: str) -> DeviceError:
+    return DeviceError(
+        reason,
+        where=f"device {name!r} is unavailable",
+        remedy="mend that, or leave the device out",
+        code=ResultCode.UNAVAILABLE_DEVICE,
+    )

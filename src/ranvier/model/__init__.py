@@ -1,0 +1,122 @@
+"""A loaded model: what it takes and gives, and the way to compile it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ranvier.graph.errors import Error, UnsupportedError
+from ranvier.graph.source import Argument, NeedsValues, Port, Source
+from ranvier.model.files import FileSource, read
+from ranvier.runtime.compiled import CompiledModel, Settings
+from ranvier.runtime.ports import Ports, Shapes
+from ranvier.runtime.variants import Variant
+
+if TYPE_CHECKING:
+    from ranvier.graph.ir import Graph
+
+
+def load(
+    model: str | os.PathLike[str] | bytes | bytearray | memoryview, *, signature: str | None = None
+) -> Model:
+    """Read a TFLite, TOSA, TOSA MLIR or ONNX model from a path or from bytes.
+
+    `signature` names a TFLite signature or an MLIR function, where there are several.
+    """
+    return Model(FileSource(*read(model), signature))
+
+
+class Model:
+    """Made by `load` or by a builder. It never changes, and threads may share it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._file = source if isinstance(source, FileSource) else None
+        self._outputs = self._file.summary.inferred if self._file else None
+        self.name, self.inputs = source.name, tuple(source.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """With the shapes that follow from the inputs'. Raises if the model contradicts itself."""
+        if self._outputs is None:
+            self._outputs = self._infer_outputs()
+            if self._file and self._file.is_remembered:
+                self._file.remember(self._outputs)
+        return self._outputs
+
+    def compile(
+        self,
+        devices: Sequence[str] | None = None,
+        threads: int | None = None,
+        fallback: bool = True,
+        shapes: Shapes | None = None,
+    ) -> CompiledModel:
+        """Prepare the model to run on `devices`, in that order of preference.
+
+        With `fallback`, the CPU takes whatever they refuse or fail at. `shapes` maps inputs to
+        shapes, in which a string names a symbol. Other shapes can still be run.
+        """
+        inputs = self._reshaped(shapes)
+        compiled = CompiledModel(self._source, Settings(inputs, devices, threads, bool(fallback)))
+        if self._outputs is None and inputs == self.inputs:
+            self._outputs = compiled.outputs
+        if self._file:
+            self._file.remember(self._outputs)
+        return compiled
+
+    @property
+    def source(self) -> Source:
+        """For the project's own tools: the model in its own format."""
+        return self._file.opened if self._file else self._source
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """For the project's own tools: what the file says about itself."""
+        return self._file.summary.metadata if self._file else getattr(self._source, "metadata", {})
+
+    def lower(self, shapes: Shapes | None = None) -> Graph:
+        """For the project's own tools: the graph, not yet simplified, for these input shapes."""
+        from ranvier.runtime.lowering import lower
+
+        inputs = self._reshaped(shapes)
+        unknown = [port.name for port in inputs if port.shape is None]
+        if unknown:
+            cause = f"the rank of input {unknown[0]!r} is unknown"
+            raise UnsupportedError(cause, where=self.name, remedy="give its shape")
+        arguments = tuple(Argument(port.shape or ()) for port in inputs)
+        try:
+            try:
+                return lower(self._source, Variant(arguments))
+            except Error as error:
+                try:
+                    return lower(self._source, Variant(arguments, per_item=True))
+                except Error:
+                    raise error from error.__cause__
+        except NeedsValues as need:
+            cause = f"the graph depends on the values of input {inputs[min(need.positions)].name!r}"
+            raise UnsupportedError(cause, where=self.name, remedy="run the model") from None
+
+    def _reshaped(self, shapes: Shapes | None) -> tuple[Port, ...]:
+        return Ports(self.inputs, "input", self.name).reshaped(shapes)
+
+    def _infer_outputs(self) -> tuple[Port, ...]:
+        from ranvier.runtime.lowering import is_hopeless
+
+        declared = tuple(self._source.outputs)
+        try:
+            values = self.lower().outputs
+        except UnsupportedError:
+            return declared
+        except Error as error:
+            arguments = tuple(Argument(port.shape or ()) for port in self.inputs)
+            if is_hopeless(self._source, arguments, error):
+                raise
+            return declared
+        return tuple(p._replace(shape=v.shape) for p, v in zip(declared, values, strict=False))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._source,)
+
+    def __repr__(self) -> str:
+        return f"<model {self.name!r} of {len(self._source.operators)} operators>"

@@ -1,0 +1,180 @@
+"""A plan with arrays bound to it: runs its steps one by one, and checks what devices answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import cast
+
+import numpy as np
+
+from ranvier.devices.protocol import Call, Control, Workspace
+from ranvier.devices.registry import HOSTS
+from ranvier.graph import dims
+from ranvier.graph.errors import DeviceError
+from ranvier.graph.types import Array, show_shape
+from ranvier.runtime import memory
+from ranvier.runtime.failures import attributed
+from ranvier.runtime.plan import Plan
+
+
+class Scratch:
+    """One execution's working memory for one plan, whatever the sizes."""
+
+    def __init__(self, control: Control) -> None:
+        self.control = control
+        self.workspaces: dict[int, Workspace] = {}
+        self.arena = np.empty(0, np.uint8)
+
+    def temporaries(self, plan: Plan, sizes: Mapping[str, int]) -> list[Array | None]:
+        """A place in the arena for each tensor between steps, unless its size depends on data."""
+        slots = range(plan.outputs.stop, len(plan.tensors))
+        shapes = {slot: dims.evaluate(plan.tensors[slot].type.shape, sizes) for slot in slots}
+        lengths = {
+            slot: memory.aligned(memory.size_in_bytes(shape, plan.tensors[slot].type.dtype))
+            for slot, shape in shapes.items()
+            if shape is not None
+        }
+        offsets = _pack(plan, lengths)
+        needed = max((offsets[slot] + lengths[slot] for slot in lengths), default=0)
+        if needed > self.arena.size:
+            self.arena = memory.aligned_bytes(needed)
+        return [
+            None
+            if shape is None
+            else memory.typed(self.arena[offsets[slot] :], shape, plan.tensors[slot].type.dtype)
+            for slot, shape in shapes.items()
+        ]
+
+
+class Binding:
+    """`outputs` has None where a shape depends on data. `sizes` has the plan's free symbols."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        scratch: Scratch,
+        sizes: Mapping[str, int],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array | None],
+    ) -> None:
+        self.plan, self._scratch, self._entry_sizes = plan, scratch, sizes
+        self.arguments = sizes, inputs, outputs
+        between = scratch.temporaries(plan, sizes) if len(plan.steps) > 1 else []
+        self._fixed = [*inputs, *outputs, *between]
+        # These two also hold what the steps of the current run have produced.
+        self._arrays, self.sizes = list(self._fixed), dict(sizes)
+        self._calls: dict[int, tuple[Call, list[Array | None], dict[str, int]]] = {}
+        self.driver_seconds = [0.0] * len(plan.steps)
+        self.hardware_seconds: list[float | None] = [None] * len(plan.steps)
+
+    @property
+    def results(self) -> list[Array]:
+        return cast("list[Array]", self._arrays[self.plan.outputs.start : self.plan.outputs.stop])
+
+    def call(self, number: int) -> Call:
+        """The step's call, once the step has run."""
+        return self._calls[number][0]
+
+    def run_step(self, number: int) -> None:
+        step = self.plan.steps[number]
+        try:
+            call, outputs, sizes = self._calls.get(number) or self._bind(number)
+            started = perf_counter()
+            status = call.launch()
+            self.driver_seconds[number] = perf_counter() - started
+            if status:
+                raise call.failure(status)
+            if step.device not in HOSTS:
+                measure = getattr(call, "hardware_seconds", None)
+                self.hardware_seconds[number] = measure() if measure else None
+            elif not step.binds:
+                return
+            self.accept(number, call.results(), outputs, sizes)
+        except Exception as error:
+            if isinstance(error := attributed(error, step.device, step.origins), DeviceError):
+                # Whatever the device kept may be broken, so its next run starts afresh.
+                self._calls.pop(number, None)
+                self._scratch.workspaces.pop(number, None)
+            raise error
+
+    def operands(self, number: int) -> tuple[list[Array], list[Array | None], dict[str, int]]:
+        """What to bind the step to, once the steps before it have run."""
+        step = self.plan.steps[number]
+        sizes = {name: self.sizes[name] for name in step.needs}
+        for slot in step.outputs:
+            if self._fixed[slot] is None:
+                type = self.plan.tensors[slot].type
+                shape = dims.evaluate(type.shape, sizes)
+                self._arrays[slot] = None if shape is None else memory.empty(shape, type.dtype)
+        inputs = cast("list[Array]", [self._arrays[slot] for slot in step.inputs])
+        return inputs, [self._arrays[slot] for slot in step.outputs], sizes
+
+    def accept(
+        self,
+        number: int,
+        results: Sequence[Array],
+        outputs: Sequence[Array | None],
+        sizes: Mapping[str, int],
+    ) -> None:
+        """Take a step's results and the sizes it found, if they agree with all that is known."""
+        step = self.plan.steps[number]
+        for name in step.needs:
+            if sizes.get(name) != self.sizes[name]:
+                raise _malformed(f"changed {name} from {self.sizes[name]} to {sizes.get(name)}")
+        for symbol in step.binds:
+            size, (low, high) = sizes.get(str(symbol)), symbol.range
+            if not isinstance(size, int | np.integer) or not low <= size <= high:
+                raise _malformed(f"gave {size} for a size between {low} and {high}")
+            self.sizes[str(symbol)] = int(size)
+        if len(results) != len(outputs):
+            raise _malformed(f"gave {len(results)} results, not {len(outputs)}")
+        for slot, result, bound in zip(step.outputs, results, outputs, strict=True):
+            if bound is not None and result is bound:
+                continue
+            dtype, shape = self.plan.tensors[slot].type
+            expected = dims.evaluate(shape, self.sizes)
+            if (result.dtype, result.shape) != (dtype, expected):
+                found = f"{result.dtype}{show_shape(result.shape)}"
+                raise _malformed(f"gave {found} in place of {dtype}{show_shape(expected)}")
+            if bound is None:
+                self._arrays[slot] = np.require(result, requirements="CA")
+            elif bound.size and memory.address(result) != memory.address(bound):
+                raise _malformed("did not use the array bound to an output")
+
+    def _bind(self, number: int) -> tuple[Call, list[Array | None], dict[str, int]]:
+        step, workspaces = self.plan.steps[number], self._scratch.workspaces
+        if number not in workspaces:
+            workspaces[number] = step.executable.workspace(self._scratch.control)
+        inputs, outputs, sizes = self.operands(number)
+        bound = workspaces[number].bind(inputs, outputs, sizes), outputs, sizes
+        # A step that follows from data has other sizes and arrays in every run.
+        if step.needs <= self._entry_sizes.keys():
+            self._calls[number] = bound
+        return bound
+
+
+def _malformed(what: str) -> DeviceError:
+    return DeviceError(f"the device {what}")
+
+
+def _pack(plan: Plan, lengths: Mapping[int, int]) -> dict[int, int]:
+    """Offsets at which tensors that are live in the same step do not overlap."""
+    last_use = {slot: number for number, step in enumerate(plan.steps) for slot in step.inputs}
+    offsets: dict[int, int] = {}
+    live: list[int] = []
+    for number, step in enumerate(plan.steps):
+        live = sorted((slot for slot in live if last_use[slot] >= number), key=offsets.__getitem__)
+        gaps, end = [], 0
+        for slot in live:
+            if offsets[slot] > end:
+                gaps.append(range(end, offsets[slot]))
+            end = max(end, offsets[slot] + lengths[slot])
+        for slot in sorted(lengths.keys() & step.outputs, key=lambda slot: -lengths[slot]):
+            if gaps and len(gap := max(gaps, key=len)) >= lengths[slot]:
+                gaps[gaps.index(gap)] = gap[lengths[slot] :]
+                offsets[slot] = gap.start
+            else:
+                offsets[slot], end = end, end + lengths[slot]
+            live.append(slot)
+    return offsets

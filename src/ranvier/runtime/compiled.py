@@ -1,0 +1,163 @@
+"""A model compiled for a list of devices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ranvier.devices.protocol import Device, Options
+from ranvier.graph import dims
+from ranvier.graph.errors import InputError, StateError
+from ranvier.graph.source import Port, Source
+from ranvier.graph.types import Array
+from ranvier.runtime import memory
+from ranvier.runtime.engine import Engine
+from ranvier.runtime.execution import Execution
+from ranvier.runtime.plan import Placement, Plan
+from ranvier.runtime.planner import Planner, resolve_devices
+from ranvier.runtime.ports import Key, Ports, expect_seconds
+from ranvier.runtime.repertoire import Repertoire
+from ranvier.runtime.runner import Runner
+from ranvier.runtime.threads import default_threads
+
+LOOP_TIMEOUT = 2.0
+_LONGEST_LOOP = 1e9
+_MOST_THREADS = 1024
+
+
+class Settings(NamedTuple):
+    """What the caller asked for. Another machine may resolve the defaults differently."""
+
+    inputs: tuple[Port, ...]
+    devices: Sequence[str | Device] | None = None
+    threads: int | None = None
+    fallback: bool = True
+    profile: bool = False
+    loop_timeout: float | None = LOOP_TIMEOUT
+
+
+class CompiledModel:
+    """Made by `Model.compile`. Any number of threads may use it at once."""
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self.name, self.inputs = source.name, settings.inputs
+        self.threads = _thread_count(settings.threads)
+        devices = resolve_devices(settings.devices, settings.fallback)
+        self.devices = tuple(device.name for device in devices)
+        options = Options(self.threads, settings.profile)
+        self._repertoire = Repertoire(
+            Planner(source, devices, options, settings.fallback), self.inputs
+        )
+        self._inputs = Ports(self.inputs, "input", self.name)
+        self._outputs = Ports(source.outputs, "output", self.name)
+        self._runners: list[Runner] = []
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The model's outputs, with the shapes that follow from `inputs`."""
+        plan = self._repertoire.declared()
+        if plan is None:
+            return self._outputs.all
+        shapes = (plan.tensors[slot].type.shape for slot in plan.outputs)
+        return tuple(p._replace(shape=s) for p, s in zip(self._outputs.all, shapes, strict=False))
+
+    @property
+    def placement(self) -> list[Placement]:
+        """Where each operator runs. If planning waits for the first run, so does the answer:
+        until then it is the preferred device."""
+        plan = self._repertoire.principal()
+        if plan is None:
+            operators = self._source.operators
+            return [Placement(o.position, o.operator, self.devices[0], {}) for o in operators]
+        left_out = self._repertoire.left_out
+        return [entry._replace(refusals=left_out | entry.refusals) for entry in plan.placement]
+
+    def run(self, *inputs: Any) -> list[Array]:
+        """The outputs, as new arrays, for inputs in the model's order or in one mapping.
+
+        Every call starts from the model's initial state. To carry state on, use an execution.
+        """
+        try:
+            runner = self._runners.pop()
+        except IndexError:
+            engine = Engine(self._repertoire, self._settings.loop_timeout)
+            runner = Runner(engine, self._inputs, len(self._outputs.all))
+        try:
+            return runner.run(inputs)
+        finally:
+            self._runners.append(runner)
+
+    def execution(self, loop_timeout: float | None = LOOP_TIMEOUT) -> Execution:
+        """A reusable execution, in which no while loop may take over `loop_timeout` seconds."""
+        if loop_timeout is not None:
+            expect_seconds(loop_timeout, "loop_timeout", self.name)
+            loop_timeout = min(max(loop_timeout, 0), _LONGEST_LOOP)
+        return Execution(Engine(self._repertoire, loop_timeout), self._inputs, self._outputs)
+
+    def allocate(self, *, input: Key | None = None, output: Key | None = None) -> Array:
+        """Zeros for this input or output, in the memory of the device that uses it.
+
+        Bound to one execution's output and another's input, the tensor stays on the device.
+        """
+        plan = self.plan()
+        if input is not None and output is None:
+            slot = plan.inputs[self._inputs.position(input)]
+        elif output is not None and input is None:
+            slot = plan.outputs[self._outputs.position(output)]
+        else:
+            raise InputError(
+                "a tensor needs one role", where=self.name, remedy="give `input` or `output`"
+            )
+        type = plan.tensors[slot].type
+        shape = dims.static_shape(type.shape)
+        if shape is None:
+            raise InputError(
+                f"the size of {type} is not known", where=self.name, remedy="compile with `shapes`"
+            )
+        array = memory.empty(shape, type.dtype, self._repertoire.planner.allocator(plan, slot))
+        array[...] = 0
+        return array
+
+    def plan(self, arrays: Sequence[Any] | None = None) -> Plan:
+        """For the project's own tools: the plan behind `placement`, or that for these inputs."""
+        if arrays is not None:
+            return self._repertoire.choose(self._inputs.arrays(arrays)).plan
+        plan = self._repertoire.principal()
+        if plan is None:
+            raise StateError(
+                "the model cannot be planned until its inputs' shapes or values are known",
+                where=self.name,
+                remedy="give fixed shapes, or run it first",
+            )
+        return plan
+
+    def profiled(self) -> CompiledModel:
+        """For the project's own tools: a twin whose executions have `samples`."""
+        return CompiledModel(self._source, self._settings._replace(profile=True))
+
+    def with_loop_timeout(self, seconds: float | None) -> CompiledModel:
+        """For the drop-in faces: a twin, sharing all code, whose `run` gives loops this long."""
+        twin = object.__new__(CompiledModel)
+        settings = self._settings._replace(loop_timeout=seconds)
+        vars(twin).update(vars(self), _settings=settings, _runners=[])
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Code is made for one processor, so the receiver compiles for its own, or finds it cached.
+        return CompiledModel, (self._source, self._settings)
+
+    def __repr__(self) -> str:
+        return f"<{self.name!r} compiled for {', '.join(self.devices)}>"
+
+
+def _thread_count(threads: Any) -> int:
+    if threads is None:
+        return default_threads()
+    if not hasattr(threads, "__index__") or not 1 <= threads <= _MOST_THREADS:
+        raise InputError(
+            f"threads is {threads!r}",
+            where="compile",
+            remedy=f"give a whole number from 1 to {_MOST_THREADS}, or None for the default",
+        )
+    return int(threads)

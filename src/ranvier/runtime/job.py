@@ -1,0 +1,225 @@
+"""A caller's arrays and buffers, made ready to be run any number of times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import cast
+
+import numpy as np
+
+from ranvier.devices.registry import CPU
+from ranvier.graph import dims
+from ranvier.graph.errors import InputError, ShapeError
+from ranvier.graph.types import Array
+from ranvier.runtime import memory
+from ranvier.runtime.binding import Binding
+from ranvier.runtime.engine import Engine
+from ranvier.runtime.failures import OutputShape, OutputSizeError, attributed
+from ranvier.runtime.plan import Plan
+from ranvier.runtime.planner import Planner
+from ranvier.runtime.state import Cell, State
+from ranvier.runtime.variants import Arrays
+
+# Cells that are shared with other executions can be found in any combination of sides.
+_MOST_BINDINGS = 8
+
+
+class Job:
+    """Devices work on the caller's memory wherever they can; the rest is copied at each run.
+
+    - `buffers` has the bytes for each output, or None for the job to allocate it.
+    - The inputs in `staged` are copied even so. Then `given` may change without binding again.
+    - `spares` are earlier outputs to use again, where they fit.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        arrays: Arrays,
+        buffers: Arrays,
+        staged: Collection[int] = (),
+        spares: Arrays = (),
+    ) -> None:
+        self._engine, self._buffers, self.given = engine, list(buffers), list(arrays)
+        self.plan, self._sizes, self._shapes, _ = engine.repertoire.choose(arrays)
+        self._has_values = any(
+            a and a.value is not None for a in self.plan.admission.variant.arguments
+        )
+        self._signature = engine.repertoire.signature(arrays) if self._has_values else None
+
+        self.inputs: list[Array] = []
+        self.staging: dict[int, Array] = {}
+        for position, array in enumerate(arrays):
+            dtype = self.plan.tensors[position].type.dtype
+            if array is None:
+                array = np.empty(0, dtype)
+            elif position in staged or not memory.is_bindable(array):
+                array = self.staging[position] = memory.empty(array.shape, dtype)
+            self.inputs.append(array)
+
+        shapes = self._shapes[: len(buffers)]
+        if None not in shapes:
+            self._expect_room(cast("Sequence[tuple[int, ...]]", shapes))
+        self.owned: list[Array | None] = [None] * len(buffers)
+        self._targets = [self._target(position, spares) for position in range(len(buffers))]
+        # The outputs that devices do not leave where the caller will look for them.
+        self._late = [
+            position
+            for position, (target, buffer) in enumerate(zip(self._targets, buffers, strict=True))
+            if target is None or (buffer is not None and target is self.owned[position])
+        ]
+        self._expect_apart()
+        self.outputs = cast("list[Array]", list(self._targets))
+        self._bindings: dict[tuple[int, ...], Binding] = {}
+        self._cells: list[Cell] = []
+        self._state_version = -1
+        self.finished: Binding
+
+    def is_current(self) -> bool:
+        """Whether the plan is still the one for the given arrays, whose values may have changed."""
+        if self._has_values and self._signature != self._engine.repertoire.signature(self.given):
+            return False
+        return not self.plan.retired
+
+    def run(self) -> None:
+        for position, staging in self.staging.items():
+            staging[...] = self.given[position]
+        if not self.plan.state:
+            self._run(self._bindings.get(()) or self._bind(()))
+            return
+        state = self._engine.state
+        with state.lock:
+            if self._state_version != state.version:
+                planner = self._engine.repertoire.planner
+                self._cells = declare_state(state, planner, self.plan, self._sizes)
+                self._bindings, self._state_version = {}, state.version
+            sides = tuple([cell.side for cell in self._cells])
+            self._run(self._bindings.get(sides) or self._bind(sides))
+            if None in self._shapes:
+                self._keep_sized_state()
+            for cell in self._cells:
+                cell.side ^= 1
+
+    def shortcut(self) -> Callable[[], int] | None:
+        """After a run: the native function, if calling it on `inputs` is all that a run takes."""
+        (first, *others) = self.plan.steps
+        plain = not (others or first.binds or self.plan.state or self._late or self._has_values)
+        return self.finished.call(0).launch if plain and first.device == CPU else None
+
+    def failure(self, status: int) -> BaseException:
+        """The exception for a status from the shortcut."""
+        error = self.finished.call(0).failure(status)
+        is_interrupt = not isinstance(error, Exception)
+        return (
+            error
+            if is_interrupt
+            else attributed(cast("Exception", error), CPU, self.plan.steps[0].origins)
+        )
+
+    def _run(self, binding: Binding) -> None:
+        self.finished = self._engine.run(binding)
+        if not self._late:
+            return
+        results = self.finished.results[: len(self._buffers)]
+        self._expect_room([result.shape for result in results])
+        for position in self._late:
+            result, buffer = results[position], self._buffers[position]
+            if buffer is None:
+                self.outputs[position] = result.copy()
+            else:
+                self.outputs[position] = memory.typed(buffer, result.shape, result.dtype)
+                self.outputs[position][...] = result
+
+    def _bind(self, sides: tuple[int, ...]) -> Binding:
+        if len(self._bindings) >= _MOST_BINDINGS:
+            self._bindings.clear()
+        inputs = self.inputs + [cell.current for cell in self._cells]
+        outputs = list(self._targets)
+        for cell, shape in zip(self._cells, self._shapes[len(outputs) :], strict=True):
+            if shape is not None:
+                self._expect_same_shape(cell, shape)
+            outputs.append(None if shape is None else cell.spare)
+        binding = self._bindings[sides] = self._engine.bind(self.plan, self._sizes, inputs, outputs)
+        return binding
+
+    def _keep_sized_state(self) -> None:
+        results = self.finished.results[len(self._buffers) :]
+        for cell, result in zip(self._cells, results, strict=True):
+            self._expect_same_shape(cell, result.shape)
+            cell.spare[...] = result
+
+    def _target(self, position: int, spares: Arrays) -> Array | None:
+        """The array that devices write the output to."""
+        shape, buffer = self._shapes[position], self._buffers[position]
+        if shape is None:
+            return None
+        dtype = self.plan.tensors[self.plan.outputs[position]].type.dtype
+        if buffer is not None and buffer.size >= memory.size_in_bytes(shape, dtype):
+            view = memory.typed(buffer, shape, dtype)
+            if memory.is_bindable(view):
+                return view
+        spare = spares[position] if spares else None
+        # An output that is fed back as an input must not be written while it is read.
+        if spare is None or spare.shape != shape or memory.overlapping([spare], self.inputs):
+            spare = memory.empty(shape, dtype)
+        self.owned[position] = spare
+        return spare
+
+    def _expect_room(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        short = {}
+        for position, (shape, buffer) in enumerate(zip(shapes, self._buffers, strict=True)):
+            dtype = self.plan.tensors[self.plan.outputs[position]].type.dtype
+            if buffer is not None and buffer.size < (needed := memory.size_in_bytes(shape, dtype)):
+                short[position] = (
+                    f"{self._name(position)} is {dtype}{list(shape)} and needs {needed:,} bytes,"
+                    f" but its buffer has {buffer.size:,}"
+                )
+        if short:
+            outputs = [OutputShape(shape, i not in short) for i, shape in enumerate(shapes)]
+            raise OutputSizeError("; ".join(short.values()), outputs, self._engine.repertoire.name)
+
+    def _expect_apart(self) -> None:
+        if all(buffer is None for buffer in self._buffers):
+            return
+        # Only the bytes that will be written count, so a buffer may run on to the end of its pool.
+        written = [
+            np.empty(0) if buffer is None else buffer if target is None else buffer[: target.nbytes]
+            for buffer, target in zip(self._buffers, self._targets, strict=True)
+        ]
+        if pair := memory.overlapping(written, self.inputs):
+            raise InputError(
+                f"{self._name(pair[0])} overlaps {self._name(pair[1])}",
+                where=self._engine.repertoire.name,
+                remedy="give each output memory of its own",
+            )
+
+    def _expect_same_shape(self, cell: Cell, shape: tuple[int, ...]) -> None:
+        if shape != cell.initial.shape:
+            raise ShapeError(
+                f"a state tensor would change from {list(cell.initial.shape)} to {list(shape)}",
+                where=self._engine.repertoire.name,
+            )
+
+    def _name(self, number: int) -> str:
+        """Counting through the outputs, and on through the inputs."""
+        repertoire, count = self._engine.repertoire, len(self._buffers)
+        if number < count:
+            return f"output {repertoire.planner.source.outputs[number].name!r}"
+        return f"input {repertoire.ports[number - count].name!r}"
+
+
+def declare_state(state: State, planner: Planner, plan: Plan, sizes: dict[str, int]) -> list[Cell]:
+    """The cells that carry the plan's state. A resized model's start from the initial values."""
+    cells = []
+    slots = plan.inputs[len(plan.inputs) - len(plan.state) :]
+    for slot, (name, initial) in zip(slots, plan.state, strict=True):
+        shape = dims.evaluate(plan.tensors[slot].type.shape, sizes)
+        try:
+            initial = initial if shape is None else np.broadcast_to(initial, shape)
+        except ValueError:
+            raise ShapeError(
+                f"state {name!r} is {list(initial.shape)}, but must be {list(shape or ())}",
+                where=planner.source.name,
+            ) from None
+        cells.append(state.declare(name, initial, planner.allocator(plan, slot)))
+    return cells

@@ -1,0 +1,150 @@
+"""Lowers a variant of a model, giving a batch to models that were exported for one item."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.errors import Error, ShapeError, UnsupportedError
+from ranvier.graph.ir import Graph, Node
+from ranvier.graph.op import Op
+from ranvier.graph.origin import Origin
+from ranvier.graph.source import Argument, NeedsValues, Source
+from ranvier.ops.tensor import Tensor
+from ranvier.runtime.guard import guarded
+from ranvier.runtime.variants import Admission, Arguments, Variant, axis_symbol
+
+
+def lower(source: Source, variant: Variant) -> Graph:
+    with guarded(source.name):
+        batched = _batched_inputs(source, variant.arguments)
+        if variant.per_item:
+            return _per_item(source, variant.arguments, batched)
+        graph = source.lower(variant.arguments)
+        if not graph.state:
+            _refuse_baked_batch(source, variant.arguments, batched, graph)
+        return graph
+
+
+def admission(variant: Variant, *graphs: Graph) -> Admission:
+    """What these forms of one graph ask of the inputs. The last form is the one that runs."""
+    requirements = {
+        requirement.condition: requirement
+        for graph in graphs
+        for requirement in (*graph.solved, *graph.checkpoints.get(None, ()))
+    }
+    shapes = tuple(value.shape for value in graphs[-1].inputs)
+    return Admission(variant, shapes, tuple(requirements.values()))
+
+
+def is_hopeless(source: Source, arguments: Arguments, error: Error) -> bool:
+    """Whether this failure to lower would remain once the symbols had values."""
+    shapes = [argument.shape for argument in arguments if argument]
+    symbols = dims.symbols_of(dim for shape in shapes for dim in shape)
+    if not symbols:
+        return True
+    ones = dict.fromkeys(symbols, 1)
+    example = tuple(a and a._replace(shape=dims.evaluate(a.shape, ones) or ()) for a in arguments)
+    try:
+        lower(source, Variant(example))
+    except Error as other:
+        return other.cause == error.cause or type(error) is ShapeError
+    except NeedsValues:
+        pass
+    return False
+
+
+def _batched_inputs(source: Source, arguments: Arguments) -> dict[int, Argument]:
+    """The inputs whose first axis may count items. A vector is more likely a parameter."""
+    return {
+        position: argument
+        for position, (port, argument) in enumerate(zip(source.inputs, arguments, strict=True))
+        if argument and argument.value is None
+        if port.shape is not None and len(port.shape) == len(argument.shape) > 1
+        if port.shape[0] == 1 or isinstance(port.shape[0], Expr)
+    }
+
+
+def _with_batch(arguments: Arguments, batched: dict[int, Argument], batch: Dim) -> Arguments:
+    return tuple(
+        Argument((batch, *batched[i].shape[1:])) if i in batched else argument
+        for i, argument in enumerate(arguments)
+    )
+
+
+def _declares_batch(source: Source, batched: dict[int, Argument]) -> bool:
+    return any(isinstance((source.inputs[i].shape or ())[0], Expr) for i in batched)
+
+
+def _refuse_baked_batch(
+    source: Source, arguments: Arguments, batched: dict[int, Argument], graph: Graph
+) -> None:
+    """Raise if the file fixed a batch of one, and would mix up or drop the items of this one."""
+    batches = {argument.shape[0] for argument in batched.values()}
+    if len(batches) != 1 or batches == {1} or _declares_batch(source, batched):
+        return
+    (batch,) = batches
+    if not isinstance(batch, Expr):
+        batch = axis_symbol(min(batched), 0)
+        try:
+            graph = source.lower(_with_batch(arguments, batched, batch))
+        except (Error, NeedsValues):
+            return
+    cause = "the model was exported for a batch of one"
+    if graph.inputs[min(batched)].shape[0] == 1:
+        raise ShapeError(cause, where=source.name)
+    for node in graph.nodes:
+        if _loses_batch(node, batch):
+            raise ShapeError(cause, where=node.origin)
+
+
+def _loses_batch(node: Node[Op], batch: Expr) -> bool:
+    # Lowerings reshape and slice for their own ends; only the file's own operators count.
+    moves = isinstance(node.op, ops.Reshape | ops.Slice)
+    if not moves or node.op.name.lower() not in node.origin.operator.lower():
+        return False
+    before, after = node.inputs[0].shape, node.output.shape
+    if not batch.symbols <= dims.symbols_of(before[:1]):
+        return False
+    only_adds_axes = len(after) > len(before) and after[-len(before) :] == before
+    return not only_adds_axes and (not after or not isinstance(after[0], Expr))
+
+
+def _per_item(source: Source, arguments: Arguments, batched: dict[int, Argument]) -> Graph:
+    """A loop over the batch round the graph for one item. Outputs join along their first axis."""
+    batches = [argument.shape[0] for argument in batched.values()]
+    if not batches or 1 in batches:
+        raise UnsupportedError("the inputs do not form a batch", where=source.name)
+    item = source.lower(_with_batch(arguments, batched, 1))
+    # If the file allows any first extent, only its outputs can show that it meant a batch.
+    has_items = all(value.shape[:1] == (1,) for value in item.outputs)
+    if item.state or (_declares_batch(source, batched) and not has_items):
+        raise UnsupportedError("the model cannot be run item by item", where=source.name)
+
+    builder = Builder()
+    inputs = [
+        builder.input(
+            v.type.with_extent(0, batched[i].shape[0]) if i in batched else v.type, v.name
+        )
+        for i, v in enumerate(item.inputs)
+    ]
+    order = sorted(range(len(inputs)), key=lambda i: i not in batched)
+    body = Graph(tuple(item.inputs[i] for i in order), item.nodes, item.outputs, item.requirements)
+    with builder.at(Origin(source.name, -1, "batch")):
+        operands = [Tensor(builder, inputs[i]) for i in order]
+        operands[: len(batched)] = (operand.unsqueeze(1) for operand in operands[: len(batched)])
+        scan = ops.Scan(body, batches[0], carried=0, sliced=len(batched))
+        graph = builder.finish(
+            [_joined(t).value for t in operands[0].apply_many(scan, *operands[1:])]
+        )
+    on_entry = item.checkpoints.get(None, ())
+    return replace(graph, solved=(*graph.solved, *item.solved, *on_entry))
+
+
+def _joined(stack: Tensor) -> Tensor:
+    if stack.rank == 1:
+        return stack
+    return stack.reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])

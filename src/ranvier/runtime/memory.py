@@ -1,0 +1,153 @@
+"""Views the caller's memory as arrays, checking it, and allocates the runtime's own."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import operator
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ranvier.graph.errors import InputError, LimitError
+from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.types import Array, DType, u8
+
+ALIGNMENT = 64
+Allocate = Callable[[int], Array]
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    spare = np.empty(nbytes + ALIGNMENT, u8)
+    start = -address(spare) % ALIGNMENT
+    return spare[start : start + nbytes]
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def size_in_bytes(shape: Sequence[int], dtype: DType) -> int:
+    if math.prod(max(extent, 1) for extent in shape) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise LimitError(f"a tensor of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")
+    return math.prod(shape) * dtype.itemsize
+
+
+def empty(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes) -> Array:
+    return typed(allocate(size_in_bytes(shape, dtype)), shape, dtype)
+
+
+def typed(raw: Array, shape: Sequence[int], dtype: DType) -> Array:
+    """The first of these bytes as a tensor."""
+    return raw[: size_in_bytes(shape, dtype)].view(dtype).reshape(shape)
+
+
+def is_bindable(array: Array) -> bool:
+    """Whether a device can use the array where it lies."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def is_pool(data: object) -> bool:
+    """Whether this is plain memory, with no type or shape of its own."""
+    return isinstance(data, bytes | bytearray | memoryview | mmap.mmap) or hasattr(data, "buf")
+
+
+def as_array(data: Any, writable: bool = False) -> Array | None:
+    """The data with no copy, if it knows its own type and shape."""
+    if isinstance(data, np.ndarray):
+        return np.asarray(data)
+    if hasattr(data, "__dlpack__"):
+        return _from_dlpack(data, writable)
+    if hasattr(data, "__array__") and not writable:
+        return np.asarray(data)
+    return None
+
+
+def converted(data: object, dtype: DType) -> Array:
+    """Python's numbers, or lists of them, as an array. Nothing but precision may be lost."""
+    try:
+        given = np.asarray(data)
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"this {type(data).__name__} is not a block of numbers", remedy="give a NumPy array"
+        ) from error
+    if given.dtype.kind not in "biuf" or (dtype.kind in "biu" and (array != given).any()):
+        raise InputError(f"the values are not all {dtype}", remedy=f"give an array of {dtype}")
+    return array
+
+
+def region(pool: Any, offset: int = 0, length: int | None = None, writable: bool = False) -> Array:
+    """Bytes of an array, a DLPack tensor, a `SharedMemory` or any buffer, with no copy."""
+    raw = _bytes_of(pool, writable)
+    if writable and not raw.flags.writeable:
+        raise InputError("the memory is read-only", remedy="give memory that can be written")
+    try:
+        start = operator.index(offset)
+        end = max(start, raw.size) if length is None else start + operator.index(length)
+    except TypeError:
+        raise InputError(f"offset {offset!r} and length {length!r} must be integers") from None
+    if not 0 <= start <= end <= raw.size:
+        raise InputError(
+            f"bytes {start:,} to {end:,} do not lie inside a pool of {raw.size:,}",
+            remedy="correct the offset or the length",
+        )
+    return raw[start:end]
+
+
+def overlapping(written: Sequence[Array], read: Sequence[Array]) -> tuple[int, int] | None:
+    """Two contiguous arrays that share bytes, not both only read, counting through both lists."""
+    arrays = [*written, *read]
+    starts = sorted((address(array), i) for i, array in enumerate(arrays) if array.size)
+    # Of the arrays passed so far, the end and the number of those that reach furthest.
+    furthest = furthest_written = (0, 0)
+    for start, i in starts:
+        end, other = furthest if i < len(written) else furthest_written
+        if start < end:
+            return min(i, other), max(i, other)
+        furthest = max(furthest, (start + arrays[i].nbytes, i))
+        if i < len(written):
+            furthest_written = furthest
+    return None
+
+
+def _bytes_of(pool: Any, writable: bool) -> Array:
+    array = as_array(pool, writable)
+    if array is None:
+        try:
+            return np.frombuffer(getattr(pool, "buf", pool), u8)
+        except (TypeError, ValueError, BufferError) as error:
+            raise InputError(
+                f"this {type(pool).__name__} cannot be used as memory: {error}",
+                remedy="give an array, a DLPack tensor, or an open, contiguous buffer",
+            ) from error
+    if not array.flags.c_contiguous or array.dtype.hasobject:
+        raise InputError(
+            "the memory is not one run of numbers", remedy="give a C-contiguous numeric array"
+        )
+    return array.reshape(-1).view(u8)
+
+
+def _from_dlpack(tensor: Any, writable: bool) -> Array:
+    try:
+        array = np.from_dlpack(tensor)
+        if not writable or array.flags.writeable:
+            return array
+        # NumPy marks imports read-only to be safe. DLPack's first version has no such flag, so
+        # a producer that will export by it is handing over memory that may be written.
+        tensor.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the DLPack tensor cannot be used: {error}",
+            remedy="give a plain tensor in host memory" + " that can be written" * writable,
+        ) from error
+    interface = array.__array_interface__ | {"data": (address(array), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

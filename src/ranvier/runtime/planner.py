@@ -1,0 +1,137 @@
+"""Finds the plan for a variant of a model: in memory, in the cache, or by compiling it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, cast
+from weakref import WeakValueDictionary
+
+from ranvier.devices import registry
+from ranvier.devices.protocol import Allocator, Device, Options, Refusal
+from ranvier.graph.errors import DeviceError, InputError
+from ranvier.graph.source import Source
+from ranvier.graph.types import Array
+from ranvier.runtime import cache, memory
+from ranvier.runtime.failures import attributed, log_fallback
+from ranvier.runtime.guard import guarded
+from ranvier.runtime.plan import Plan
+from ranvier.runtime.variants import Admission, Variant
+
+if TYPE_CHECKING:
+    from ranvier.graph.ir import Graph
+
+
+class Planner:
+    """Plans one model for one list of devices.
+
+    Lowering, rewriting and partitioning are imported where they are used: a warm start needs none.
+    """
+
+    def __init__(
+        self, source: Source, devices: Sequence[Device], options: Options, fallback: bool
+    ) -> None:
+        self.source, self.devices = source, tuple(devices)
+        self.options, self.fallback = options, fallback
+        self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
+
+    def among(self, names: Collection[str]) -> Planner:
+        """A planner for only these of the devices."""
+        devices = [device for device in self.devices if device.name in names]
+        return Planner(self.source, devices, self.options, self.fallback)
+
+    def recall(self, variant: Variant) -> Plan | frozenset[int] | None:
+        """The plan if there is one; or the inputs whose values lowering was found to need."""
+        key = self._key(variant)
+        found = self._plans.get(key) or cache.load(key, "plan")
+        if isinstance(found, Plan):
+            return self._keep(key, found)
+        return found if isinstance(found, frozenset) else None
+
+    def postpone(self, variant: Variant, needed: frozenset[int]) -> None:
+        """Record that the variant is too general to lower, so that a warm start need not try."""
+        cache.store(self._key(variant), "plan", self.source.name, needed)
+
+    def compile(self, variant: Variant, lowered: Graph) -> Plan:
+        from ranvier.rewrites import simplify
+        from ranvier.runtime.lowering import admission
+
+        excluded: dict[str, Refusal] = {}
+        with guarded(self.source.name):
+            graph = simplify(lowered)
+            plan = self.plan_graph(graph, admission(variant, lowered, graph), excluded)
+        key = self._key(variant)
+        # A device that failed to prepare may do better next time.
+        if not excluded:
+            cache.store(key, "plan", self.source.name, plan)
+        return self._keep(key, plan)
+
+    def plan_graph(self, graph: Graph, admission: Admission, excluded: dict[str, Refusal]) -> Plan:
+        from ranvier.runtime.planning import make_plan
+
+        operators = self.source.operators
+        return make_plan(
+            graph, admission, operators, self.devices, self.options, excluded, self.fallback
+        )
+
+    def allocator(self, plan: Plan, slot: int) -> memory.Allocate:
+        """Allocates for a tensor of the plan: on the device that uses it, if that one can."""
+        users = {step.device for step in plan.steps if slot in step.inputs + step.outputs}
+        device = next((d for d in self.devices if d.name in users and hasattr(d, "allocate")), None)
+
+        def allocate(nbytes: int) -> Array:
+            if device is not None:
+                try:
+                    return cast("Allocator", device).allocate(nbytes)
+                except Exception as error:
+                    log_fallback("host memory is used instead", attributed(error, device.name, ()))
+            return memory.aligned_bytes(nbytes)
+
+        return allocate
+
+    def _keep(self, key: str, plan: Plan) -> Plan:
+        plan.lower = partial(_simplified, self.source, plan.admission.variant)
+        self._plans[key] = plan
+        return plan
+
+    def _key(self, variant: Variant) -> str:
+        devices = [(device.name, device.version) for device in self.devices]
+        model = self.source.fingerprint, self.source.name
+        return cache.key(model, variant.key, devices, self.options, self.fallback)
+
+
+def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> list[Device]:
+    """The named devices, followed by the hosts if they may be fallen back to."""
+    if names is None:
+        names = [] if fallback else [registry.CPU]
+    elif isinstance(names, str):
+        names = [names]
+    elif not isinstance(names, list | tuple) or not names:
+        raise InputError(
+            f"devices is {names!r}", where="compile", remedy="give a list of names, such as ['cpu']"
+        )
+    devices: dict[str, Device] = {}
+    for name in names:
+        is_name = isinstance(name, str) or not hasattr(name, "prepare")
+        device = registry.find(str(name)) if is_name else cast("Device", name)
+        if device.name in devices:
+            raise InputError(
+                f"device {device.name!r} is named twice", where="compile", remedy="name it once"
+            )
+        devices[device.name] = device
+    for host in registry.HOSTS if fallback else ():
+        # Nothing gets past the reference device, so a later one would only cost its import.
+        if host not in devices and registry.REFERENCE not in devices:
+            try:
+                devices[host] = registry.find(host)
+            except DeviceError as error:
+                log_fallback(f"{host} is left out", error)
+    return list(devices.values())
+
+
+def _simplified(source: Source, variant: Variant) -> Graph:
+    from ranvier.rewrites import simplify
+    from ranvier.runtime.lowering import lower
+
+    with guarded(source.name):
+        return simplify(lower(source, variant))
