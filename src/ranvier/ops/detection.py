@@ -13,6 +13,17 @@ from ranvier.graph.types import Array, TensorType, f32, i32
 from ranvier.ops.movement import concrete
 
 
+def overlaps(boxes: Array, chosen: int | np.intp) -> Array:
+    """Each box's intersection over union with the chosen one."""
+    areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    sides = np.minimum(boxes[:, 2:], boxes[chosen, 2:]) - np.maximum(
+        boxes[:, :2], boxes[chosen, :2]
+    )
+    shared = np.maximum(sides[:, 0], 0) * np.maximum(sides[:, 1], 0)
+    solid = (areas > 0) & (areas[chosen] > 0)
+    return np.where(solid, shared / (areas[chosen] + areas - shared), 0)
+
+
 @dataclass(frozen=True)
 class Suppress(Op):
     """Greedily keep up to `limit` boxes for each row of scores.
@@ -39,17 +50,10 @@ class Suppress(Op):
 
     def reference(self, boxes: Array, scores: Array, threshold: Array) -> Array:
         kept = np.full((len(scores), *concrete((self.limit,))), -1, i32)
-        areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
         for row, remaining in zip(kept, np.where(scores > -np.inf, scores, -np.inf), strict=True):
             for place in range(len(row)):
                 if not (remaining > -np.inf).any():
                     break
                 best = row[place] = remaining.argmax()
-                sides = np.minimum(boxes[:, 2:], boxes[best, 2:]) - np.maximum(
-                    boxes[:, :2], boxes[best, :2]
-                )
-                shared = np.maximum(sides[:, 0], 0) * np.maximum(sides[:, 1], 0)
-                solid = (areas > 0) & (areas[best] > 0)
-                overlap = np.where(solid, shared / (areas[best] + areas - shared), 0)
-                remaining[overlap > threshold] = remaining[best] = -np.inf
+                remaining[overlaps(boxes, best) > threshold] = remaining[best] = -np.inf
         return kept

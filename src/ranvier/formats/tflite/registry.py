@@ -6,9 +6,19 @@ from __future__ import annotations
 from ranvier.formats.tflite import (  # noqa: F401
     activations,
     arithmetic,
+    control,
+    conversion,
+    creation,
+    detection,
+    indexing,
     layers,
+    lookup,
+    mediapipe,
     movement,
+    recurrent,
     reductions,
+    signal,
+    stablehlo,
 )
 from ranvier.formats.tflite.operation import RULES
 from ranvier.formats.tflite.reader import ModelFile, OperatorInfo

@@ -1,0 +1,19 @@
+"""NNAPI models: their validation, and the lowering of their operations."""
+
+# Importing a family of operations registers it.
+from ranvier.formats.nnapi import (  # noqa: F401
+    control,
+    convolution,
+    detection,
+    elementwise,
+    lookup,
+    movement,
+    recurrent,
+    reduction,
+)
+from ranvier.formats.nnapi.signature import OPERATIONS
+
+# Each operation's name, and the types that it runs on.
+OPERATORS: dict[str, tuple[str, ...]] = {
+    code.name: tuple(type.name for type in OPERATIONS[code].types) for code in sorted(OPERATIONS)
+}

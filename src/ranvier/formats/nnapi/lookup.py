@@ -1,0 +1,70 @@
+"""Lookups, hashing and sampling."""
+
+from __future__ import annotations
+
+from ranvier.formats.lowering import lookup
+from ranvier.formats.lowering.random import Generator
+from ranvier.formats.nnapi.call import Call
+from ranvier.formats.nnapi.codes import OperandType
+from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.signature import (
+    FLOATS,
+    INT,
+    INTS,
+    NUMBERS,
+    SAME,
+    one_of,
+    operation,
+)
+from ranvier.graph.types import u8, u64
+from ranvier.ops.entropy import Entropy
+from ranvier.ops.tensor import Tensor
+
+_OVERLAPPING_SPARSE, _DENSE, _SPARSE = 1, 2, 3
+
+
+@operation(Op.EMBEDDING_LOOKUP, NUMBERS, {"lookups": INTS, "values": SAME})
+def embedding_lookup(call: Call) -> Tensor:
+    table = call.stored("values")
+    return lookup.embed(call.stored("lookups"), table, table.dtype)
+
+
+@operation(
+    Op.HASHTABLE_LOOKUP,
+    NUMBERS,
+    {"lookups": INTS, "keys": INTS, "values": SAME},
+    {"output": SAME, "hits": one_of(OperandType.TENSOR_QUANT8_ASYMM)},
+)
+def hashtable_lookup(call: Call) -> tuple[Tensor, Tensor]:
+    rows, hits = lookup.find(*map(call.stored, ("lookups", "keys", "values")))
+    return rows, hits.cast(u8)
+
+
+@operation(
+    Op.LSH_PROJECTION,
+    FLOATS,
+    {"hash": SAME, "input": one_of(*NUMBERS), "weights": SAME.optional(), "type": INT},
+    {"output": INTS},
+)
+def lsh_projection(call: Call) -> Tensor:
+    type = call.integer("type")
+    call.require(type in (_OVERLAPPING_SPARSE, _DENSE, _SPARSE), f"{type} is not a projection")
+    bits = lookup.hash_bits(call.tensor("hash"), call.stored("input"), call.optional("weights"))
+    return bits.reshape(-1) if type == _DENSE else lookup.signatures(bits, apart=type == _SPARSE)
+
+
+@operation(
+    Op.RANDOM_MULTINOMIAL,
+    FLOATS,
+    {"logits": SAME.of_rank(2), "samples": INT, "seeds": INTS},
+    {"output": INTS},
+)
+def random_multinomial(call: Call) -> Tensor:
+    """The same seeds give the same samples on every run, unless both are 0."""
+    logits, seeds = call.tensor("logits"), call.vector("seeds", count=2)
+    is_seeded = seeds.compare("!=", 0).reduce("max", [0], keep=False)
+    start = seeds.like(0, u64)
+    if is_seeded.constant is None or not is_seeded.constant:
+        start = start.where(is_seeded, Tensor(call.builder, call.builder.add(Entropy())))
+    seed, stream = (seeds.slice(0, part, 1).reshape() for part in range(2))
+    return Generator(start, seed, stream).multinomial(logits, call.positive("samples"))

@@ -1,0 +1,219 @@
+"""Operands: what each type stores, and the rules on its shape, quantization and value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ranvier.formats.nnapi.codes import OperandType
+from ranvier.graph.errors import InputError
+from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
+from ranvier.graph.types import (
+    Array,
+    DType,
+    Quantization,
+    boolean,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    integer_range,
+    is_float,
+    u8,
+    u16,
+    u32,
+)
+
+if TYPE_CHECKING:
+    from ranvier.formats.nnapi.network import Network
+
+DTYPES: dict[OperandType, DType] = {
+    OperandType.FLOAT32: f32,
+    OperandType.INT32: i32,
+    OperandType.UINT32: u32,
+    OperandType.BOOL: boolean,
+    OperandType.FLOAT16: f16,
+    OperandType.TENSOR_FLOAT32: f32,
+    OperandType.TENSOR_FLOAT16: f16,
+    OperandType.TENSOR_INT32: i32,
+    OperandType.TENSOR_BOOL8: boolean,
+    OperandType.TENSOR_QUANT8_ASYMM: u8,
+    OperandType.TENSOR_QUANT8_ASYMM_SIGNED: i8,
+    OperandType.TENSOR_QUANT8_SYMM: i8,
+    OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL: i8,
+    OperandType.TENSOR_QUANT16_ASYMM: u16,
+    OperandType.TENSOR_QUANT16_SYMM: i16,
+}
+_ASYMMETRIC = (
+    OperandType.TENSOR_QUANT8_ASYMM,
+    OperandType.TENSOR_QUANT8_ASYMM_SIGNED,
+    OperandType.TENSOR_QUANT16_ASYMM,
+)
+_SYMMETRIC = (OperandType.TENSOR_QUANT8_SYMM, OperandType.TENSOR_QUANT16_SYMM)
+_MOST_BYTES = (1 << 32) - 1
+
+
+class Lifetime(Enum):
+    """Where an operand gets its value. A variable is an input, or an operation's result."""
+
+    VARIABLE = "variable"
+    CONSTANT = "a constant"
+    OMITTED = "omitted"
+    MODEL = "a model"
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """An extent of 0 is unknown, and a tensor without extents has an unknown rank."""
+
+    type: OperandType
+    extents: tuple[int, ...]
+    scale: float
+    zero_point: int
+    channels: Quantization | None = None
+    lifetime: Lifetime = Lifetime.VARIABLE
+    value: Array | None = None
+    model: Network | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self.type]
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.name.startswith("TENSOR_")
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.is_tensor and not self.extents else len(self.extents)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        if self.type in _ASYMMETRIC + _SYMMETRIC:
+            return Quantization.per_tensor(self.scale, self.zero_point)
+        return self.channels
+
+    def admits(self, other: Operand) -> bool:
+        """Whether one tensor could be both operands."""
+        if (self.type, self.quantization) != (other.type, other.quantization):
+            return False
+        if self.rank is None or other.rank is None:
+            return True
+        pairs = zip(self.extents, other.extents, strict=False)
+        return self.rank == other.rank and all(a == b or 0 in (a, b) for a, b in pairs)
+
+    def __str__(self) -> str:
+        extents = ", ".join(str(extent or "?") for extent in self.extents) or "*"
+        scaling = f" (scale {self.scale:g}, zero point {self.zero_point})" if self.scale else ""
+        return f"{self.type.name}[{extents}]{scaling}" if self.is_tensor else self.type.name
+
+
+def declare(type: OperandType, extents: Sequence[int], scale: float, zero_point: int) -> Operand:
+    operand = Operand(type, tuple(extents), _single(scale), zero_point)
+    if extents and not operand.is_tensor:
+        raise InputError(
+            f"{type.name} is a scalar, but is given the dimensions {list(extents)}",
+            remedy="give no dimensions, or use a TENSOR_ type",
+        )
+    if len(extents) > MAX_RANK or not all(0 <= extent <= MAX_EXTENT for extent in extents):
+        raise InputError(
+            f"the dimensions {list(extents)} are out of range",
+            remedy=f"give at most {MAX_RANK}, each from 1 to {MAX_EXTENT:,}, or 0 if unknown",
+        )
+    if extents and math.prod(extents) * operand.dtype.itemsize > _MOST_BYTES:
+        raise InputError(f"{operand} is past the limit of {_MOST_BYTES:,} bytes")
+    if type is not OperandType.TENSOR_INT32:
+        check_quantization(operand)
+    return operand
+
+
+def check_quantization(operand: Operand) -> None:
+    type, scale = operand.type, operand.scale
+    if type in _ASYMMETRIC + _SYMMETRIC:
+        rule, holds = "a positive scale", 0 < scale < math.inf
+    elif type is OperandType.TENSOR_INT32:
+        rule, holds = "a scale of 0 or more", 0 <= scale < math.inf
+    else:
+        rule, holds = "a scale of 0", scale == 0
+    if not holds:
+        raise InputError(f"{type.name} needs {rule}, not {scale:g}")
+    least, most = integer_range(operand.dtype) if type in _ASYMMETRIC else (0, 0)
+    if not least <= operand.zero_point <= most:
+        rule = f"from {least} to {most}" if most else "of 0"
+        raise InputError(f"{type.name} needs a zero point {rule}, not {operand.zero_point}")
+
+
+def with_channels(operand: Operand, axis: int, scales: Any) -> Operand:
+    if operand.type is not OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL:
+        raise InputError(
+            f"{operand} cannot have a scale per channel",
+            remedy="add the operand as TENSOR_QUANT8_SYMM_PER_CHANNEL",
+        )
+    if not 0 <= axis < len(operand.extents) or not operand.extents[axis]:
+        raise InputError(f"{operand} has no dimension {axis} of known extent")
+    numbers = _converted(scales, f32)
+    if numbers.shape != (operand.extents[axis],):
+        raise InputError(
+            f"dimension {axis} of {operand} needs {operand.extents[axis]} scales,"
+            f" but is given the shape {list(numbers.shape)}"
+        )
+    if not (np.isfinite(numbers) & (numbers > 0)).all():
+        raise InputError("every channel's scale must be positive")
+    channels = Quantization(tuple(numbers.tolist()), (0,) * len(numbers), axis)
+    return replace(operand, channels=channels)
+
+
+def with_value(operand: Operand, value: Any) -> Operand:
+    """The operand as a constant that holds a copy of the value, or as omitted if that is None."""
+    if value is None:
+        return replace(operand, lifetime=Lifetime.OMITTED, value=None, model=None)
+    if operand.type is OperandType.MODEL:
+        raise InputError("a MODEL cannot hold numbers", remedy="use set_operand_value_from_model")
+    if operand.rank is None or 0 in operand.extents:
+        raise InputError(
+            f"a constant needs a fully known shape, but this is {operand}",
+            remedy="give add_operand every dimension",
+        )
+    count = math.prod(operand.extents)
+    if isinstance(value, bytes | bytearray | memoryview):
+        raw, needed = bytes(value), count * operand.dtype.itemsize
+        if len(raw) != needed:
+            raise InputError(f"{operand} takes {needed:,} bytes, but is given {len(raw):,}")
+        value = np.frombuffer(raw, u8 if operand.dtype == boolean else operand.dtype)
+    array = _converted(value, operand.dtype)
+    if array.size != count:
+        raise InputError(f"{operand} takes {count:,} elements, but is given {array.size:,}")
+    return replace(operand, lifetime=Lifetime.CONSTANT, value=array.reshape(operand.extents))
+
+
+def _converted(value: Any, dtype: DType) -> Array:
+    """A copy of the numbers. Floats may be rounded, but integers must survive."""
+    try:
+        given = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"the value is not an array of numbers: {error}") from None
+    if given.dtype.kind not in ("biuf" if is_float(dtype) else "biu"):
+        raise InputError(
+            f"the value must be {dtype}, but is {given.dtype}", remedy=f"convert it to {dtype}"
+        )
+    with np.errstate(over="ignore"):
+        array: Array = given.astype(dtype, order="C")
+    if dtype.kind in "iu" and (array != given).any():
+        raise InputError(f"the value {given[array != given].flat[0]} does not fit {dtype}")
+    return array
+
+
+def _single(scale: float) -> float:
+    """NNAPI keeps a scale as a float32."""
+    number = _converted(scale, f32)
+    if number.ndim:
+        raise InputError(
+            "a scale is one number", remedy="use set_operand_channel_quantization for several"
+        )
+    return float(number)

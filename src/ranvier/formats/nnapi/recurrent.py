@@ -1,0 +1,238 @@
+"""LSTM, RNN and SVDF. Their state goes in and comes out as operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ranvier.formats.lowering import recurrent, recurrent_float, recurrent_integer
+from ranvier.formats.lowering.recurrent import (
+    GATES,
+    LSTM_AUXILIARY,
+    LSTM_NORMS,
+    LSTM_WEIGHTS,
+    Cell,
+    Lstm,
+    stacked,
+)
+from ranvier.formats.nnapi.call import Call
+from ranvier.formats.nnapi.codes import OperandType
+from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.signature import (
+    FLAG,
+    FLOATS,
+    INT,
+    INTS,
+    REAL,
+    SAME,
+    Form,
+    Kind,
+    one_of,
+    operation,
+    trailing,
+)
+from ranvier.graph.types import Quantization
+from ranvier.ops.tensor import Tensor
+
+_DIRECTIONS = ("forward_", "backward_")
+_LSTM_STATE = ("output_state", "cell_state")
+_RNN_WEIGHTS = ("weights", "recurrent_weights", "bias")
+_RNN_STATE = ("hidden_state",)
+_OPTIONAL = SAME.optional()
+_STEP, _SEQUENCE = {"input": SAME.of_rank(2)}, {"input": SAME.of_rank(3)}
+_ACTIVATION = {"activation": INT.optional()}
+_CLIPS = {"cell_clip": REAL.optional(), "projection_clip": REAL.optional()}
+_INT8 = one_of(OperandType.TENSOR_QUANT8_SYMM)
+_INT16 = one_of(OperandType.TENSOR_QUANT16_SYMM)
+
+
+def _form(names: Sequence[str], kind: Kind = SAME, prefixes: Iterable[str] = ("",)) -> Form:
+    return {prefix + name: kind for prefix in prefixes for name in names}
+
+
+def _outputs(*counts: int) -> list[Form]:
+    return [{f"output_{place}": SAME for place in range(count)} for count in counts]
+
+
+def _state(call: Call, names: Sequence[str], prefix: str = "") -> list[Tensor]:
+    return [call.tensor(prefix + name) for name in names]
+
+
+def _run_sequence(call: Call, cell: Cell, state: Sequence[str]) -> list[Tensor]:
+    x, time_major = call.tensor("input"), call.integer("time_major")
+    call.require(time_major in (0, 1), f"time_major must be 0 or 1, not {time_major}")
+    run = recurrent.run_sequence(cell, x, _state(call, state), time_major=bool(time_major))
+    return [run.output, *run.state]
+
+
+def _run_both_ways(call: Call, cells: Sequence[Cell], state: Sequence[str]) -> list[Tensor]:
+    links = (entry for entry in call.inputs if "_auxiliary_" in entry.name)
+    outputs, after = recurrent.run_both_ways(
+        cells,
+        call.tensor("input"),
+        [_state(call, state, direction) for direction in _DIRECTIONS],
+        time_major=call.flag("time_major"),
+        merge=call.flag("merge_outputs"),
+        auxiliary=call.optional("auxiliary_input"),
+        is_cross_linked=any(link.tensor is not None for link in links),
+    )
+    counts = len(outputs), len(outputs) + len(after)
+    because = f"merge_outputs makes {counts[0]} or {counts[1]} outputs, not {len(call.outputs)}"
+    call.require(len(call.outputs) in counts, because)
+    return outputs + after
+
+
+def _read_lstm(call: Call, prefix: str = "") -> Lstm:
+    cell_clip, projection_clip = (call.real(name, default=0) for name in _CLIPS)
+    return recurrent.read_lstm(
+        lambda name: call.optional(prefix + name), cell_clip, projection_clip
+    )
+
+
+def _lstm_cell(call: Call, prefix: str = "") -> recurrent_float.LstmCell:
+    return recurrent_float.lstm_cell(_read_lstm(call, prefix), call.integer("activation", 0))
+
+
+_LSTM = _form(LSTM_WEIGHTS, _OPTIONAL) | _form(_LSTM_STATE) | _ACTIVATION | _CLIPS
+
+
+@operation(Op.LSTM, FLOATS, trailing(_STEP | _LSTM, _form(LSTM_NORMS)), _outputs(4))
+def lstm(call: Call) -> list[Tensor]:
+    x, cell = call.tensor("input"), _lstm_cell(call)
+    run = recurrent.run_step(cell, x, _state(call, _LSTM_STATE))
+    scratch = x.like(0).broadcast_to(x.shape[0], len(cell.lstm.gates) * cell.lstm.units)
+    return [scratch, *run.state, run.output]
+
+
+@operation(
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM,
+    FLOATS,
+    _SEQUENCE | _LSTM | {"time_major": FLAG} | _form(LSTM_NORMS, _OPTIONAL),
+    _outputs(1, 3),
+)
+def sequence_lstm(call: Call) -> list[Tensor]:
+    return _run_sequence(call, _lstm_cell(call), _LSTM_STATE)
+
+
+@operation(
+    Op.BIDIRECTIONAL_SEQUENCE_LSTM,
+    FLOATS,
+    _SEQUENCE
+    | _form(LSTM_WEIGHTS, _OPTIONAL, _DIRECTIONS)
+    | _form(_LSTM_STATE, SAME, _DIRECTIONS)
+    | {"auxiliary_input": _OPTIONAL}
+    | _form(LSTM_AUXILIARY, _OPTIONAL, _DIRECTIONS)
+    | _ACTIVATION
+    | _CLIPS
+    | {"merge_outputs": FLAG, "time_major": FLAG}
+    | _form(LSTM_NORMS, _OPTIONAL, _DIRECTIONS),
+    _outputs(1, 2, 5, 6),
+)
+def bidirectional_lstm(call: Call) -> list[Tensor]:
+    return _run_both_ways(call, [_lstm_cell(call, way) for way in _DIRECTIONS], _LSTM_STATE)
+
+
+def _quantized_kind(name: str) -> Kind:
+    kind = INTS if name.endswith("bias") else _INT16 if name.startswith("cell_to") else _INT8
+    return kind.optional()
+
+
+@operation(
+    Op.QUANTIZED_LSTM,
+    (OperandType.TENSOR_QUANT8_ASYMM_SIGNED,),
+    _STEP
+    | {name: _quantized_kind(name) for name in LSTM_WEIGHTS}
+    | {"output_state": SAME, "cell_state": _INT16}
+    | _form(LSTM_NORMS, _INT16.optional())
+    | _CLIPS
+    | {f"{gate}_gate_scale": REAL for gate in GATES}
+    | {"hidden_zero_point": INT, "hidden_scale": REAL},
+    {"output_state": SAME, "cell_state": _INT16, "output": SAME},
+)
+def quantized_lstm(call: Call) -> list[Tensor]:
+    x, state = call.tensor("input"), _state(call, _LSTM_STATE)
+    scales = {gate: call.real(f"{gate}_gate_scale") for gate in GATES}
+    hidden = Quantization.per_tensor(call.real("hidden_scale"), call.integer("hidden_zero_point"))
+    cell = recurrent_integer.WideGateCell.of(_read_lstm(call), x, state[0], scales, hidden)
+    run = recurrent.run_step(cell, x, state)
+    return [*run.state, run.output]
+
+
+@operation(
+    Op.QUANTIZED_16BIT_LSTM,
+    (OperandType.TENSOR_QUANT8_ASYMM,),
+    _STEP
+    | {f"{source}_to_{gate}_weights": SAME for source in ("input", "recurrent") for gate in GATES}
+    | {f"{gate}_gate_bias": INTS for gate in GATES}
+    | {"cell_state": _INT16, "output_state": SAME},
+    {"cell_state": _INT16, "output": SAME},
+)
+def quantized_16bit_lstm(call: Call) -> list[Tensor]:
+    order = ("input", "cell", "forget", "output")
+    from_input, from_state, bias = (
+        stacked([call.tensor(name.format(gate)) for gate in order])
+        for name in ("input_to_{}_weights", "recurrent_to_{}_weights", "{}_gate_bias")
+    )
+    encodings = {entry.operand.quantization for entry in call.inputs if "weights" in entry.name}
+    call.require(len(encodings) == 1, "all the weights must have one scale and zero point")
+    x, (output, cell) = call.tensor("input"), _state(call, _LSTM_STATE)
+    weights, scale = from_input.concat([from_state], 1), call.operand("input_gate_bias").scale
+    step = recurrent_integer.basic_lstm(x, output, cell, weights, bias, scale)
+    return [step.cell, step.output]
+
+
+def _rnn_cell(call: Call, prefix: str = "") -> Cell:
+    weights, from_state, bias = (call.tensor(prefix + name) for name in _RNN_WEIGHTS)
+    code, link = call.integer("activation", 0), call.optional(prefix + "auxiliary_weights")
+    return recurrent_float.rnn_cell(weights, from_state, bias, code, link)
+
+
+_RNN = _form(_RNN_WEIGHTS + _RNN_STATE) | _ACTIVATION
+
+
+@operation(Op.RNN, FLOATS, _STEP | _RNN, _outputs(2))
+def rnn(call: Call) -> list[Tensor]:
+    run = recurrent.run_step(_rnn_cell(call), call.tensor("input"), _state(call, _RNN_STATE))
+    return [*run.state, run.output]
+
+
+@operation(
+    Op.UNIDIRECTIONAL_SEQUENCE_RNN, FLOATS, _SEQUENCE | _RNN | {"time_major": INT}, _outputs(1, 2)
+)
+def sequence_rnn(call: Call) -> list[Tensor]:
+    return _run_sequence(call, _rnn_cell(call), _RNN_STATE)
+
+
+@operation(
+    Op.BIDIRECTIONAL_SEQUENCE_RNN,
+    FLOATS,
+    _SEQUENCE
+    | _form(_RNN_WEIGHTS + _RNN_STATE, SAME, _DIRECTIONS)
+    | {"auxiliary_input": _OPTIONAL}
+    | _form(["auxiliary_weights"], _OPTIONAL, _DIRECTIONS)
+    | _ACTIVATION
+    | {"time_major": FLAG, "merge_outputs": FLAG},
+    _outputs(1, 2, 3, 4),
+)
+def bidirectional_rnn(call: Call) -> list[Tensor]:
+    return _run_both_ways(call, [_rnn_cell(call, way) for way in _DIRECTIONS], _RNN_STATE)
+
+
+@operation(
+    Op.SVDF,
+    FLOATS,
+    _STEP
+    | {"feature_weights": SAME, "time_weights": SAME, "bias": _OPTIONAL, "state": SAME}
+    | {"rank": INT}
+    | _ACTIVATION,
+    _outputs(2),
+)
+def svdf(call: Call) -> list[Tensor]:
+    """The state has a place for the newest step, which is empty going in and coming out."""
+    x, features, times = map(call.tensor, ("input", "feature_weights", "time_weights"))
+    layer = recurrent_float.Svdf(features, times, call.optional("bias"), call.integer("rank"))
+    memory = layer.memory(x, call.tensor("state"))
+    batch, filters, length = memory.shape
+    past, code = memory.slice(2, 0, length - 1), call.integer("activation", 0)
+    output, memory = recurrent_float.svdf(layer, x, past, code)
+    state = memory.slice(2, 1, length - 1).pad([(0, 0), (0, 0), (0, 1)])
+    return [state.reshape(batch, filters * length), output]

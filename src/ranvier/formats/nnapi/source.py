@@ -1,0 +1,84 @@
+"""A finished model as the runtime's `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ranvier.formats.nnapi.call import lower_network, operand_name
+from ranvier.formats.nnapi.network import NAME, Network
+from ranvier.formats.nnapi.signature import OPERATIONS
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.ir import Graph
+from ranvier.graph.origin import Origin
+from ranvier.graph.source import Argument, NeedsValues, Port
+from ranvier.graph.types import TensorType
+from ranvier.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class NnapiSource:
+    network: Network
+
+    @property
+    def name(self) -> str:
+        return NAME
+
+    @property
+    def fingerprint(self) -> str:
+        return self.network.fingerprint
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(map(self._port, self.network.inputs))
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(map(self._port, self.network.outputs))
+
+    @property
+    def operators(self) -> tuple[Origin, ...]:
+        return tuple(map(self.network.origin, range(len(self.network.operations))))
+
+    def lower(self, arguments: Sequence[Argument | None]) -> Graph:
+        builder = Builder()
+        tensors: list[Tensor | None] = []
+        for port, argument in zip(self.inputs, arguments, strict=True):
+            shape = (0,) if argument is None else argument.shape
+            value = builder.input(TensorType(port.dtype, shape), port.name)
+            if argument is not None and argument.value is not None:
+                value = builder.constant(argument.value, name=port.name)
+            tensors.append(None if argument is None else Tensor(builder, value, port.quantization))
+        try:
+            outputs = lower_network(self.network, builder, tensors)
+        except ShapeError:
+            # An input that will be omitted is often declared with a shape that fits nothing, so
+            # the verdict waits for an execution.
+            if undecided := self._optional_inputs(arguments):
+                raise NeedsValues(undecided) from None
+            raise
+        return builder.finish([output.value for output in outputs])
+
+    def _port(self, index: int) -> Port:
+        operand, name = self.network.operands[index], operand_name(index)
+        shape = tuple(
+            extent or dims.symbol(f"{name}_dim{axis}")
+            for axis, extent in enumerate(operand.extents)
+        )
+        known = None if operand.rank is None else shape
+        return Port(name, operand.dtype, known, operand.quantization)
+
+    def _optional_inputs(self, arguments: Sequence[Argument | None]) -> frozenset[int]:
+        """The positions of the inputs that are assumed present, but need not be."""
+        network, optional = self.network, set()
+        for type, inputs, outputs in network.operations:
+            slots = OPERATIONS[type].match(network.select(inputs), network.select(outputs))
+            pairs = zip(inputs, slots, strict=True)
+            optional.update(index for index, (_, kind) in pairs if kind.may_be_omitted)
+        return frozenset(
+            position
+            for position, argument in enumerate(arguments)
+            if network.inputs[position] in optional and argument and argument.value is None
+        )

@@ -1,0 +1,89 @@
+"""Non-maximum suppression, and the custom operator that ends an SSD detector."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ranvier.formats.lowering import detection
+from ranvier.formats.lowering.indexing import check
+from ranvier.formats.lowering.quantization import single
+from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
+from ranvier.graph.errors import ModelError
+from ranvier.graph.limits import MAX_EXTENT
+from ranvier.graph.types import f32
+from ranvier.ops.tensor import Tensor
+
+_DEFAULTS = {"detections_per_class": 100, "use_regular_nms": False}
+
+
+@builtin("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", types=FLOAT)
+def non_max_suppression(op: Operation) -> list[Tensor]:
+    (limit,) = op.sizes(2, count=1)
+    overlap, floor = op.input(3).reshape(), op.input(4).reshape()
+    sigma = op.input(5).reshape() if op.name.endswith("V5") else None
+    if sigma is not None:
+        check(sigma.compare(">=", 0), "the sigma of soft suppression cannot be negative")
+    kept, scores = detection.suppress(
+        op.input(0), op.input(1), limit, overlap=overlap, floor=floor, sigma=sigma
+    )
+    indices, count = kept.clamp(low=0), detection.count_true(kept.compare(">=", 0))
+    return [indices, count] if sigma is None else [indices, scores, count]
+
+
+def _number(op: Operation, name: str) -> float:
+    value: Any = op.custom_options.get(name, _DEFAULTS.get(name, 0))
+    if not isinstance(value, int | float):
+        raise ModelError(f"the option {name} must be a number, not {value!r}")
+    return value
+
+
+def _count(op: Operation, name: str) -> int:
+    value = _number(op, name)
+    if not 1 <= value <= MAX_EXTENT:
+        raise ModelError(f"the option {name} must be a positive count, not {value}")
+    return int(value)
+
+
+@custom("TFLite_Detection_PostProcess", types="float32, uint8")
+def detection_post_process(op: Operation) -> list[Tensor]:
+    encodings, scores = (_only_image(op.input(position)) for position in (0, 1))
+    scales = [_number(op, f"{part}_scale") for part in "yxhw"]
+    boxes = detection.decode_boxes(encodings, op.input(2), scales)
+    thresholds = detection.Thresholds(
+        _number(op, "nms_score_threshold"), single(_number(op, "nms_iou_threshold"))
+    )
+    if not 0 < thresholds.overlap <= 1:
+        raise ModelError(f"the overlap threshold must be in (0, 1], not {thresholds.overlap:g}")
+
+    classes = _count(op, "num_classes")
+    background = scores.shape[1] - classes
+    because = f"the scores must be for {classes} classes, and perhaps the background"
+    scores.builder.facts.require(background >= 0, background <= 1, because=because)
+    scores = scores.slice(1, background, classes)
+
+    limit, each = _count(op, "max_detections"), _count(op, "max_classes_per_detection")
+    if _number(op, "use_regular_nms"):
+        per_class = _count(op, "detections_per_class")
+        found = detection.detect_each_class(boxes, scores, thresholds, limit, per_class)
+        count = detection.count_true(found.found)
+        lead, places = (1, limit), (each, limit)
+    else:
+        listed = min(each, classes)
+        found = detection.detect_best_classes(boxes, scores, thresholds, limit, listed)
+        count = detection.count_true(found.found.slice(1, 0, 1))
+        lead, places = (limit, listed), (limit, each)
+
+    def placed(x: Tensor, *item: int) -> Tensor:
+        """There are always `limit * each` places, of which some may never be used."""
+        spare = [(0, room - used) for room, used in zip(places, lead, strict=True)]
+        padded = x.reshape(*lead, *item).pad(spare + [(0, 0)] * len(item))
+        return padded.reshape(1, limit * each, *item).cast(f32)
+
+    results = placed(found.boxes, 4), placed(found.classes), placed(found.scores)
+    return [*results, count.reshape(1).cast(f32)]
+
+
+def _only_image(x: Tensor) -> Tensor:
+    batch, *item = x.type.expect_rank(3)
+    x.builder.facts.equal(batch, 1, because="detection takes one image at a time")
+    return x.reshape(*item)

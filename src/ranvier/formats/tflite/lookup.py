@@ -1,0 +1,66 @@
+"""Lookups by index, key and hash, and the two older normalizations."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from ranvier.formats.lowering import lookup, normalization
+from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
+from ranvier.graph.errors import ModelError
+from ranvier.graph.types import f32, u8
+from ranvier.ops.tensor import Tensor
+
+_COMBINERS: dict[int, Literal["sum", "mean", "root"]] = {0: "sum", 1: "mean", 2: "root"}
+_SPARSE, _DENSE = 1, 2
+
+
+@builtin("EMBEDDING_LOOKUP", types=ANY)
+def embedding_lookup(op: Operation) -> Tensor:
+    rows, table, blocks = op.input(0), op.input(1), op.declared(1).blocks
+    if blocks is None:
+        return lookup.embed(rows, table, op.output.dtype)
+    is_listed = 0 <= blocks.scales < len(op.frame.graph.tensors)
+    scales = op.frame.read(blocks.scales) if is_listed else None
+    if not isinstance(scales, Tensor) or blocks.size < 1:
+        raise ModelError("the table is quantized in blocks, but has no scales")
+    (count,), (length, width) = rows.type.expect_rank(1), table.type.expect_rank(2)
+    steps = table.gather(rows, 0).reshape(count, width // blocks.size, blocks.size)
+    found = scales.reshape(length, width // blocks.size, 1).gather(rows, 0)
+    return (steps.cast(f32) * found.cast(f32)).reshape(count, width).cast(op.output.dtype)
+
+
+@builtin("EMBEDDING_LOOKUP_SPARSE", options="EmbeddingLookupSparse", types=FLOAT)
+def embedding_lookup_sparse(op: Operation) -> Tensor:
+    rows, coordinates, _, weights, table = map(op.input, range(5))
+    if op.options.combiner not in _COMBINERS:
+        raise ModelError(f"{op.options.combiner} is not the code of a combiner")
+    # The last coordinate is a row's place inside its bag.
+    shape = op.sizes(2)[:-1]
+    expected = (*rows.type.expect_rank(1), len(shape) + 1)
+    rows.builder.facts.same_shape(coordinates.shape, expected, because="each row needs a place")
+    places = coordinates.slice(1, 0, len(shape))
+    return lookup.embed_bags(rows, table, weights, places, shape, _COMBINERS[op.options.combiner])
+
+
+@builtin("HASHTABLE_LOOKUP", types=ANY)
+def hashtable_lookup(op: Operation) -> list[Tensor]:
+    rows, hits = lookup.find(op.input(0), op.input(1), op.input(2))
+    return [rows, hits.cast(u8)]
+
+
+@builtin("LSH_PROJECTION", options="LSHProjection", types=ANY)
+def lsh_projection(op: Operation) -> Tensor:
+    if op.options.type not in (_SPARSE, _DENSE):
+        raise ModelError(f"{op.options.type} is not the code of a projection")
+    bits = lookup.hash_bits(op.input(0), op.input(1), op.optional(2))
+    return bits.reshape(-1) if op.options.type == _DENSE else lookup.signatures(bits, apart=True)
+
+
+@builtin("L2_NORMALIZATION", types="float32, int8, uint8")
+def l2_normalization(op: Operation) -> Tensor:
+    return normalization.l2_normalize(op.input(0))
+
+
+@builtin("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalization", types=FLOAT)
+def local_response_normalization(op: Operation) -> Tensor:
+    return normalization.local_response_normalize(op.input(0), -1, **vars(op.options))
