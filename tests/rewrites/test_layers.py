@@ -35,6 +35,40 @@ CASES = {
     "zero padding": (IMAGE, lambda x: conv(x.pad(BORDER)), "Conv2d"),
     "zero point padding": (BYTES, lambda x: conv(x.pad(BORDER, 5), input_zero_point=5), "Conv2d"),
     "other padding": (BYTES, lambda x: conv(x.pad(BORDER), input_zero_point=5), "Pad Conv2d"),
+    "padded signal": (
+        IMAGE,
+        lambda x: conv(x.reshape(-1, 6, 4).pad([(0, 0), (1, 1), (0, 0)]).unsqueeze(1), size=1),
+        "Reshape Conv2d",
+    ),
+    "batch of weights": (
+        IMAGE,
+        lambda x: x.apply(ops.MatMul(), weights(1, 1, 1, 4, 5)),
+        "MatMul Reshape",
+    ),
+    "weights on the left": (
+        BYTES,
+        lambda x: x.like(weights(5, 4, dtype=i8)).apply(
+            ops.MatMul(input_zero_point=3), x.move_axis(2, 3)
+        ),
+        "MatMul Transpose",
+    ),
+    "one hot": (
+        BYTES,
+        lambda x: (
+            x.unsqueeze(-1)
+            .compare("==", np.arange(90))
+            .cast(f32)
+            .apply(ops.MatMul(), weights(90, 3))
+        ),
+        "Clamp Cast add Gather",
+    ),
+    "masked after a reshape": (
+        IMAGE,
+        lambda x: (
+            conv(x, size=1).reshape(BATCH, -1, 40) * x.reduce("max", [3]).reshape(BATCH, -1, 1)
+        ),
+        "Conv2d Reduce mul Reshape",
+    ),
     "least padding": (BYTES, lambda x: max_pool(x.pad(BORDER, -128)), "Pool2d"),
     "zeros that can win": (IMAGE, lambda x: max_pool(x.pad(BORDER)), "Pad Pool2d"),
     "zeros round a relu": (IMAGE, lambda x: max_pool(x.clamp(0).pad(BORDER)), "Clamp Pool2d"),

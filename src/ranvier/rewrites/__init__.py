@@ -6,6 +6,7 @@ from ranvier.graph.ir import Graph
 from ranvier.rewrites import (
     clamps,
     identities,
+    matrices,
     movement,
     normalization,
     reshapes,
@@ -22,6 +23,7 @@ __all__ = ["Trace", "simplify"]
 # For each node, the first rule that fires wins.
 RULES = rules_of(
     identities,
+    matrices,
     clamps,
     movement,
     windows,

@@ -37,9 +37,6 @@ def merge_slices(graph: Rewriter, node: Node[ops.Slice]) -> Value | None:
     first, second = inner.op, node.op
     axes = range(len(first.steps))
     starts = tuple(first.starts[a] + second.starts[a] * first.steps[a] for a in axes)
-    # An empty slice may start anywhere, and the sum of two such starts is no position.
-    if not all(surely_at_least(start, 0) or start in first.starts for start in starts):
-        return None
     steps = tuple(first.steps[a] * second.steps[a] for a in axes)
     return graph.add(ops.Slice(starts, second.sizes, steps), *inner.inputs)
 

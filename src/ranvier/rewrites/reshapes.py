@@ -11,11 +11,30 @@ from ranvier.rewrites.axes import reshape_groups
 from ranvier.rewrites.engine import Rewriter, rewrite
 from ranvier.rewrites.matching import REACH, at_rank, broadcast_operands, reapplied, trimmed
 
+_NO_WIDTH: tuple[Dim, Dim] = (0, 0)
+
 
 @rewrite(ops.Reshape)
 def merge_reshapes(graph: Rewriter, node: Node[ops.Reshape]) -> Tensor | None:
     inner = node.inputs[0].produced_by(ops.Reshape)
     return graph.tensor(inner.inputs[0]).reshape(*node.op.shape) if inner else None
+
+
+@rewrite(ops.Reshape)
+def reshape_before_pad(graph: Rewriter, node: Node[ops.Reshape]) -> Tensor | None:
+    """A padded signal that is reshaped into an image is a padded image, for a convolution."""
+    pad, shape = graph.private(node.inputs[0], ops.Pad), list(node.op.shape)
+    groups = reshape_groups(pad.output.shape, node.op.shape) if pad and len(shape) == 4 else None
+    if pad is None or groups is None or pad.op.mode != "constant":
+        return None
+    (x, fill), widths = pad.inputs, [_NO_WIDTH] * len(shape)
+    kept = {group.old[0]: group.new[0] for group in groups if len(group.old + group.new) == 2}
+    for axis, width in enumerate(pad.op.widths):
+        if width != _NO_WIDTH:
+            if kept.get(axis) not in (1, 2):
+                return None
+            shape[kept[axis]], widths[kept[axis]] = x.shape[axis], width
+    return graph.tensor(x).reshape(*shape).pad(widths, graph.tensor(fill))
 
 
 @rewrite(ops.Elementwise)
@@ -40,7 +59,7 @@ def _operands_before(
         twin = value.produced_by(ops.Reshape)
         if twin and (twin.inputs[0].shape, value.shape) == (source.shape, shape):
             operands.append(graph.tensor(twin.inputs[0]))
-        elif value.constant is not None:
+        elif value.is_constant or _is_side_input(graph, value, reshape):
             fitted = _broadcast_shape_before(at_rank(value.shape, len(shape)), source.shape, shape)
             if fitted is None:
                 return None
@@ -52,21 +71,26 @@ def _operands_before(
     return operands
 
 
-def _broadcast_shape_before(constant: Shape, old: Shape, new: Shape) -> Shape | None:
-    """The shape in which a constant lines up with `old` as it did with `new`."""
-    if dims.product(constant) == 1:
+def _broadcast_shape_before(operand: Shape, old: Shape, new: Shape) -> Shape | None:
+    """The shape in which an operand lines up with `old` as it did with `new`."""
+    if dims.product(operand) == 1:
         return ()
     groups = reshape_groups(old, new)
     if groups is None:
         return None
     fitted: list[Dim] = [1] * len(old)
     for group in groups:
-        if all(constant[axis] == new[axis] for axis in group.new):
+        if all(operand[axis] == new[axis] for axis in group.new):
             for axis in group.old:
                 fitted[axis] = old[axis]
-        elif any(constant[axis] != 1 for axis in group.new):
+        elif any(operand[axis] != 1 for axis in group.new):
             return None
     return tuple(fitted)
+
+
+def _is_side_input(graph: Rewriter, other: Value, reshape: Node[ops.Reshape]) -> bool:
+    """Whether `other` is a mask or a scale. A statistic of the reshaped tensor itself is not."""
+    return other.shape != reshape.op.shape and graph.users(reshape.output) == 1
 
 
 def _is_residual(graph: Rewriter, other: Value, reshape: Node[ops.Reshape]) -> bool:
