@@ -130,8 +130,11 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 @rounded_once
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The largest term's 1 is kept out of the sum, which would round the small ones away."""
     shifted = x - x.reduce("max", [axis])
-    return shifted - shifted.unary("exp").reduce("add", [axis]).unary("log")
+    is_largest = shifted.compare("==", 0)
+    ties = is_largest.cast(x.dtype).reduce("add", [axis]) - 1
+    return shifted - log1p(shifted.unary("exp").where(~is_largest, 0).reduce("add", [axis]) + ties)
 
 
 def _other_side(x: Tensor) -> Tensor:

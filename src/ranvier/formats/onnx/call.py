@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+
+import numpy as np
 
 from ranvier.formats.onnx.reader import element_type
 from ranvier.graph.builder import Builder
@@ -108,7 +110,7 @@ class Call:
         """The contents of an operand that decides the graph's structure."""
         operand = self[position]
         if operand.type.size == 0:
-            return self.constant([], operand.dtype).constant  # type: ignore[return-value]
+            return np.empty(0, operand.dtype)
         return self.builder.static(operand.value, what)
 
     def listed(self, name: str, position: int) -> Tensor | None:
@@ -130,7 +132,13 @@ class Call:
         """The first result of another operator, with this one's attributes and then these."""
         merged = {**self.attributes, **attributes}
         call = replace(self, name=name, operands=operands, attributes=merged, outputs=["result"])
-        results = LOWERINGS[name](call)
-        first = results[0] if isinstance(results, list) else results
-        assert isinstance(first, Tensor)
-        return first
+        return call.tensors()[0]
+
+    def results(self) -> list[Item]:
+        """Lower the operator."""
+        results = LOWERINGS[self.name](self)
+        return results if isinstance(results, list) else [cast("Item", results)]
+
+    def tensors(self) -> list[Tensor]:
+        """Lower an operator that gives nothing but tensors."""
+        return cast("list[Tensor]", self.results())

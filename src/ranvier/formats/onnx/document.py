@@ -12,6 +12,8 @@ from ranvier.graph.types import Array, DType
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+RANDOM_FILLS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+RANDOM_OPERATORS = frozenset([*RANDOM_FILLS, "Bernoulli", "Multinomial"])
 
 
 class Reference(NamedTuple):
@@ -92,3 +94,13 @@ class Document(NamedTuple):
     functions: Mapping[str, Function]
     properties: Mapping[str, Any]
     external_files: tuple[Path, ...]
+
+    def used_operators(self) -> set[str]:
+        """The operators that the main graph reaches, apart from the model's own functions."""
+        used, pending = set(), [self.graph]
+        while pending:
+            for operator in pending.pop().walk():
+                if operator.name in self.functions and operator.name not in used:
+                    pending.append(self.functions[operator.name].body)
+                used.add(operator.name)
+        return used - self.functions.keys()

@@ -43,9 +43,10 @@ def read_document(data: bytes, path: Path | None) -> Document:
     if not model.HasField("graph") or not opsets:
         missing = "list of opsets" if model.HasField("graph") else "graph"
         raise ModelError(f"the file is damaged or truncated: it has no {missing}")
-    if not OLDEST_OPSET <= opsets.get("", NEWEST_OPSET) <= NEWEST_OPSET:
+    version = opsets.get("", NEWEST_OPSET)
+    if version > NEWEST_OPSET or (version < OLDEST_OPSET and _has_changed(model.graph, version)):
         raise UnsupportedError(
-            f"the model uses opset {opsets['']}, outside {OLDEST_OPSET} to {NEWEST_OPSET}",
+            f"the model uses opset {version}, outside {OLDEST_OPSET} to {NEWEST_OPSET}",
             remedy="export it at another opset, or convert it with onnx.version_converter",
         )
     reader = Reader(path)
@@ -63,6 +64,16 @@ def read_document(data: bytes, path: Path | None) -> Document:
         )
     except (ValueError, TypeError, IndexError) as error:
         raise ModelError(f"the file is damaged: {error}") from None
+
+
+def _has_changed(graph: onnx.GraphProto, version: int) -> bool:
+    """Whether any operator meant something else before the oldest opset that is supported."""
+    return any(
+        not onnx.defs.has(_text(node.op_type), OLDEST_OPSET, "")
+        or onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > version
+        or any(attribute.HasField("g") for attribute in node.attribute)
+        for node in graph.node
+    )
 
 
 def element_type(code: int) -> DType:

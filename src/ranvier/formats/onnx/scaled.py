@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.formats.onnx.call import LOWERINGS, Call
+from ranvier.formats.onnx.call import Call
 from ranvier.graph.types import Array, f32, i8, i16, i32, u8
 from ranvier.ops.tensor import Tensor
 
@@ -101,12 +101,8 @@ def lower_on_integers(call: Call) -> list[Tensor] | None:
     picks &= call.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
     if not scaled.is_uniform or not (picks or call.name in _MOVES):
         return None
-    moved = LOWERINGS[call.name](replace(call, operands=[scaled.integers, *call.operands[1:]]))
+    moved = replace(call, operands=[scaled.integers, *call.operands[1:]]).tensors()
     scale, zero_point = scaled.scale.reshape(()), scaled.zero_point.reshape(())
-    results = []
-    for result in moved if isinstance(moved, list) else [moved]:
-        assert isinstance(result, Tensor)
-        # A pool's second result holds positions.
-        is_data = call.name == "Split" or not results
-        results.append(dequantized(call, Scaled(result, scale, zero_point)) if is_data else result)
-    return results
+    # A pool's second result holds positions.
+    count = len(moved) if call.name == "Split" else 1
+    return [dequantized(call, Scaled(x, scale, zero_point)) for x in moved[:count]] + moved[count:]

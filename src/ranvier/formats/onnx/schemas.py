@@ -18,9 +18,13 @@ def standard_operators() -> list[str]:
     return sorted({f"{schema.domain}.{schema.name}".lstrip(".") for schema in schemas})
 
 
+# Their functions depend on a subgraph, or on the length of a sequence.
+_NOT_EXPANDED = ("FlexAttention", "SequenceMap")
+
+
 def has_definition(name: str) -> bool:
     domain, _, type = name.rpartition(".")
-    if not onnx.defs.has(type, domain) or type == "SequenceMap":
+    if not onnx.defs.has(type, domain) or type in _NOT_EXPANDED:
         return False
     schema = onnx.defs.get_schema(type, domain)
     return bool(schema.has_function or schema.has_context_dependent_function)

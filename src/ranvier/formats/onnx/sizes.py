@@ -79,7 +79,7 @@ def assume(builder: Builder, condition: bool | Condition) -> bool:
         return condition
     if not condition.symbols <= builder.facts.solvable:
         return False
-    builder.facts.require(condition, because="this graph was made for the usual shapes")
+    builder.facts.require(condition, because="a size or a position must be in range")
     return True
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranvier.formats.onnx.document import Declaration
+from ranvier.formats.onnx.document import RANDOM_OPERATORS, Declaration, Document
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error
@@ -22,18 +22,19 @@ _PLACEHOLDERS = ("?", "*", "-1", "N/A", "None", "none", "unk", "dynamic")
 
 def open_source(data: bytes, name: str, path: Path | None) -> OnnxSource:
     try:
-        return OnnxSource(bytes(data), name, path)
+        from ranvier.formats.onnx.reader import read_document
+
+        data = bytes(data)
+        return OnnxSource(name, read_document(data, path), data)
     except Error as error:
         error.where = error.where or name
         raise
 
 
 class OnnxSource:
-    def __init__(self, data: bytes, name: str, path: Path | None) -> None:
-        from ranvier.formats.onnx.reader import read_document
-
-        self.name = name
-        self.document = document = read_document(data, path)
+    def __init__(self, name: str, document: Document, data: bytes) -> None:
+        """`data` is read only for the fingerprint."""
+        self.name, self.document = name, document
         self.external_files = document.external_files
         self.inputs = tuple(map(_port, document.inputs))
         self.outputs = tuple(map(_port, document.outputs))
@@ -58,12 +59,21 @@ class OnnxSource:
             "properties": self.document.properties,
             "inputs": list(map(_described, self.document.inputs)),
             "outputs": list(map(_described, self.document.outputs)),
+            "is_random": not RANDOM_OPERATORS.isdisjoint(self.document.used_operators()),
         }
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
         from ranvier.formats.onnx.translate import translate
 
         return translate(self.name, self.document, arguments)
+
+    def tapped(self) -> tuple[OnnxSource, tuple[int, ...]]:
+        """The model with every operator's results as outputs, and the operator that makes each."""
+        from ranvier.formats.onnx.taps import every_result
+
+        outputs, positions = every_result(self.name, self.document, self.inputs)
+        document = self.document._replace(outputs=outputs)
+        return OnnxSource(self.name, document, f"tapped {self.fingerprint}".encode()), positions
 
 
 def _port(declared: Declaration) -> Port:
@@ -72,7 +82,7 @@ def _port(declared: Declaration) -> Port:
             return extent
         # The builder's own symbols have a "#" in their names.
         is_named = extent and extent not in _PLACEHOLDERS and "#" not in extent
-        return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]")
+        return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]", low=1)
 
     if declared.shape is None:
         return Port(declared.name, declared.dtype, None)

@@ -8,10 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
-from ranvier.formats.onnx import schemas
+from ranvier.formats.onnx import operators, schemas  # noqa: F401
 from ranvier.formats.onnx.call import LOWERINGS, Call, Item
-from ranvier.formats.onnx.document import Body, Document, Function, Operator, Reference
-from ranvier.formats.onnx.operators import random
+from ranvier.formats.onnx.document import (
+    RANDOM_OPERATORS,
+    Body,
+    Document,
+    Function,
+    Operator,
+    Reference,
+)
+from ranvier.formats.onnx.halves import lower_in_float32
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -42,18 +49,10 @@ def unsupported_operators() -> list[str]:
 def translate(name: str, document: Document, arguments: Sequence[Argument | None]) -> Graph:
     builder = Builder()
     with builder.at(Origin(name, -1, "")):
-        used = _used_operators(document)
-        if unknown := sorted(operator for operator in used if not is_supported(operator)):
-            raise UnsupportedError(
-                f"these operators are not supported: {', '.join(unknown)}",
-                remedy="export the model without them",
-            )
-        inputs = _inputs(builder, document, arguments)
-        scope = Scope(name, document.functions, builder, document.opsets)
-        if not used.isdisjoint(random.OPERATORS):
-            scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
+        scope = run_main_graph(name, document, arguments, builder)
         outputs = []
-        for declared, item in zip(document.outputs, scope.run(document.graph, inputs), strict=True):
+        for declared in document.outputs:
+            item = scope.find(declared.name)
             if not isinstance(item, Tensor):
                 raise UnsupportedError(f"the output {declared.name!r} is not a tensor")
             if item.dtype != declared.dtype:
@@ -65,6 +64,24 @@ def translate(name: str, document: Document, arguments: Sequence[Argument | None
         if scope.epoch is None:
             return builder.finish(outputs)
         return builder.finish([*outputs, (scope.epoch + 1).value], [counter_state("random")])
+
+
+def run_main_graph(
+    name: str, document: Document, arguments: Sequence[Argument | None], builder: Builder
+) -> Scope:
+    """Lower every operator, and return the scope that names their results."""
+    used = document.used_operators()
+    if unknown := sorted(operator for operator in used if not is_supported(operator)):
+        raise UnsupportedError(
+            f"these operators are not supported: {', '.join(unknown)}",
+            remedy="export the model without them",
+        )
+    inputs = _inputs(builder, document, arguments)
+    scope = Scope(name, document.functions, builder, document.opsets)
+    if not used.isdisjoint(RANDOM_OPERATORS):
+        scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
+    scope.run(document.graph, inputs)
+    return scope
 
 
 @dataclass
@@ -80,8 +97,9 @@ class Scope:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     # A uint64 that differs for each run and each pass of a loop, if the model draws random numbers.
     epoch: Tensor | None = None
-    # The integers behind floats, and the results that two operators may share.
+    # The integers behind floats, the float32 behind float16, and results that operators share.
     scaled: dict[Value, Scaled] = field(default_factory=dict)
+    unrounded: dict[Value, Tensor] = field(default_factory=dict)
     shared: dict[Value, Tensor] = field(default_factory=dict)
     depth: int = 0
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -90,7 +108,7 @@ class Scope:
         if self.depth >= MAX_NESTING:
             raise LimitError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
         if builder is not self.builder:
-            changes |= {"scaled": {}, "shared": {}}
+            changes |= {"scaled": {}, "unrounded": {}, "shared": {}}
         return replace(self, builder=builder, names=names, depth=self.depth + 1, **changes)
 
     def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> list[Item]:
@@ -134,11 +152,10 @@ class Scope:
             if isinstance(item, Tensor) and not item.value.name:
                 item.value.name = name
 
-    def _results(self, operator: Operator, call: Call) -> list[Item]:
+    def _results(self, operator: Operator, call: Call) -> Sequence[Item]:
         function = self.functions.get(operator.name)
         if function is None and operator.name in LOWERINGS:
-            results = lower_on_integers(call) or LOWERINGS[operator.name](call)
-            return results if isinstance(results, list) else [results]  # type: ignore[list-item]
+            return lower_on_integers(call) or lower_in_float32(call) or call.results()
         if function is None:
             types = [x.type if isinstance(x, Tensor) else None for x in call.operands]
             function = schemas.definition(operator, self.opsets, types)
@@ -150,16 +167,6 @@ class Scope:
         used = (name if call.wants(i) else "" for i, name in enumerate(function.body.outputs))
         body = replace(function.body, outputs=tuple(used))
         return inner.run(body, [*call.operands, *omitted], None)
-
-
-def _used_operators(document: Document) -> set[str]:
-    used, pending = set(), [document.graph]
-    while pending:
-        for operator in pending.pop().walk():
-            if operator.name in document.functions and operator.name not in used:
-                pending.append(document.functions[operator.name].body)
-            used.add(operator.name)
-    return used - document.functions.keys()
 
 
 def _inputs(

@@ -55,9 +55,9 @@ def matrix_product(call: Call) -> Tensor:
 @lowers("Gemm")
 def general_product(call: Call) -> Tensor:
     def oriented(matrix: Tensor, flag: str) -> Tensor:
-        matrix.type.expect_rank(2)
-        return matrix.transpose(1, 0) if call.flag(flag) else matrix
+        return matrix.move_axis(-1, -2) if call.flag(flag) and matrix.rank > 1 else matrix
 
+    call[1].type.expect_rank(2)
     alpha, beta, bias = call.real("alpha", 1), call.real("beta", 1), call.optional(2)
     if beta == 1 and (pair := factors(call, 0 if call.flag("transB") else 1)):
         a, b = pair

@@ -6,11 +6,9 @@ import numpy as np
 
 from ranvier.formats.lowering.random import Generator
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.document import RANDOM_FILLS
 from ranvier.graph.types import f32, i32, u32, u64
 from ranvier.ops.tensor import Tensor
-
-_FILLS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-OPERATORS = frozenset([*_FILLS, "Bernoulli", "Multinomial"])
 
 
 def _generator(call: Call) -> Generator:
@@ -22,7 +20,7 @@ def _generator(call: Call) -> Generator:
     return Generator(call.constant(0, u64), seed, stream=call.scope.epoch)
 
 
-@lowers(*_FILLS)
+@lowers(*RANDOM_FILLS)
 def fill(call: Call) -> Tensor:
     if call.name.endswith("Like"):
         shape, dtype = call[0].shape, call[0].dtype
