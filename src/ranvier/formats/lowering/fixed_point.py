@@ -85,7 +85,7 @@ def one_over_one_plus(x: Tensor) -> Tensor:
 
 
 def reciprocal(x: Tensor, integer_bits: int) -> tuple[Tensor, Tensor]:
-    """`(fraction, exponent)` such that `1 / x` is `fraction / 2**exponent`, for a positive int32."""
+    """`(fraction, exponent)` such that `1 / x` is `fraction / 2**exponent`, for int32 over 0."""
     zeros = x.unary("clz")
     excess = (x << zeros) & integer_range(i32)[1]
     return one_over_one_plus(excess), integer_bits - zeros

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.types import Array, DType, f32, f64, i16, i32, i64, is_float, u8
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
+
+ProductT = TypeVar("ProductT", bound=ops.Product)
 
 
 def conv2d(
@@ -112,17 +115,37 @@ def layer(
 
     `precision` is that of the product of the two scales, where it is not the usual one.
     """
+    if is_float(x.dtype) and is_float(weights.dtype):
+        weights = weights.cast(x.dtype)
+    sums = x.apply(with_zero_points(op, x, weights, bias), weights)
+    return finish(sums, x, weights, bias, output, activation, rounding, precision)
+
+
+def with_zero_points(op: ProductT, x: Tensor, weights: Tensor, bias: Tensor | None) -> ProductT:
+    """The operator, told of its operands' zero points and of how wide its sums must be."""
     if is_float(x.dtype):
-        sums = add_bias(
-            x.apply(op, weights.cast(x.dtype) if is_float(weights.dtype) else weights), bias
-        )
-        return activate(sums, activation).cast(output.dtype)
+        return op
     # 16-bit activations sum in 64 bits, unless a 32-bit bias says otherwise.
     wide = x.dtype == i16 and (bias is None or bias.dtype == i64)
-    op = replace(
+    return replace(
         op, input_zero_point=affine(x)[1], weight_zero_point=weight_zero_point(weights), wide=wide
     )
-    sums = add_bias(x.apply(op, weights), bias)
+
+
+def finish(
+    sums: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    output: Encoding,
+    activation: Bounds = UNBOUNDED,
+    rounding: Rounding = Rounding.DOUBLE,
+    precision: DType | None = None,
+) -> Tensor:
+    """The rest of a `layer`, given the sums of products of `x` and the weights."""
+    sums = add_bias(sums, bias)
+    if is_float(sums.dtype):
+        return activate(sums, activation).cast(output.dtype)
     real = output_multipliers(x, weights, output, f64 if rounding is Rounding.REAL else precision)
     return rescale(sums, per_output(real, sums), output, activation, rounding)
 

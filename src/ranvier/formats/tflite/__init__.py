@@ -11,6 +11,9 @@ from ranvier.formats.tflite.source import TfliteSource
 __all__ = ["TfliteSource", "open_source"]
 
 
-def open_source(data: Any, name: str, path: Path | None = None) -> TfliteSource:
-    """The main graph of the model in these bytes."""
-    return TfliteSource(ModelFile(data, name))
+def open_source(
+    data: Any, name: str, path: Path | None = None, signature: str | None = None
+) -> TfliteSource:
+    """The main graph of the model in these bytes, or the graph of one of its signatures."""
+    source = TfliteSource(ModelFile(data, name))
+    return source if signature is None else source.for_signature(signature)

@@ -2,11 +2,85 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import softmax
-from ranvier.formats.tflite.operation import QUANTIZED, Operation, builtin
+from collections.abc import Callable
+
+from ranvier.formats.lowering import activations, elementary, softmax
+from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, Bounds, Encoding
+from ranvier.formats.tflite.operation import FLOAT, NUMBERS, QUANTIZED, Operation, builtin
+from ranvier.ops.elementwise import UnaryFunction
 from ranvier.ops.tensor import Tensor
+
+_SIGNED = "float32, int8, int16"
+_BOUNDS = {"RELU": RELU, "RELU6": RELU6, "RELU_N1_TO_1": RELU1, "RELU_0_TO_1": Bounds(0.0, 1.0)}
+_ENCODED: dict[str, Callable[[Tensor, Encoding], Tensor]] = {
+    "ABS": activations.absolute,
+    "ELU": activations.elu,
+    "HARD_SWISH": activations.hard_swish,
+    "LOG": activations.log,
+    "LOGISTIC": activations.logistic,
+    "RSQRT": activations.rsqrt,
+    "SQRT": activations.sqrt,
+    "TANH": activations.tanh,
+}
+_PLAIN: dict[str, UnaryFunction] = {
+    "CEIL": "ceil",
+    "COS": "cos",
+    "FLOOR": "floor",
+    "LOGICAL_NOT": "not",
+    "NEG": "neg",
+    "ROUND": "round_even",
+    "SIGN": "sign",
+    "SIN": "sin",
+}
+
+
+@builtin(*_BOUNDS, types=QUANTIZED)
+def relu(op: Operation) -> Tensor:
+    return activations.relu(op.input(0), _BOUNDS[op.name], op.output)
+
+
+@builtin("LEAKY_RELU", options="LeakyRelu", types=QUANTIZED)
+def leaky_relu(op: Operation) -> Tensor:
+    return activations.leaky_relu(op.input(0), op.options.alpha, op.output)
+
+
+@builtin("ELU", "HARD_SWISH", "LOGISTIC", "TANH", types=QUANTIZED)
+@builtin("LOG", "RSQRT", "SQRT", types=_SIGNED)
+@builtin("ABS", types=f"{_SIGNED}, int32")
+def on_reals(op: Operation) -> Tensor:
+    return _ENCODED[op.name](op.input(0), op.output)
+
+
+@builtin("CEIL", "COS", "FLOOR", "ROUND", "SIN", types=FLOAT)
+@builtin("NEG", "SIGN", types=NUMBERS)
+@builtin("LOGICAL_NOT", types="bool")
+def on_stored_numbers(op: Operation) -> Tensor:
+    return op.input(0).unary(_PLAIN[op.name])
+
+
+@builtin("SQUARE", types=FLOAT)
+def square(op: Operation) -> Tensor:
+    return op.input(0) * op.input(0)
+
+
+@builtin("EXP", types=_SIGNED)
+def exp(op: Operation) -> Tensor:
+    return activations.through_floats(op.input(0), lambda real: real.unary("exp"), op.output)
+
+
+@builtin("GELU", options="Gelu", types=QUANTIZED)
+def gelu(op: Operation) -> Tensor:
+    def function(real: Tensor) -> Tensor:
+        return elementary.gelu(real, approximate=bool(op.options.approximate))
+
+    return activations.through_floats(op.input(0), function, op.output)
 
 
 @builtin("SOFTMAX", options="Softmax", types=QUANTIZED)
-def softmax_(op: Operation) -> Tensor:
+def probabilities(op: Operation) -> Tensor:
     return softmax.softmax(op.input(0), op.output, op.options.beta)
+
+
+@builtin("LOG_SOFTMAX", types="float32, int8, uint8")
+def log_probabilities(op: Operation) -> Tensor:
+    return softmax.log_softmax(op.input(0), op.output)

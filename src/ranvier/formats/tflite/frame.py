@@ -51,11 +51,13 @@ def held(x: Tensor) -> Held:
 class Program:
     """What the frames of one lowering share."""
 
-    def __init__(self, file: ModelFile, builder: Builder) -> None:
-        self.file, self.builder = file, builder
+    def __init__(self, file: ModelFile, initial: dict[str, Array]) -> None:
+        self.file, self.builder = file, Builder()
         # What variables start as, where the model's initializers say.
-        self.initial: dict[str, Array] = {}
+        self.initial = initial
         self.state: list[State] = []
+        # Variables first met inside a branch or a loop, which could not be carried into it.
+        self.missed: dict[str, Array] = {}
         self.constants: dict[tuple[int, int], Value] = {}
         self.operators_lowered = 0
 
@@ -95,8 +97,10 @@ class Frame:
         for index, argument in zip(self.graph.inputs, arguments, strict=True):
             self._write(index, argument)
         origins = self.program.file.origins(self.index, is_main=self.depth == 0)
+        # What is lowered in line into the main graph counts as the operator that called for it.
+        is_inlined = self.depth > 0 and self.builder is self.program.builder
         for operator, origin in zip(self.graph.operators, origins, strict=True):
-            with self.builder.at(origin):
+            with self.builder.at(self.builder.facts.origin if is_inlined else origin):
                 self._lower(operator)
         return [self.read(index) for index in (self.graph.outputs if outputs is None else outputs)]
 
@@ -121,12 +125,16 @@ class Frame:
             raise ModelError(f"tensor {index} ({tensor.name!r}) is read before it has a value")
         return held(Tensor(self.builder, value, tensor.integer_quantization))
 
-    def variable(self, name: str, declared: TensorInfo) -> Tensor:
+    def variable(self, name: str, declared: TensorInfo | Array) -> Tensor:
         """The present value of a variable, which becomes state when it is first met."""
         if name not in self.variables:
-            initial = self.program.initial.get(name)
-            initial = blank(declared) if initial is None else initial
-            self.variables[name] = self.program.add_state(name, initial)
+            initial = self.program.initial.get(name, declared)
+            initial = blank(initial) if isinstance(initial, TensorInfo) else initial
+            if self.builder is self.program.builder:
+                self.variables[name] = self.program.add_state(name, initial)
+            else:
+                self.program.missed[name] = initial
+                self.variables[name] = Tensor(self.builder, self.builder.constant(initial))
         return self.variables[name]
 
     def update(self, index: int, value: Tensor) -> None:

@@ -1,43 +1,178 @@
-"""Convolutions, matrix products and pools."""
+"""Convolutions, matrix products, pools and resizing."""
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import linear, pooling, windows
+from collections.abc import Sequence
+
+from ranvier import ops
+from ranvier.formats.lowering import hybrid, linear, pooling, resize, volume, windows
+from ranvier.formats.lowering.quantization import Bounds, activate
+from ranvier.formats.lowering.transposed import convolve_transposed
+from ranvier.formats.lowering.volume import Slide
+from ranvier.formats.tflite import schema
 from ranvier.formats.tflite.operation import FLOAT, QUANTIZED, Operation, builtin
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import ModelError
+from ranvier.graph.types import f32, i16, i32
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
 SAME = 0
+LAYER = f"{QUANTIZED}, hybrid"
+# Shuffled weights lie in blocks of this many outputs and inputs.
+_SHUFFLED_BLOCK = 4, 16
 
 
-def _convolution_window(op: Operation) -> Window:
+def _bias(op: Operation, position: int, outputs: Dim) -> Tensor | None:
+    """A missing bias may still have a type, which sets the width of 16-bit sums."""
+    bias, x = op.optional(position), op.input(position - 1)
+    is_narrow = op.options.quantized_bias_type == schema.TENSOR_TYPES.index("int32")
+    if bias is None and is_narrow and op.output.dtype == i16:
+        return x.like(0, i32).broadcast_to(outputs)
+    return bias
+
+
+def _window(op: Operation) -> Window:
     options = op.options
     _, height, width, _ = op.input(1).type.expect_rank(4)
     stride = options.stride_h, options.stride_w
     dilation = options.dilation_h, options.dilation_w
-    return windows.window(
-        op.input(0), (height, width), stride, dilation, same=options.padding == SAME
-    )
+    same = options.padding == SAME
+    return windows.window(op.input(0), (height, width), stride, dilation, same=same)
 
 
-@builtin("CONV_2D", options="Conv2D", types=QUANTIZED)
+@builtin("CONV_2D", options="Conv2D", types=LAYER)
 def conv_2d(op: Operation) -> Tensor:
-    x, weights, bias = op.input(0), op.input(1), op.optional(2)
-    return linear.conv2d(x, weights, bias, _convolution_window(op), op.output, op.activation)
+    x, weights, window = op.input(0), op.input(1), _window(op)
+    bias = _bias(op, 2, weights.shape[0])
+    if hybrid.applies(x, weights):
+        return hybrid.conv2d(x, weights, bias, window, op.activation)
+    return linear.conv2d(x, weights, bias, window, op.output, op.activation)
 
 
-@builtin("DEPTHWISE_CONV_2D", options="DepthwiseConv2D", types=QUANTIZED)
+@builtin("DEPTHWISE_CONV_2D", options="DepthwiseConv2D", types=LAYER)
 def depthwise_conv_2d(op: Operation) -> Tensor:
     x, weights, bias = op.input(0), op.input(1), op.optional(2)
-    window = _convolution_window(op)
-    return linear.depthwise_conv2d(x, weights, bias, window, op.output, op.activation)
+    if hybrid.applies(x, weights):
+        return hybrid.depthwise_conv2d(x, weights, bias, _window(op), op.activation)
+    return linear.depthwise_conv2d(x, weights, bias, _window(op), op.output, op.activation)
 
 
-@builtin("FULLY_CONNECTED", options="FullyConnected", types=QUANTIZED)
-def fully_connected(op: Operation) -> Tensor:
-    x, weights, bias = op.input(0), op.input(1), op.optional(2)
-    result = linear.fully_connected(x, weights, bias, op.output, op.activation, Rounding.REAL)
-    return result.reshape(*x.shape[:-1], result.shape[-1]) if op.options.keep_num_dims else result
+@builtin("FULLY_CONNECTED", options="FullyConnected", types=LAYER)
+def fully_connected(op: Operation) -> Tensor | list[Tensor]:
+    x, weights, options = op.input(0), op.input(1), op.options
+    bias = _bias(op, 2, weights.type.expect_rank(2)[0])
+    if options.weights_format:
+        result = linear.fully_connected(x, _unshuffled(weights), bias, op.output, op.activation)
+        # The second output is the kernel's scratch space.
+        return [result, x]
+    if op.declared(1).blocks:
+        result = _blockwise(op, linear.as_rows(x, weights), weights, bias)
+    elif hybrid.applies(x, weights):
+        asymmetric = options.asymmetric_quantize_inputs
+        result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric)
+    else:
+        # Only the dense reference kernel rounds the real product.
+        rounding = Rounding.DOUBLE if op.declared(1).sparsity else Rounding.REAL
+        result = linear.fully_connected(x, weights, bias, op.output, op.activation, rounding)
+    return result.reshape(*x.shape[:-1], result.shape[-1]) if options.keep_num_dims else result
+
+
+def _unshuffled(weights: Tensor) -> Tensor:
+    (outputs, inputs), (rows, columns) = weights.shape, _SHUFFLED_BLOCK
+    blocks = weights.reshape(outputs // rows, inputs // columns, rows, columns)
+    ordered = blocks.transpose(0, 2, 1, 3).reshape(outputs, inputs)
+    return ordered.binary("xor", 0x80).quantized_as(weights.quantization)
+
+
+def _blockwise(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    """Weights with a scale for each run of inputs. No integer sum spans two, so they are floats."""
+    blocks, tensors = op.declared(1).blocks, op.frame.graph.tensors
+    assert blocks is not None
+    scales = op.frame.read(blocks.scales) if 0 <= blocks.scales < len(tensors) else None
+    if not isinstance(scales, Tensor) or blocks.size < 1:
+        raise ModelError("the weights are quantized in blocks, but have no scales")
+    outputs, inputs = weights.shape
+    grouped = weights.reshape(outputs, inputs // blocks.size, blocks.size).cast(f32)
+    real = grouped * scales.reshape(outputs, inputs // blocks.size, 1).cast(f32)
+    rows = hybrid.quantize_rows(x, asymmetric=True)
+    sums = rows.steps.cast(f32).apply(ops.MatMul(), real.reshape(outputs, inputs).transpose(1, 0))
+    return activate(linear.add_bias(sums * rows.scale, bias), op.activation)
+
+
+@builtin("BATCH_MATMUL", options="BatchMatMul", types="float32, int8, int16, hybrid")
+def batch_matmul(op: Operation) -> Tensor:
+    a, b, options = op.input(0), op.input(1), op.options
+    a = a.move_axis(-1, -2) if options.adj_x else a
+    b = b.move_axis(-1, -2) if options.adj_y else b
+    if hybrid.applies(a, b):
+        rows = hybrid.quantize_rows(a, options.asymmetric_quantize_inputs, axes=[-1])
+        return hybrid.scaled_product(ops.MatMul(), rows, b)
+    return linear.batch_matmul(a, b, op.output)
+
+
+def _slides(
+    extents: Sequence[Dim],
+    size: Sequence[Dim],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    same: bool,
+) -> list[Slide]:
+    axes = zip(extents, size, strides, dilations, strict=True)
+    return [Slide(*axis[2:], *(windows.same_padding(*axis) if same else (0, 0))) for axis in axes]
+
+
+def transposed_2d(
+    op: Operation,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    extents: Sequence[Dim],
+    strides: tuple[int, int],
+    same: bool,
+    activation: Bounds,
+) -> Tensor:
+    """The padding is that of the convolution which takes an image of these extents to `x`."""
+    slides = _slides(extents, weights.type.expect_rank(4)[1:3], strides, (1, 1), same)
+    if hybrid.applies(x, weights):
+        rows = hybrid.quantize_rows(x, asymmetric=True)
+        sums = convolve_transposed(rows.steps, weights, slides, extents=extents)
+        return activate(linear.add_bias(hybrid.scale_sums(sums, rows, weights), bias), activation)
+    product = linear.with_zero_points(ops.Conv2d(), x, weights, bias)
+    sums = convolve_transposed(x, weights, slides, product, extents)
+    return linear.finish(sums, x, weights, bias, op.output, activation)
+
+
+@builtin("TRANSPOSE_CONV", options="TransposeConv", types=LAYER)
+def transpose_conv(op: Operation) -> Tensor:
+    # The batch in the output's shape is not read, so one baked in by the converter does no harm.
+    _, *extents, outputs = op.sizes(0, count=4, low=0)
+    weights, x, options = op.input(1), op.input(2), op.options
+    strides, same = (options.stride_h, options.stride_w), options.padding == SAME
+    bias = _bias(op, 3, outputs)
+    return transposed_2d(op, x, weights, bias, extents, strides, same, op.activation)
+
+
+def _slides_3d(op: Operation, extents: Sequence[Dim], weights: Tensor) -> list[Slide]:
+    options = op.options
+    strides = options.stride_d, options.stride_h, options.stride_w
+    dilations = options.dilation_d, options.dilation_h, options.dilation_w
+    return _slides(extents, weights.shape[1:4], strides, dilations, options.padding == SAME)
+
+
+@builtin("CONV_3D", options="Conv3D", types=FLOAT)
+def conv_3d(op: Operation) -> Tensor:
+    x, weights = op.input(0), op.input(1).transpose(4, 0, 1, 2, 3)
+    sums = volume.convolve(x, weights, _slides_3d(op, x.type.expect_rank(5)[1:4], weights))
+    return linear.finish(sums, x, weights, op.optional(2), op.output, op.activation)
+
+
+@builtin("CONV_3D_TRANSPOSE", options="Conv3D", types=FLOAT)
+def conv_3d_transpose(op: Operation) -> Tensor:
+    extents, weights = op.sizes(0, count=5, low=0)[1:4], op.input(1).transpose(3, 0, 1, 2, 4)
+    x, slides = op.input(2), _slides_3d(op, extents, weights)
+    sums = convolve_transposed(x, weights, slides, extents=extents)
+    return linear.finish(sums, x, weights, op.optional(3), op.output, op.activation)
 
 
 _POOLS = {
@@ -52,9 +187,15 @@ _POOLS = {
 def pool(op: Operation) -> Tensor:
     # The integers are pooled as they are, and the activation reads them as the output's.
     x, options = op.input(0).quantized_as(op.output.quantization), op.options
-    size, stride = (
-        (options.filter_height, options.filter_width),
-        (options.stride_h, options.stride_w),
-    )
+    size = options.filter_height, options.filter_width
+    stride = options.stride_h, options.stride_w
     window = windows.window(x, size, stride, same=options.padding == SAME)
     return _POOLS[op.name](x, size, window, op.activation)
+
+
+@builtin("RESIZE_BILINEAR", options="ResizeBilinear", types=QUANTIZED)
+@builtin("RESIZE_NEAREST_NEIGHBOR", options="ResizeNearestNeighbor", types=QUANTIZED)
+def resize_image(op: Operation) -> Tensor:
+    method = resize.bilinear if op.name == "RESIZE_BILINEAR" else resize.nearest
+    (height, width), options = op.sizes(1, count=2, low=1), op.options
+    return method(op.input(0), (height, width), options.align_corners, options.half_pixel_centers)

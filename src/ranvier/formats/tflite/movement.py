@@ -1,11 +1,172 @@
-"""Operators that rearrange elements."""
+"""Operators that rearrange elements, to places that do not depend on data."""
 
 from __future__ import annotations
 
+from ranvier.formats.lowering import movement, slicing
+from ranvier.formats.lowering.quantization import activate
 from ranvier.formats.tflite.operation import ANY, Operation, builtin
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.types import is_integer
 from ranvier.ops.tensor import Tensor
 
 
 @builtin("RESHAPE", options="Reshape", types=ANY, partwise=True)
 def reshape(op: Operation) -> Tensor:
-    return op.input(0).reshape(*(op.sizes(1) if op.optional(1) else op.options.new_shape))
+    x, operand = op.input(0), op.optional(1)
+    if operand is not None and operand.rank == 1 and is_integer(operand.dtype):
+        return x.reshape(*_resolved(op.sizes(1, low=-1), x))
+    # Old converters wrote a scalar's shape as [0].
+    return x.reshape(*(() if op.options.new_shape == (0,) else op.options.new_shape))
+
+
+def _resolved(shape: Shape, x: Tensor) -> Shape:
+    if not any(map(_may_be_open, shape)) or -1 in shape:
+        return shape
+    given = dims.product(dims.maximum(dim, -dim) for dim in shape)
+    return _filled(shape, dims.floor_divide(x.type.size, given))
+
+
+def _may_be_open(size: Dim) -> bool:
+    """Whether a size that is read at run time could be -1."""
+    return isinstance(size, Expr) and size.range[0] < 0
+
+
+def _filled(sizes: Shape, rest: Dim) -> Shape:
+    """The sizes, with `rest` in place of any that turns out to be -1."""
+    return tuple(dims.maximum(size, -size * rest) if _may_be_open(size) else size for size in sizes)
+
+
+@builtin("SQUEEZE", options="Squeeze", types=ANY, partwise=True)
+def squeeze(op: Operation) -> Tensor:
+    x = op.input(0)
+    if op.options.squeeze_dims:
+        return x.squeeze(*op.options.squeeze_dims)
+    # An unknown extent must be the 1, or not, that the file has for it.
+    declared = op.declared(0).shape if len(op.declared(0).shape) == x.rank else x.shape
+    keeps_unknowns = len(op.declared_result().shape) == sum(dim != 1 for dim in x.shape)
+    axes = []
+    for axis, dim in enumerate(x.shape):
+        if dim == 1 or (isinstance(dim, Expr) and declared[axis] == 1 and not keeps_unknowns):
+            axes.append(axis)
+        elif isinstance(dim, Expr):
+            because = "whether an axis is squeezed must be known before the model runs"
+            x.builder.facts.require(dims.maximum(dim - 1, 1 - dim) >= 1, because=because)
+    return x.squeeze(*axes)
+
+
+@builtin("EXPAND_DIMS", types=ANY, partwise=True)
+def expand_dims(op: Operation) -> Tensor:
+    return op.input(0).unsqueeze(op.integer(1, "the axis"))
+
+
+@builtin("TRANSPOSE", types=ANY, partwise=True)
+def transpose(op: Operation) -> Tensor:
+    return op.input(0).transpose(*op.integers(1, "the permutation"))
+
+
+@builtin("BROADCAST_TO", types=ANY, partwise=True)
+def broadcast_to(op: Operation) -> Tensor:
+    return op.input(0).broadcast_to(*op.sizes(1, low=0))
+
+
+@builtin("TILE", types=ANY, partwise=True)
+def tile(op: Operation) -> Tensor:
+    return movement.tile(op.input(0), op.sizes(1, low=0))
+
+
+@builtin("REVERSE_V2", types=ANY, partwise=True)
+def reverse(op: Operation) -> Tensor:
+    x = op.input(0)
+    for axis in {x.axis(axis) for axis in op.integers(1, "the axes")}:
+        x = x.flip(axis)
+    return x
+
+
+@builtin("CONCATENATION", options="Concatenation", types=ANY, partwise=True)
+def concatenation(op: Operation) -> Tensor:
+    return activate(movement.concatenate(op.inputs, op.options.axis, op.output), op.activation)
+
+
+@builtin("PACK", options="Pack", types=ANY, partwise=True)
+def pack(op: Operation) -> Tensor:
+    return movement.stack(op.inputs, op.options.axis)
+
+
+@builtin("UNPACK", options="Unpack", types=ANY, partwise=True)
+def unpack(op: Operation) -> list[Tensor]:
+    x, axis = op.input(0), op.options.axis
+    parts = movement.split_sizes(x, axis, [1] * len(op.info.outputs))
+    return [part.squeeze(axis) for part in parts]
+
+
+@builtin("SPLIT", types=ANY, partwise=True)
+def split(op: Operation) -> list[Tensor]:
+    return movement.split(op.input(1), op.integer(0, "the axis"), len(op.info.outputs))
+
+
+@builtin("SPLIT_V", types=ANY, partwise=True)
+def split_sizes(op: Operation) -> list[Tensor]:
+    x, sizes, axis = op.input(0), op.sizes(1, low=-1), op.integer(2, "the axis")
+    if any(map(_may_be_open, sizes)) and -1 not in sizes:
+        rest = x.shape[x.axis(axis)] - sum(dims.maximum(size, 0) for size in sizes)
+        sizes = _filled(sizes, rest)
+    return movement.split_sizes(x, axis, sizes)
+
+
+@builtin("SLICE", types=ANY, partwise=True)
+def slice_by_size(op: Operation) -> Tensor:
+    return slicing.slice_by_size(op.input(0), op.sizes(1, low=0), op.sizes(2, low=-1))
+
+
+@builtin("STRIDED_SLICE", options="StridedSlice", types=ANY, partwise=True)
+def strided_slice(op: Operation) -> Tensor:
+    options, begins = op.options, op.sizes(1)
+    ends = op.sizes(2, count=len(begins))
+    if options.offset:
+        ends = tuple(begin + length for begin, length in zip(begins, ends, strict=True))
+    masks = slicing.Masks(
+        begin=options.begin_mask,
+        end=options.end_mask,
+        ellipsis=options.ellipsis_mask,
+        new_axis=options.new_axis_mask,
+        shrink=options.shrink_axis_mask,
+    )
+    return slicing.strided_slice(op.input(0), begins, ends, op.integers(3, "the strides"), masks)
+
+
+@builtin("PAD", "PADV2", types=ANY, partwise=True)
+def pad(op: Operation) -> Tensor:
+    x = op.input(0).quantized_as(op.output.quantization)
+    return movement.pad(x, op.pairs(1), op.optional(2))
+
+
+@builtin("MIRROR_PAD", options="MirrorPad", types=ANY, partwise=True)
+def mirror_pad(op: Operation) -> Tensor:
+    return op.input(0).pad(op.pairs(1), mode="symmetric" if op.options.mode else "reflect")
+
+
+@builtin("DILATE", types=ANY, partwise=True)
+def dilate(op: Operation) -> Tensor:
+    return movement.dilate(op.input(0), op.integers(1, "the dilations"), op.input(2))
+
+
+@builtin("SPACE_TO_DEPTH", options="SpaceToDepth", types=ANY, partwise=True)
+def space_to_depth(op: Operation) -> Tensor:
+    return movement.space_to_depth(op.input(0), op.options.block_size)
+
+
+@builtin("DEPTH_TO_SPACE", options="DepthToSpace", types=ANY, partwise=True)
+def depth_to_space(op: Operation) -> Tensor:
+    return movement.depth_to_space(op.input(0), op.options.block_size)
+
+
+@builtin("SPACE_TO_BATCH_ND", types=ANY, partwise=True)
+def space_to_batch(op: Operation) -> Tensor:
+    x = op.input(0).quantized_as(op.output.quantization)
+    return movement.space_to_batch(x, op.integers(1, "the block"), op.pairs(2))
+
+
+@builtin("BATCH_TO_SPACE_ND", types=ANY, partwise=True)
+def batch_to_space(op: Operation) -> Tensor:
+    return movement.batch_to_space(op.input(0), op.integers(1, "the block"), op.pairs(2))

@@ -7,10 +7,14 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+from ranvier import ops
 from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding
 from ranvier.formats.tflite.reader import OMITTED, OperatorInfo, TensorInfo
-from ranvier.graph.dims import Shape
+from ranvier.graph.builder import Builder
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
+from ranvier.graph.ir import Value
+from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import is_integer
 from ranvier.ops.tensor import Tensor
 
@@ -24,10 +28,12 @@ Lowering = TypeVar("Lowering", bound="Callable[[Operation], Results]")
 FLOAT = "float32"
 QUANTIZED = "float32, int8, uint8, int16"
 NUMBERS = "float32, int8, uint8, int16, int32, int64"
+INTEGERS = "int8, uint8, int16, uint16, int32, uint32"
 ANY = "any"
 
 # Fused activations by their codes. The other two, TANH and SIGN_BIT, are for recurrent cells.
 _ACTIVATIONS = (UNBOUNDED, RELU, RELU1, RELU6)
+_DEEPEST_JOIN = 8
 
 
 class Rule(NamedTuple):
@@ -136,13 +142,20 @@ class Operation:
             raise ShapeError(f"{what} must be one integer, not {len(elements)}")
         return elements[0]
 
-    def sizes(self, position: int, count: int | None = None) -> Shape:
+    def sizes(self, position: int, count: int | None = None, low: int = -MAX_EXTENT - 1) -> Shape:
         """The elements of an operand as dimensions, which may be known only at run time."""
         operand = self.input(position)
-        sizes = operand.builder.read_sizes(operand.value)
+        sizes = _read_sizes(operand.builder, operand.value, low)
         if count is not None and len(sizes) != count:
             raise ShapeError(f"input {position} must hold {count} integers, not {len(sizes)}")
         return sizes
+
+    def pairs(self, position: int) -> list[tuple[Dim, Dim]]:
+        """An operand that holds (before, after) for some axes."""
+        sizes = self.sizes(position, low=0)
+        if len(sizes) % 2:
+            raise ShapeError(f"input {position} must hold pairs, but has {len(sizes)} integers")
+        return list(zip(sizes[::2], sizes[1::2], strict=True))
 
     def declared(self, position: int) -> TensorInfo:
         """An operand as the file declares it."""
@@ -173,3 +186,14 @@ class Operation:
         if self.info.inputs[position] == OMITTED or not self.declared(position).is_variable:
             raise ModelError(f"input {position} holds state, so it must be a variable tensor")
         self.frame.update(self.info.inputs[position], value)
+
+
+def _read_sizes(builder: Builder, value: Value, low: int, depth: int = 0) -> Shape:
+    """A shape is often a run-time size joined to constants. Reading it in parts keeps those."""
+    node, size = value.producer, value.type.size
+    is_small = isinstance(size, int) and size <= 2 * MAX_RANK
+    is_joined = node and (isinstance(node.op, ops.Reshape) or node.op == ops.Concat(0))
+    if node is None or not (is_small and is_joined) or depth == _DEEPEST_JOIN:
+        return builder.read_sizes(value, low)
+    parts = (part for part in node.inputs if part.type.size != 0)
+    return tuple(size for part in parts for size in _read_sizes(builder, part, low, depth + 1))

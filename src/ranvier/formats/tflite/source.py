@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ranvier.formats.tflite.reader import ModelFile, Subgraph, TensorInfo
+from ranvier.formats.tflite.reader import OPAQUE_TYPES, ModelFile, Subgraph, TensorInfo
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, InputError
@@ -36,6 +36,7 @@ class TfliteSource:
     file: ModelFile
     signature: str | None = None
     extra_outputs: tuple[int, ...] = ()
+    has_own_outputs: bool = True
 
     @property
     def name(self) -> str:
@@ -43,7 +44,7 @@ class TfliteSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        variant = repr((self.file.digest, self.signature, self.extra_outputs))
+        variant = repr((self.file.digest, self.signature, self.output_indices))
         return hashlib.sha256(variant.encode()).hexdigest()
 
     @property
@@ -71,6 +72,18 @@ class TfliteSource:
                 )
         return replace(self, extra_outputs=tuple(map(int, indices)))
 
+    def tapped(self) -> tuple[TfliteSource, tuple[int, ...]]:
+        """A variant whose only outputs are every operator's results, and each one's operator."""
+        tensors = self.subgraph.tensors
+        makers = {
+            index: position
+            for position, operator in enumerate(self.subgraph.operators)
+            for index in operator.outputs
+            if tensors[index].type not in OPAQUE_TYPES
+        }
+        variant = replace(self, extra_outputs=tuple(makers), has_own_outputs=False)
+        return variant, tuple(makers.values())
+
     @property
     def subgraph_index(self) -> int:
         return 0 if self.signature is None else self.file.signatures[self.signature].subgraph
@@ -85,6 +98,8 @@ class TfliteSource:
 
     @property
     def output_indices(self) -> tuple[int, ...]:
+        if not self.has_own_outputs:
+            return self.extra_outputs
         if self.signature is None:
             return self.subgraph.outputs + self.extra_outputs
         return (*self.file.signatures[self.signature].outputs.values(), *self.extra_outputs)
@@ -102,7 +117,7 @@ class TfliteSource:
     @cached_property
     def outputs(self) -> tuple[Port, ...]:
         names = self.file.signatures[self.signature].outputs if self.signature is not None else {}
-        aliases = dict(enumerate(names))
+        aliases = dict(enumerate(names if self.has_own_outputs else ()))
         # An output's unknown extents are its own: only lowering can tie them to the inputs'.
         taken = set(dims.symbols_of(dim for port in self.inputs for dim in port.shape or ()))
         return tuple(

@@ -11,10 +11,12 @@ from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.formats.tflite.registry import check_supported
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, UnsupportedError
-from ranvier.graph.ir import Graph, Value
+from ranvier.graph.evaluate import evaluate
+from ranvier.graph.ir import Graph, State, Value
+from ranvier.graph.op import Context
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument
-from ranvier.graph.types import TensorType
+from ranvier.graph.types import Array, TensorType
 from ranvier.ops.tensor import Tensor
 
 
@@ -23,19 +25,65 @@ def lower_graph(
 ) -> Graph:
     """The graph that computes these tensors of a subgraph."""
     check_supported(file, index)
-    builder, subgraph = Builder(), file.subgraph(index)
-    with builder.at(Origin(file.name, -1, "")), np.errstate(all="ignore"):
-        if len(arguments) != len(subgraph.inputs):
-            raise InputError(f"the model takes {len(subgraph.inputs)} inputs, not {len(arguments)}")
-        inputs = [
-            _input(builder, subgraph.tensors[tensor], argument)
-            for tensor, argument in zip(subgraph.inputs, arguments, strict=True)
-        ]
-        program = Program(file, builder)
-        frame = Frame(program, index, builder, {})
-        results = [_output(result) for result in frame.run(inputs, outputs)]
-        results += (frame.variables[state.name].value for state in program.state)
-        return builder.finish(results, program.state)
+    initial: dict[str, Array] = {}
+    for initializer in _initializers(file, index):
+        graph = _lower(file, initializer, (), (), initial)
+        values = evaluate(graph, [state.initial for state in graph.state], Context())
+        initial.update(zip((state.name for state in graph.state), values, strict=True))
+    return _lower(file, index, arguments, outputs, initial)
+
+
+def _initializers(file: ModelFile, main: int) -> list[int]:
+    """The subgraphs that CALL_ONCE runs. Signatures share variables, so any of them counts."""
+    others = (graph for index, graph in enumerate(file.subgraphs) if index != main)
+    found = [
+        operator.read_options("CallOnce").init_subgraph_index
+        for graph in (*others, file.subgraph(main))
+        for operator in graph.operators
+        if operator.name == "CALL_ONCE"
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _lower(
+    file: ModelFile,
+    index: int,
+    arguments: Sequence[Argument | None],
+    outputs: Sequence[int],
+    initial: dict[str, Array],
+) -> Graph:
+    subgraph, needed_early = file.subgraph(index), dict[str, Array]()
+    if len(arguments) != len(subgraph.inputs):
+        raise InputError(
+            f"subgraph {index} takes {len(subgraph.inputs)} inputs, not {len(arguments)}",
+            where=file.name,
+        )
+    while True:
+        program = Program(file, initial)
+        builder = program.builder
+        with builder.at(Origin(file.name, -1, "")), np.errstate(all="ignore"):
+            inputs = [
+                _input(builder, subgraph.tensors[tensor], argument)
+                for tensor, argument in zip(subgraph.inputs, arguments, strict=True)
+            ]
+            frame = Frame(program, index, builder, {})
+            for name, contents in needed_early.items():
+                frame.variable(name, contents)
+            results = [_output(result) for result in frame.run(inputs, outputs)]
+            if not program.missed:
+                results += (_final(frame.variables[state.name], state) for state in program.state)
+                return builder.finish(results, program.state)
+        needed_early |= program.missed
+
+
+def _final(value: Tensor, state: State) -> Value:
+    value.type.expect_dtype(state.initial.dtype)
+    value.builder.facts.same_shape(
+        state.initial.shape,
+        value.shape,
+        because=f"variable {state.name!r} must end each run with the shape that it starts with",
+    )
+    return value.value
 
 
 def _input(builder: Builder, tensor: TensorInfo, argument: Argument | None) -> Held:

@@ -1,0 +1,72 @@
+"""MediaPipe's custom operators. Their options are C structures of integers."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.formats.lowering import windows
+from ranvier.formats.lowering.quantization import UNBOUNDED
+from ranvier.formats.tflite.layers import transposed_2d
+from ranvier.formats.tflite.operation import FLOAT, Operation, custom
+from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.graph.types import i32
+from ranvier.ops.tensor import Tensor
+
+_SAME = 1
+
+
+def _fields(op: Operation, count: int) -> tuple[int, ...]:
+    layout = struct.Struct(f"<{count}i")
+    if len(op.info.custom_options) < layout.size:
+        raise ModelError(f"its custom options must hold {count} integers")
+    return layout.unpack_from(op.info.custom_options)
+
+
+@custom("Convolution2DTransposeBias", types=FLOAT)
+def convolution_transpose_bias(op: Operation) -> Tensor:
+    x, weights = op.input(0), op.input(1)
+    padding, stride_w, stride_h = _fields(op, 3)
+    strides, same = (stride_h, stride_w), padding == _SAME
+    axes = zip(x.type.expect_rank(4)[1:3], weights.type.expect_rank(4)[1:3], strides, strict=True)
+    extents = [n * stride if same else (n - 1) * stride + size for n, size, stride in axes]
+    return transposed_2d(op, x, weights, op.optional(2), extents, strides, same, UNBOUNDED)
+
+
+def _tiling(op: Operation) -> tuple[bool, int, int]:
+    """Whether the padding is SAME, and the height and width of windows that do not overlap."""
+    padding, stride_w, stride_h, width, height = _fields(op, 5)
+    if (stride_h, stride_w) != (height, width) or min(height, width) < 1:
+        raise UnsupportedError(
+            f"windows of {height}×{width} at strides of {stride_h}×{stride_w} do not tile the image",
+            remedy="export the model with strides that equal the window",
+        )
+    return padding == _SAME, height, width
+
+
+@custom("MaxPoolingWithArgmax2D", types=FLOAT)
+def max_pooling_with_argmax(op: Operation) -> list[Tensor]:
+    """The second result is each maximum's place in its window, counted along the rows."""
+    x, (same, height, width) = op.input(0), _tiling(op)
+    window = windows.window(x, (height, width), (height, width), same=same)
+    padded = x.pad([(0, 0), *window.padding, (0, 0)], -np.inf)
+    n, rows, columns, channels = padded.shape
+    rows, columns = rows // height, columns // width
+    tiled = padded.slice(1, 0, rows * height).slice(2, 0, columns * width)
+    tiles = tiled.reshape(n, rows, height, columns, width, channels).transpose(0, 1, 3, 2, 4, 5)
+    tiles = tiles.reshape(n, rows, columns, height * width, channels)
+    places = tiles.apply(ops.ArgReduce("max", 3)).squeeze(3)
+    return [tiles.reduce("max", [3], keep=False), places.cast(op.result(1).dtype)]
+
+
+@custom("MaxUnpooling2D", types=FLOAT)
+def max_unpooling(op: Operation) -> Tensor:
+    x, (_, height, width) = op.input(0), _tiling(op)
+    n, rows, columns, channels = x.type.expect_rank(4)
+    values, places = (
+        t.reshape(n, rows, 1, columns, 1, channels) for t in (x, op.input(1).cast(i32))
+    )
+    is_place = places.compare("==", x.iota(height * width).reshape(height, 1, width, 1))
+    return values.where(is_place, 0).reshape(n, rows * height, columns * width, channels)
