@@ -1,0 +1,260 @@
+"""Reads a program from a TOSA flatbuffer."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ranvier.formats.flatbuffer import Buffer, Table
+from ranvier.formats.tosa import elements, schema
+from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program, Type
+from ranvier.formats.tosa.schema import (
+    BlockField,
+    OperatorField,
+    RegionField,
+    RootField,
+    ShapeField,
+    TensorField,
+)
+from ranvier.graph.errors import Error, LimitError, ModelError, UnsupportedError
+from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS, MAX_RANK
+from ranvier.graph.origin import Origin
+from ranvier.graph.types import Array, boolean, i32, u8, u32, u64
+
+_MAIN = "main"
+_MOST_SIZES = 4 * MAX_RANK
+
+
+def read_binary(data: bytes, name: str) -> Program:
+    return _Reader(Buffer(data, name)).program()
+
+
+class _Reader:
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+        self._variables: dict[str, Name] = {}
+        self._tables: dict[str, Table] = {}
+        self._count = 0
+
+    def program(self) -> Program:
+        root = self._buffer.root()
+        _check_version(root.table(RootField.VERSION))
+        blocks = [
+            (region.text(RegionField.NAME), block)
+            for region in root.tables(RootField.REGIONS)
+            for block in region.tables(RegionField.BLOCKS)
+        ]
+        if not blocks:
+            raise ModelError("the file has no graph")
+        # Operators refer to a subgraph by the name of its region, or in some files of its block.
+        self._tables = {block.text(BlockField.NAME): block for _, block in reversed(blocks)}
+        self._tables.update(reversed(blocks))
+        main = self._tables.get(_MAIN, blocks[0][1])
+        body = self._block(main, "", depth=0)
+        inputs, outputs = (tuple(x.text for x in xs) for xs in (body.parameters, body.results))
+        function = Function(body, inputs, outputs, tuple(x.type for x in body.results))
+        return Program({_MAIN: function}, self._variables, is_text=False)
+
+    def _block(self, table: Table, title: str, depth: int) -> Block:
+        if depth > MAX_NESTING:
+            raise LimitError(f"control flow nests more than {MAX_NESTING} deep")
+        names = self._names(table)
+
+        def find(texts: Sequence[str]) -> tuple[Name, ...]:
+            for text in texts:
+                if text not in names:
+                    raise ModelError(f"the tensor {text!r} is used but not declared")
+            return tuple(names[text] for text in texts)
+
+        parameters = find(table.texts(BlockField.INPUTS))
+        if len(set(parameters)) < len(parameters) or any(map(self._is_variable, parameters)):
+            raise ModelError("a graph's inputs must differ from each other and from its variables")
+        for parameter in parameters:
+            parameter.contents = None
+        operations = []
+        for position, entry in enumerate(table.tables(BlockField.OPERATORS)):
+            self._count += 1
+            if self._count > MAX_OPERATORS:
+                raise LimitError(f"there are over {MAX_OPERATORS:,} operators")
+            code = entry.scalar(OperatorField.CODE, u32)
+            kind = schema.OPERATORS[code] if code < len(schema.OPERATORS) else f"operator {code}"
+            outputs = entry.texts(OperatorField.OUTPUTS)
+            origin = Origin(self._buffer.name, position, kind.upper(), "".join(outputs[:1]), title)
+            try:
+                operands = find(entry.texts(OperatorField.INPUTS))
+                operation = Operation(kind, origin, operands, find(outputs))
+                self._complete(operation, entry, depth)
+            except Error as error:
+                error.where = error.where or str(origin)
+                raise
+            operations += self._with_variables(operation)
+        results = find(table.texts(BlockField.OUTPUTS))
+        results = self._read_variables(results, Origin(self._buffer.name, -1, ""), operations)
+        block = Block(parameters, _in_order(operations), results)
+        if block.captured:
+            raise ModelError(f"no operator makes the tensor {block.captured[0].text!r}")
+        return block
+
+    def _names(self, block: Table) -> dict[str, Name]:
+        names = {}
+        for tensor in block.tables(BlockField.TENSORS):
+            name = self._tensor(tensor)
+            key = name.text
+            if tensor.scalar(TensorField.IS_VARIABLE, boolean):
+                name.text = tensor.text(TensorField.VARIABLE_NAME) or key
+                name = self._variables.setdefault(name.text, name)
+            names[key] = name
+        for shape in block.tables(BlockField.SHAPES):
+            rank, raw = shape.scalar(ShapeField.RANK, u32), shape.array(ShapeField.DATA, u8)
+            if rank > _MOST_SIZES:
+                raise LimitError(f"a shape has {rank} elements; the limit is {_MOST_SIZES}")
+            contents = elements.unpack(raw, "shape", (rank,)) if len(raw) else None
+            text = shape.text(ShapeField.NAME)
+            names[text] = Name(text, Type("shape", (rank,)), contents)
+        return names
+
+    def _tensor(self, table: Table) -> Name:
+        text, extents = table.text(TensorField.NAME), table.numbers(TensorField.SHAPE, i32)
+        if len(extents) > MAX_RANK:
+            raise LimitError(f"{text!r} has {len(extents)} dimensions; the limit is {MAX_RANK}")
+        element = _named(schema.ELEMENTS, table.scalar(TensorField.TYPE, u32))
+        if table.scalar(TensorField.BLOCK_SHAPE, u32):
+            element = f"block-scaled {element}"
+        is_unranked = table.scalar(TensorField.IS_UNRANKED, boolean)
+        type = Type(element, None if is_unranked else tuple(n if n >= 0 else None for n in extents))
+        if element == "shape":
+            raise ModelError(f"the shape {text!r} is listed among the tensors")
+        raw = table.array(TensorField.DATA, u8)
+        # A file of over 2 GB keeps its constants after the flatbuffer.
+        if (offset := table.scalar(TensorField.OFFSET, u64)) > 1:
+            raw = np.frombuffer(self._buffer.span(offset, table.scalar(TensorField.SIZE, u64)), u8)
+        if not len(raw):
+            return Name(text, type)
+        if type.fixed_shape is None:
+            raise ModelError(f"the constant {text!r} must have a fixed shape, not {type}")
+        return Name(text, type, self._contents(raw, element, type.fixed_shape))
+
+    def _contents(self, raw: Array, element: str, shape: tuple[int, ...]) -> Array:
+        if element in ("i1", "i4", "i48"):
+            self._buffer.charge(len(raw))
+        if element == "i4":
+            raw = np.stack([raw & 0xF, raw >> 4], axis=-1).ravel()
+        return elements.unpack(raw, element, shape)
+
+    def _complete(self, operation: Operation, entry: Table, depth: int) -> None:
+        """Give the operation its attributes, its subgraphs or its constant."""
+        table, fields = entry.table(OperatorField.ATTRIBUTES), schema.ATTRIBUTES.get(operation.kind)
+        if fields:
+            tag = entry.scalar(OperatorField.ATTRIBUTES_TAG, u8)
+            if table is None or tag != entry.scalar(OperatorField.CODE, u32):
+                raise ModelError("the operator does not have its own kind of attributes")
+            for slot, field in enumerate(fields):
+                if field.endswith("_graph"):
+                    operation.regions += (self._subgraph(table.text(slot), depth + 1),)
+                elif (value := _attribute(table, slot, field, operation)) is not None:
+                    operation.attributes[field] = value
+        is_constant = operation.kind in ("const", "const_shape")
+        for result in operation.results:
+            if is_constant and result.type.shape == (0,):
+                operation.attributes["values"] = np.zeros(0, elements.dtype_of(result.type.element))
+            elif is_constant and result.contents is not None:
+                operation.attributes["values"] = result.contents
+            if not self._is_variable(result):
+                result.contents = None
+
+    def _subgraph(self, title: str, depth: int) -> Block:
+        if title not in self._tables:
+            raise ModelError(f"the file has no subgraph {title!r}")
+        return self._block(self._tables[title], title, depth)
+
+    def _is_variable(self, name: Name) -> bool:
+        return self._variables.get(name.text) is name
+
+    def _read_variables(
+        self, names: Sequence[Name], origin: Origin, operations: list[Operation]
+    ) -> tuple[Name, ...]:
+        values = tuple(Name(x.text, x.type) if self._is_variable(x) else x for x in names)
+        for name, value in zip(names, values, strict=True):
+            if value is not name:
+                read = Operation("variable_read", origin, (), (value,), {"name": name.text})
+                operations.append(read)
+        return values
+
+    def _with_variables(self, operation: Operation) -> list[Operation]:
+        """In a flatbuffer any operator may read or write a variable, by naming its tensor."""
+        if operation.kind == "variable":
+            return []
+        if operation.kind in ("variable_read", "variable_write"):
+            operation.kind = "identity"
+        if not self._variables:
+            return [operation]
+        operations: list[Operation] = []
+        operation.operands = self._read_variables(operation.operands, operation.origin, operations)
+        operations.append(operation)
+        targets = operation.results
+        operation.results = tuple(
+            Name(x.text, x.type) if self._is_variable(x) else x for x in targets
+        )
+        for target, value in zip(targets, operation.results, strict=True):
+            if value is not target:
+                attributes = {"name": target.text}
+                operations.append(
+                    Operation("variable_write", operation.origin, (value,), (), attributes)
+                )
+        return operations
+
+
+def _check_version(version: Table | None) -> None:
+    if version is None:
+        raise ModelError("the file does not say which version of TOSA it is")
+    major, minor = (version.scalar(slot, i32, -1) for slot in range(2))
+    if major != 1:
+        raise UnsupportedError(
+            f"this is TOSA {major}.{minor}, but only flatbuffers of TOSA 1 can be read",
+            remedy="export the model for TOSA 1.0, or as MLIR text",
+        )
+
+
+def _named(names: Sequence[str], code: int) -> str:
+    return names[code] if code < len(names) else f"number {code}"
+
+
+def _attribute(table: Table, slot: int, field: str, operation: Operation) -> Any:
+    if field in schema.ENUMERATIONS:
+        code = table.scalar(slot, u32)
+        return _named(schema.ENUMERATIONS[field], code) if code else None
+    if field in schema.LISTS:
+        return list(table.numbers(slot, i32))
+    if field in schema.FLAGS:
+        return bool(table.scalar(slot, boolean))
+    if field in ("min_val", "max_val") and operation.results:
+        element = operation.results[0].type.element
+        return elements.unpack(table.array(slot, u8), element, ()).item()
+    return table.scalar(slot, i32) if field == "axis" else table.text(slot)
+
+
+def _in_order(operations: Sequence[Operation]) -> tuple[Operation, ...]:
+    """The file's order, except that no operator comes before those that make its operands."""
+    makers = {result: i for i, operation in enumerate(operations) for result in operation.results}
+    if len(makers) != sum(len(operation.results) for operation in operations):
+        raise ModelError("two operators write the same tensor")
+    readers: list[list[int]] = [[] for _ in operations]
+    waiting = [0] * len(operations)
+    for i, operation in enumerate(operations):
+        for maker in (makers[operand] for operand in operation.operands if operand in makers):
+            readers[maker].append(i)
+            waiting[i] += 1
+    ready, ordered = [i for i, count in enumerate(waiting) if not count], []
+    while ready:
+        i = heapq.heappop(ready)
+        ordered.append(operations[i])
+        for reader in readers[i]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(operations):
+        raise ModelError("the operators form a cycle")
+    return tuple(ordered)

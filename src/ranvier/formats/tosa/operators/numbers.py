@@ -1,0 +1,90 @@
+"""Zero points, accumulators and NaNs, which several families of operators treat alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.formats.tosa.operators.table import Site, invalid
+from ranvier.graph.types import f32, i32, is_float
+from ranvier.ops.tensor import Tensor
+
+_ACCUMULATORS = {
+    "i8": ("i32",),
+    "f8E4M3FN": ("f16",),
+    "f8E5M2": ("f16",),
+    "f16": ("f16", "f32"),
+    "bf16": ("f32",),
+    "f32": ("f32",),
+}
+
+
+def check_accumulator(site: Site, for_16_bits: str) -> None:
+    """An operator must ask for an accumulator that suits its input. Ours are at least as wide."""
+    element = site.operation.operands[0].type.element
+    allowed = (for_16_bits,) if element == "i16" else _ACCUMULATORS.get(element)
+    if allowed:
+        site.choice("acc_type", allowed, allowed[0] if site.rules.is_text else None)
+
+
+def widened(x: Tensor) -> Tensor:
+    """The tensor in 32 bits, unless it has more."""
+    return x if x.dtype.itemsize >= 4 else x.cast(f32 if is_float(x.dtype) else i32)
+
+
+def scalar(site: Site, x: Tensor, what: str) -> Tensor:
+    site.equal(x.type.size, 1, because=f"{what} must be one number")
+    return x.reshape()
+
+
+def expect_among(x: Tensor, allowed: tuple[int, ...], what: str) -> None:
+    """Refuse a scalar that has another value: now if it is known, or else when the model runs."""
+    cause = f"{what} must be {' or '.join(map(str, allowed))}"
+    if x.constant is not None:
+        if x.constant.item() not in allowed:
+            raise invalid(f"{cause}, but is {x.constant.item()}")
+        return
+    found = x.compare("==", np.array(allowed)).reduce("max", [0])
+    found.apply_many(ops.Check(cause))
+
+
+def zero_point(site: Site, operand: Tensor, position: int, what: str) -> Tensor | int:
+    """The operand at this position as a zero point: an integer, or else an int32 scalar."""
+    point = scalar(site, operand, f"the {what} zero point")
+    element = site.operation.operands[position].type.element
+    if element not in ("i8", "ui8"):
+        expect_among(point, (0,), f"the {what} zero point of {element}")
+        return 0
+    return known(point)
+
+
+def known(point: Tensor) -> Tensor | int:
+    return point.cast(i32) if point.constant is None else int(point.constant)
+
+
+def shifted(x: Tensor, offset: Tensor | int, sign: int) -> Tensor:
+    """`x + sign * offset`, with no node for a zero."""
+    if isinstance(offset, int) and not offset:
+        return x
+    return x.binary("add" if sign > 0 else "sub", x.like(offset).cast(x.dtype))
+
+
+def ignores_nans(site: Site, x: Tensor) -> bool:
+    mode = site.choice("nan_mode", ("PROPAGATE", "IGNORE"), "PROPAGATE")
+    return mode == "IGNORE" and is_float(x.dtype)
+
+
+def is_number(x: Tensor) -> Tensor:
+    return x.compare("==", x)
+
+
+def extreme(site: Site, x: Tensor, largest: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function that takes maxima, under the operator's rule for NaNs."""
+    if not ignores_nans(site, x):
+        return largest(x)
+    wide = widened(x)
+    numbers = is_number(wide)
+    found = largest(wide.where(numbers, -np.inf))
+    return found.where(largest(numbers.cast(f32)).compare(">", 0), np.nan).cast(x.dtype)

@@ -1,0 +1,127 @@
+"""Works out the ranks of unranked tensors from the operators round them, in either direction.
+
+Nothing here is an error: where two operators disagree, lowering finds out and says which.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier.formats.tosa.legacy import PAD_BY_TENSOR, TRANSPOSE_BY_TENSOR
+from ranvier.formats.tosa.operators import OPERATORS
+from ranvier.formats.tosa.operators.table import Term
+from ranvier.formats.tosa.program import Block, Entry, Name, Operation
+from ranvier.graph.limits import MAX_RANK
+
+_SAME = Term("", scale=1, offset=0)
+# How many numbers these operators' second operand has for each axis of the first.
+_PER_AXIS = {PAD_BY_TENSOR: 2, TRANSPOSE_BY_TENSOR: 1}
+
+
+class _Tie(NamedTuple):
+    """Ranks that follow from one number, which any of them gives away."""
+
+    terms: Sequence[tuple[Name, Term]]
+
+
+class _Either(NamedTuple):
+    """The result of a branch and its two choices. One choice alone says nothing of the others."""
+
+    names: tuple[Name, Name, Name]
+
+
+def infer_ranks(entry: Entry, given: Mapping[Name, int]) -> dict[Name, int]:
+    """The rank of every value that has one. That of a shape is its length."""
+    ranks: dict[Name, int] = {}
+    pending: list[Name] = []
+    links: dict[Name, list[_Tie | _Either]] = {}
+
+    def learn(name: Name, rank: int) -> None:
+        if name not in ranks and (0 <= rank <= MAX_RANK or name.type.element == "shape"):
+            ranks[name] = rank
+            pending.append(name)
+
+    def watch(new: Iterable[_Tie | _Either]) -> None:
+        for link in new:
+            names = link.names if isinstance(link, _Either) else (name for name, _ in link.terms)
+            for name in names:
+                links.setdefault(name, []).append(link)
+
+    for name, rank in given.items():
+        learn(name, rank)
+    for name in (*entry.variables.values(), *entry.outputs, *_names(entry.body)):
+        if name.type.shape is not None:
+            is_shape = name.type.element == "shape"
+            learn(name, name.type.shape[0] or 0 if is_shape else len(name.type.shape))
+    for operation in entry.body.walk():
+        names = operation.operands + operation.results
+        if not operation.regions and all(name in ranks for name in names):
+            continue
+        for name, rank in _fixed_ranks(operation):
+            learn(name, rank)
+        watch(_links(entry, operation))
+    watch(_same(entry.body.results, entry.outputs))
+
+    settled: set[int] = set()
+    for name in pending:
+        for link in links.get(name, ()):
+            if isinstance(link, _Either):
+                result, first, second = link.names
+                if name is result or ranks.get(first) == ranks.get(second):
+                    for other in link.names:
+                        learn(other, ranks[name])
+            elif id(link) not in settled:
+                settled.add(id(link))
+                term = next(term for other, term in link.terms if other is name)
+                number = (ranks[name] - (term.offset or 0)) // term.scale
+                for other, term in link.terms:
+                    learn(other, term.scale * number + (term.offset or 0))
+    return ranks
+
+
+def _names(block: Block) -> Iterator[Name]:
+    yield from block.parameters + block.results
+    for operation in block.operations:
+        yield from operation.operands + operation.results
+        for region in operation.regions:
+            yield from _names(region)
+
+
+def _fixed_ranks(operation: Operation) -> Iterator[tuple[Name, int]]:
+    if operation.kind not in OPERATORS:
+        return
+    for name, term in OPERATORS[operation.kind].terms(operation):
+        if not term.scale and term.offset is not None:
+            yield name, term.offset
+    values, order = operation.attributes.get("values"), operation.attributes.get("perms")
+    if operation.kind == "const" and isinstance(values, np.ndarray):
+        yield operation.results[0], values.ndim
+    elif operation.kind == "transpose" and isinstance(order, list):
+        yield operation.operands[0], len(order)
+    elif operation.kind in _PER_AXIS and (shape := operation.operands[1].type.fixed_shape):
+        yield operation.operands[0], math.prod(shape) // _PER_AXIS[operation.kind]
+
+
+def _same(*rows: Sequence[Name]) -> Iterator[_Tie]:
+    return (_Tie([(name, _SAME) for name in names]) for names in zip(*rows, strict=True))
+
+
+def _links(entry: Entry, operation: Operation) -> Iterator[_Tie | _Either]:
+    if operation.kind in OPERATORS:
+        terms = OPERATORS[operation.kind].terms(operation)
+        yield _Tie([(name, term) for name, term in terms if term.scale])
+    elif operation.kind == "while_loop":
+        test, step = operation.regions
+        rows = test.parameters, step.parameters, step.results
+        yield from _same(operation.operands, operation.results, *rows)
+    elif operation.kind == "cond_if":
+        first, second = operation.regions
+        yield from _same(operation.operands[1:], first.parameters, second.parameters)
+        yield from map(_Either, zip(operation.results, first.results, second.results, strict=True))
+    elif operation.kind in ("variable_read", "variable_write"):
+        variable = entry.variables[operation.attributes["name"]]
+        yield from _same(operation.operands + operation.results, [variable])

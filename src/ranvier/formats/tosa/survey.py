@@ -1,0 +1,119 @@
+"""Infers what can be inferred of a program, even one that lacks ranks or cannot run.
+
+A core graph knows every rank. So the program is lowered with stand-ins: an unranked tensor is a
+vector of unknown length, and the result of an operator that cannot be lowered has unknown extents.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ranvier.formats.tosa.elements import dtype_of
+from ranvier.formats.tosa.lowering import Lowering, Scope
+from ranvier.formats.tosa.operators import OPERATORS
+from ranvier.formats.tosa.operators.table import Site
+from ranvier.formats.tosa.program import Entry, Name
+from ranvier.formats.tosa.ranks import infer_ranks
+from ranvier.formats.tosa.validation import CONTROL_FLOW, VARIABLES
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.source import NeedsValues
+from ranvier.graph.types import boolean
+from ranvier.ops.tensor import Tensor
+
+
+class Survey(Lowering):
+    """A lowering for the sake of shapes. Its graph can run only if `is_faithful`."""
+
+    def __init__(self, entry: Entry, given: Sequence[Shape | None]) -> None:
+        """An input that is given no shape has its declared one, or else what its users imply."""
+        pairs = list(zip(entry.body.parameters, given, strict=True))
+        known = {
+            name: len(shape)
+            for name, shape in pairs
+            if shape is not None and name.type.element != "shape"
+        }
+        self._ranks = infer_ranks(entry, known)
+        taken = set(dims.symbols_of(dim for shape in given for dim in shape or ()))
+        shapes = [
+            self._with_symbols(name, title, taken) if shape is None else shape
+            for title, (name, shape) in zip(entry.inputs, pairs, strict=True)
+        ]
+        super().__init__(entry, shapes)
+        self.shortfalls = []
+        self._has_stand_ins = False
+        self._tensors: Scope = {}
+        self.result = self.graph()
+
+    @property
+    def is_faithful(self) -> bool:
+        return not self._has_stand_ins and not self.shortfalls
+
+    def has_rank(self, name: Name) -> bool:
+        return name in self._ranks
+
+    def shape_of(self, name: Name) -> Shape | None:
+        if name not in self._ranks or name not in self._tensors:
+            return None
+        return self.builder.resolve(self._tensors[name].type).shape
+
+    def bind(self, scope: Scope, name: Name, tensor: Tensor) -> None:
+        super().bind(scope, name, tensor)
+        self._tensors[name] = scope[name]
+
+    def refined(self, tensor: Tensor, declared: Name, actual: Name) -> Tensor:
+        if declared not in self._ranks:
+            self._has_stand_ins = True
+            tensor = tensor.reshape(tensor.type.size)
+        elif actual not in self._ranks:
+            tensor = self._stand_in(tensor.builder, declared)
+        return super().refined(tensor, declared, actual)
+
+    def condition(self, flag: Tensor) -> Tensor:
+        """Never a constant, so that both branches and every body are looked at."""
+        if super().condition(flag).constant is None:
+            return flag
+        self._has_stand_ins = True
+        return flag.like(flag.builder.fresh(0, 1), boolean).reshape(*flag.shape)
+
+    def operation(self, site: Site, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
+        operation = site.operation
+        if operation.kind in (*CONTROL_FLOW, *VARIABLES):
+            return super().operation(site, operands, scope)
+        is_ranked = all(name in self._ranks for name in operation.operands)
+        if operation.kind in OPERATORS and (is_ranked or operation.kind == "reshape"):
+            try:
+                return super().operation(site, operands, scope)
+            except UnsupportedError as error:
+                site.cannot_run(error)
+            except NeedsValues:
+                pass
+        elif operation.kind in OPERATORS and "axis" in operation.attributes:
+            site.require(site.integer("axis") >= 0, because="an axis cannot be negative")
+        return [self._stand_in(site.builder, name) for name in operation.results]
+
+    def _with_symbols(self, name: Name, title: str, taken: set[str]) -> Shape | None:
+        """Unknown extents are named after the input and the axis."""
+        if name not in self._ranks:
+            return None
+        stem = re.sub(r"\W|^(?=\d)", "_", title)
+        extents = name.type.shape if name.type.shape is not None else (None,) * self._ranks[name]
+        shape: list[Dim] = []
+        for axis, extent in enumerate(extents):
+            symbol = f"{stem}_{axis}"
+            while symbol in taken:
+                symbol += "_"
+            taken.add(symbol)
+            shape.append(dims.symbol(symbol) if extent is None else extent)
+        return tuple(shape)
+
+    def _stand_in(self, builder: Builder, name: Name) -> Tensor:
+        self._has_stand_ins = True
+        extents = [builder.fresh() for _ in range(self._ranks.get(name, 1))]
+        if name.type.element == "shape":
+            return Tensor(builder, builder.sizes(extents))
+        zero = Tensor(builder, builder.constant(0, dtype_of(name.type.element)))
+        return zero.broadcast_to(*extents)

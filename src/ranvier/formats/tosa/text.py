@@ -1,0 +1,92 @@
+"""Reads a program from MLIR text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ranvier.formats.tosa.literals import FunctionType
+from ranvier.formats.tosa.parser import Parser
+from ranvier.formats.tosa.program import Function, Name, Operation, Program, Type
+from ranvier.graph.errors import ModelError
+
+# The attributes in which converters keep the name of an input or an output.
+_NAMING = ("tosa.tensor_name", "ml_program.identifier", "iree.identifier", "onnx.name")
+
+
+def read_text(data: bytes, name: str) -> Program:
+    parser = Parser(str(data, "utf-8-sig", "replace"), name)
+    functions: dict[str, Function] = {}
+    variables: dict[str, Name] = {}
+    for operation in _declarations(parser.file()):
+        symbol = operation.attributes.get("sym_name", operation.attributes.get("name"))
+        if not isinstance(symbol, str):
+            raise ModelError("a function or a variable must have a name", where=operation.origin)
+        if symbol in (variables if operation.kind == "variable" else functions):
+            raise ModelError(f"@{symbol} is defined twice", where=operation.origin)
+        if operation.kind == "variable":
+            variables[symbol] = _variable(symbol, operation)
+        elif operation.regions and (operation.regions[0].operations or _has_body(operation)):
+            functions[symbol] = _function(operation)
+    return Program(functions, variables, is_text=True, aliases=tuple(parser.alias_definitions))
+
+
+def _declarations(operations: Sequence[Operation]) -> Iterator[Operation]:
+    """The functions and the variables, wherever they stand."""
+    for operation in operations:
+        if operation.kind in ("func", "variable"):
+            yield operation
+        for region in operation.regions:
+            yield from _declarations(region.operations)
+
+
+def _has_body(function: Operation) -> bool:
+    return bool(function.regions[0].parameters or function.regions[0].results)
+
+
+def _function(operation: Operation) -> Function:
+    body, attributes = operation.regions[0], operation.attributes
+    type = attributes.get("function_type", attributes.get("type"))
+    if not isinstance(type, FunctionType) or len(type.results) != len(body.results):
+        raise ModelError(
+            f"the function returns {len(body.results)} values, which is not what its type says",
+            where=operation.origin,
+        )
+    if body.captured:
+        raise ModelError(f"%{body.captured[0].text} is not defined here", where=operation.origin)
+    entry = attributes.get("tf.entry_function")
+    listed = entry if isinstance(entry, dict) else {}
+    inputs = [parameter.text for parameter in body.parameters]
+    outputs = [f"output{i}" for i in range(len(body.results))]
+    return Function(
+        body,
+        _port_names(inputs, listed.get("inputs"), attributes.get("arg_attrs")),
+        _port_names(outputs, listed.get("outputs"), attributes.get("res_attrs")),
+        tuple(type.results),
+        is_public=str(attributes.get("sym_visibility", "public")) == "public",
+    )
+
+
+def _port_names(defaults: list[str], listed: Any, annotations: Any) -> tuple[str, ...]:
+    names = listed.split(",") if isinstance(listed, str) and listed else defaults
+    names = list(names if len(names) == len(defaults) else defaults)
+    for i, annotation in enumerate(annotations if isinstance(annotations, list) else ()):
+        if isinstance(annotation, dict) and i < len(names):
+            given = (annotation.get(key) for key in _NAMING)
+            names[i] = next((name for name in given if isinstance(name, str)), names[i])
+    return tuple(names if len(set(names)) == len(names) else defaults)
+
+
+def _variable(symbol: str, operation: Operation) -> Name:
+    type, shape = operation.attributes.get("type"), operation.attributes.get("var_shape")
+    type = Type(type, None) if isinstance(type, str) else type
+    if not isinstance(type, Type):
+        raise ModelError("a variable must have a type", where=operation.origin)
+    if isinstance(shape, np.ndarray) and shape.ndim == 1 and shape.dtype.kind == "i":
+        type = type._replace(shape=tuple(n if n >= 0 else None for n in shape[:64].tolist()))
+    initial = operation.attributes.get("initial_value")
+    if initial is not None and not isinstance(initial, np.ndarray):
+        raise ModelError("the variable's initial value is not in the file", where=operation.origin)
+    return Name(symbol, type, initial)

@@ -1,0 +1,114 @@
+"""What can be checked of a program without knowing any shape: counts and element types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ranvier.formats.tosa.operators import OPERATORS
+from ranvier.formats.tosa.operators.table import Operator, invalid, mistyped
+from ranvier.formats.tosa.program import Entry, Name, Operation, Rules
+from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.origin import Origin
+
+CONTROL_FLOW = ("cond_if", "while_loop")
+VARIABLES = ("variable", "variable_read", "variable_write")
+# MLIR's converters use these types wherever a profile has the ones that they widen.
+_STAND_FOR = {"i32": ("i8",), "i48": ("i8", "i32"), "i64": ("i8", "i32"), "f64": ("f32",)}
+_TAKE_ANY_TYPE_IN_TEXT = ("const", "cast")
+
+
+def validate(entry: Entry) -> list[UnsupportedError]:
+    """Raise if the program is invalid, and return the reasons why a valid one cannot run."""
+    obstacles: list[UnsupportedError] = []
+    unknown: dict[str, Origin] = {}
+    passed: set[tuple[object, ...]] = set()
+    for operation in entry.body.walk():
+        if operation.kind in CONTROL_FLOW:
+            _check_regions(operation)
+        elif operation.kind in VARIABLES:
+            _check_variable(entry, operation)
+        elif operation.kind not in OPERATORS:
+            unknown.setdefault(_title(operation), operation.origin)
+        else:
+            types = tuple(
+                (x.type.element, x.type.shape) for x in operation.operands + operation.results
+            )
+            key = operation.kind, len(operation.operands), len(operation.regions), types
+            if key not in passed:
+                obstacles += _check_types(operation, OPERATORS[operation.kind], entry.rules)
+                passed.add(key)
+    if unknown:
+        error = UnsupportedError(
+            f"these operators are not in TOSA 1.0: {', '.join(unknown)}",
+            where=next(iter(unknown.values())),
+            remedy="export the model for TOSA 1.0, without custom operators",
+        )
+        obstacles.insert(0, error)
+    return obstacles
+
+
+def _title(operation: Operation) -> str:
+    name = operation.attributes.get("operator_name")
+    return operation.origin.operator + (f" {name!r}" if isinstance(name, str) else "")
+
+
+def _expect_count(operation: Operation, names: Sequence[object], count: int, what: str) -> None:
+    if len(names) != count:
+        raise invalid(f"there are {len(names)} {what}, but must be {count}", operation.origin)
+
+
+def _check_regions(operation: Operation) -> None:
+    _expect_count(operation, operation.regions, 2, "regions")
+    if not operation.operands:
+        raise invalid("the operator has no operands", operation.origin)
+    first, second = operation.regions
+    is_loop = operation.kind == "while_loop"
+    passed = len(operation.operands) - (not is_loop)
+    for region in operation.regions:
+        _expect_count(operation, region.parameters, passed, "parameters of a region")
+    count = len(operation.results)
+    _expect_count(operation, first.results, 1 if is_loop else count, "results of a region")
+    _expect_count(operation, second.results, count, "results of a region")
+    if is_loop:
+        _expect_count(operation, operation.results, passed, "results")
+
+
+def _check_variable(entry: Entry, operation: Operation) -> None:
+    if operation.kind == "variable":
+        return
+    name = operation.attributes.get("name")
+    if not isinstance(name, str) or name not in entry.variables:
+        raise invalid(f"the variable {name!s:.60} is not declared", operation.origin)
+    reads = operation.kind == "variable_read"
+    _expect_count(operation, operation.operands, int(not reads), "operands")
+    _expect_count(operation, operation.results, int(reads), "results")
+
+
+def _check_types(operation: Operation, operator: Operator, rules: Rules) -> list[UnsupportedError]:
+    _expect_count(operation, operation.regions, 0, "regions")
+    bound: dict[str, Name] = {}
+    for name, term in operator.terms(operation):
+        wanted = _signless(bound.setdefault(term.element, name)) if term.element.isupper() else None
+        if _signless(name) != (wanted := wanted or term.element):
+            cause = f"{name.text!r} is a {name.type}, but must be of {wanted}"
+            raise invalid(cause, operation.origin)
+        if name.type.element != "shape" and 0 in (name.type.shape or ()):
+            raise invalid(f"{name.text!r} is a {name.type}, which is empty", operation.origin)
+    row = tuple(map(_signless, bound.values()))
+    if row in operator.types or (rules.is_text and _is_customary(operation.kind, operator, row)):
+        return []
+    cause = f"no profile or extension of TOSA has this operator for {', '.join(row)}"
+    return [mistyped(cause, operation, rules)]
+
+
+def _signless(name: Name) -> str:
+    return name.type.element.removeprefix("u")
+
+
+def _is_customary(kind: str, operator: Operator, row: tuple[str, ...]) -> bool:
+    first, *rest = row
+    return kind in _TAKE_ANY_TYPE_IN_TEXT or any(
+        (narrow, *others) in operator.types
+        for narrow in _STAND_FOR.get(first, ())
+        for others in (rest, [narrow if element == first else element for element in rest])
+    )

@@ -1,0 +1,208 @@
+"""Writes a program as MLIR text, with the types that inference has refined.
+
+Operators are written in the generic syntax, which every release of MLIR reads. Text from before
+TOSA 1.0 stays in the form that it had.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ranvier.formats.tosa import elements
+from ranvier.formats.tosa.program import Block, Elided, Entry, Name, Operation, Program, Type
+from ranvier.formats.tosa.source import TosaSource, entry_of
+from ranvier.formats.tosa.survey import Survey
+from ranvier.formats.tosa.validation import validate
+from ranvier.graph import dims
+from ranvier.graph.dims import Shape
+from ranvier.graph.errors import UnsupportedError, printable
+from ranvier.graph.types import Array, is_float, show_shape
+
+_ENUMERATIONS = {"mode": "resize_mode", "nan_mode": "nan_mode", "rounding_mode": "rounding_mode"}
+_MOST_LISTED = 16
+_BARE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
+
+
+def write_text(source: TosaSource, shapes: Mapping[str, Shape]) -> str:
+    program = source.program
+    lines = [*program.aliases, "module {"]
+    for variable in program.variables.values():
+        initial = variable.contents
+        stated = "" if initial is None else f" = dense<{_elements(initial, variable.type.element)}>"
+        lines.append(f"  tosa.variable @{_bare(variable.text)}{stated} : {variable.type}")
+    for title, function in program.functions.items():
+        if title == source.function:
+            body, survey = source.as_written, source.survey(shapes)
+        elif function.is_public:
+            body, entry = entry_of(program, function, source.name)
+            validate(entry)
+            survey = Survey(entry, [None] * len(entry.inputs))
+        else:
+            continue
+        lines += _Writer(program, survey).function(title, body)
+    return "\n".join([*lines, "}", ""])
+
+
+class _Writer:
+    def __init__(self, program: Program, survey: Survey) -> None:
+        self._program, self._survey = program, survey
+        self._entry: Entry = survey.entry
+        self._names: dict[Name, str] = {}
+        self._count = 0
+        self._lines: list[str] = []
+
+    def function(self, title: str, body: Block) -> list[str]:
+        for requirement in self._survey.result.solved + self._survey.result.requirements:
+            self._lines.append("  " + _comment(f"needs {requirement.condition}"))
+        self._names = {name: f"%arg{i}" for i, name in enumerate(body.parameters)}
+        parameters = (
+            f"{self._names[name]}: {self._type(name)} {{tosa.tensor_name = {_quoted(port)}}}"
+            for name, port in zip(body.parameters, self._entry.inputs, strict=True)
+        )
+        results = (
+            f"{self._type(name)} {{tosa.tensor_name = {_quoted(port.text)}}}"
+            for name, port in zip(body.results, self._entry.outputs, strict=True)
+        )
+        head = f"func.func @{_bare(title)}({', '.join(parameters)}) -> ({', '.join(results)}) {{"
+        self._lines.append(f"  {head}{self._symbolic(body.parameters)}")
+        self._block(body, "func.return", "    ")
+        return [*self._lines, "  }"]
+
+    def _type(self, name: Name) -> Type:
+        shape = self._survey.shape_of(name)
+        if shape is None:
+            return name.type
+        return name.type._replace(shape=tuple(n if isinstance(n, int) else None for n in shape))
+
+    def _types(self, names: Iterable[Name]) -> str:
+        return f"({', '.join(str(self._type(name)) for name in names)})"
+
+    def _symbolic(self, names: Sequence[Name]) -> str:
+        """A comment with the expressions that the types can only show as `?`."""
+        shapes = [self._survey.shape_of(name) for name in names]
+        if all(dims.static_shape(shape or ()) is not None for shape in shapes):
+            return ""
+        return "  " + _comment(", ".join(map(show_shape, shapes)))
+
+    def _define(self, names: Sequence[Name]) -> str:
+        for name in names:
+            self._names[name] = f"%{self._count}"
+            self._count += 1
+        return ", ".join(self._names[name] for name in names)
+
+    def _block(self, block: Block, terminator: str, indent: str) -> None:
+        for operation in block.operations:
+            if operation.kind != "variable":
+                self._operation(operation, indent)
+        operands = self._operands(block.results, indent)
+        self._lines.append(f'{indent}"{terminator}"{operands} : {self._types(block.results)} -> ()')
+
+    def _operands(self, names: Sequence[Name], indent: str) -> str:
+        for name in names:
+            if name.contents is not None and name not in self._names:
+                kind = "const_shape" if name.type.element == "shape" else "const"
+                self._lines.append(
+                    f'{indent}{self._define([name])} = "tosa.{kind}"() '
+                    f"<{{values = {_constant(name.contents, name.type)}}}> : () -> {name.type}"
+                )
+        return f"({', '.join(self._names[name] for name in names)})"
+
+    def _operation(self, operation: Operation, indent: str) -> None:
+        title = operation.origin.operator if self._program.is_text else f"tosa.{operation.kind}"
+        line = _quoted(title) + self._operands(operation.operands, indent)
+        if operation.results:
+            line = f"{self._define(operation.results)} = {line}"
+        for i, region in enumerate(operation.regions):
+            self._lines.append(indent + (f"{line} ({{" if i == 0 else "}, {"))
+            listed = (f"{self._define([x])}: {self._type(x)}" for x in region.parameters)
+            self._lines.append(f"{indent}^bb0({', '.join(listed)}):")
+            self._block(region, "tosa.yield", indent + "  ")
+            line = "})"
+        attributes = ", ".join(
+            f"{_bare(name)} = {self._attribute(operation, name, value)}"
+            for name, value in operation.attributes.items()
+            if (name, operation.kind, value is False) != ("input_unsigned", "cast", True)
+        )
+        line += f" {{{attributes}}}" if attributes else ""
+        signature = f"{self._types(operation.operands)} -> {self._types(operation.results)}"
+        self._lines.append(f"{indent}{line} : {signature}{self._symbolic(operation.results)}")
+
+    def _attribute(self, operation: Operation, name: str, value: Any) -> str:
+        spelling = operation.spellings.get(name)
+        is_bare_word = name in _ENUMERATIONS and spelling == value
+        if spelling and not is_bare_word:
+            return spelling
+        if isinstance(value, np.ndarray | Elided):
+            is_result = name in ("value", "values") and operation.results
+            return _constant(value, self._type(operation.results[0]) if is_result else None)
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, str):
+            if name in _ENUMERATIONS and _BARE_NAME.fullmatch(value):
+                return f"#tosa.{_ENUMERATIONS[name]}<{value}>"
+            is_symbol = name == "acc_type" and _BARE_NAME.fullmatch(value)
+            return value if is_symbol else _quoted(value)
+        if isinstance(value, list) and all(type(item) is int for item in value):
+            element = "i32" if name == "perms" else "i64"
+            return f"array<{element}{':' * bool(value)} {', '.join(map(str, value))}>"
+        if operation.kind == "clamp" and name in ("min_val", "max_val"):
+            element = operation.results[0].type.element
+            with np.errstate(over="ignore"):
+                bound = np.array(value).astype(elements.dtype_of(element))
+            return f"{_number(bound)} : {element}"
+        if isinstance(value, int):
+            return f"{value} : i32"
+        raise UnsupportedError(f"the attribute {name} cannot be written", where=operation.origin)
+
+
+def _comment(text: str) -> str:
+    return "// " + printable(text).replace("\n", "\\n")
+
+
+def _quoted(text: str) -> str:
+    plain = (
+        chr(b) if 0x20 <= b < 0x7F and b not in b'"\\' else f"\\{b:02X}" for b in text.encode()
+    )
+    return f'"{"".join(plain)}"'
+
+
+def _bare(name: str) -> str:
+    return name if _BARE_NAME.fullmatch(name) else _quoted(name)
+
+
+def _number(value: Array) -> str:
+    if not is_float(value.dtype):
+        return str(value.item()).lower()
+    if not np.isfinite(float(value)):
+        return "0x" + value.tobytes()[::-1].hex().upper()
+    exact = np.float64(value) if value.itemsize > 4 else np.float32(value)
+    return np.format_float_scientific(exact, trim="0")
+
+
+def _elements(values: Array, element: str) -> str:
+    def nested(part: Array) -> str:
+        if not part.ndim:
+            return _number(part)
+        return f"[{', '.join(nested(part[i, ...]) for i in range(len(part)))}]"
+
+    if not values.size:
+        return ""
+    if not any(values.strides):
+        return nested(values[(0,) * values.ndim + (...,)])
+    # Releases of MLIR differ in how they pack booleans.
+    if values.size <= _MOST_LISTED or element == "i1":
+        return nested(values)
+    return f'"0x{elements.pack(values, element).hex().upper()}"'
+
+
+def _constant(values: Array | Elided, type: Type | None) -> str:
+    if isinstance(values, Elided):
+        return f"dense_resource<{_bare(values.resource)}> : {values.type}"
+    element = elements.element_of(values.dtype)
+    if type is not None and elements.dtype_of(type.element) == values.dtype:
+        element = "index" if type.element == "shape" else type.element
+    return f"dense<{_elements(values, element)}> : {Type(element, values.shape)}"
