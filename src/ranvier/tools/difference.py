@@ -36,6 +36,9 @@ class Difference(NamedTuple):
         return f"{self.relative:.1e}"
 
 
+EQUAL = Difference(0.0, 0.0, 0.0, 0, integers=False)
+
+
 def difference(found: Array, expected: Array) -> Difference:
     integers = found.dtype.kind in "biu" and expected.dtype.kind in "biu"
     if found.shape != expected.shape:
@@ -45,7 +48,7 @@ def difference(found: Array, expected: Array) -> Difference:
     # Integers are compared as they are: float64 cannot tell neighbouring int64 values apart.
     same = (found == expected).ravel() if integers else (a == b) | (np.isnan(a) & np.isnan(b))
     if same.all():
-        return Difference(0.0, 0.0, 0.0, 0, integers)
+        return EQUAL._replace(integers=integers)
     with np.errstate(all="ignore"):
         errors = np.abs(a[~same] - b[~same])
         errors[np.isnan(errors)] = np.inf
@@ -60,6 +63,8 @@ def difference(found: Array, expected: Array) -> Difference:
 
 def worst(found: list[Array], expected: list[Array]) -> Difference:
     """The difference of the output that is furthest off."""
+    if len(found) != len(expected):
+        return Difference(math.inf, math.inf, math.inf, 1, integers=False)
     pairs = zip(found, expected, strict=True)
     differences = [difference(np.asarray(a), np.asarray(b)) for a, b in pairs]
-    return max(differences, key=lambda d: (not d.within(), d.relative))
+    return max(differences, key=lambda d: (not d.within(), d.relative), default=EQUAL)

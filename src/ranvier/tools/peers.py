@@ -7,8 +7,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ranvier.graph.errors import DeviceError, InputError
 from ranvier.graph.types import Array
@@ -24,6 +27,7 @@ class Job(NamedTuple):
     inputs: Sequence[Array]
     outputs: Sequence[str] = ()
     threads: int = 1
+    signature: str | None = None
 
 
 def _import(module: str, package: str) -> Any:
@@ -47,26 +51,20 @@ def _quiet_native_log() -> Iterator[None]:
         os.close(saved)
 
 
-def litert_interpreter(job: Job, resolver: str = "AUTO", **options: bool) -> Any:
-    """LiteRT's interpreter, allocated for the job's inputs."""
+def _litert(job: Job, resolver: str = "AUTO") -> Runner:
     litert = _import("ai_edge_litert.interpreter", "ai-edge-litert")
     with _quiet_native_log():
         interpreter = litert.Interpreter(
             str(job.path),
             num_threads=job.threads,
             experimental_op_resolver_type=litert.OpResolverType[resolver],
-            **options,
         )
+        feeds = []
         for details, array in zip(interpreter.get_input_details(), job.inputs, strict=True):
+            feeds.append((details["index"], array))
             if tuple(details["shape"]) != array.shape:
                 interpreter.resize_tensor_input(details["index"], array.shape)
         interpreter.allocate_tensors()
-    return interpreter
-
-
-def litert_runner(interpreter: Any, inputs: Sequence[Array]) -> Runner:
-    indices = [details["index"] for details in interpreter.get_input_details()]
-    feeds = list(zip(indices, inputs, strict=True))
     outputs = [details["index"] for details in interpreter.get_output_details()]
 
     def run() -> list[Array]:
@@ -76,14 +74,6 @@ def litert_runner(interpreter: Any, inputs: Sequence[Array]) -> Runner:
         return [interpreter.get_tensor(index) for index in outputs]
 
     return run
-
-
-def _litert(job: Job) -> Runner:
-    return litert_runner(litert_interpreter(job), job.inputs)
-
-
-def _litert_reference(job: Job) -> Runner:
-    return litert_runner(litert_interpreter(job, "BUILTIN_REF"), job.inputs)
 
 
 def _onnxruntime(job: Job) -> Runner:
@@ -103,9 +93,7 @@ def _openvino(job: Job) -> Runner:
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     core = _import("openvino", "openvino").Core()
     model = core.read_model(job.path)
-    if any(port.partial_shape.is_dynamic or tuple(port.shape) != array.shape
-           for port, array in zip(model.inputs, job.inputs, strict=True)):  # fmt: skip
-        model.reshape({position: list(array.shape) for position, array in enumerate(job.inputs)})
+    model.reshape({position: list(array.shape) for position, array in enumerate(job.inputs)})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
@@ -125,7 +113,7 @@ def _openvino(job: Job) -> Runner:
 
 PEERS: dict[str, Callable[[Job], Runner]] = {
     "litert": _litert,
-    "litert-reference": _litert_reference,
+    "litert-reference": partial(_litert, resolver="BUILTIN_REF"),
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
 }
@@ -150,6 +138,34 @@ def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
     """The peer ready to run the job, and the outputs of its first run."""
     if peer not in PEERS:
         raise InputError(f"there is no peer {peer!r}", remedy=f"choose from {', '.join(PEERS)}")
+    if job.signature is not None:
+        raise DeviceError(f"{peer} runs only the main graph here", remedy="leave out --signature")
     with blaming(peer, job):
         run = PEERS[peer](job)
         return run, [array.copy() for array in run()]
+
+
+def with_outputs(job: Job, names: Sequence[str], folder: Path) -> Job:
+    """The job on a copy of its model, written in `folder`, that gives these tensors instead."""
+    data, copy = job.path.read_bytes(), folder / job.path.name
+    if data[4:8] == b"TFL3":
+        schema = _import("ai_edge_litert.schema_py_generated", "ai-edge-litert")
+        model = schema.ModelT.InitFromPackedBuf(data)
+        graph, model.signatureDefs = model.subgraphs[0], None
+        made = (index for operator in graph.operators for index in operator.outputs)
+        indices = {graph.tensors[index].name: index for index in made}
+        graph.outputs = [indices[name.encode()] for name in names]
+        for buffer in model.buffers:
+            if buffer.offset > 1:
+                buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
+                buffer.offset = buffer.size = 0
+        builder = _import("flatbuffers", "flatbuffers").Builder()
+        builder.Finish(model.Pack(builder), b"TFL3")
+        copy.write_bytes(builder.Output())
+    else:
+        onnx = _import("onnx", "onnx")
+        model = onnx.load(job.path)
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        onnx.save(model, copy)
+    return job._replace(path=copy, outputs=names)

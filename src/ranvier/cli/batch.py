@@ -1,0 +1,89 @@
+"""`ranvier batch`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ranvier.cli import options, terminal
+from ranvier.tools import units
+from ranvier.tools.batch import job
+
+
+@click.command()
+@options.model
+@click.argument("inputs")
+@click.option(
+    "--output", "-o", type=options.PATH, required=True, metavar="DIR", help="The results' folder."
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["csv", "jsonl"]),
+    default="csv",
+    show_default=True,
+    help="How to list the top classes.",
+)
+@click.option("--arrays/--no-arrays", default=True, help="Whether to save the outputs themselves.")
+@click.option("--jobs", type=options.POSITIVE, metavar="N", help="Inputs at once. [default: cores]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@options.labelling
+@options.preparing
+@options.compiling
+@options.as_json
+def batch(
+    model: Path,
+    inputs: str,
+    output: Path,
+    form: str,
+    arrays: bool,
+    jobs: int | None,
+    scheduler: str | None,
+    labels: Path | None,
+    top: int,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Run a model over many inputs, here or on a cluster.
+
+    INPUTS is a folder, a pattern in quotes, or a .npy file of rows. The same command resumes an
+    interrupted batch. The exit status is 1 if any input failed.
+    """
+    subject = options.subject_of(model, **settings)
+    how = job.Settings(inputs, output, form == "csv", arrays, jobs, scheduler)
+    with _progress_bar() as progress:
+        summary = job.batch(subject, subject.answerer(labels, top), how, progress)
+    terminal.report(summary, as_json, _show)
+    if summary.failed:
+        raise SystemExit(1)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda finished, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda finished, total: bar.update(task, completed=finished, total=total)
+
+
+def _show(summary: job.Summary) -> None:
+    if summary.note:
+        terminal.line(f"first input: {summary.note}")
+    text = f"{summary.inputs - summary.resumed:,} inputs in {units.seconds(summary.seconds)}"
+    text += f", {units.count(summary.inputs_per_second)} a second"
+    if summary.resumed:
+        text += f"; {summary.resumed:,} were finished before"
+    terminal.line(text)
+    failures = f", with the reasons why {summary.failed:,} failed" if summary.failed else ""
+    terminal.line(f"The results are in {summary.results}{failures}.")

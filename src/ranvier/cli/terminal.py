@@ -1,0 +1,62 @@
+"""Prints reports. Names from a model are escaped, so they cannot steer the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import click
+
+from ranvier.graph.errors import printable
+from ranvier.tools.plain import to_json
+
+Report = TypeVar("Report")
+
+_LONGEST_NAME = 48
+
+
+def report(found: Report, as_json: bool, show: Callable[[Report], None]) -> None:
+    if as_json:
+        click.echo(to_json(found, indent=2))
+    else:
+        show(found)
+
+
+def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
+    click.secho(_escaped(text), bold=bold or None, err=err)
+
+
+def heading(text: str) -> None:
+    line()
+    line(text, bold=True)
+
+
+def table(alignments: str, rows: Iterable[Sequence[object]], titles: Sequence[str] = ()) -> None:
+    """`alignments` has a < or a > for each column."""
+    cells = [[_escaped(str(cell)) for cell in row] for row in (*[titles] * bool(titles), *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        padded = (f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=True))
+        text = "  " + "  ".join(padded).rstrip()
+        click.secho(text, dim=True if titles and not number else None)
+
+
+def shortened(name: str) -> str:
+    """Converters join the names of all that they fuse. The JSON reports have them whole."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers as `0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("\n", "\\n")

@@ -1,0 +1,69 @@
+"""Where each operator runs, what crosses between the steps, and why devices refused."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ranvier.graph.dims import Dim
+from ranvier.tools.operators import total
+from ranvier.tools.subject import Subject
+
+
+class Step(NamedTuple):
+    """`listing` is the graph that the device received, if it was asked for."""
+
+    device: str
+    operators: list[int]
+    bytes_in: Dim
+    bytes_out: Dim
+    estimated_seconds: float
+    listing: str | None
+
+
+class Refused(NamedTuple):
+    device: str
+    needs: str
+    found: str
+    remedy: str
+
+
+class Placed(NamedTuple):
+    position: int
+    name: str
+    device: str
+    refusals: list[Refused]
+
+
+class Explanation(NamedTuple):
+    model: str
+    devices: list[str]
+    cached: bool
+    steps: list[Step]
+    operators: list[Placed]
+
+
+def explain(subject: Subject, *, listings: bool = False) -> Explanation:
+    compiled = subject.compile()
+    plan = compiled.plan(subject.arrays()) if subject.files else compiled.plan()
+    steps = []
+    for number, step in enumerate(plan.steps):
+        listing = None
+        if listings:
+            describe = getattr(step.executable, "describe", None)
+            listing = describe() if describe else str(plan.step_graphs[number])
+        positions = {o.position for o in step.origins if o.position >= 0 and not o.subgraph}
+        steps.append(
+            Step(
+                device=step.device,
+                operators=sorted(positions),
+                bytes_in=total(plan.tensors[slot].type.nbytes for slot in step.inputs),
+                bytes_out=total(plan.tensors[slot].type.nbytes for slot in step.outputs),
+                estimated_seconds=step.seconds,
+                listing=listing,
+            )
+        )
+    placed = [
+        Placed(p.index, p.name, p.device, [Refused(d, *why) for d, why in p.refusals.items()])
+        for p in plan.placement
+    ]
+    return Explanation(subject.model.name, list(compiled.devices), plan.cached, steps, placed)

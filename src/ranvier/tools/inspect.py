@@ -1,0 +1,110 @@
+"""What is in a model: its inputs, outputs and operators, and what it needs of its inputs."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.ir import Graph
+from ranvier.graph.limits import MAX_EXTENT
+from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, total, weight_bytes
+from ranvier.tools.subject import Subject
+
+
+class Condition(NamedTuple):
+    condition: str
+    because: str
+    operator: str
+
+
+class Inspection(NamedTuple):
+    """With a `problem`, the model could not be lowered, and only what the file says is known."""
+
+    model: str
+    file_bytes: int
+    signatures: tuple[str, ...]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    operators: list[Operator]
+    state: tuple[str, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    multiply_accumulates: Dim | None = None
+    weight_bytes: int | None = None
+    problem: UnsupportedError | None = None
+
+
+def inspect(subject: Subject) -> Inspection:
+    model = subject.model
+    declared = Inspection(
+        model=model.name,
+        file_bytes=subject.path.stat().st_size,
+        signatures=getattr(model.source, "signatures", ()),
+        inputs=list(map(Tensor.of, subject.ports)),
+        outputs=list(map(Tensor.of, model.source.outputs)),
+        operators=bare_operators(model),
+    )
+    try:
+        graph = model.lower(subject.given_shapes or None)
+    except UnsupportedError as problem:
+        return declared._replace(problem=problem)
+    return declared._replace(
+        inputs=list(map(Tensor.of, subject.ports, graph.inputs)),
+        outputs=list(map(Tensor.of, model.source.outputs, graph.outputs)),
+        operators=operators(model, subject.given_shapes),
+        state=tuple(state.name for state in graph.state),
+        conditions=_conditions(graph),
+        multiply_accumulates=total(node.multiply_accumulates for node in graph.nodes),
+        weight_bytes=weight_bytes(graph.nodes),
+    )
+
+
+def _conditions(graph: Graph) -> tuple[Condition, ...]:
+    """Those on the inputs' sizes, each with the first operator that needs it.
+
+    Every window in a network sets a least size. Only the greatest of those is worth showing.
+    """
+    of_inputs = dims.symbols_of(dim for shape in graph.declared for dim in shape)
+    bounds: dict[str, tuple[int, Condition]] = {}
+    others: dict[str, Condition] = {}
+    for condition, because, origin in graph.solved + graph.requirements:
+        if not condition.symbols <= of_inputs:
+            continue
+        operator = f"{origin.position} {origin.operator}" if origin.position >= 0 else ""
+        if (least := _least_size(condition)) is None:
+            others.setdefault(str(condition), Condition(str(condition), because, operator))
+            continue
+        (name,) = condition.symbols
+        if name not in bounds or least > bounds[name][0]:
+            bounds[name] = least, Condition(f"{name} >= {least}", because, operator)
+    return (*(condition for _, condition in bounds.values()), *others.values())
+
+
+def _least_size(condition: dims.Condition) -> int | None:
+    """If the condition says no more than that one symbol is at least some size, that size."""
+    left, relation, right = condition
+    if relation != ">=" or len(condition.symbols) != 1 or not _only_grows(left - right):
+        return None
+    (name,) = condition.symbols
+    return bisect_left(range(MAX_EXTENT), True, key=lambda n: condition.given({name: n}) is True)
+
+
+def _only_grows(dim: Dim) -> bool:
+    def grows(atom: dims.Atom) -> bool:
+        if atom.function == "floordiv":
+            dividend, divisor = atom.arguments
+            return _only_grows(dividend) and isinstance(divisor, int) and divisor > 0
+        return atom.function != "broadcast" and all(map(_only_grows, atom.arguments))
+
+    terms = dim.terms.items() if isinstance(dim, dims.Expr) else ()
+    return all(len(atoms) == 1 and n > 0 and grows(atoms[0]) for atoms, n in terms if atoms)
+
+
+def emit_mlir(subject: Subject) -> str:
+    from ranvier.formats import tosa
+
+    given = [subject.ports[position] for position in subject.given_shapes]
+    shapes = {port.name: port.shape for port in given if port.shape is not None}
+    return tosa.emit_mlir(subject.model.source, shapes or None)

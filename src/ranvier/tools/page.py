@@ -1,0 +1,111 @@
+"""One offline HTML page that draws a model's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from ranvier.tools import units
+from ranvier.tools.explain import Explanation, Refused
+from ranvier.tools.operators import Operator, Tensor
+from ranvier.tools.plain import to_json
+from ranvier.tools.profile import SECONDS, Profile
+from ranvier.tools.subject import Subject
+
+
+class Box(NamedTuple):
+    """An input or an operator. `after` has the keys of the boxes that feed it."""
+
+    key: str
+    title: str
+    subtitle: str
+    facts: list[tuple[str, str]]
+    after: Sequence[str] = ()
+    device: str = ""
+    refusals: Sequence[Refused] = ()
+    share: float = 0.0
+    cost: str = ""
+
+
+def page(
+    subject: Subject,
+    operators: Sequence[Operator],
+    explanation: Explanation,
+    profile: Profile | None = None,
+) -> str:
+    boxes = [
+        Box(f"input {position}", f"input {position}", str(tensor), [_fact("Input", tensor)])
+        for position, tensor in enumerate(map(Tensor.of, subject.ports))
+    ]
+    placed = {operator.position: operator for operator in explanation.operators}
+    drawn = {
+        o.position: _box(o)._replace(
+            device=placed[o.position].device, refusals=placed[o.position].refusals
+        )
+        for o in operators
+        if not o.constant
+    }
+    steps = len(explanation.steps)
+    summary = f"{len(operators):,} operators in {steps} step{'s' * (steps != 1)}"
+    if profile:
+        _add_costs(drawn, profile)
+        summary += f"; a run takes {units.seconds(profile.seconds)} on {profile.threads} thread(s)"
+    data = {
+        "model": explanation.model,
+        "summary": summary,
+        "timed": profile is not None,
+        "boxes": [*boxes, *drawn.values()],
+    }
+    assets = resources.files("ranvier.tools") / "viewer"
+    html, style, script = (
+        (assets / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
+    )
+    # With no "<" left in it, no name can end the element that holds the data.
+    embedded = to_json(data).replace("<", "\\u003c")
+    return html.format(style=style, script=script, data=embedded)
+
+
+def _fact(title: str, tensor: Tensor) -> tuple[str, str]:
+    return title, f"{tensor.name}\n{tensor} {units.quantization(tensor.quantization)}".strip()
+
+
+def _box(operator: Operator) -> Box:
+    facts = [_fact("Result", tensor) for tensor in operator.outputs]
+    if operator.label and all(operator.label != tensor.name for tensor in operator.outputs):
+        facts.insert(0, ("Name", operator.label))
+    if operator.multiply_accumulates != 0:
+        facts.append(
+            ("Multiply-accumulates", units.scaled(operator.multiply_accumulates, units.count))
+        )
+    if operator.weight_bytes:
+        facts.append(("Constants", units.size(operator.weight_bytes)))
+    return Box(
+        key=str(operator.position),
+        title=f"{operator.position} {operator.name}",
+        subtitle=", ".join(map(str, operator.outputs)),
+        facts=facts,
+        after=[*(f"input {position}" for position in operator.inputs), *map(str, operator.after)],
+    )
+
+
+def _add_costs(boxes: dict[int, Box], profile: Profile) -> None:
+    """Fused operators split their kernel's cost by their work, or else evenly."""
+    work = {o.position: o.multiply_accumulates for o in profile.operators}
+    costs: dict[int, float] = {}
+    for row in profile.rows:
+        weights = {
+            p: n if isinstance(n := work[p], int) else 0 for p in row.positions if p in boxes
+        }
+        whole = sum(weights.values())
+        for position, weight in weights.items():
+            part, box = weight / whole if whole else 1 / len(weights), boxes[position]
+            costs[position] = costs.get(position, 0) + part * row.cost
+            detail = f"{units.cost(row.cost, row.unit)} for {row.title}"
+            if row.floor_seconds and row.cost and row.unit == SECONDS:
+                detail += f"\n{row.floor_seconds / row.cost:.0%} of the roofline ({row.bound})"
+            boxes[position] = box._replace(
+                facts=[*box.facts, ("Kernel", detail)],
+                share=box.share + part * row.share,
+                cost=units.cost(costs[position], row.unit),
+            )

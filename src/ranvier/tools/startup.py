@@ -1,0 +1,69 @@
+"""Measures a start in a process of its own, where nothing is imported or compiled yet."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from ranvier.graph.errors import DeviceError, Error
+from ranvier.graph.types import Array
+from ranvier.tools.machine import peak_resident_bytes
+from ranvier.tools.subject import Subject
+
+
+class Start(NamedTuple):
+    """Compiling includes reading the file. The memory is that of the whole process."""
+
+    compile_seconds: float
+    first_run_seconds: float
+    peak_resident_bytes: int
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Use a new compile cache, here and in child processes."""
+    before = os.environ.get("RANVIER_CACHE")
+    with tempfile.TemporaryDirectory(prefix="ranvier-") as os.environ["RANVIER_CACHE"]:
+        try:
+            yield
+        finally:
+            del os.environ["RANVIER_CACHE"]
+            if before is not None:
+                os.environ["RANVIER_CACHE"] = before
+
+
+def start(subject: Subject, inputs: Sequence[Array]) -> Start:
+    # A copy has the settings only, without the model that this process has loaded.
+    request = pickle.dumps((replace(subject), inputs))
+    command = [sys.executable, "-P", "-c", f"import {__name__} as this; this.serve()"]
+    done = subprocess.run(command, input=request, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise DeviceError(f"a new process ended with status {done.returncode}", where=subject.path)
+    answer: Start | Error = pickle.loads(done.stdout)
+    if isinstance(answer, Error):
+        raise answer
+    return answer
+
+
+def serve() -> None:
+    subject, inputs = pickle.load(sys.stdin.buffer)
+    # Whatever a device prints must not mix with the answer.
+    with os.fdopen(os.dup(1), "wb") as reply:
+        os.dup2(2, 1)
+        try:
+            started = time.perf_counter()
+            compiled = subject.compile()
+            ready = time.perf_counter()
+            compiled.run(*inputs)
+            finished = time.perf_counter()
+            pickle.dump(Start(ready - started, finished - ready, peak_resident_bytes()), reply)
+        except Error as error:
+            pickle.dump(error, reply)
