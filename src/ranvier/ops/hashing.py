@@ -73,6 +73,13 @@ def _hash_medium(fetch: _Fetch, length: int, factor: Any) -> Any:
 
 
 def _hash_long(fetch: _Fetch, length: int) -> Any:
+    seed = 81
+    x: Any = seed * _K2 + fetch(0)
+    y: Any = seed * _K1 + 113
+    z: Any = _fold(y * _K2 + 113) * _K2
+    v: tuple[Any, Any] = np.uint64(0), np.uint64(0)
+    w = v
+
     def absorb(at: int, a: Any, b: Any) -> tuple[Any, Any]:
         a, last = a + fetch(at), fetch(at + 24)
         total = a + fetch(at + 8) + fetch(at + 16)
@@ -86,12 +93,6 @@ def _hash_long(fetch: _Fetch, length: int) -> Any:
         v, w = absorb(at, v[1] * factor, x + w[0]), absorb(at + 32, z + w[1], y + fetch(at + 16))
         x, z = z, x
 
-    seed = 81
-    x: Any = seed * _K2 + fetch(0)
-    y: Any = seed * _K1 + 113
-    z: Any = _fold(y * _K2 + 113) * _K2
-    v: tuple[Any, Any] = np.uint64(0), np.uint64(0)
-    w = v
     for at in range(0, length - _BLOCK, _BLOCK):
         block(at, _K1, weight=1)
     # The last block ends with the key, so it may overlap the one before.

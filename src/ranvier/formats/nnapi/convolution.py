@@ -174,10 +174,15 @@ _pool(Op.MAX_POOL_2D, REALS, pooling.max_pool)
 _pool(Op.L2_POOL_2D, FLOATS, pooling.l2_pool)
 
 
-def _resize(code: Op, method: Callable[[Tensor, tuple[Dim, Dim], bool, bool], Tensor]) -> None:
+def _resize(
+    code: Op, method: Callable[[Tensor, tuple[Dim, Dim], bool, bool], Tensor], layout: Form
+) -> None:
+    """`layout` is the flag where that must be given, and otherwise empty."""
     targets = {"output_width": INT, "output_height": INT}, {"x_scale": REAL, "y_scale": REAL}
     flags = _LAYOUT, {"align_corners": FLAG}, {"half_pixel_centers": FLAG}
-    forms = [form for target in targets for form in trailing({"input": IMAGE} | target, *flags)]
+    forms = [
+        form for target in targets for form in trailing({"input": IMAGE} | target | layout, *flags)
+    ]
 
     @operation(code, REALS, forms)
     def lower(call: Call) -> Tensor:
@@ -194,5 +199,5 @@ def _resize(code: Op, method: Callable[[Tensor, tuple[Dim, Dim], bool, bool], Te
         return call.in_layout(method(x, size, corners, halves))
 
 
-_resize(Op.RESIZE_BILINEAR, resize.bilinear)
-_resize(Op.RESIZE_NEAREST_NEIGHBOR, resize.nearest)
+_resize(Op.RESIZE_BILINEAR, resize.bilinear, layout={})
+_resize(Op.RESIZE_NEAREST_NEIGHBOR, resize.nearest, layout=_LAYOUT)

@@ -10,6 +10,7 @@ from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.signature import (
     FLOATS,
     INT,
+    INTEGERS,
     INTS,
     NUMBERS,
     SAME,
@@ -20,6 +21,7 @@ from ranvier.graph.types import u8, u64
 from ranvier.ops.entropy import Entropy
 from ranvier.ops.tensor import Tensor
 
+_BYTES = OperandType.TENSOR_QUANT8_ASYMM
 _OVERLAPPING_SPARSE, _DENSE, _SPARSE = 1, 2, 3
 
 
@@ -31,9 +33,9 @@ def embedding_lookup(call: Call) -> Tensor:
 
 @operation(
     Op.HASHTABLE_LOOKUP,
-    NUMBERS,
+    (OperandType.TENSOR_FLOAT32, *INTEGERS, _BYTES),
     {"lookups": INTS, "keys": INTS, "values": SAME},
-    {"output": SAME, "hits": one_of(OperandType.TENSOR_QUANT8_ASYMM)},
+    {"output": SAME, "hits": one_of(_BYTES)},
 )
 def hashtable_lookup(call: Call) -> tuple[Tensor, Tensor]:
     rows, hits = lookup.find(*map(call.stored, ("lookups", "keys", "values")))
@@ -43,7 +45,12 @@ def hashtable_lookup(call: Call) -> tuple[Tensor, Tensor]:
 @operation(
     Op.LSH_PROJECTION,
     FLOATS,
-    {"hash": SAME, "input": one_of(*NUMBERS), "weights": SAME.optional(), "type": INT},
+    {
+        "hash": SAME,
+        "input": one_of(*FLOATS, *INTEGERS, _BYTES),
+        "weights": SAME.optional(),
+        "type": INT,
+    },
     {"output": INTS},
 )
 def lsh_projection(call: Call) -> Tensor:

@@ -57,7 +57,7 @@ def split(call: Call) -> list[Tensor]:
     return movement.split(call.stored("input"), call.integer("axis"), count)
 
 
-@operation(Op.RESHAPE, NUMBERS, {"input": UP_TO_4D, "shape": INTS})
+@operation(Op.RESHAPE, REALS, {"input": UP_TO_4D, "shape": INTS})
 def reshape(call: Call) -> Tensor:
     return call.stored("input").reshape(*call.sizes("shape"))
 
@@ -133,7 +133,9 @@ def tile(call: Call) -> Tensor:
 def slice_by_size(call: Call) -> Tensor:
     x = call.stored("input")
     sizes = call.sizes("size", x.rank)
-    # A start often differs on every run, so it is read then, and costs no compilation.
+    if -1 in sizes:
+        return slicing.slice_by_size(x, call.sizes("begin", x.rank), sizes)
+    # A start often differs on every run. It decides no shape here, so it needs no compilation.
     begins = call.builder.read_sizes(call.vector("begin", x.rank).value, low=0)
     return slicing.slice_by_size(x, begins, sizes)
 

@@ -175,7 +175,8 @@ def quantized_16bit_lstm(call: Call) -> list[Tensor]:
     encodings = {entry.operand.quantization for entry in call.inputs if "weights" in entry.name}
     call.require(len(encodings) == 1, "all the weights must have one scale and zero point")
     x, (output, cell) = call.tensor("input"), _state(call, _LSTM_STATE)
-    weights, scale = from_input.concat([from_state], 1), call.operand("input_gate_bias").scale
+    # NNAPI puts the recurrent weights first, though it puts the input before the output.
+    weights, scale = from_state.concat([from_input], 1), call.operand("input_gate_bias").scale
     step = recurrent_integer.basic_lstm(x, output, cell, weights, bias, scale)
     return [step.cell, step.output]
 

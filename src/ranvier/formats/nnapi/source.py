@@ -72,7 +72,8 @@ class NnapiSource:
 
     def _optional_inputs(self, arguments: Sequence[Argument | None]) -> frozenset[int]:
         """The positions of the inputs that are assumed present, but need not be."""
-        network, optional = self.network, set()
+        network = self.network
+        optional: set[int] = set()
         for type, inputs, outputs in network.operations:
             slots = OPERATIONS[type].match(network.select(inputs), network.select(outputs))
             pairs = zip(inputs, slots, strict=True)
