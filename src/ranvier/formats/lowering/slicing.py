@@ -55,6 +55,8 @@ def strided_slice(
     ends: Sequence[Dim],
     strides: Sequence[int],
     masks: Masks = NO_MASKS,
+    *,
+    ends_are_relative: bool = False,
 ) -> Tensor:
     count = len(begins)
     if not count == len(ends) == len(strides):
@@ -79,6 +81,8 @@ def strided_slice(
         elif flag.shrink:
             spans.append(_Span(0 if flag.begin else _from_front(begin, x.shape[len(spans)]), 1))
         else:
+            if ends_are_relative:
+                end = end + _from_front(begin, x.shape[len(spans)])
             first, last = None if flag.begin else begin, None if flag.end else end
             spans.append(_span(x.shape[len(spans)], first, last, stride))
             shape.append(spans[-1].size)

@@ -121,10 +121,7 @@ def slice_by_size(op: Operation) -> Tensor:
 
 @builtin("STRIDED_SLICE", options="StridedSlice", types=ANY, partwise=True)
 def strided_slice(op: Operation) -> Tensor:
-    options, begins = op.options, op.sizes(1)
-    ends = op.sizes(2, count=len(begins))
-    if options.offset:
-        ends = tuple(begin + length for begin, length in zip(begins, ends, strict=True))
+    options, strides = op.options, op.integers(3, "the strides")
     masks = slicing.Masks(
         begin=options.begin_mask,
         end=options.end_mask,
@@ -132,7 +129,9 @@ def strided_slice(op: Operation) -> Tensor:
         new_axis=options.new_axis_mask,
         shrink=options.shrink_axis_mask,
     )
-    return slicing.strided_slice(op.input(0), begins, ends, op.integers(3, "the strides"), masks)
+    return slicing.strided_slice(
+        op.input(0), op.sizes(1), op.sizes(2), strides, masks, ends_are_relative=options.offset
+    )
 
 
 @builtin("PAD", "PADV2", types=ANY, partwise=True)

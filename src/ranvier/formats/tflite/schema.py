@@ -108,7 +108,6 @@ OPTIONS: dict[str, tuple[int, str]] = {
         "begin_mask:i32 end_mask:i32 ellipsis_mask:i32 new_axis_mask:i32 shrink_axis_mask:i32 "
         "offset:bool",
     ),
-    "Split": (35, "num_splits:i32"),
     "TransposeConv": (
         49,
         "padding:i8 stride_w:i32 stride_h:i32 activation:i8 quantized_bias_type:i8",
@@ -135,7 +134,6 @@ OPTIONS: dict[str, tuple[int, str]] = {
     "ResizeNearestNeighbor": (74, "align_corners:bool half_pixel_centers:bool"),
     "LeakyRelu": (75, "alpha:f32"),
     "MirrorPad": (77, "mode:i8"),
-    "SplitV": (79, "num_splits:i32"),
     "ReverseSequence": (87, "seq_dim:i32 batch_dim:i32"),
     "If": (92, "then_subgraph_index:i32 else_subgraph_index:i32"),
     "While": (93, "cond_subgraph_index:i32 body_subgraph_index:i32"),
