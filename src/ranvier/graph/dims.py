@@ -19,6 +19,7 @@ Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Function = Literal["symbol", "floordiv", "min", "max", "broadcast"]
 Range = tuple[int, int]
+_TYPICAL_EXTENT = 64
 
 
 class Atom:
@@ -299,6 +300,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if not isinstance(a, Expr) or not isinstance(b, Expr):
         return b if isinstance(a, Expr) else a
+    if (a.range[0] > 1) != (b.range[0] > 1):
+        return a if a.range[0] > 1 else b
     bounds = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
     return _apply("broadcast", *_ordered(a, b), bounds)
 
@@ -331,6 +334,15 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
 def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] | None:
     """The concrete shape, or None while a symbol in it is unbound."""
     return static_shape(substitute(dim, sizes) for dim in shape)
+
+
+def typical(dim: Dim) -> int:
+    """A guess at the dimension's value, for estimates of cost."""
+    if not isinstance(dim, Expr):
+        return dim
+    guess = substitute(dim, dict.fromkeys(dim.symbols, _TYPICAL_EXTENT))
+    assert isinstance(guess, int)
+    return max(guess, 1)
 
 
 def _terms(dim: Dim) -> dict[Monomial, int]:

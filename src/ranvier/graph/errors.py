@@ -117,3 +117,8 @@ class DeadlineError(Error):
     """A deadline or a loop's timeout passed, or the run was cancelled."""
 
     code = ResultCode.MISSED_DEADLINE_TRANSIENT
+
+
+def loop_timed_out(seconds: float, where: object = "") -> DeadlineError:
+    remedy = "check the loop's inputs, or raise the loop timeout"
+    return DeadlineError(f"a loop ran for more than {seconds:g} s", where=where, remedy=remedy)

@@ -15,20 +15,13 @@ import numpy as np
 
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
-from ranvier.graph.errors import DeadlineError
+from ranvier.graph.errors import loop_timed_out
 from ranvier.graph.evaluate import evaluate
 from ranvier.graph.facts import Facts
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.op import Context, Op
 from ranvier.graph.types import Array, TensorType, boolean
 from ranvier.ops.movement import concrete
-
-
-def loop_timed_out(seconds: float) -> DeadlineError:
-    return DeadlineError(
-        f"a loop ran for more than {seconds:g} s",
-        remedy="check the loop's inputs, or raise the loop timeout",
-    )
 
 
 def _match(

@@ -1,0 +1,120 @@
+"""The x86-64 instruction sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from ranvier.codegen.kernel import Kernel
+from ranvier.codegen.target import Dot, Target
+from ranvier.codegen.values import Vec, concatenate
+from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u64
+
+_FLUSH_SUBNORMALS = 0x9FC0
+_ROUND_DOWN = 0x2000
+
+
+class Avx2(Target):
+    name = "avx2"
+    processor = "x86-64-v3"
+    vector_bytes = 32
+    can_round_down = True
+    converts_halves = True
+    matrix_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
+    depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        if a.dtype != i16 or a.lanes != 2 * total.lanes or not self._is_register(total):
+            return super().dot(total, a, b)
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
+        return total + total.k.intrinsic(f"llvm.x86.{name}", i32, total.lanes, a, b)
+
+    def pair_order(self, lanes: int) -> list[int]:
+        # Packing and unpacking work inside each 128 bits.
+        if lanes % 4:
+            return super().pair_order(lanes)
+        return [c for half in (0, 1) for c in range(2 * lanes) if c // 4 % 2 == half]
+
+    def narrow(self, first: Vec, second: Vec) -> Vec:
+        if not self._is_register(first):
+            return super().narrow(first, second)
+        name = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}[first.lanes]
+        return first.k.intrinsic(f"llvm.x86.{name}", i16, 2 * first.lanes, first, second)
+
+    def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
+        if x.lanes % 2:
+            return super().multiply_high(x, multiplier, rounded=rounded)
+        # The widening multiply reads even lanes, so taking even and odd apart needs no packing.
+        products = []
+        for parity in (0, 1):
+            picked = [lane - lane % 2 + parity for lane in range(x.lanes)]
+            a, b = (v.shuffle(picked).bitcast(i64) << 32 >> 32 for v in (x, multiplier))
+            products.append((a * b + (rounded << 30)).bitcast(u64))
+        even, odd = (products[0] >> 31).bitcast(i32), (products[1] << 1).bitcast(i32)
+        return even.shuffle((lane + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
+
+    def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
+        return x.generic(mode)
+
+    def round_to_int32(self, x: Vec) -> Vec:
+        most = self.lanes(f32)
+        if x.lanes > most and x.lanes % most == 0:
+            return concatenate([self.round_to_int32(part) for part in x.split(most)])
+        if x.lanes not in (4, 8):
+            return x.generic("rint").cast(i32)
+        name = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256"}[x.lanes]
+        return x.k.intrinsic(f"llvm.x86.{name}", i32, x.lanes, x)
+
+    @contextmanager
+    def float_mode(self, k: Kernel, *, round_down: bool = False) -> Iterator[None]:
+        saved, wanted = k.stack(i32, 1), k.stack(i32, 1)
+        k.effect("llvm.x86.sse.stmxcsr", saved)
+        wanted.store(_FLUSH_SUBNORMALS | (_ROUND_DOWN if round_down else 0))
+        k.effect("llvm.x86.sse.ldmxcsr", wanted)
+        yield
+        k.effect("llvm.x86.sse.ldmxcsr", saved)
+
+    def pause(self, k: Kernel) -> None:
+        k.effect("llvm.x86.sse2.pause")
+
+    def _is_register(self, words: Vec) -> bool:
+        return words.dtype == i32 and words.lanes in (4, 8, self.lanes(i32))
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    processor = "x86-64-v4"
+    vector_bytes = 64
+    registers = 32
+
+    def round_to_int32(self, x: Vec) -> Vec:
+        if x.lanes != 16:
+            return super().round_to_int32(x)
+        k = x.k
+        unmasked, current_mode = (k.constant(0, i32, 16), k.constant(-1, i16)), k.constant(4, i32)
+        return k.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", i32, 16, x, *unmasked, current_mode)
+
+
+class Vnni(Avx2):
+    """Adds the instructions that multiply and accumulate integers in one step."""
+
+    matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i16, i16, i32, group=2))
+    depthwise_dots = (Dot(i16, i16, i32, group=2),)
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        fills_lanes = a.lanes * a.bits == total.lanes * 32
+        if a.dtype not in (u8, i16) or not fills_lanes or not self._is_register(total):
+            return super().dot(total, a, b)
+        name = f"llvm.x86.avx512.{'vpdpbusd' if a.dtype == u8 else 'vpdpwssd'}.{32 * total.lanes}"
+        return total.k.intrinsic(name, i32, total.lanes, total, a, b)
+
+
+class AvxVnni(Vnni):
+    name = "avx-vnni"
+    features = "+avxvnni"
+
+
+class Avx512Vnni(Vnni, Avx512):
+    name = "avx512-vnni"
+    features = "+avx512vnni"

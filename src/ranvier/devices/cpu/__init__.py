@@ -1,0 +1,57 @@
+"""The CPU device: machine code generated for this model on this processor.
+
+Only `assess` and `prepare` import the compiler, so a cached model starts without LLVM.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ranvier.devices.protocol import Executable, Options, Refusal
+from ranvier.native.host import architecture, host_targets
+
+if TYPE_CHECKING:
+    from ranvier.graph.ir import Graph, Node
+    from ranvier.graph.op import Op
+
+_PRODUCTS_PER_SECOND = 40e9
+_BYTES_PER_SECOND = 40e9
+
+
+class CpuDevice:
+    """`target` names an instruction set other than the best that this processor has."""
+
+    name = "cpu"
+
+    def __init__(self, target: str | None = None) -> None:
+        self.target = target or host_targets()[0]
+
+    @property
+    def version(self) -> str:
+        return f"{architecture()} {self.target}"
+
+    def unavailable(self) -> str | None:
+        if architecture() not in ("x86_64", "aarch64"):
+            return f"there is no code generator for {architecture()} processors"
+        return (
+            None if self.target in host_targets() else f"this processor does not have {self.target}"
+        )
+
+    def assess(self, node: Node[Op]) -> Refusal | float:
+        from ranvier.graph.dims import typical
+        from ranvier.kernels.support import find_gap
+
+        if gap := find_gap(node):
+            return Refusal(*gap)
+        written = sum(typical(value.type.nbytes) for value in node.outputs)
+        return (
+            typical(node.multiply_accumulates) / _PRODUCTS_PER_SECOND + written / _BYTES_PER_SECOND
+        )
+
+    def transfer_seconds(self, nbytes: int) -> float:
+        return 0.0
+
+    def prepare(self, graph: Graph, options: Options) -> Executable:
+        from ranvier.devices.cpu.compile import compile_graph
+
+        return compile_graph(self.target, graph, options)

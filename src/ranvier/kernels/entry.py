@@ -1,0 +1,274 @@
+"""Generates the function that runs a whole schedule: `status entry(word *frame)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from ranvier.codegen.kernel import Kernel
+from ranvier.codegen.target import Target
+from ranvier.codegen.values import Ptr, Vec
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, typical
+from ranvier.graph.errors import Error, LimitError
+from ranvier.graph.facts import Requirement
+from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.origin import Origin
+from ranvier.graph.types import boolean, f64, i32, i64, u8
+from ranvier.kernels import schedule
+from ranvier.kernels.family import FAULT_SLOT
+from ranvier.kernels.parallel import SHARE_OUT
+from ranvier.kernels.schedule import Address, Block, Launch, Statement, Storage
+from ranvier.native.frame import Slot, Status
+
+ENTRY = "ranvier_entry"
+# A thread is worth waking for a share that takes this long.
+_LEAST_SHARE_NANOSECONDS = 2500
+# After about this much work, the step looks at whether it should stop.
+_WATCH_NANOSECONDS = 200_000
+_POLL_NANOSECONDS = 100_000_000
+_CLOCK_MONOTONIC = 1
+_STEPS_PER_POLL = 256
+
+# An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
+Failure = Error | Requirement | Origin
+
+
+class EntryOptions(NamedTuple):
+    threads: int = 1
+    # Count each launch's runs and clock time in the table, after the growing buffers.
+    profile: bool = False
+    # Without a host there is no control block, clock or poll, so nothing stops a run.
+    hosted: bool = True
+
+
+class Entry(NamedTuple):
+    module: str
+    # Each symbol's word in the frame.
+    symbols: dict[str, int]
+    failures: list[Failure]
+    launches: list[Launch]
+
+
+def generate_entry(
+    target: Target,
+    block: Block,
+    tensors: int,
+    symbols: Iterable[str],
+    growing: int,
+    options: EntryOptions,
+) -> Entry:
+    """`symbols` are those that the caller sets."""
+    writer = _Writer(Kernel(target, ENTRY), block, tensors, growing, options)
+    for name in sorted(symbols):
+        writer.symbol(name)
+    if options.hosted:
+        (writer.k.words + Slot.NEXT_POLL).store(0)
+        writer.stop_if_asked()
+    writer.block(block)
+    return Entry(str(writer.k.finish()), writer.symbols, writer.failures, writer.launches)
+
+
+class _Writer:
+    def __init__(
+        self, k: Kernel, block: Block, tensors: int, growing: int, options: EntryOptions
+    ) -> None:
+        self.k, self._tensors, self._growing, self._options = k, tensors, growing, options
+        self.symbols: dict[str, int] = {}
+        self.failures: list[Failure] = []
+        self.launches: list[Launch] = []
+        launches = [s for s in schedule.walk(block) if isinstance(s, Launch)]
+        below = max((len(launch.kernel.symbols) for launch in launches), default=0)
+        above = max((len(launch.addresses) for launch in launches), default=0) + 1
+        self._arguments = k.stack(k.word, below + above) + below
+        self._time = k.stack(i64, 2)
+        self._unwatched = 0
+
+    def symbol(self, name: str) -> Ptr:
+        """Symbols live in the frame, where the caller finds those that data bound."""
+        if name not in self.symbols:
+            self.symbols[name] = Slot.FIRST_TENSOR + self._tensors + len(self.symbols)
+            self.k.bind(name, (self.k.words + self.symbols[name]).load)
+        return self.k.words + self.symbols[name]
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.k.forget()
+            self._statement(statement)
+        self.k.forget()
+
+    def stop_if_asked(self) -> None:
+        with self.k.when(self._slot(Slot.CONTROL).of(i64).load().compare("!=", 0)):
+            self.k.leave(Status.STOPPED)
+
+    def _statement(self, statement: Statement) -> None:
+        k = self.k
+        match statement:
+            case Launch():
+                with k.when(statement.size >= 1):
+                    self._launch(statement)
+            case schedule.Reserve():
+                self._reserve(statement)
+            case schedule.Assign(sizes):
+                for target, value in [(target, k.index(dim)) for target, dim in sizes.items()]:
+                    self.symbol(str(target)).store(value)
+            case schedule.ReadSizes(targets, address, dtype, error):
+                for position, target in enumerate(targets):
+                    value = (self._address(address).of(dtype) + position).load().cast(i64)
+                    low, high = target.range
+                    self._fail_if(
+                        (value < (low if dtype.kind == "i" else max(low, 0))) | (value > high),
+                        error,
+                    )
+                    self.symbol(str(target)).store(value.cast(k.word))
+            case schedule.WriteSizes(contents, address, dtype):
+                for position, dim in enumerate(contents):
+                    (self._address(address).of(dtype) + position).store(k.index(dim).cast(dtype))
+            case schedule.Require(condition, failure):
+                self._fail_if(
+                    ~(
+                        self._flag(condition)
+                        if isinstance(condition, Address)
+                        else k.holds(condition)
+                    ),
+                    failure,
+                )
+            case schedule.Branch(flag, then, otherwise):
+                taken = self._flag(flag)
+                for condition_met, block in ((taken, then), (~taken, otherwise)):
+                    with k.when(condition_met):
+                        self.block(block)
+            case schedule.Repeat():
+                self._repeat(statement)
+            case schedule.Count(counter, steps, body):
+                with k.loop(0, steps) as step:
+                    self.symbol(str(counter)).store(k.index(step))
+                    if self._options.hosted:
+                        with k.when(dims.equals(step % _STEPS_PER_POLL, _STEPS_PER_POLL - 1)):
+                            self._watch()
+                    self.block(body)
+
+    def _launch(self, launch: Launch) -> None:
+        k, kernel, arguments = self.k, launch.kernel, self._arguments
+        for slot, address in enumerate(launch.addresses, 1):
+            (arguments + slot).store(
+                self._address(address).as_word() if address.buffer else k.index(address.offset)
+            )
+        for position, name in enumerate(kernel.symbols):
+            (arguments + (-1 - position)).store(
+                k.index(launch.sizes[name]) if name in launch.sizes else self.symbol(name).load()
+            )
+        if launch.fault:
+            (arguments + FAULT_SLOT).store_pointer(k.words + Slot.FAULT)
+            (k.words + Slot.FAULT).store(0)
+        started = self._now() if self._options.profile else None
+        self._call(launch)
+        if started is not None:
+            counters = (self._slot(Slot.TABLE).of(k.word) + 2 * self._growing).of(i64) + 2 * len(
+                self.launches
+            )
+            counters.store(counters.load() + 1)
+            (counters + 1).store((counters + 1).load() + self._now() - started)
+        self.launches.append(launch)
+        if launch.fault:
+            self._fail_if((k.words + Slot.FAULT).load().compare("!=", 0), launch.fault)
+        self._unwatched += typical(launch.nanoseconds)
+        if self._options.hosted and self._unwatched > _WATCH_NANOSECONDS:
+            with k.when(
+                True
+                if isinstance(launch.nanoseconds, int)
+                else launch.nanoseconds > _WATCH_NANOSECONDS // 10
+            ):
+                self._watch()
+
+    def _call(self, launch: Launch) -> None:
+        k, kernel = self.k, launch.kernel
+        function = k.function(kernel.name)
+        worth = launch.nanoseconds // _LEAST_SHARE_NANOSECONDS
+        shares = dims.minimum(
+            dims.minimum(worth, self._options.threads),
+            dims.ceil_divide(kernel.work, kernel.granule),
+        )
+        alone = partial(k.call, function, self._arguments, 0, kernel.work, 0)
+        if (shares <= 1) is True:
+            alone()
+            return
+        with k.when(shares > 1):
+            job = function.as_word(), self._arguments.as_word(), kernel.work, kernel.granule, shares
+            k.call(k.function(SHARE_OUT), self._slot(Slot.POOL), *job)
+        if (shares > 1) is not True:
+            with k.when(shares <= 1):
+                alone()
+
+    def _reserve(self, reserve: schedule.Reserve) -> None:
+        k, (buffer, type) = self.k, reserve
+        # Floats cannot wrap round, however large the extents are.
+        size = k.constant(type.dtype.itemsize, f64)
+        for extent in type.shape:
+            size = size * k.index(extent).maximum(1).cast(f64)
+        self._fail_if(
+            size > MAX_TENSOR_BYTES,
+            LimitError(f"a tensor of type {type} is over {MAX_TENSOR_BYTES:,} bytes"),
+        )
+        capacity, needed = (
+            self._slot(Slot.TABLE).of(k.word) + (2 * buffer.place + 1),
+            k.index(type.nbytes),
+        )
+        with k.when(capacity.load() <= needed):
+            k.call(self._slot(Slot.GROW), buffer.place, needed)
+            with k.when(capacity.load() <= needed):
+                k.leave(Status.OUT_OF_MEMORY)
+
+    def _repeat(self, loop: schedule.Repeat) -> None:
+        k = self.k
+        started = self._now() if self._options.hosted else None
+        with k.forever() as leave_if:
+            self.block(loop.condition)
+            leave_if(~self._flag(loop.flag))
+            if started is not None:
+                timeout = (self._slot(Slot.CONTROL).of(i64) + 1).load()
+                self._fail_if((timeout > 0) & (self._watch() - started > timeout), loop.origin)
+            self.block(loop.body)
+
+    def _watch(self) -> Vec:
+        """Stop if asked to, and now and then let Python see signals. Gives the time."""
+        k, self._unwatched = self.k, 0
+        self.stop_if_asked()
+        now, due = self._now(), k.words + Slot.NEXT_POLL
+        with k.when(now > due.load()):
+            with (
+                k.when(due.load() > 0),
+                k.when(k.call(self._slot(Slot.POLL)).cast(i32).compare("!=", 0)),
+            ):
+                k.leave(Status.INTERRUPTED)
+            due.store(now + _POLL_NANOSECONDS)
+        return now
+
+    def _now(self) -> Vec:
+        self.k.call(self._slot(Slot.CLOCK), _CLOCK_MONOTONIC, self._time)
+        return self._time.load() * 1_000_000_000 + (self._time + 1).load()
+
+    def _fail_if(self, condition: Vec, failure: Failure) -> None:
+        with self.k.when(condition):
+            self.k.leave(Status.FIRST_FAILURE + len(self.failures))
+        self.failures.append(failure)
+
+    def _slot(self, slot: Dim) -> Ptr:
+        return (self.k.words + slot).load_pointer(u8)
+
+    def _flag(self, address: Address) -> Vec:
+        return self._address(address).of(boolean).load()
+
+    def _address(self, address: Address) -> Ptr:
+        buffer, offset = address
+        assert buffer is not None
+        if buffer.storage is Storage.CALLER:
+            return self._slot(Slot.FIRST_TENSOR + buffer.place) + offset
+        if buffer.storage is Storage.GROWING:
+            return (self._slot(Slot.TABLE).of(self.k.word) + 2 * buffer.place).load_pointer(
+                u8
+            ) + offset
+        return self._slot(Slot.ARENA if buffer.storage is Storage.ARENA else Slot.CONSTANTS) + (
+            buffer.place + offset
+        )

@@ -1,0 +1,117 @@
+"""Elementwise loops and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ranvier.codegen.target import Target
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.graph.types import DType
+from ranvier.kernels.expression import Access, Expression, Load
+from ranvier.kernels.family import Call, Family, cover, nest
+from ranvier.kernels.views import coalesce
+
+
+def best_vector(
+    target: Target, extents: dict[int, Dim], expressions: Sequence[Expression]
+) -> tuple[int, int]:
+    """The axis to vectorise and the lanes to use, for the fewest instructions per element."""
+    most = target.vector_bytes // max(expression.widest for expression in expressions)
+
+    def lanes(axis: int) -> int:
+        extent, scattered = (
+            typical(extents[axis]),
+            any(a.is_scattered(axis) for e in expressions for a in e.accesses),
+        )
+        if extent < most:
+            # Vectors of odd sizes load in pieces, so two that overlap do better.
+            return 1 << max(extent, 1).bit_length() - 1
+        if scattered:
+            return min(most, 8)
+        short = sum(len(expression.steps) for expression in expressions) < 12
+        return 2 * most if short and isinstance(extents[axis], int) and extent >= 8 * most else most
+
+    def cost(axis: int) -> float:
+        steps = -(-typical(extents[axis]) // lanes(axis))
+        each = sum(expression.cost(axis, lanes(axis)) for expression in expressions)
+        return (steps * each + 2) / max(typical(extents[axis]), 1)
+
+    axis = min(reversed(extents), key=cost)
+    return axis, lanes(axis)
+
+
+def split_axis(shape: Shape) -> int:
+    """The outermost axis that is long enough to share between threads."""
+    long = [axis for axis, extent in enumerate(shape) if isinstance(extent, int) and extent >= 8]
+    return (
+        long[0] if long else max(reversed(range(len(shape))), key=lambda axis: typical(shape[axis]))
+    )
+
+
+@dataclass(frozen=True)
+class Sweep(Family):
+    """Visits each place of a shape, `lanes` at a time along the last axis."""
+
+    shape: Shape
+    lanes: int
+
+    @property
+    def work(self) -> Dim:
+        return self.shape[split_axis(self.shape)]
+
+    @property
+    def granule(self) -> int:
+        return self.lanes if split_axis(self.shape) == len(self.shape) - 1 else 1
+
+    def places(self, call: Call) -> Iterator[tuple[list[Dim], int]]:
+        ranges: list[tuple[Dim, Dim]] = [(0, extent) for extent in self.shape]
+        ranges[split_axis(self.shape)] = call.begin, call.end
+        with nest(call.k, ranges[:-1]) as outer:
+            for start, lanes in cover(call.k, *ranges[-1], self.shape[-1], self.lanes):
+                yield [*outer, start], lanes
+
+
+@dataclass(frozen=True)
+class Loop(Sweep):
+    expression: Expression
+
+    @classmethod
+    def over(cls, target: Target, shape: Shape, expression: Expression) -> Loop:
+        """The shape has at least one axis."""
+        extents = coalesce(shape, expression.layouts, range(len(shape))) or {0: 1}
+        inner, lanes = best_vector(target, extents, [expression])
+        axes = [*(axis for axis in extents if axis != inner), inner]
+        return cls(tuple(extents[axis] for axis in axes), lanes, expression.along(axes))
+
+    def emit(self, call: Call) -> None:
+        for place, lanes in self.places(call):
+            call.write(self.expression, place, len(place) - 1, lanes)
+
+
+COUNT, RUN, PITCH = (dims.symbol(name) for name in ("count", "run", "pitch"))
+
+
+@dataclass(frozen=True)
+class Runs(Family):
+    """Copies, or fills with a scalar, `count` runs of `run` elements that lie `pitch` apart.
+
+    The sizes are arguments, so one kernel serves every plain copy and every border in a model.
+    """
+
+    dtype: DType
+    fills: bool
+    sizes: Shape = (COUNT, RUN, PITCH)
+
+    def emit(self, call: Call) -> None:
+        k = call.k
+        source = Access(1, self.dtype, (0, 0) if self.fills else (PITCH, 1))
+        expression = Expression((Load(source),), Access(2, self.dtype, (PITCH, 1)))
+        widths = [k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1]
+        for wider, width in zip([None, *widths], widths, strict=False):
+            if width == wider:
+                continue
+            with k.when(RUN >= width), k.when(True if wider is None else RUN < wider):
+                with k.loop(0, COUNT) as row, k.loop(0, RUN, width, runs=True) as start:
+                    call.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)

@@ -1,0 +1,118 @@
+"""Reductions, with an expression fused on either side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.codegen.target import Target
+from ranvier.codegen.values import Vec
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.types import i32, integer_range
+from ranvier.kernels import arithmetic
+from ranvier.kernels.expression import Expression
+from ranvier.kernels.families.loop import Sweep, best_vector
+from ranvier.kernels.family import Call, nest, sweep
+from ranvier.kernels.views import coalesce
+from ranvier.ops.reduction import Combiner, identity
+
+
+def fold_lanes(combine: str, x: Vec) -> Vec:
+    """All the lanes combined into one. Their number is a power of two."""
+    while x.lanes > 1:
+        x = arithmetic.combine(combine, *x.split(x.lanes // 2))
+    return x
+
+
+def fill_lanes(x: Vec, lanes: int, fill: float) -> Vec:
+    return x.shuffle((min(i, x.lanes) for i in range(lanes)), x.like(fill))
+
+
+@dataclass(frozen=True)
+class Reduction(Sweep):
+    """The prologue's axes are those of `shape`, then those of `reduced`.
+
+    Vectors lie along the last axis of `shape`, or of `reduced` if `across` is more than 1.
+    """
+
+    combine: Combiner
+    finds_position: bool
+    reduced: Shape
+    across: int
+    prologue: Expression
+    epilogue: Expression
+
+    @classmethod
+    def over(
+        cls,
+        target: Target,
+        op: ops.Reduce | ops.ArgReduce,
+        shape: Shape,
+        prologue: Expression,
+        epilogue: Expression,
+    ) -> Reduction:
+        """The shape has a leading axis of 1 that the operator does not count."""
+        axes = sorted(a + 1 for a in (op.axes if isinstance(op, ops.Reduce) else [op.axis]))
+        others = [axis for axis in range(len(shape)) if axis not in axes]
+        kept = coalesce(shape, prologue.layouts + epilogue.layouts, others) or {0: 1}
+        reduced = coalesce(shape, prologue.layouts, axes) or {0: 1}
+        inner, lanes = best_vector(target, kept | reduced, [prologue])
+        if inner in reduced and inner != 0 and lanes >= 4:
+            reduced[inner], across, lanes = reduced.pop(inner), lanes, 1
+        else:
+            inner, lanes = best_vector(target, kept, [prologue])
+            kept[inner], across = kept.pop(inner), 1
+        return cls(
+            tuple(kept.values()),
+            lanes,
+            op.combine,
+            isinstance(op, ops.ArgReduce),
+            tuple(reduced.values()),
+            across,
+            prologue.along([*kept, *reduced]),
+            epilogue.along([*kept]),
+        )
+
+    def emit(self, call: Call) -> None:
+        for place, lanes in self.places(call):
+            call.write(
+                self.epilogue, place, len(place) - 1, lanes, self._reduce(call, place, lanes)
+            )
+
+    def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
+        k, dtype, width = call.k, self.prologue.dtype, max(lanes, self.across)
+        start = identity(self.combine, dtype)
+        total, position = (
+            k.variable(k.constant(start, dtype, width)),
+            k.variable(k.constant(0, i32, width)),
+        )
+        with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
+            for first, count in sweep(k, self.reduced[-1], self.across):
+                at = [*place, *outer, first]
+                if self.across > 1:
+                    x = fill_lanes(
+                        call.compute(self.prologue, at, len(at) - 1, count), width, start
+                    )
+                else:
+                    x = call.compute(self.prologue, at, len(place) - 1, lanes)
+                if self.finds_position:
+                    wins = self._beats(x, total.value)
+                    total.value = wins.select(x, total.value)
+                    here = k.index(first).cast(i32) + k.vector(np.arange(self.across, dtype=i32))
+                    position.value = wins.select(here, position.value)
+                else:
+                    total.value = arithmetic.combine(self.combine, total.value, x)
+        if self.across == 1:
+            return position.value if self.finds_position else total.value
+        best = fold_lanes(self.combine, total.value)
+        if not self.finds_position:
+            return best
+        loses = self._beats(best.splat(width), total.value)
+        return fold_lanes("min", loses.select(integer_range(i32)[1], position.value))
+
+    def _beats(self, x: Vec, best: Vec) -> Vec:
+        wins = x > best if self.combine == "max" else x < best
+        return wins | (x.is_nan() & ~best.is_nan()) if x.is_float else wins

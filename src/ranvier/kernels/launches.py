@@ -1,0 +1,265 @@
+"""Turns a fused group, a copy or a lone node into the launch of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ranvier import ops
+from ranvier.codegen.target import Target
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.errors import DataError
+from ranvier.graph.ir import Node, Value
+from ranvier.graph.op import Op
+from ranvier.graph.origin import Origin
+from ranvier.graph.types import DType
+from ranvier.kernels import views
+from ranvier.kernels.expression import (
+    Access,
+    AnchorResult,
+    Apply,
+    Expression,
+    Immediate,
+    Load,
+    Step,
+)
+from ranvier.kernels.families import rows, sequential
+from ranvier.kernels.families.gemm import GemmKernel
+from ranvier.kernels.families.loop import COUNT, PITCH, RUN, Loop, Runs
+from ranvier.kernels.families.reduce import Reduction
+from ranvier.kernels.families.stencil import StencilKernel
+from ranvier.kernels.family import Family
+from ranvier.kernels.fusion import Fusion, Group
+from ranvier.kernels.machine_ops import Gemm, Stencil
+from ranvier.kernels.schedule import Address, Band, Launch
+from ranvier.kernels.views import View
+from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+
+# Rough rates, which decide only whether a kernel is worth sharing between threads.
+_PRODUCTS_PER_NANOSECOND = 40
+_STEPS_PER_NANOSECOND = 12
+_BYTES_PER_NANOSECOND = 24
+
+
+def runs(
+    dtype: DType,
+    source: Address,
+    destination: Address,
+    run: Dim,
+    origin: Origin,
+    *,
+    count: Dim = 1,
+    pitch: Dim = 0,
+    fills: bool = False,
+) -> Launch:
+    sizes = {str(COUNT): count, str(RUN): run, str(PITCH): pitch}
+    moved = count * run * dtype.itemsize
+    return Launch(
+        Runs(dtype, fills),
+        [source, destination],
+        (origin,),
+        count * run,
+        sizes,
+        bytes_moved=2 * moved,
+    )
+
+
+class Launcher:
+    """Collects the arguments of one launch. `locate` gives the address of a stored value."""
+
+    def __init__(self, target: Target, fusion: Fusion, locate: Callable[[Value], Address]) -> None:
+        self._target, self._fusion, self._locate = target, fusion, locate
+        self._addresses: list[Address] = []
+        self._origins: dict[Origin, None] = {}
+        self._fault: DataError | None = None
+        self._bytes: Dim = 0
+
+    def group(self, group: Group, destination: View) -> Launch:
+        anchor, shape, target = group.anchor, group.result.shape, self._target
+        if anchor is None:
+            expression = self._expression(group, (1, *shape), destination)
+            return self._launch(
+                Loop.over(target, (1, *shape), expression), shape, len(expression.steps)
+            )
+        self._origins[anchor.origin] = None
+        op, x = anchor.op, anchor.inputs[0]
+        if isinstance(op, Gemm | Stencil):
+            return self._layer(anchor, group, destination)
+        if isinstance(op, ops.Normalize):
+            slot = self._access(self._fusion.view(x), x.dtype).slot
+            epilogue = self._expression(group, shape, destination)
+            return self._launch(
+                rows.Normalize.over(target, shape, x.dtype, op.epsilon, slot, epilogue), shape, 8
+            )
+        assert isinstance(op, ops.Reduce | ops.ArgReduce)
+        prologue = self._expression(self._fusion.prologues[anchor], (1, *x.shape))
+        epilogue = self._expression(group, (1, *shape), destination)
+        launch = self._launch(
+            Reduction.over(target, op, (1, *x.shape), prologue, epilogue),
+            x.shape,
+            len(prologue.steps),
+        )
+        launch.size = group.result.type.size
+        return launch
+
+    def copy(self, source: View, destination: View, dtype: DType, origin: Origin) -> Launch:
+        self._origins[origin] = None
+        shape = (1, *destination.shape)
+        load, store = (
+            self._access(view.broadcast_to(shape), dtype) for view in (source, destination)
+        )
+        return self._launch(
+            Loop.over(self._target, shape, Expression((Load(load),), store)), shape, 2
+        )
+
+    def lone(self, node: Node[Op], extra: Sequence[Address] = ()) -> Launch:
+        """A node whose operands and results are all dense."""
+        self._origins[node.origin] = None
+        x, operands = node.inputs[0], node.inputs
+        outer, last = dims.product(x.shape[:-1]), x.shape[-1]
+        kernel: Family
+        match node.op:
+            case ops.Softmax():
+                kernel = rows.Softmax(outer, last, x.dtype)
+            case ops.TopK(k):
+                kernel = sequential.TopK(x.dtype, outer, last, k)
+            case ops.Accumulate(combine, axis):
+                before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
+                kernel = sequential.Accumulate(combine, x.dtype, before, x.shape[axis], after)
+            case ops.Suppress(limit):
+                kernel = sequential.Suppress(node.output.shape[0], x.shape[0], limit)
+            case ops.Scatter(combine):
+                operands, row = operands[1:], dims.product(x.shape[1:])
+                kernel = sequential.Scatter(
+                    combine, x.dtype, operands[0].dtype, x.shape[0], operands[0].shape[0], row
+                )
+                self._fault = DataError(INDEX_OUT_OF_RANGE, where=node.origin)
+            case _:
+                raise AssertionError(node)
+        for value in (*operands, *node.outputs):
+            self._access(self._fusion.view(value), value.dtype)
+        self._addresses += extra
+        launch = self._launch(kernel, x.shape, 12)
+        launch.size = node.outputs[0].type.size
+        return launch
+
+    def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
+        op, shape = anchor.op, group.result.shape
+        operands = [self._fusion.view(value) for value in anchor.inputs]
+        depth = (
+            operands[0].shape[-op.depth_axes :] if isinstance(op, Gemm) else operands[0].shape[3:5]
+        )
+        if isinstance(op, Gemm):
+            operands[0] = operands[0].broadcast_to((*shape[:-1], *depth))
+            operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
+        accesses = [
+            self._access(view, v.dtype) for view, v in zip(operands, anchor.inputs, strict=True)
+        ]
+        epilogue = self._expression(group, shape, destination)
+        kernel: Family
+        if isinstance(op, Gemm):
+            kernel = GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        else:
+            assert isinstance(op, Stencil)
+            kernel = StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        launch = self._launch(kernel, shape, len(epilogue.steps))
+        products = dims.product(shape) * dims.product(depth)
+        launch.multiply_accumulates = products if len(operands) > 1 else 0
+        launch.nanoseconds += products // (
+            _PRODUCTS_PER_NANOSECOND // (1 if isinstance(op, Gemm) else 2)
+        )
+        if len(shape) == 4 and shape[0] == 1 and not kernel.symbols and not self._fault:
+            launch.band = _band(kernel, operands[0], accesses[0], destination, epilogue)
+        return launch
+
+    def _expression(
+        self, group: Group, shape: Shape, destination: View | None = None
+    ) -> Expression:
+        steps: list[Step] = []
+        numbers: dict[Value, int] = {}
+
+        def number(value: Value) -> int:
+            if value not in numbers:
+                steps.append(self._leaf(value, group, shape))
+                numbers[value] = len(steps) - 1
+            return numbers[value]
+
+        for node in reversed(group.nodes):
+            self._origins[node.origin] = None
+            table = None
+            if isinstance(node.op, ops.Table):
+                table = self._access(self._fusion.view(node.inputs[1]), node.output.dtype).slot
+            operands = tuple(map(number, node.inputs if table is None else node.inputs[:1]))
+            numbers[node.output] = len(steps)
+            steps.append(Apply(node.op, operands, node.output.dtype, table))
+        number(group.result)
+        written = destination and self._access(destination.broadcast_to(shape), group.result.dtype)
+        return Expression(tuple(steps), written)
+
+    def _leaf(self, value: Value, group: Group, shape: Shape) -> Step:
+        if group.anchor is not None and value is group.anchor.output:
+            return AnchorResult(value.dtype)
+        if value.constant is not None and value.constant.size == 1:
+            return Immediate(value.constant.tobytes(), value.dtype)
+        return Load(self._access(self._fusion.view(value).broadcast_to(shape), value.dtype))
+
+    def _access(self, view: View, dtype: DType) -> Access:
+        if view.base is None:
+            self._addresses.append(Address(None, view.offset))
+        else:
+            self._addresses.append(self._locate(view.base).plus(view.offset * dtype.itemsize))
+            self._bytes += (
+                dims.minimum(view.base.type.size, dims.product(view.shape)) * dtype.itemsize
+            )
+        slot, lookups = len(self._addresses), []
+        for lookup in view.lookups:
+            lookups.append((self._access(lookup.index, lookup.dtype), lookup.stride, lookup.extent))
+            if lookup.extent is not None:
+                self._fault = self._fault or DataError(INDEX_OUT_OF_RANGE, where=lookup.origin)
+        return Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)
+
+    def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
+        size = dims.product(shape)
+        nanoseconds = size * steps // _STEPS_PER_NANOSECOND + self._bytes // _BYTES_PER_NANOSECOND
+        return Launch(
+            kernel,
+            self._addresses,
+            tuple(self._origins),
+            size,
+            nanoseconds=nanoseconds,
+            bytes_moved=self._bytes,
+            fault=self._fault,
+        )
+
+
+def _band(
+    kernel: Family, x: View, read: Access, destination: View, epilogue: Expression
+) -> Band | None:
+    written = epilogue.destination
+    assert written is not None
+    if isinstance(kernel, GemmKernel) and (
+        kernel.batches or (destination.shape[2] < kernel.op.rows) is True
+    ):
+        return None
+
+    def row_span(view: View) -> Dim:
+        return views.dot([extent - 1 for extent in view.shape[2:]], view.strides[2:]) + 1
+
+    _, height, width, channels = destination.shape
+    if row_span(destination) != width * channels or any(
+        (stride < 0) is True for stride in x.strides
+    ):
+        return None
+    numbers = dims.static_shape(
+        (
+            height,
+            width if isinstance(kernel, GemmKernel) else 1,
+            read.slot,
+            x.strides[1] * read.dtype.itemsize,
+            row_span(x) * read.dtype.itemsize,
+            written.slot,
+            destination.strides[1] * written.dtype.itemsize,
+            width * channels * written.dtype.itemsize,
+        )
+    )
+    return Band(*numbers) if numbers else None

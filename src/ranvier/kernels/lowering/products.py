@@ -1,0 +1,116 @@
+"""Convolutions and matrix products as `Gemm`, with their weights packed in panels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.codegen.target import Dot, Target
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr, typical
+from ranvier.graph.types import Array, f16, f32, i8, integer_range, is_float
+from ranvier.kernels.lowering.layers import Layer
+from ranvier.kernels.lowering.tiles import choose_tile
+from ranvier.kernels.machine_ops import Gemm, Rebias, Windows
+from ranvier.ops.linear import NO_PADDING
+from ranvier.ops.tensor import Tensor
+
+# With no more rows than this, time goes on fetching weights, so they are stored narrow.
+_FEW_ROWS = 4
+
+
+def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
+    anchor, dot = layer.nodes[0], layer.dot
+    op, result = anchor.op, layer.nodes[-1].output
+    assert dot is not None and isinstance(op, ops.Conv2d | ops.MatMul)
+    if isinstance(op, ops.Conv2d):
+        rows = dims.product(result.shape[:3])
+        line = rows if x.shape[1:3] == result.shape[1:3] else result.shape[2]
+        x, weights, depth_axes = _convolution_operands(op, x, weights)
+    else:
+        is_shared = dims.product(weights.shape[:-2]) == 1
+        line = rows = dims.product(result.shape[:-1]) if is_shared else result.shape[-2]
+        weights, depth_axes = weights.unsqueeze(-3), 1
+        weights = weights.unsqueeze(-4) if weights.rank > 3 else weights
+    *_, runs, run, columns = weights.shape
+    steps = typical(runs * dims.ceil_divide(run, dot.group))
+    # An unknown number of rows divides by nothing in particular.
+    rows_guess, line_guess = (typical(n) if isinstance(n, int) else 1009 for n in (rows, line))
+    line_guess = line_guess if line == rows or isinstance(line, int) else 101
+    height, vectors = choose_tile(
+        target, dot, rows_guess, line_guess, typical(columns), steps, paired=bool(layer.rescale)
+    )
+    order = _column_order(target, layer, columns, vectors)
+    is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
+    weights = _stored_weights(target, weights, dot, op.weight_zero_point, narrow=is_few)
+    operands = [_packed(weights, dot, vectors * target.lanes(dot.sums), order)]
+    if layer.parameters is not None and order is not None:
+        padded = np.pad(layer.parameters, [(0, 0), (0, order.size - layer.parameters.shape[1])])
+        operands.append(x.like(padded[:, order].swapaxes(0, 1), padded.dtype))
+    sums = x.apply(Gemm(dot, columns, depth_axes, height, vectors, layer.rescale), *operands)
+    return sums.cast(result.dtype).reshape(*result.shape)
+
+
+def _convolution_operands(op: ops.Conv2d, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The image's windows, weights as (..., runs, run, columns), and the number of depth axes."""
+    outputs, height, width, depth = weights.shape
+    assert isinstance(height, int) and isinstance(width, int)
+    x = x.apply(Windows((height, width), op.window._replace(padding=NO_PADDING)))
+    pixels = x.shape[:3]
+    if op.groups > 1:
+        x = x.reshape(*x.shape[:5], op.groups, depth).move_axis(5, 3)
+        weights = weights.reshape(op.groups, outputs // op.groups, height * width, depth)
+        return x, weights.move_axis(1, 3), 3
+    if op.window.dilation[1] > 1:
+        return x, weights.reshape(outputs, height * width, depth).move_axis(0, 2), 3
+    # The pixels of a window's row lie side by side, so together they are one run.
+    x = x.reshape(*pixels, height, width * depth)
+    return x, weights.reshape(outputs, height, width * depth).move_axis(0, 2), 2
+
+
+def _column_order(target: Target, layer: Layer, columns: Dim, vectors: int) -> Array | None:
+    """The column in each place of each panel, such that rescaled pairs come out in order."""
+    if layer.parameters is None or layer.dot is None or isinstance(columns, Expr):
+        return None
+    lanes = target.lanes(layer.dot.sums)
+    order = np.arange(-(-columns // (vectors * lanes)) * vectors * lanes).reshape(
+        -1, vectors * lanes
+    )
+    if layer.rescale:
+        for first in range(0, (vectors - 1) * lanes, 2 * lanes):
+            pairs = order[:, first : first + 2 * lanes]
+            is_pair = pairs[:, lanes] < columns
+            pairs[is_pair] = pairs[is_pair][:, target.pair_order(lanes)]
+    return order
+
+
+def _stored_weights(
+    target: Target, weights: Tensor, dot: Dot, zero_point: int, *, narrow: bool
+) -> Tensor:
+    data = weights.constant
+    if is_float(dot.weights):
+        if narrow and data is not None and data.dtype == f32 and target.converts_halves:
+            with np.errstate(over="ignore"):
+                # The first few settle it for nearly all weights that were never halves.
+                if all(np.array_equal(part.astype(f16), part) for part in (data[..., :1], data)):
+                    return weights.like(data, f16)
+        return weights
+    if narrow and data is not None and data.size:
+        low, high = integer_range(i8)
+        if low <= int(data.min()) - zero_point and int(data.max()) - zero_point <= high:
+            return weights.apply(Rebias(i8, -zero_point))
+    return weights.apply(Rebias(dot.weights, -zero_point))
+
+
+def _packed(weights: Tensor, dot: Dot, width: int, order: Array | None) -> Tensor:
+    """(..., runs, run, columns) as (..., panels, runs, steps, width * group)."""
+    *leading, runs, run, columns = weights.shape
+    steps, panels = dims.ceil_divide(run, dot.group), dims.ceil_divide(columns, width)
+    untouched: list[tuple[Dim, Dim]] = [(0, 0)] * (len(leading) + 1)
+    weights = weights.pad([*untouched, (0, steps * dot.group - run), (0, panels * width - columns)])
+    if order is not None and (order.ravel() != np.arange(order.size)).any():
+        weights = weights.gather(order.ravel(), -1)
+    n = len(leading)
+    split = weights.reshape(*leading, runs, steps, dot.group, panels, width)
+    ordered = split.transpose(*range(n), n + 3, n, n + 1, n + 4, n + 2)
+    return ordered.reshape(*leading, panels, runs, steps, width * dot.group)

@@ -1,0 +1,48 @@
+"""Chooses the register tile of a matrix product by estimating its cycles."""
+
+from __future__ import annotations
+
+from ranvier.codegen.target import Dot, Target
+from ranvier.graph.types import is_float
+
+# Past this, rows that need a pointer each no longer fit the address registers.
+_MOST_SCATTERED_ROWS = 8
+_MOST_ROWS = 14
+_MOST_VECTORS = 8
+
+
+def choose_tile(
+    target: Target, dot: Dot, rows: int, line: int, columns: int, steps: int, *, paired: bool
+) -> tuple[int, int]:
+    """The rows and vectors of the tile. Rows are evenly spaced in runs of `line`.
+
+    `paired` says that vectors are finished two at a time, so that an odd one costs as much as two.
+    """
+    total_vectors = -(-columns // target.lanes(dot.sums))
+
+    def tile_cycles(height: int, vectors: int) -> float:
+        # Two products or two loads issue in a cycle, and a float sum waits four for the last.
+        products, loads = height * vectors, height + vectors
+        latency = 4.4 if is_float(dot.sums) and products > 4 else 0
+        finish = 1.5 * vectors + (vectors + vectors % 2 if paired else 0)
+        return (
+            steps * (max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25)
+            + height * finish
+            + 8
+        )
+
+    def cycles(tile: tuple[int, int]) -> float:
+        height, vectors = tile
+        panels, tail = divmod(total_vectors, vectors)
+        across = panels * tile_cycles(height, vectors) + (tile_cycles(height, tail) if tail else 0)
+        addressing = 0 if line % height == 0 or line == rows else 2 * height
+        return -(-rows // height) * (across + addressing)
+
+    tiles = [
+        (height, vectors)
+        for height in range(1, min(rows, _MOST_ROWS) + 1)
+        for vectors in range(1, min(total_vectors, _MOST_VECTORS) + 1)
+        if height * vectors + min(height, vectors) + 1 + dot.temporaries <= target.registers
+        and (height <= _MOST_SCATTERED_ROWS or line % height == 0 or line == rows)
+    ]
+    return min(tiles, key=cycles, default=(1, 1))

@@ -1,0 +1,40 @@
+"""A graph as everything that a device needs to run it, short of machine code."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ranvier.codegen.target import Target
+from ranvier.graph.ir import Graph
+from ranvier.kernels.arena import Layout, lay_out
+from ranvier.kernels.entry import Entry, EntryOptions, generate_entry
+from ranvier.kernels.family import Family
+from ranvier.kernels.lowering import lower_for
+from ranvier.kernels.pipeline import form_pipelines
+from ranvier.kernels.planner import plan
+from ranvier.kernels.schedule import Buffer
+
+
+class Program(NamedTuple):
+    entry: Entry
+    # Each distinct kernel once. `generate` gives its module.
+    kernels: list[Family]
+    layout: Layout
+    outputs: list[Buffer]
+
+
+def build_program(
+    target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
+) -> Program:
+    block, outputs = plan(target, lower_for(target, graph))
+    if pipelines:
+        form_pipelines(block, options.threads)
+    layout = lay_out(block, outputs)
+    tensors = len(graph.inputs) + len(graph.outputs)
+    entry = generate_entry(
+        target, block, tensors, graph.free_symbols, layout.growing_buffers, options
+    )
+    kernels = {
+        k.name: k for launch in entry.launches for k in (launch.kernel, *launch.kernel.callees)
+    }
+    return Program(entry, [*kernels.values()], layout, outputs)

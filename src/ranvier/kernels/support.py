@@ -1,0 +1,64 @@
+"""What the kernel families cannot do. Devices that use them turn this into a refusal."""
+
+from __future__ import annotations
+
+from ranvier import ops
+from ranvier.graph.dims import static_shape
+from ranvier.graph.ir import Node
+from ranvier.graph.op import Op
+from ranvier.graph.types import DType, f64
+
+_FAMILIES = tuple(getattr(ops, name) for name in ops.__all__ if issubclass(getattr(ops, name), Op))
+_MOVES = ops.Reshape, ops.Transpose, ops.Slice, ops.BroadcastTo, ops.Concat, ops.Gather, ops.Bitcast
+_NARROW_FLOATS = "bfloat16", "float8_e5m2", "float8_e4m3fn"
+_LARGEST_PRIME_TRANSFORM = 2048
+_FIX_SHAPES = "compile with fixed input shapes"
+
+# What is needed, what was found, and a remedy.
+Gap = tuple[str, str, str]
+
+
+def find_gap(node: Node[Op]) -> Gap | None:
+    op, operands = node.op, node.inputs
+    if not isinstance(op, _FAMILIES):
+        return "an operator that it has a kernel for", op.name, ""
+    for value in operands + node.outputs:
+        if not _computes(value.dtype) and not (
+            isinstance(op, _MOVES) and value.dtype.itemsize in (1, 2, 4, 8)
+        ):
+            return (
+                "booleans, integers or common floats",
+                str(value.dtype),
+                "convert the model to float32",
+            )
+    match op:
+        case ops.Unary("erf") | ops.Binary("rem" | "floor_mod") if operands[0].dtype == f64:
+            return "float32 for this function", "float64", "convert the model to float32"
+        case ops.Conv2d() | ops.DepthwiseConv2d() if static_shape(operands[1].shape) is None:
+            return "weights of a fixed shape", str(operands[1].type), _FIX_SHAPES
+        case ops.Fourier():
+            length = operands[0].shape[-1]
+            if not isinstance(length, int):
+                return "a transform of fixed length", str(length), _FIX_SHAPES
+            if _has_large_factor(length):
+                return (
+                    f"a length with no prime factor over {_LARGEST_PRIME_TRANSFORM}",
+                    str(length),
+                    "pad the signal",
+                )
+    return next(
+        (gap for graph in op.subgraphs for inner in graph.nodes if (gap := find_gap(inner))), None
+    )
+
+
+def _computes(dtype: DType) -> bool:
+    return (
+        dtype.kind in "biuf" and dtype.isbuiltin == 1 and dtype.itemsize <= 8
+    ) or dtype.name in _NARROW_FLOATS
+
+
+def _has_large_factor(length: int) -> bool:
+    for factor in range(2, _LARGEST_PRIME_TRANSFORM + 1):
+        while length % factor == 0:
+            length //= factor
+    return length > 1

@@ -1,0 +1,1 @@
+"""Linking, loading and calling generated code. Nothing here imports LLVM."""

@@ -1,0 +1,37 @@
+"""What this machine's processor can execute."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+_AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# The features that each target needs, best target first.
+_NEEDS = {
+    "avx512-vnni": _AVX512 | {"avx512_vnni"},
+    "avx-vnni": _AVX2 | {"avx_vnni"},
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": set(),
+}
+
+
+def architecture() -> str:
+    return os.uname().machine
+
+
+@cache
+def host_targets() -> tuple[str, ...]:
+    """The names of the targets that can run here, best first."""
+    features = _features()
+    return tuple(name for name, needs in _NEEDS.items() if needs <= features)
+
+
+def _features() -> set[str]:
+    # The kernel lists only the features whose registers it also saves.
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    except OSError:
+        return set()

@@ -1,0 +1,33 @@
+"""Memory that generated code runs from and works in."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def address_of(buffer: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def function_address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def pages(size: int) -> mmap.mmap:
+    """Zeroed memory that costs nothing until it is touched, and that a forked child copies."""
+    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+
+
+class Code:
+    """Machine code in memory, which is never writable and executable at once."""
+
+    def __init__(self, code: bytes) -> None:
+        self._pages = pages(len(code))
+        self._pages.write(code)
+        self.address = address_of(self._pages)
+        start, size = ctypes.c_void_p(self.address), ctypes.c_size_t(len(code))
+        if libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise OSError(ctypes.get_errno(), "cannot make generated code executable")
