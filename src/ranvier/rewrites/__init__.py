@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from ranvier.graph.ir import Graph
 from ranvier.rewrites import (
+    attention,
     clamps,
+    gelu,
     identities,
     matrices,
     movement,
@@ -31,7 +33,9 @@ RULES = rules_of(
     reshapes,
     tables,
     normalization,
+    gelu,
     scaling,
+    attention,
     siblings,
 )
 
