@@ -151,6 +151,11 @@ class Expr:
             if quotient.function == "floordiv" and offset < 0:
                 top, bottom = quotient.arguments
                 return f"{_bracketed(top + offset * bottom)} // {_bracketed(bottom)}"
+        for monomial, coefficient in self.terms.items():
+            if coefficient < -1 and len(monomial) == 1 and monomial[0].function == "floordiv":
+                rest = self - Expr({monomial: coefficient})
+                if rest % -coefficient == self:
+                    return f"{_bracketed(rest)} % {-coefficient}"
         text = ""
         for monomial, coefficient in self.terms.items():
             alone = coefficient == 1 and len(monomial) == 1

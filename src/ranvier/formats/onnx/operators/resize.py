@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError
 from ranvier.graph.types import f32, i32, is_float
@@ -43,7 +44,9 @@ def resize(call: Call) -> Tensor:
     inside = call.constant(True)
     for axis, change in sorted(changes.items(), reverse=True):
         place, sources = order.index(axis), _sources(call, change)
-        if mode == "nearest":
+        if mode == "nearest" and (repeats := _repeats(call, change)):
+            result = result.gather(x.iota(change.new) / repeats, place)
+        elif mode == "nearest":
             result = result.gather(_held(_nearest(call, sources, change), change), place)
         else:
             result = _interpolate(call, result, place, sources, change)
@@ -105,7 +108,13 @@ def _fitted(call: Call, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list
     if len(old) != len(new):
         raise ModelError(f"there are {len(new)} sizes for {len(old)} axes")
     one = call.constant(1, f32)
-    scales = [one if a == b else one.like(b) / a for a, b in zip(old, new, strict=True)]
+
+    def ratio(before: Dim, after: Dim) -> Tensor:
+        times = 1 if before == after else dims.floor_divide(after, before)
+        is_whole = isinstance(times, int) and times * before == after
+        return one.like(times) if is_whole else one.like(after) / before
+
+    scales = list(map(ratio, old, new))
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         return new, scales
@@ -139,6 +148,17 @@ def _sources(call: Call, change: _Change) -> Tensor:
         case "tf_half_pixel_for_nn":
             return (places + 0.5) / scale
     return centred
+
+
+def _repeats(call: Call, change: _Change) -> int | None:
+    """How many times each element appears, if the resize is no more than that."""
+    rounding = call.attributes.get("nearest_mode", "floor" if _is_legacy(call) else "round")
+    floors = _transform(call) == "asymmetric" and rounding == "floor"
+    rounds = _transform(call) in ("half_pixel", "pytorch_half_pixel") and "round" in rounding
+    times = dims.floor_divide(change.new, change.old)
+    if not (floors or rounds) or not isinstance(times, int) or change.scale.constant != times:
+        return None
+    return times
 
 
 def _nearest(call: Call, sources: Tensor, change: _Change) -> Tensor:

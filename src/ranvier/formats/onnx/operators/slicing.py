@@ -17,6 +17,9 @@ from ranvier.graph.types import i64
 from ranvier.ops.movement import PadMode
 from ranvier.ops.tensor import Tensor
 
+# Some exporters write ten million, or a billion, for the end of an axis.
+_STANDS_FOR_THE_END = 10**7
+
 
 @lowers("Slice")
 def strided_slice(call: Call) -> Tensor:
@@ -54,6 +57,8 @@ def _position(builder: Builder, index: Dim, extent: Dim, low: int, high: Dim) ->
         if abs(index) >= MAX_EXTENT:
             return high if index > 0 else low
         if index >= 0:
+            if index >= _STANDS_FOR_THE_END and sizes.assume(builder, high <= index):
+                return high
             # A bound of 512 is meant to clamp. One as small as 1 seldom does.
             usual = index <= 1 and sizes.assume(builder, high >= index)
             return index if usual or index == low == 0 else dims.minimum(index, high)
@@ -101,22 +106,28 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
 def pad(call: Call) -> Tensor:
     x, given = call[0], call.listed("pads", 1)
     amounts, axes = sizes.read(given or call[1]), call.axes(3) or range(x.rank)
-    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        axis = x.axis(axis)
-        before, after = (_growth(call.builder, amount) for amount in pair)
-        # A negative amount crops.
-        kept = x.shape[axis] + pair[0] - before + pair[1] - after
-        x, widths[axis] = x.slice(axis, before - pair[0], kept), (before, after)
     mode = cast(PadMode, call.choice("mode", "constant", "reflect", "edge", "wrap"))
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    crops = []
+    for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
+        before, after = widths[x.axis(axis)] = _growth(x, pair[0]), _growth(x, pair[1])
+        # A negative amount crops. Doing that last keeps the extent of the result a plain sum.
+        start, extent = before - pair[0], x.shape[axis] + pair[0] + pair[1]
+        if mode == "constant":
+            crops.append((axis, start, extent))
+        else:
+            x = x.slice(axis, start, extent - before - after)
     fill = call.listed("value", 2)
     if fill is None or fill.type.size == 0:
-        return x.pad(widths, 0, mode)
-    return x.pad(widths, fill.reshape().cast(x.dtype), mode)
+        fill = x.like(0)
+    x = x.pad(widths, fill.reshape().cast(x.dtype), mode)
+    for crop in crops:
+        x = x.slice(*crop)
+    return x
 
 
-def _growth(builder: Builder, amount: Dim) -> Dim:
-    return amount if _is_usually_natural(builder, amount) else dims.maximum(amount, 0)
+def _growth(x: Tensor, amount: Dim) -> Dim:
+    return amount if sizes.is_natural(x.builder, amount) else dims.maximum(amount, 0)
 
 
 def _is_usually_natural(builder: Builder, dim: Dim) -> bool:
