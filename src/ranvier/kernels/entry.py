@@ -108,7 +108,7 @@ class _Writer:
             case Launch():
                 with k.when(statement.size >= 1):
                     self._launch(statement)
-            case schedule.Reserve():
+            case schedule.Reserve(buffer) if buffer.storage is Storage.GROWING:
                 self._reserve(statement)
             case schedule.Assign(sizes):
                 for target, value in [(target, k.index(dim)) for target, dim in sizes.items()]:

@@ -219,7 +219,13 @@ class _Planner:
         for i in range(op.carried, op.carried + op.sliced):
             operands[i] = operands[i].plus(step * op.body.inputs[i].type.nbytes)
         items = zip(node.outputs[op.carried :], op.body.outputs[op.carried :], strict=True)
-        stacks = [self._result(stack).plus(step * item.type.nbytes) for stack, item in items]
+        stacks = []
+        for stack, item in items:
+            home = self._result(stack)
+            # Earlier steps' items must outlast the temporaries of later steps.
+            if home.buffer and home.buffer.storage is Storage.ARENA:
+                self._block.append(Reserve(home.buffer, stack.type))
+            stacks.append(home.plus(step * item.type.nbytes))
         self._block.append(
             schedule.Count(
                 counter, op.steps, self._iteration(node, op.body, operands, op.carried, stacks)

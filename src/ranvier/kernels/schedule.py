@@ -79,7 +79,7 @@ class Launch:
 
 
 class Reserve(NamedTuple):
-    """Make a growing buffer large enough. Its contents are lost."""
+    """Start a buffer's life. A growing one is made large enough, and loses its contents."""
 
     buffer: Buffer
     type: TensorType
