@@ -20,8 +20,10 @@ from ranvier.formats.lowering.quantization import (
     WIDE,
     Encoding,
     affine,
+    multiply_shift,
     rescale,
     single,
+    split_multiplier,
     tabulate,
 )
 from ranvier.formats.lowering.recurrent import Gate, Lstm, stacked
@@ -145,6 +147,8 @@ class WideGateCell(NamedTuple):
     from_state: _Stack
     scales: dict[str, float]
     hidden: Quantization
+    # Whether the items of a batch run one by one, which only `_spread` can tell.
+    is_serial: bool = False
 
     @classmethod
     def of(
@@ -197,6 +201,7 @@ class WideGateCell(NamedTuple):
         width, units = self.state_widths
         if dims.at_least(units, width + 1) is not True:
             return peephole
+        batch = 1 if self.is_serial else batch
         rows = peephole.slice(0, 0, width).broadcast_to(batch, width).reshape(batch * width)
         return rows.pad([(0, batch * (units - width))]).reshape(batch, units)
 
@@ -308,9 +313,18 @@ def _real_tanh(x: Tensor, scale: float) -> Tensor:
 
 
 def basic_lstm(
-    x: Tensor, output: Tensor, cell: Tensor, weights: Tensor, bias: Tensor, bias_scale: float
+    x: Tensor,
+    output: Tensor,
+    cell: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    bias_scale: float,
+    halves_up: bool = False,
 ) -> BasicStep:
-    """The older LSTM, on uint8 in [-1, 1) with a cell state of Q4.11."""
+    """The older LSTM, on uint8 in [-1, 1) with a cell state of Q4.11.
+
+    Sums are rescaled in two roundings. The second takes halves away from zero, or else up.
+    """
     if _integer_bits(cell) != _BASIC_CELL_BITS:
         raise ModelError(f"the cell state's scale must be 2**-11, but is {affine(cell)[0]:g}")
     joined = x.concat([output], 1)
@@ -320,7 +334,12 @@ def basic_lstm(
         input_zero_point=_BASIC_OUTPUT.zero_point, weight_zero_point=affine(weights)[1]
     )
     wide = add_bias(joined.apply(product, weights.transpose(1, 0)), bias)
-    sums = rescale(wide, bias_scale / _GATE_SCALE, _INT16)
+    multiplier, shift = split_multiplier(bias_scale / _GATE_SCALE)
+    if halves_up and shift > 31:
+        high = fixed_point.multiply(wide, multiplier)
+        sums = high.apply(ops.Requantize(ops.Rounding.SINGLE, i16), 1, shift - 31)
+    else:
+        sums = multiply_shift(wide, wide.like(multiplier), wide.like(shift), _INT16)
     admit, news, forget, emit = basic_gates(sums, cell)
     added = fixed_point.multiply(_logistic(admit), _tanh(news))
     kept = fixed_point.multiply(_logistic(forget), cell)

@@ -48,6 +48,8 @@ def _count(op: Operation, name: str) -> int:
 def detection_post_process(op: Operation) -> list[Tensor]:
     encodings, scores = (_only_image(op.input(position)) for position in (0, 1))
     scales = [_number(op, f"{part}_scale") for part in "yxhw"]
+    if not all(scale > 0 for scale in scales):
+        raise ModelError(f"the scales of y, x, height and width must be positive, not {scales}")
     boxes = detection.decode_boxes(encodings, op.input(2), scales)
     thresholds = detection.Thresholds(
         _number(op, "nms_score_threshold"), single(_number(op, "nms_iou_threshold"))

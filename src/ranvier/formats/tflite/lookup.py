@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ranvier.formats.lowering import lookup, normalization
+from ranvier.formats.lowering import hybrid, lookup, normalization
 from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
 from ranvier.graph.errors import ModelError
-from ranvier.graph.types import f32, u8
+from ranvier.graph.types import f32, is_float, u8
 from ranvier.ops.tensor import Tensor
 
 _COMBINERS: dict[int, Literal["sum", "mean", "root"]] = {0: "sum", 1: "mean", 2: "root"}
@@ -17,6 +17,8 @@ _SPARSE, _DENSE = 1, 2
 @builtin("EMBEDDING_LOOKUP", types=ANY)
 def embedding_lookup(op: Operation) -> Tensor:
     rows, table, blocks = op.input(0), op.input(1), op.declared(1).blocks
+    if is_float(op.output.dtype) and table.quantization and not table.quantization.zero_point:
+        table = hybrid.signed(table).quantized_as(table.quantization)
     if blocks is None:
         return lookup.embed(rows, table, op.output.dtype)
     is_listed = 0 <= blocks.scales < len(op.frame.graph.tensors)
@@ -63,4 +65,5 @@ def l2_normalization(op: Operation) -> Tensor:
 
 @builtin("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalization", types=FLOAT)
 def local_response_normalization(op: Operation) -> Tensor:
+    """The window is symmetric, as in TensorFlow. LiteRT's reference kernel ends it one short."""
     return normalization.local_response_normalize(op.input(0), -1, **vars(op.options))

@@ -35,14 +35,17 @@ def _keep(op: Operation, positions: Sequence[int], state: Sequence[Tensor]) -> N
         op.update(position, tensor)
 
 
+def _is_time_major(op: Operation) -> bool:
+    return getattr(op.options, "time_major", True)
+
+
 def _run(op: Operation, cell: Cell, positions: Sequence[int]) -> Tensor:
     """One step of a matrix, or every step of a sequence."""
     x, state = op.input(0), _state(op, positions)
     if x.rank == 2:
         run = recurrent.run_step(cell, x, state)
     else:
-        time_major = getattr(op.options, "time_major", True)
-        run = recurrent.run_sequence(cell, x, state, time_major=time_major)
+        run = recurrent.run_sequence(cell, x, state, time_major=_is_time_major(op))
     _keep(op, positions, run.state)
     return run.output
 
@@ -94,7 +97,8 @@ def _integer_lstm(op: Operation, lstm: Lstm) -> Cell:
     x, output = op.input(0), op.input(_LSTM_STATE[0])
     if len(steps) == len(GATES) + 1:
         scales = {gate: step.scale for gate, step in zip(GATES, steps, strict=False)}
-        return WideGateCell.of(lstm, x, output, scales, hidden=steps[-1])
+        cell = WideGateCell.of(lstm, x, output, scales, hidden=steps[-1])
+        return cell._replace(is_serial=not _is_time_major(op))
     if len(steps) == 3 * len(GATES):
         each = {gate: GateSteps(*steps[3 * i : 3 * i + 3]) for i, gate in enumerate(GATES)}
         return NarrowGateCell.of(lstm, x, output, each)
@@ -120,7 +124,7 @@ def _basic_lstm(op: Operation) -> Sequence[Tensor]:
     else:
         scale = (op.declared(3).quantization or Quantization.per_tensor(0)).scale
         cell = cell.quantized_as(op.result(1).quantization)
-        step = recurrent_integer.basic_lstm(x, output, cell, weights, bias, scale)
+        step = recurrent_integer.basic_lstm(x, output, cell, weights, bias, scale, halves_up=True)
     # This kernel's state may also pass through the model's inputs and outputs.
     for position, tensor in ((1, step.output), (4, step.cell)):
         if op.declared(position).is_variable:
