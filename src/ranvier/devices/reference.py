@@ -33,7 +33,7 @@ class ReferenceDevice:
 
     def assess(self, node: Node[Op]) -> float:
         work = [node.multiply_accumulates, *(value.type.size for value in node.outputs)]
-        return _SECONDS_PER_NODE + _SECONDS_PER_ELEMENT * sum(dims.range_of(n)[0] for n in work)
+        return _SECONDS_PER_NODE + _SECONDS_PER_ELEMENT * sum(map(dims.typical, work))
 
     def transfer_seconds(self, nbytes: int) -> float:
         return 0.0

@@ -36,6 +36,7 @@ def find(name: str) -> Device:
     if name not in _BUILT_IN and name not in _plug_ins():
         raise DeviceError(
             f"there is no device named {name!r}",
+            where="devices",
             remedy=f"choose from {', '.join(_BUILT_IN | _plug_ins())}",
             code=ResultCode.BAD_DATA,
         )

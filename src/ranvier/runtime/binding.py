@@ -14,7 +14,7 @@ from ranvier.graph import dims
 from ranvier.graph.errors import DeviceError
 from ranvier.graph.types import Array, show_shape
 from ranvier.runtime import memory
-from ranvier.runtime.failures import attributed
+from ranvier.runtime.failures import attributed, is_device_fault
 from ranvier.runtime.plan import Plan
 
 
@@ -92,11 +92,12 @@ class Binding:
                 return
             self.accept(number, call.results(), outputs, sizes)
         except Exception as error:
-            if isinstance(error := attributed(error, step.device, step.origins), DeviceError):
+            failure = attributed(error, step.device, step.origins)
+            if is_device_fault(failure, step.device):
                 # Whatever the device kept may be broken, so its next run starts afresh.
                 self._calls.pop(number, None)
                 self._scratch.workspaces.pop(number, None)
-            raise error
+            raise failure from failure.__cause__
 
     def operands(self, number: int) -> tuple[list[Array], list[Array | None], dict[str, int]]:
         """What to bind the step to, once the steps before it have run."""
@@ -138,7 +139,7 @@ class Binding:
                 found = f"{result.dtype}{show_shape(result.shape)}"
                 raise _malformed(f"gave {found} in place of {dtype}{show_shape(expected)}")
             if bound is None:
-                self._arrays[slot] = np.require(result, requirements="CA")
+                self._arrays[slot] = np.require(result, requirements=["C", "A"])
             elif bound.size and memory.address(result) != memory.address(bound):
                 raise _malformed("did not use the array bound to an output")
 

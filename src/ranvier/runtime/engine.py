@@ -15,11 +15,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ranvier.devices.protocol import Control, Sample, stopped
-from ranvier.devices.registry import HOSTS
-from ranvier.graph.errors import DeviceError, Error, UnsupportedError
+from ranvier.devices.registry import CPU, HOSTS
+from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
 from ranvier.runtime.binding import Binding, Scratch
-from ranvier.runtime.failures import Fallback, log_fallback
+from ranvier.runtime.failures import Fallback, is_device_fault, log_fallback
 from ranvier.runtime.plan import Plan
 from ranvier.runtime.repertoire import Repertoire
 from ranvier.runtime.state import State
@@ -113,13 +113,17 @@ class Engine:
                 raise stopped()
             try:
                 binding.run_step(number)
-            except DeviceError as error:
+            except Error as error:
+                if not is_device_fault(error, step.device):
+                    raise
                 if len(steps) == 1 or step.device in HOSTS:
                     return self._rerun_model(binding, Fallback("full", step.device, number, error))
                 try:
                     self._rerun_step(binding, Fallback("partial", step.device, number, error))
-                except (DeviceError, UnsupportedError) as again:
-                    return self._rerun_model(binding, Fallback("full", HOSTS[0], number, again))
+                except Error as again:
+                    if not is_device_fault(again, CPU):
+                        raise
+                    return self._rerun_model(binding, Fallback("full", CPU, number, again))
         return binding
 
     def _rerun_step(self, binding: Binding, fallback: Fallback) -> None:

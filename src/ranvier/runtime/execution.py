@@ -162,7 +162,7 @@ class Execution:
         """An output's shape in the last run, even if that failed for want of room."""
         if self._needed and not self._idle.locked():
             return self._needed[self._outputs.position(key)].shape
-        return self.output(key).shape
+        return tuple(self.output(key).shape)
 
     @property
     def timing(self) -> Timing:

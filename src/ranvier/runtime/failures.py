@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ranvier.graph.errors import DeviceError, Error, ResultCode, printable
+from ranvier.devices.registry import HOSTS
+from ranvier.graph.errors import (
+    DataError,
+    DeadlineError,
+    DeviceError,
+    Error,
+    LimitError,
+    ResultCode,
+    ShapeError,
+    printable,
+)
 from ranvier.graph.origin import Origin
 
 
@@ -45,6 +55,13 @@ def attributed(error: Exception, device: str, origins: Sequence[Origin]) -> Erro
     if isinstance(error, DeviceError):
         error.remedy = error.remedy or "run the model on another device"
     return error
+
+
+def is_device_fault(error: Error, device: str) -> bool:
+    """Whether another device might succeed. None would, past a limit of the host's own."""
+    if isinstance(error, DataError | ShapeError | DeadlineError):
+        return False
+    return device not in HOSTS or not isinstance(error, LimitError)
 
 
 def log_fallback(action: str, error: Error) -> None:

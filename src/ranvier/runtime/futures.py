@@ -13,10 +13,8 @@ if TYPE_CHECKING:
     from ranvier.runtime.execution import Execution
 
 
-def dependencies(after: Iterable[Future[Any]], model: str) -> list[Future[Any]]:
-    futures = (
-        list(after) if isinstance(after, Iterable) and not isinstance(after, Future) else [after]
-    )
+def dependencies(after: object, model: str) -> list[Future[Any]]:
+    futures: list[Any] = list(after) if isinstance(after, Iterable) else [after]
     for future in futures:
         if not isinstance(future, Future):
             raise InputError(

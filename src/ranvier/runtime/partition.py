@@ -6,7 +6,6 @@ takes the operators that minimise estimated time, counting each tensor that has 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -169,7 +168,7 @@ def _worthwhile(
             theirs = _LONGEST_SECONDS
         gains[number] = _picoseconds(max(theirs, _PREFERENCE * own) - own) + 1
     crossings = (
-        (touching, _picoseconds(device.transfer_seconds(_least_bytes(value))))
+        (touching, _picoseconds(device.transfer_seconds(dims.typical(value.type.nbytes))))
         for value, touching in _shared_tensors(graph, units)
     )
     return worth_taking(gains, crossings) | unrivalled
@@ -185,10 +184,6 @@ def _shared_tensors(graph: Graph, units: list[Unit]) -> Iterator[tuple[Value, se
                 if not value.is_constant:
                     touching.setdefault(value, set()).add(number)
     return ((value, numbers) for value, numbers in touching.items() if len(numbers) > 1)
-
-
-def _least_bytes(value: Value) -> int:
-    return value.dtype.itemsize * math.prod(max(dims.range_of(dim)[0], 1) for dim in value.shape)
 
 
 def _picoseconds(seconds: float) -> int:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from ranvier.devices.protocol import Device, Options, Refusal
 from ranvier.devices.registry import HOSTS
-from ranvier.graph.errors import DeviceError, UnsupportedError
+from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
 from ranvier.runtime.cutting import Piece, cut, outline
-from ranvier.runtime.failures import attributed, log_fallback
+from ranvier.runtime.failures import attributed, is_device_fault, log_fallback
 from ranvier.runtime.partition import Part, origins_of, partition, placement
 from ranvier.runtime.plan import Plan, Step
 from ranvier.runtime.variants import Admission
@@ -34,9 +34,10 @@ def make_plan(
             for part, piece in zip(parts, pieces, strict=True):
                 steps.append(_prepare(graph, part, piece, options))
             break
-        except (DeviceError, UnsupportedError) as error:
+        except Error as error:
             failed = parts[len(steps)].device.name
-            if not fallback or all(d.name == failed or d.name in excluded for d in devices):
+            is_last = all(device.name == failed or device.name in excluded for device in devices)
+            if is_last or not fallback or not is_device_fault(error, failed):
                 raise
             log_fallback(f"{failed} could not prepare its step, so it is planned around", error)
             excluded[failed] = Refusal("to prepare its step", error.cause, error.remedy)
@@ -59,7 +60,8 @@ def _prepare(graph: Graph, part: Part, piece: Piece, options: Options) -> Step:
     try:
         executable = part.device.prepare(piece.graph, options)
     except Exception as error:
-        raise attributed(error, part.device.name, origins)  # noqa: B904 - it sets the cause
+        failure = attributed(error, part.device.name, origins)
+        raise failure from failure.__cause__
     return Step(
         part.device.name,
         executable,

@@ -132,7 +132,8 @@ class Repertoire:
             from ranvier.runtime.lowering import is_hopeless
 
             if is_hopeless(self.planner.source, arguments, failure.error):
-                raise self._blame(failure.error, arguments, self.planner.source.inputs) from None
+                error = _blamed(failure.error, arguments, self.planner.source.inputs)
+                raise error from error.__cause__
             self.planner.postpone(Variant(arguments), frozenset())
             return None
         self._plans.append(plan)
@@ -172,34 +173,35 @@ class Repertoire:
                     ) from None
                 self._valued |= need.positions
             except _Unlowerable as failure:
-                raise self._blame(failure.error, exact, self.ports) from None
+                error = _blamed(failure.error, exact, self.ports)
+                raise error from error.__cause__
             else:
                 self._resized = resized
                 return plan
-
-    @staticmethod
-    def _blame(error: Error, arguments: Arguments, ports: Sequence[Port]) -> Error:
-        """Make an operator's complaint about shapes name the inputs that led to it."""
-        changed = [
-            (port, show_shape(argument.shape))
-            for port, argument in zip(ports, arguments, strict=True)
-            if argument and argument.shape != port.shape
-        ]
-        if not isinstance(error, ShapeError) or not changed:
-            return error
-        fixed = [(p, shape) for p, shape in changed if p.shape and dims.static_shape(p.shape)]
-        given = " and ".join(f"input {port.name!r} is {shape}" for port, shape in changed)
-        wanted = " and ".join(f"{p.name!r} the shape {show_shape(p.shape)}" for p, _ in fixed)
-        return ShapeError(
-            f"{error.cause} ({given})",
-            where=error.where,
-            remedy=f"give {wanted}, or export the model at this size" if fixed else error.remedy,
-        )
 
 
 class _Unlowerable(Exception):
     def __init__(self, error: Error) -> None:
         self.error = error
+
+
+def _blamed(error: Error, arguments: Arguments, ports: Sequence[Port]) -> Error:
+    """Make an operator's complaint about shapes name the inputs that led to it."""
+    changed = [
+        (port, show_shape(argument.shape))
+        for port, argument in zip(ports, arguments, strict=True)
+        if argument and argument.shape != port.shape
+    ]
+    if not isinstance(error, ShapeError) or not changed:
+        return error
+    fixed = [(p, shape) for p, shape in changed if p.shape and dims.static_shape(p.shape)]
+    given = " and ".join(f"input {port.name!r} is {shape}" for port, shape in changed)
+    wanted = " and ".join(f"{p.name!r} the shape {show_shape(p.shape)}" for p, _ in fixed)
+    return ShapeError(
+        f"{error.cause} ({given})",
+        where=error.where,
+        remedy=f"give {wanted}, or export the model at this size" if fixed else error.remedy,
+    )
 
 
 def _ways(arguments: Arguments) -> list[Variant]:
@@ -227,7 +229,8 @@ def _plan(planner: Planner, ways: Sequence[Variant], arrays: Arrays | None) -> P
     from ranvier.runtime.lowering import admission, lower
 
     # A broken requirement says what would do; failing that, real extents explain most.
-    violations, errors = [], []
+    violations: list[Error] = []
+    errors: list[Error] = []
     for way in ways:
         lowered = None
         try:

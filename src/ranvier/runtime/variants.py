@@ -29,10 +29,11 @@ class Variant(NamedTuple):
         def extent(dim: Dim) -> object:
             return (dim.key, dim.range) if isinstance(dim, Expr) else dim
 
-        return self.per_item, *(
-            argument and (tuple(map(extent, argument.shape)), contents(argument.value))
-            for argument in self.arguments
+        arguments = (
+            None if a is None else (tuple(map(extent, a.shape)), contents(a.value))
+            for a in self.arguments
         )
+        return self.per_item, *arguments
 
 
 class Admission(NamedTuple):
@@ -60,7 +61,7 @@ def match(arguments: Arguments, arrays: Arrays) -> dict[str, int] | None:
     sizes: dict[str, int] = {}
     for argument, array in zip(arguments, arrays, strict=True):
         if argument is None or array is None:
-            if argument is not array:
+            if argument is not None or array is not None:
                 return None
             continue
         if len(argument.shape) != array.ndim or not all(

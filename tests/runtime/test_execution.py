@@ -1,0 +1,327 @@
+"""The ways to run, and what happens when they are misused."""
+
+import asyncio
+import concurrent.futures
+import gc
+import signal
+import threading
+import tracemalloc
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier import ResultCode
+from tests.support.mock_device import MockDevice
+from tests.support.sketches import COS, SIN, accumulator, doubler, floats, looper, sketch
+
+X = floats(1, 2, 3, 4)
+both_hosts = pytest.mark.parametrize("device", ["cpu", "reference"])
+
+
+@pytest.fixture(scope="module")
+def double():
+    return doubler().compile()
+
+
+def bound(compiled, x=X, **options):
+    execution = compiled.execution(**options)
+    execution.set_input(0, x)
+    return execution
+
+
+def endless(device="cpu"):
+    return bound(looper().compile([device]), 1, loop_timeout=None)
+
+
+@pytest.mark.parametrize("size", [4, 1 << 18])
+def test_run_gives_fresh_arrays_and_keeps_nothing_of_the_callers(size):
+    compiled, x = doubler((size,)).compile(), np.ones(size, np.float32)
+    results = [compiled.run(x * n)[0] for n in range(3)] + compiled.run({"x": x})
+    assert [result[-1] for result in results] == [0, 2, 4, 2]
+    assert all(result.flags.writeable for result in results)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
+
+
+def test_each_compute_reads_the_bound_array_again(double):
+    x = X.copy()
+    execution = bound(double, x)
+    for n in range(3):
+        x[0] = n
+        execution.compute()
+        assert execution.output(0)[0] == execution.output("y0")[0] == 2 * n
+
+
+def test_an_input_that_keeps_being_replaced_is_not_bound_each_time():
+    mock = MockDevice()
+    execution = doubler().compile([mock]).execution()
+    for n in range(10):
+        execution.set_input(0, X * n)
+        execution.compute()
+        np.testing.assert_array_equal(execution.output(0), 2 * n * X)
+    assert mock.binds == 2
+
+
+@pytest.mark.parametrize("size", [4, 1 << 16])
+def test_an_output_may_be_fed_back_as_the_input(size):
+    reverse = sketch([("x", (size,))], [("REVERSE", lambda t: t[0].flip(0) + 1)])
+    x = np.arange(size, dtype=np.float32)
+    execution = bound(reverse.compile(), x)
+    for _ in range(4):
+        execution.compute()
+        execution.set_input(0, execution.output(0))
+    np.testing.assert_array_equal(execution.output(0), x + 4)
+
+
+@pytest.mark.parametrize("model", [doubler((3,)), accumulator()], ids=["plain", "stateful"])
+def test_a_reused_execution_allocates_nothing_per_run(model):
+    execution = bound(model.compile(), floats(1, 2, 3))
+    for _ in range(3):
+        execution.compute()
+    output = execution.output(0)
+    tracemalloc.start()
+    try:
+        for _ in range(1000):
+            execution.compute()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1000
+    assert execution.output(0) is output
+
+
+def test_a_burst_streams_through_one_execution():
+    execution = accumulator().compile().execution()
+    items = [floats(1, 1, 1), (floats(2, 2, 2),), {"x": floats(3, 3, 3)}]
+    assert [total[0] for (total,) in execution.burst(items)] == [2, 4, 7]
+
+
+def test_threads_share_one_compiled_model():
+    compiled = doubler((2,)).compile()
+
+    def work(n):
+        x = np.full(n % 7 + 1, n, np.float32)
+        execution = bound(compiled, x)
+        execution.compute()
+        return (compiled.run(x)[0] == 2 * n).all() and (execution.output(0) == 2 * n).all()
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(600)))
+
+
+def test_generated_code_runs_without_the_gil(double):
+    spinning = endless()
+    future = spinning.start()
+    for _ in range(100):
+        assert double.run(X)[0][0] == 2
+    assert not future.done()
+    spinning.cancel()
+    assert isinstance(future.exception(), ranvier.DeadlineError)
+
+
+def test_a_future_gives_the_completed_execution_to_callbacks_and_to_asyncio(double):
+    execution, seen = bound(double), Future()
+    execution.start().add_done_callback(lambda done: seen.set_result(done.result().output(0)[1]))
+    assert seen.result() == 4
+
+    async def main():
+        return await execution.start(), await asyncio.wrap_future(execution.start())
+
+    assert asyncio.run(main()) == (execution, execution)
+
+
+def test_a_run_waits_for_its_dependencies(double):
+    gate, link = Future(), np.zeros(4, np.float32)
+    first, second = bound(double), bound(double, link)
+    first.set_output(0, link)
+    future = second.start(after=[first.start(after=[gate])])
+    assert not future.done() and not link.any()
+    gate.set_result(None)
+    np.testing.assert_array_equal(future.result().output(0), 4 * X)
+
+
+@pytest.mark.parametrize("how", ["fails", "is cancelled"])
+def test_a_run_fails_with_a_dependency_however_long_the_chain(double, how):
+    gate, never = Future(), Future()
+    executions = [bound(double) for _ in range(400)]
+    futures = [gate]
+    for execution in executions:
+        futures.append(execution.start(after=[never, futures[-1]]))
+    gate.set_exception(KeyError()) if how == "fails" else gate.cancel()
+    with pytest.raises(ranvier.Error, match="waited for failed"):
+        futures[-1].result()
+    assert isinstance(futures[1].exception().__cause__, KeyError) == (how == "fails")
+    with pytest.raises(ranvier.StateError):
+        executions[0].output(0)
+    assert executions[0].start().result().output(0)[0] == 2
+
+
+def test_a_waiting_run_can_be_cancelled(double):
+    execution, gate = bound(double), Future()
+    future = execution.start(after=[gate])
+    execution.cancel()
+    gate.set_result(None)
+    assert future.cancelled() and concurrent.futures.wait([future]).done == {future}
+    execution.compute()
+    assert execution.output(0)[0] == 2
+
+
+def test_misuse_while_running_is_a_clear_error(double):
+    execution, gate = bound(double), Future()
+    execution.compute()
+    future = execution.start(after=[gate])
+    for misuse in [
+        lambda: execution.set_input(0, X),
+        lambda: execution.set_output(0, X.copy()),
+        lambda: execution.output(0),
+        lambda: execution.output_shape(0),
+        lambda: execution.timing,
+        execution.compute,
+        execution.start,
+        execution.reset_state,
+    ]:
+        with pytest.raises(ranvier.StateError, match="while the execution is running") as caught:
+            misuse()
+        assert caught.value.code == ResultCode.BAD_STATE
+    gate.set_result(None)
+    assert future.result().output(0)[0] == 2
+
+
+def test_misuse_before_and_after_is_a_clear_error(double):
+    with double.execution() as execution:
+        for begin in (execution.compute, execution.start):
+            with pytest.raises(ranvier.InputError, match="nothing was given for 'x'"):
+                begin()
+        execution.set_input(0, X)
+        with pytest.raises(ranvier.StateError, match="no run has completed"):
+            execution.output(0)
+        with pytest.raises(ranvier.InputError, match="cannot wait for"):
+            execution.start(after=[execution])
+        with pytest.raises(ranvier.InputError, match="timeout"):
+            execution.compute(timeout="soon")
+        execution.compute()
+    for misuse in (execution.compute, execution.start, lambda: execution.output(0)):
+        with pytest.raises(ranvier.StateError, match="closed"):
+            misuse()
+
+
+def test_timing_has_each_step():
+    mock = MockDevice(["SIN"], transfer=0)
+    execution = bound(sketch([("x", (4,))], [SIN, COS]).compile([mock]))
+    execution.compute()
+    hardware, driver, (first, second) = execution.timing
+    assert (first.device, first.hardware, second.device) == ("mock", 1e-9, "cpu")
+    assert 0 < hardware < driver == first.driver + second.driver
+
+
+def test_timing_follows_the_latest_run():
+    limit = np.array(2, np.int32)
+    execution = bound(looper().compile(), limit)
+    execution.compute()
+    before = execution.timing
+    execution.compute()
+    assert execution.timing != before and execution.timing.hardware == execution.timing.driver
+
+
+@both_hosts
+def test_a_deadline_stops_a_loop_and_the_next_run_is_unharmed(device):
+    execution = endless(device)
+    with pytest.raises(ranvier.DeadlineError, match="took over") as caught:
+        execution.compute(timeout=0.02)
+    assert caught.value.code == ResultCode.MISSED_DEADLINE_TRANSIENT
+    with pytest.raises(ranvier.DeadlineError, match="took over"):
+        execution.start(timeout=0.01).result()
+    execution.set_input(0, 6)
+    execution.compute(timeout=60)
+    execution.cancel()
+    execution.compute()
+    assert execution.output(0) == 6
+
+
+def test_a_deadline_that_has_passed_is_persistent(double):
+    with pytest.raises(ranvier.DeadlineError) as caught:
+        bound(double).compute(timeout=0)
+    assert caught.value.code == ResultCode.MISSED_DEADLINE_PERSISTENT
+
+
+@both_hosts
+def test_a_loop_times_out(device):
+    compiled = looper().compile([device])
+    with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
+        bound(compiled, 1, loop_timeout=0.02).compute()
+    hasty = compiled.with_loop_timeout(0.02)
+    assert hasty.run(np.array(4, np.int32))[0] == 4
+    with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
+        hasty.run(np.array(1, np.int32))
+
+
+@both_hosts
+@pytest.mark.parametrize("way", ["cancel", "interrupt"])
+def test_a_reused_run_can_be_stopped(device, way):
+    limit = np.array(2, np.int32)
+    execution = bound(looper().compile([device]), limit, loop_timeout=30)
+    execution.compute()
+    limit[...] = 1
+    if way == "cancel":
+        threading.Timer(0.1, execution.cancel).start()
+        expected = pytest.raises(ranvier.DeadlineError, match="cancelled")
+    else:
+        main = threading.main_thread().ident
+        threading.Timer(0.1, signal.pthread_kill, [main, signal.SIGINT]).start()
+        expected = pytest.raises(KeyboardInterrupt)
+    with expected:
+        execution.compute()
+    with pytest.raises(ranvier.StateError):
+        execution.output(0)
+    limit[...] = 4
+    execution.compute()
+    assert execution.output(0) == 4
+
+
+def test_asyncio_can_stop_a_run():
+    execution = endless()
+    future = execution.start()
+
+    async def main():
+        await asyncio.wait_for(future, 0.02)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert isinstance(future.exception(), ranvier.DeadlineError)
+
+
+def test_leaving_a_block_by_an_exception_stops_its_run():
+    with pytest.raises(KeyError), endless() as execution:
+        future = execution.start()
+        raise KeyError
+    assert isinstance(future.exception(), ranvier.DeadlineError)
+
+
+def test_dropping_a_compiled_model_frees_its_plan_at_once():
+    compiled = accumulator().compile()
+    execution = bound(compiled, floats(1, 2, 3))
+    execution.compute()
+    compiled.run(floats(1, 2, 3))
+    plan = weakref.ref(compiled.plan())
+    gc.disable()
+    try:
+        del compiled, execution
+        assert plan() is None
+    finally:
+        gc.enable()
+
+
+def test_profiles_speak_of_the_models_operators():
+    compiled = sketch([("x", (4,))], [SIN, COS]).compile(["reference"])
+    execution = bound(compiled.profiled())
+    execution.compute()
+    execution.compute()
+    found = [
+        (device, s.origins[0].operator, s.executions, s.bytes_moved)
+        for device, s in execution.samples()
+    ]
+    assert found == [("reference", "SIN", 2, 32), ("reference", "COS", 2, 32)]
