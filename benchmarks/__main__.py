@@ -8,21 +8,22 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import cases, chart, scaling, speed, tables
+from benchmarks import batch, cases, chart, overhead, scaling, speed, tables, tosa
 from ranvier.tools import machine
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PACKAGES = ("ranvier", "llvmlite", "ai-edge-litert", "openvino", "onnxruntime")
 
 
-def tflite_suite(settings):
-    peers = [peer for peer in ("litert", "openvino") if peer in settings.against]
-    found = cases.tflite_cases(settings.filter)
-    rows = (row for case in found for row in speed.measure(case, settings))
-    return tables.speed("TFLite models", peers, settings.threads), rows
+def speed_suite(title, find_cases, peers, settings):
+    peers = [peer for peer in peers if peer in settings.against]
+    found = find_cases(settings.filter)
+    rows = (row for case in found for row in speed.measure(case, peers, settings))
+    return tables.speed(title, peers, settings.threads), rows
 
 
 def peak_suite(settings):
@@ -30,8 +31,12 @@ def peak_suite(settings):
 
 
 SUITES = {
-    "tflite": tflite_suite,
+    "tflite": partial(speed_suite, "TFLite models", cases.tflite_cases, ["litert", "openvino"]),
+    "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
+    "tosa": lambda settings: (tables.TOSA, tosa.measure(settings)),
+    "overhead": lambda settings: (tables.figures("Overheads"), overhead.measure(settings)),
+    "batch": lambda settings: (tables.figures("Batches of pictures"), batch.measure(settings)),
     "peak": peak_suite,
 }
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranvier import DeviceError
+from ranvier import DeviceError, load
 from ranvier.tools import peers
 from ranvier.tools.samples import random_array
 
@@ -30,7 +30,6 @@ class Case(NamedTuple):
     name: str
     path: Path
     inputs: list[np.ndarray]
-    peers: tuple[str, ...]
     oracle: Callable[[peers.Job], list[np.ndarray]]
 
 
@@ -55,7 +54,7 @@ def tflite_case(path, batch=1, stretch=(1, 1)):
         if len(shape) == 4:
             shape[1:3] *= stretch
         inputs.append(random_array(rng, np.dtype(details["dtype"]), shape.tolist()))
-    return Case(path.stem, path, inputs, ("litert", "openvino"), litert_oracle)
+    return Case(path.stem, path, inputs, litert_oracle)
 
 
 def matching(folder, suffix, pattern):
@@ -67,3 +66,19 @@ def matching(folder, suffix, pattern):
 
 def tflite_cases(pattern):
     return map(tflite_case, matching("tflite", ".tflite", pattern))
+
+
+def onnx_cases(pattern):
+    """The published models that the tests check, each at its usual size."""
+    import pytest
+
+    from tests.support.onnx_models import MODELS as PUBLISHED
+
+    for name, model in PUBLISHED.items():
+        if re.search(pattern, f"onnx_{name}"):
+            try:
+                path, feed = model.locate(), model.feed(model.sizes[0])
+            except pytest.skip.Exception as reason:
+                raise SystemExit(f"the benchmark {reason}") from None
+            inputs = [feed[port.name] for port in load(path).inputs]
+            yield Case(f"onnx_{name}", path, inputs, lambda job: peers.start("onnxruntime", job)[1])

@@ -1,57 +1,31 @@
 """Whole calls from Python, Ranvier against its peers."""
 
-import os
-import pickle
 import re
 import statistics
-import subprocess
-import sys
-import tempfile
 from functools import partial
 
 import ranvier
 from benchmarks.cases import GROUPS
 from ranvier.tools import peers
 from ranvier.tools.difference import worst
+from ranvier.tools.startup import empty_cache, start
+from ranvier.tools.subject import Subject
 from ranvier.tools.timing import interleave
 
-# The first run is included, so that nothing left for it goes uncounted.
-COLD_START = """
-import pickle, sys, time
-import ranvier
-path, inputs, threads = pickle.load(sys.stdin.buffer)
-started = time.perf_counter()
-ranvier.load(path).compile(threads=threads).run(*inputs)
-print(time.perf_counter() - started)
-"""
 
-
-def cold_compile_seconds(case, threads):
-    """From the file to the first result, in a new process, which fills the empty cache."""
-    request = pickle.dumps((case.path, case.inputs, threads))
-    done = subprocess.run([sys.executable, "-c", COLD_START], input=request, capture_output=True)
-    if done.returncode:
-        reason = done.stderr.decode().strip().splitlines()[-3:] or [f"exit {done.returncode}"]
-        raise ranvier.Error(" ".join(line.strip() for line in reason))
-    return float(done.stdout)
-
-
-def measure(case, settings):
+def measure(case, against, settings):
     """One row for each thread count, all timed in the same turns."""
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["RANVIER_CACHE"] = cache
-        try:
-            return _measure(case, settings)
-        except ranvier.Error as error:
-            return [
-                {"model": case.name, "threads": n, "error": str(error)} for n in settings.threads
-            ]
-        finally:
-            del os.environ["RANVIER_CACHE"]
+    try:
+        with empty_cache():
+            return _measure(case, against, settings)
+    except ranvier.Error as error:
+        return [{"model": case.name, "error": str(error)}]
 
 
-def _measure(case, settings):
-    cold = cold_compile_seconds(case, settings.threads[0])
+def _measure(case, against, settings):
+    # The first run is included, so that nothing left for it goes uncounted.
+    started = start(Subject(case.path, threads=settings.threads[0]), case.inputs)
+    cold = started.compile_seconds + started.first_run_seconds
     model = ranvier.load(case.path)
     job = peers.Job(case.path, case.inputs, [port.name for port in model.outputs])
     expected = case.oracle(job)
@@ -70,15 +44,14 @@ def _measure(case, settings):
             "refused": {},
         }
         contestants[f"ranvier/{threads}"] = run
-        for peer in (name for name in case.peers if name in settings.against):
+        for peer in against:
             try:
                 run, outputs = peers.start(peer, job._replace(threads=threads))
             except ranvier.Error as refusal:
                 row["refused"][peer] = refusal.cause
             else:
                 contestants[f"{peer}/{threads}"] = run
-                error = worst(outputs, expected) if len(outputs) == len(expected) else "unlike"
-                row["runtimes"][peer] = {"error": str(error)}
+                row["runtimes"][peer] = {"error": str(worst(outputs, expected))}
     latencies = interleave(contestants, settings.seconds)
     for threads, row in rows.items():
         ours = latencies[f"ranvier/{threads}"].median

@@ -20,7 +20,7 @@ class Table(NamedTuple):
 
     def cells(self, row):
         if "error" in row:
-            return [str(self.columns[0].cell(row)), "FAILED: " + " ".join(row["error"].split())]
+            return [row["model"], "FAILED: " + " ".join(row["error"].split())]
         return [str(column.cell(row)) for column in self.columns]
 
     def line(self, cells):
@@ -115,3 +115,33 @@ PEAK = Table(
         Column("Memory", 12, lambda row: f"{size(row['memory_bytes'])}/s"),
     ],
 )
+TOSA = Table(
+    "TOSA models",
+    [
+        text("Model", 35, "model"),
+        duration("Ranvier", "seconds"),
+        ratio("Time over its TFLite namesake", "over_namesake"),
+        duration("Arm's reference model", "reference_seconds"),
+        Column("Ratio", 7, lambda row: f"{row['reference_seconds'] / row['seconds']:.0f}×"),
+        CHECK,
+    ],
+)
+_UNITS = {"seconds": seconds, "bytes": size, "a second": lambda n: f"{count(n)}/s"}
+
+
+def figures(title):
+    """For rows that each measure something else, some with no counterpart in LiteRT."""
+
+    def cell(row, key):
+        return _UNITS[row["unit"]](row[key]) if key in row else "-"
+
+    def quotient(row):
+        return f"{row['ranvier'] / row['litert']:.2f}×" if "litert" in row else "-"
+
+    columns = [
+        text("Measure", 60, "measure"),
+        Column("Ranvier", 9, lambda row: cell(row, "ranvier")),
+        Column("LiteRT", 9, lambda row: cell(row, "litert")),
+        Column("Ranvier over LiteRT", 19, quotient),
+    ]
+    return Table(title, columns)

@@ -1,0 +1,120 @@
+"""What is spent round the arithmetic: a call, a start, and memory."""
+
+import gc
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import ranvier
+from benchmarks.cases import MODELS
+from benchmarks.processes import median_runs
+from ranvier.tools.startup import empty_cache
+from ranvier.tools.timing import interleave
+
+CALLS_A_SAMPLE = 100
+RUNS, LOADS = 1_000_000, 1000
+
+STARTS = {
+    "ranvier": """
+import ranvier
+model = ranvier.load(sys.argv[1])
+model.compile(threads=1).run(np.zeros((1, 224, 224, 3), model.inputs[0].dtype))
+""",
+    "litert": """
+from ai_edge_litert.interpreter import Interpreter
+interpreter = Interpreter(sys.argv[1], num_threads=1)
+interpreter.allocate_tensors()
+(details,) = interpreter.get_input_details()
+interpreter.set_tensor(details["index"], np.zeros((1, 224, 224, 3), details["dtype"]))
+interpreter.invoke()
+interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+""",
+}
+PROGRAM = """
+import os, sys, numpy as np
+{start}
+print(*(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), flush=True)
+os._exit(0)
+"""
+
+
+def measure(settings):
+    with empty_cache():
+        yield from _calls(settings)
+        for name in ("mobilenet_v2_224_int8", "mobilenet_v2_224_f16"):
+            yield from _starts(MODELS / "tflite" / f"{name}.tflite")
+        yield from _growth()
+
+
+def one_operator():
+    raise NotImplementedError
+
+
+def _repeat(call, times):
+    for _ in range(times):
+        call()
+
+
+def _calls(settings):
+    from ai_edge_litert.interpreter import Interpreter
+
+    data, x = one_operator()
+    compiled = ranvier.load(data).compile(threads=1)
+    execution = compiled.execution()
+    execution.set_input(0, x)
+    interpreter = Interpreter(model_content=data, num_threads=1)
+    interpreter.allocate_tensors()
+    entry = interpreter.get_input_details()[0]["index"]
+    result = interpreter.get_output_details()[0]["index"]
+
+    def our_call():
+        return compiled.run(x)[0]
+
+    def their_call():
+        interpreter.set_tensor(entry, x)
+        interpreter.invoke()
+        return interpreter.get_tensor(result)
+
+    correct = np.array_equal(our_call(), their_call())
+    for title, calls in {
+        "compute() against invoke()": (execution.compute, interpreter.invoke),
+        "run() against set, invoke and get": (our_call, their_call),
+    }.items():
+        ours, theirs = (partial(_repeat, call, CALLS_A_SAMPLE) for call in calls)
+        latencies = interleave({"ranvier": ours, "litert": theirs}, settings.seconds)
+        figures = {name: found.median / CALLS_A_SAMPLE for name, found in latencies.items()}
+        yield {
+            "measure": f"One operator: {title}",
+            "unit": "seconds",
+            "correct": correct,
+            **figures,
+        }
+
+
+def _starts(path):
+    programs = {name: ["-c", PROGRAM.format(start=start), path] for name, start in STARTS.items()}
+    seconds, printed = median_runs(lambda _: programs, rounds=9)
+    yield {"measure": f"{path.stem}: warm process to first result", "unit": "seconds", **seconds}
+    peaks = {name: 1024 * int(kilobytes) for name, kilobytes in printed.items()}
+    yield {"measure": f"{path.stem}: its peak resident memory", "unit": "bytes", **peaks}
+
+
+def _resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _growth():
+    data, x = one_operator()
+    path, picture = MODELS / "tflite" / "mlperf_vww_int8.tflite", np.zeros((1, 96, 96, 3), np.int8)
+    for title, call, times in (
+        ("runs", partial(ranvier.load(data).compile().run, x), RUNS),
+        ("loads, runs and drops", lambda: ranvier.load(path).compile().run(picture), LOADS),
+    ):
+        _repeat(call, times // 20)
+        before = _resident_bytes()
+        _repeat(call, times)
+        title = f"Growth of resident memory over {times:,} {title}"
+        yield {"measure": title, "unit": "bytes", "ranvier": _resident_bytes() - before}
