@@ -112,6 +112,8 @@ def _holds_scores(x: Array) -> bool:
 
 def _fitted(labels: Sequence[str], classes: int) -> Sequence[str]:
     """One label for each class, or none. Lists and models differ over a background class."""
+    if len(labels) > classes:
+        labels = [label for label in labels if label]
     if len(labels) == _IMAGENET_CLASSES == classes - 1:
         return (_BACKGROUND[0], *labels)
     if len(labels) == classes + 1 and labels[0].lower() in _BACKGROUND:

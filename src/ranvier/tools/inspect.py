@@ -6,7 +6,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
@@ -49,7 +49,7 @@ def inspect(subject: Subject) -> Inspection:
     try:
         graph = model.lower(subject.given_shapes or None)
     except UnsupportedError as problem:
-        return declared._replace(problem=problem)
+        return _surveyed(subject, declared._replace(problem=problem))
     return declared._replace(
         inputs=list(map(Tensor.of, subject.ports, graph.inputs)),
         outputs=list(map(Tensor.of, model.source.outputs, graph.outputs)),
@@ -58,6 +58,33 @@ def inspect(subject: Subject) -> Inspection:
         conditions=_conditions(graph),
         multiply_accumulates=total(node.multiply_accumulates for node in graph.nodes),
         weight_bytes=weight_bytes(graph.nodes),
+    )
+
+
+def _surveyed(subject: Subject, declared: Inspection) -> Inspection:
+    """TOSA has shapes even for a model that cannot run, such as one with inputs of unknown rank."""
+    from ranvier.formats.tosa.source import TosaSource
+
+    source = subject.model.source
+    if not isinstance(source, TosaSource):
+        return declared
+    exposed, positions = source.tapped()
+    whole, layers = (each.survey(_named_shapes(subject)) for each in (source, exposed))
+    results: dict[int, list[Tensor]] = {}
+    for position, port, name in zip(positions, exposed.outputs, exposed.entry.outputs, strict=True):
+        results.setdefault(position, []).append(
+            Tensor.of(port._replace(shape=layers.shape_of(name)))
+        )
+    outputs = zip(declared.outputs, source.entry.outputs, whole.result.outputs, strict=False)
+    return declared._replace(
+        outputs=[
+            tensor._replace(shape=value.shape if whole.has_rank(name) else None)
+            for tensor, name, value in outputs
+        ],
+        operators=[
+            o._replace(outputs=tuple(results.get(o.position, ()))) for o in declared.operators
+        ],
+        conditions=_conditions(whole.result),
     )
 
 
@@ -105,6 +132,9 @@ def _only_grows(dim: Dim) -> bool:
 def emit_mlir(subject: Subject) -> str:
     from ranvier.formats import tosa
 
+    return tosa.emit_mlir(subject.model.source, _named_shapes(subject))
+
+
+def _named_shapes(subject: Subject) -> dict[str, Shape]:
     given = [subject.ports[position] for position in subject.given_shapes]
-    shapes = {port.name: port.shape for port in given if port.shape is not None}
-    return tosa.emit_mlir(subject.model.source, shapes or None)
+    return {port.name: port.shape for port in given if port.shape is not None}

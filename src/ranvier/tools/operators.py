@@ -13,7 +13,7 @@ from ranvier.graph.op import Op
 from ranvier.graph.source import Port, Source
 from ranvier.graph.types import Array, DType, Quantization, is_integer, show_shape
 from ranvier.model import Model
-from ranvier.ops import Scan
+from ranvier.ops import Scan, Sizes
 from ranvier.runtime.ports import Shapes
 
 
@@ -44,7 +44,7 @@ class Tensor(NamedTuple):
 
 class Operator(NamedTuple):
     """`after` has the positions of the operators whose results it reads, and `inputs` those of
-    the model's inputs. A `constant` one is computed while compiling."""
+    the model's inputs. A `constant` one needs no data: it is computed from constants and sizes."""
 
     position: int
     name: str
@@ -101,7 +101,7 @@ def operators(model: Model, shapes: Shapes | None) -> list[Operator]:
                 multiply_accumulates=items * total(node.multiply_accumulates for node in products),
                 integer_products=any(is_integer(node.inputs[0].dtype) for node in products),
                 weight_bytes=weight_bytes(own),
-                constant=bool(made) and all(value.is_constant for value in made),
+                constant=bool(made) and all(v.is_constant or v.produced_by(Sizes) for v in made),
             )
         )
     return found

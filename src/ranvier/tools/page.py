@@ -35,7 +35,7 @@ def page(
     profile: Profile | None = None,
 ) -> str:
     boxes = [
-        Box(f"input {position}", f"input {position}", str(tensor), [_fact("Input", tensor)])
+        Box(f"input {position}", f"input {position}", str(tensor), _facts([tensor]))
         for position, tensor in enumerate(map(Tensor.of, subject.ports))
     ]
     placed = {operator.position: operator for operator in explanation.operators}
@@ -66,14 +66,14 @@ def page(
     return html.format(style=style, script=script, data=embedded)
 
 
-def _fact(title: str, tensor: Tensor) -> tuple[str, str]:
-    return title, f"{tensor.name}\n{tensor} {units.quantization(tensor.quantization)}".strip()
+def _facts(tensors: Sequence[Tensor], label: str = "") -> list[tuple[str, str]]:
+    types = (f"{tensor}\n{units.quantization(tensor.quantization)}".strip() for tensor in tensors)
+    names = dict.fromkeys(filter(None, [label, *(tensor.name for tensor in tensors)]))
+    return [("Gives", "\n".join(types)), ("Name", "\n".join(names))]
 
 
 def _box(operator: Operator) -> Box:
-    facts = [_fact("Result", tensor) for tensor in operator.outputs]
-    if operator.label and all(operator.label != tensor.name for tensor in operator.outputs):
-        facts.insert(0, ("Name", operator.label))
+    facts = []
     if operator.multiply_accumulates != 0:
         facts.append(
             ("Multiply-accumulates", units.scaled(operator.multiply_accumulates, units.count))
@@ -84,7 +84,7 @@ def _box(operator: Operator) -> Box:
         key=str(operator.position),
         title=f"{operator.position} {operator.name}",
         subtitle=", ".join(map(str, operator.outputs)),
-        facts=facts,
+        facts=facts + _facts(operator.outputs, operator.label),
         after=[*(f"input {position}" for position in operator.inputs), *map(str, operator.after)],
     )
 
@@ -105,7 +105,7 @@ def _add_costs(boxes: dict[int, Box], profile: Profile) -> None:
             if row.floor_seconds and row.cost and row.unit == SECONDS:
                 detail += f"\n{row.floor_seconds / row.cost:.0%} of the roofline ({row.bound})"
             boxes[position] = box._replace(
-                facts=[*box.facts, ("Kernel", detail)],
+                facts=[("Cost", detail), *box.facts],
                 share=box.share + part * row.share,
                 cost=units.cost(costs[position], row.unit),
             )

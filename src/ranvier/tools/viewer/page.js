@@ -1,7 +1,7 @@
 "use strict";
 // Text from the model reaches the page only as text nodes, never as markup.
 
-const WIDTH = 200, HEIGHT = 38, ACROSS = 216, DOWN = 56, LANE = 18, GUTTER = 56, LETTERS = 30;
+const WIDTH = 200, HEIGHT = 38, ACROSS = 216, DOWN = 56, LANE = 18, GUTTER = 56, LETTERS = 30, ASPECT = 1.3;
 const DEVICE_COLOURS = ["#bfdbfe", "#fde68a", "#bbf7d0", "#fbcfe8", "#ddd6fe", "#fed7aa"];
 
 const byId = (id) => document.getElementById(id);
@@ -51,7 +51,9 @@ function placeAcross(layer) {
   for (const box of layer) {
     const near = box.sources.filter((source) => source.layer === box.layer - 1);
     const guides = near.length ? near : box.sources;
-    box.x = guides.reduce((sum, source) => sum + source.x, 0) / (guides.length || 1);
+    const under = guides.reduce((sum, source) => sum + source.x, 0) / (guides.length || 1);
+    // A little pull to the middle keeps a long, lopsided graph from wandering off.
+    box.x = near.length === 1 && layer.length === 1 ? under : 0.8 * under;
   }
   layer.sort((a, b) => a.x - b.x);
   let drift = 0, least = -Infinity;
@@ -65,26 +67,38 @@ function placeAcross(layer) {
 
 // Networks are long and thin, so the layers wrap into columns, as lines of text do. A column ends
 // at the layer, among those near its foot, that the fewest edges cross.
-function wrapColumns(layers) {
-  const crossing = [];
+function columnsOf(layers, rows) {
+  const crossing = [], columns = [];
   for (const layer of layers) {
     const change = layer.reduce((sum, box) => sum + box.users.length - box.sources.length, 0);
     crossing.push((crossing.at(-1) ?? 0) + change);
   }
-  const rows = Math.max(12, Math.ceil(Math.sqrt(layers.length * 5)));
-  let left = 0;
   for (let start = 0, end; start < layers.length; start = end) {
     end = Math.min(start + rows, layers.length);
     for (let cut = end - 1; end < layers.length && cut > start + rows * 0.7; cut--) {
       if (crossing[cut - 1] < crossing[end - 1]) end = cut;
     }
-    const column = layers.slice(start, end), across = column.flat().map((box) => box.x);
-    const least = across.reduce((a, b) => Math.min(a, b)), most = across.reduce((a, b) => Math.max(a, b));
+    const own = layers.slice(start, end);
+    const least = own.reduce((x, layer) => Math.min(x, layer[0].x), Infinity);
+    const most = own.reduce((x, layer) => Math.max(x, layer.at(-1).x), -Infinity);
+    columns.push({ layers: own, least, width: most - least + WIDTH + GUTTER });
+  }
+  return columns;
+}
+
+// Columns grow until the drawing has the shape of the window.
+function wrapColumns(layers) {
+  const widthOf = (columns) => columns.reduce((sum, column) => sum + column.width, 0);
+  let rows = 12, left = 0;
+  while (rows < layers.length && widthOf(columnsOf(layers, rows)) > ASPECT * rows * DOWN) {
+    rows = Math.ceil(rows * 1.05);
+  }
+  for (const column of columnsOf(layers, rows)) {
     const gutter = left - GUTTER / 2;
-    column.forEach((layer, row) => {
-      for (const box of layer) Object.assign(box, { x: box.x - least + left, y: row * DOWN, gutter });
+    column.layers.forEach((layer, row) => {
+      for (const box of layer) Object.assign(box, { x: box.x - column.least + left, y: row * DOWN, gutter });
     });
-    left += most - least + WIDTH + GUTTER;
+    left += column.width;
   }
 }
 
@@ -161,8 +175,8 @@ function select(box) {
     add(`Refused by ${device}`, `It needs ${needs}, and found ${found}.`, "refusal");
     add("Remedy", remedy);
   }
-  for (const [title, text] of box.facts) add(title, text);
   add("Reads", box.sources.map((source) => `${source.title}: ${source.subtitle}`).join("\n"));
+  for (const [title, text] of box.facts) add(title, text);
   byId("details").replaceChildren(html("h2", {}, box.title), facts);
 }
 
