@@ -1,0 +1,228 @@
+"""Pictures, sounds and labels, as people really save them."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from ranvier import InputError
+from ranvier.graph.dims import symbol
+from ranvier.graph.source import Port
+from ranvier.graph.types import Quantization
+from ranvier.tools.hints import Hints, Normalization
+from ranvier.tools.inputs import Reader
+from tests.support.commands import failure, identity_model, ranvier, report
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+GREY = PIXELS[..., 0]
+AS_THEY_ARE = Normalization((0,), (1,))
+
+
+def read(file, shape, dtype=np.uint8, quantization=None, **hints):
+    file.seek(0)
+    port = Port("x", np.dtype(dtype), shape, quantization)
+    (feed,) = Reader([port], [Hints(**hints)]).from_file(file)
+    assert feed.array.dtype == dtype
+    return feed.array
+
+
+def saved(picture, kind="PNG", **options):
+    file = io.BytesIO()
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(
+        file, kind, **options
+    )
+    return file
+
+
+def with_palette():
+    picture = Image.frombytes("P", (8, 6), bytes(range(48)))
+    picture.putpalette(PIXELS.tobytes())
+    return picture
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        saved(PIXELS),
+        saved(PIXELS, "BMP"),
+        saved(PIXELS, "WEBP", lossless=True),
+        saved(Image.fromarray(PIXELS).convert("RGBA")),
+        saved(Image.fromarray(PIXELS).convert("CMYK"), "TIFF"),
+        saved(with_palette()),
+        saved(with_palette(), "GIF"),
+    ],
+)
+def test_colour_pictures_read_alike(file):
+    np.testing.assert_array_equal(read(file, (1, 6, 8, 3)), PIXELS[None])
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        saved(GREY),
+        saved(Image.fromarray(GREY).convert("LA")),
+        saved(Image.fromarray(GREY).convert("RGB")),
+        saved(GREY.astype("<u2") * 257),
+        saved((GREY.astype(np.uint16) * 257).astype(">u2"), "TIFF"),
+        saved(GREY.astype(np.uint16) * 257, "PPM"),
+        saved(GREY.astype(np.float32) / 255, "TIFF"),
+    ],
+)
+def test_grey_pictures_read_alike(file):
+    np.testing.assert_array_equal(read(file, (1, 6, 8, 1))[0, ..., 0], GREY)
+    np.testing.assert_array_equal(read(file, (1, 6, 8, 3))[0], np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_exif_turns_a_picture_upright(kind, orientation, turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(np.rot90(PIXELS, turns), kind, exif=exif, lossless=True)
+    np.testing.assert_array_equal(read(file, (1, 6, 8, 3))[0], PIXELS)
+
+
+def test_what_is_transparent_is_white():
+    alpha = np.where(GREY > 128, 255, 0).astype(np.uint8)
+    found = read(saved(np.dstack([PIXELS, alpha])), (1, 6, 8, 3))[0]
+    np.testing.assert_array_equal(found, np.where(alpha[..., None], PIXELS, 255))
+    assert read(saved(with_palette(), transparency=0), (1, 6, 8, 3))[0, 0, 0].tolist() == [255] * 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((1, 3, 6, 8), PIXELS.transpose(2, 0, 1)[None]),
+        ((3, 6, 8), PIXELS.transpose(2, 0, 1)),
+        ((6, 8, 3), PIXELS),
+        ((symbol("n"), 3, symbol("h"), symbol("w")), PIXELS.transpose(2, 0, 1)[None]),
+        ((1, 6, 8), np.asarray(Image.fromarray(PIXELS).convert("L"))[None]),
+    ],
+)
+def test_the_input_decides_the_layout(shape, expected):
+    np.testing.assert_array_equal(read(saved(PIXELS), shape), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "normalization", "expected"),
+    [
+        (np.float32, None, None, PIXELS / 127.5 - 1),
+        (np.float32, None, Normalization((1, 2, 3), (4,)), (PIXELS - [1, 2, 3]) / 4),
+        (np.int8, (1 / 255, -128), None, PIXELS - 128.0),
+        (np.uint8, (1 / 127.5, 127), Normalization((127.5,), (127.5,)), PIXELS),
+        (np.int8, (2.0, -100), AS_THEY_ARE, np.round(PIXELS / 2) - 100),
+        (np.int8, (0.5, 0), AS_THEY_ARE, np.minimum(PIXELS * 2.0, 127)),
+        (np.int16, (1 / 128, 0), None, PIXELS * 128.0),
+        (np.int32, None, None, PIXELS),
+    ],
+)
+def test_pixels_are_scaled_for_the_input(dtype, quantization, normalization, expected):
+    quantization = quantization and Quantization.per_tensor(*quantization)
+    found = read(saved(PIXELS), (1, 6, 8, 3), dtype, quantization, normalization=normalization)
+    np.testing.assert_allclose(found[0], expected, rtol=1e-6)
+
+
+def test_what_cannot_be_a_picture_is_refused():
+    with pytest.raises(InputError, match="holds no picture"):
+        read(saved(PIXELS), (1, 640))
+    with pytest.raises(InputError, match="1 value or 3"):
+        read(saved(PIXELS), (1, 6, 8, 3), normalization=Normalization((1, 2), (1,)))
+
+
+def tone(rate, seconds=1):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)
+
+
+def recorded(samples, rate, kind="WAV", subtype=None):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, subtype, format=kind)
+    return file
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        recorded(tone(16000), 16000),
+        recorded(tone(16000), 16000, "FLAC", "PCM_24"),
+        recorded(tone(16000), 16000, "WAVEX", "FLOAT"),
+        recorded(tone(8000), 8000),
+        recorded(np.outer(tone(44100, 5), [0.5, 1.5]), 44100),
+    ],
+)
+def test_recordings_read_alike(file):
+    np.testing.assert_allclose(read(file, (1, 16000), np.float32)[0], tone(16000), atol=1e-3)
+
+
+def test_a_recording_is_fitted_to_the_input():
+    file = recorded(tone(16000, 0.5), 16000)
+    padded = read(file, (16000,), np.float32)
+    np.testing.assert_allclose(padded, np.pad(tone(16000, 0.5), (0, 8000)), atol=1e-4)
+    assert read(file, (symbol("n"), symbol("t")), np.float32, rate=8000).shape == (1, 4000)
+    file.seek(0)
+    pcm, _ = soundfile.read(file, dtype="int16")
+    np.testing.assert_array_equal(read(file, (1, 8000, 1), np.int16).ravel(), pcm)
+
+
+@pytest.mark.parametrize(
+    ("file", "shape", "cause"),
+    [
+        (io.BytesIO(b"RIFF\0\0\0\0WAVEjunk"), (100,), "cannot be decoded"),
+        (recorded(np.zeros(0), 16000), (100,), "no samples"),
+        (recorded(tone(16000), 16000), (1, 49, 10, 1), "holds no waveform"),
+    ],
+)
+def test_a_bad_recording_is_refused(file, shape, cause):
+    with pytest.raises(InputError, match=cause):
+        read(file, shape, np.float32)
+
+
+@pytest.fixture
+def classify():
+    np.save("x.npy", np.array([[0.1, 0.2, 0.7]], np.float32))
+    return "run", identity_model("m.onnx", [1, 3]), "x.npy", "--labels", "labels.txt"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ant\nbee, wasp\ncafé",
+        "\ufeffant\r\nbee, wasp\r\ncafé\r\n\r\n",
+        "ant\rbee, wasp\rcafé\r",
+        "\n ant \n\tbee, wasp\ncafé\n  \n",
+        "ant\n\nbee, wasp\n\ncafé\n",
+        "0 ant\n1 bee, wasp\n2 café\n",
+        "background\nant\nbee, wasp\ncafé\n",
+    ],
+)
+def test_label_files_read_alike(classify, text):
+    Path("labels.txt").write_bytes(text.encode())
+    (top,) = report(*classify)["outputs"][0]["top"]
+    assert [entry["label"] for entry in top] == ["café", "bee, wasp", "ant"]
+
+
+def test_a_blank_line_may_stand_for_a_class_with_no_name(classify):
+    Path("labels.txt").write_text("ant\n\ncat\n")
+    (top,) = report(*classify)["outputs"][0]["top"]
+    assert [entry["label"] for entry in top] == ["cat", "", "ant"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"Labels\nant\nbee\ncat\n", "4 labels, but the model has 3 classes"),
+        (b"\n", "no labels"),
+        ("a\nb\nc".encode("utf-16"), "not UTF-8"),
+        ("a\nb\nc".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_a_bad_label_file_is_explained(classify, contents, cause):
+    Path("labels.txt").write_bytes(contents)
+    assert cause in failure(*classify)
+
+
+def test_a_label_cannot_steer_the_terminal(classify):
+    Path("labels.txt").write_text("a\nb\n\x1b]0;title\x07{c}\n")
+    assert r"\x1b]0;title\x07{c}" in ranvier(*classify).stdout
