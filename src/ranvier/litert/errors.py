@@ -25,7 +25,9 @@ class DelegateError(InterpreterValueError, OSError):
     """LiteRT raises an OSError where the library is missing, and a ValueError where it fails."""
 
 
-def recast(error: Error, kind: type[Error]) -> Error:
+def recast(error: Error | MemoryError, kind: type[Error]) -> Error:
+    if not isinstance(error, Error):
+        error = out_of_memory("")
     return kind(error.cause, where=error.where, remedy=error.remedy, code=error.code)
 
 
@@ -34,7 +36,5 @@ def raising(kind: type[Error]) -> Iterator[None]:
     """Ranvier's errors leave the block as this kind."""
     try:
         yield
-    except Error as error:
+    except (Error, MemoryError) as error:
         raise recast(error, kind) from error
-    except MemoryError as error:
-        raise recast(out_of_memory(""), kind) from error

@@ -26,6 +26,8 @@ from ranvier.litert.errors import (
 from ranvier.litert.subgraph import Shared, Subgraph, checked_index
 from ranvier.model.files import read
 from ranvier.runtime.guard import guarded
+from ranvier.runtime.state import State
+from ranvier.runtime.threads import default_threads
 
 
 class OpResolverType(Enum):
@@ -76,7 +78,8 @@ class Interpreter:
         self._file = _open(model_path or model_content)
         self._shared = Shared(
             self._file,
-            threads=num_threads or 1,
+            State(),
+            threads=min(num_threads or 1, default_threads()),
             preserve_all_tensors=experimental_preserve_all_tensors,
             compress_zero_points=experimental_compress_quantization_zero_points,
         )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,25 +23,22 @@ from ranvier.litert.errors import (
     raising,
     recast,
 )
-from ranvier.litert.session import Session, zeros
+from ranvier.litert.session import Session, Setup, Shapes, zeros
 from ranvier.model import Model
-from ranvier.runtime.execution import Execution
-from ranvier.runtime.state import Cell
+from ranvier.runtime.state import Cell, State
 
 # Each intermediate tensor that is read costs a compile. After this many, one compile keeps all.
 _MOST_SINGLE_TAPS = 4
 
 
-@dataclass
-class Shared:
+class Shared(NamedTuple):
     """What the subgraphs of one interpreter have in common."""
 
     file: ModelFile
+    state: State
     threads: int
     preserve_all_tensors: bool
     compress_zero_points: bool
-    # An execution that holds the model's variables.
-    state_holder: Execution | None = None
 
 
 def checked_index(index: Any, count: int, what: str, where: str) -> int:
@@ -62,12 +60,13 @@ class Subgraph:
         self.graph = shared.file.subgraphs[index]
         self.arrays: dict[int, Array] = {}
         self._shapes = {i: self.graph.tensors[i].shape for i in self.graph.inputs}
-        self._inputs: dict[int, Array] = {}
         self._variables = [i for i, tensor in enumerate(self.graph.tensors) if tensor.is_variable]
         self._session: Session | None = None
-        # The session, while it is bound to inputs of the present shapes.
-        self._ready: Session | None = None
+        self._latest: Setup | None = None
+        # The latest setup, while the inputs still have its shapes.
+        self._ready: Setup | None = None
         self._has_run = False
+        self._idle = threading.Lock()
 
     def resize(self, index: Any, size: Any, strict: bool) -> None:
         extents = np.array(size, i32)
@@ -96,28 +95,40 @@ class Subgraph:
     def allocate(self) -> None:
         if self._ready:
             return
-        with raising(InterpreterRuntimeError):
-            for index, shape in self._shapes.items():
-                if index not in self._inputs or self._inputs[index].shape != shape:
-                    self._inputs[index] = zeros(shape, self.graph.tensors[index].dtype)
-            inputs, session = self._input_arrays(), self._session
-            if session is None or session.ranks != [array.ndim for array in inputs]:
-                session = self._start(session.source if session else self._first_source())
-            self._adopt(session, session.bind(inputs))
+        shapes, session = self._input_shapes(), self._session
+        setup = session.setups.get(shapes) if session else None
+        if setup is None:
+            with raising(InterpreterRuntimeError):
+                if session is None or session.ranks != list(map(len, shapes)):
+                    session = self._start(session.source if session else self._first_source())
+                setup, self._session = session.set_up(shapes), session
+        self._carry_inputs_to(setup)
+        self._adopt(setup)
         self._has_run = False
-        self.reset_variables()
+        if self._variables:
+            self.reset_variables()
 
     def invoke(self) -> None:
-        session = self._ready
-        if session is None:
+        setup = self._ready
+        if setup is None:
             raise self._unallocated(InterpreterRuntimeError)
+        if not self._idle.acquire(False):
+            raise InterpreterRuntimeError(
+                "the interpreter is running already",
+                where=self._name,
+                remedy="give each thread an interpreter of its own",
+            )
         try:
-            session.execution.compute()
-        except Error as error:
+            if setup.launch is None:
+                if setup.run():
+                    self.arrays.update(setup.arrays)
+            elif status := setup.launch():
+                raise setup.failure(status)
+        except (Error, MemoryError) as error:
             raise recast(error, InterpreterRuntimeError) from error
+        finally:
+            self._idle.release()
         self._has_run = True
-        if session.unsized:
-            self.arrays.update(session.unsized_outputs() | self._inputs)
 
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables as they are."""
@@ -126,9 +137,9 @@ class Subgraph:
 
     def array(self, index: Any) -> Array:
         """The tensor's own memory. That of a constant cannot be written."""
-        index = self._checked(index)
-        if index in self.arrays:
+        if type(index) is int and index in self.arrays:
             return self.arrays[index]
+        index = self._checked(index)
         tensor = self.graph.tensors[index]
         with raising(InterpreterValueError):
             if _is_constant(tensor):
@@ -139,15 +150,15 @@ class Subgraph:
                 raise self._unallocated(InterpreterValueError)
             if cell := self._cell(index):
                 return cell.current
-            if index not in self._ready.source.output_indices and not tensor.is_variable:
-                self._tap(self._ready, index)
+            is_known = index in self.arrays or index in self._ready.source.output_indices
+            if not is_known and not tensor.is_variable:
+                self._tap(self._ready.source, index)
             return self.arrays[index] if index in self.arrays else zeros(tensor.shape, tensor.dtype)
 
     def assign(self, index: Any, value: Any) -> None:
-        index = self._checked(index)
-        if _is_constant(self.graph.tensors[index]):
-            raise InterpreterValueError("a constant cannot be set", where=self._where(index))
         target, given = self.array(index), np.asarray(value)
+        if not target.flags.writeable:
+            raise InterpreterValueError("a constant cannot be set", where=self._where(index))
         if given.dtype != target.dtype and given.dtype.newbyteorder() != target.dtype:
             raise InterpreterValueError(
                 f"Cannot set tensor: the value is {given.dtype}, but must be {target.dtype}",
@@ -180,7 +191,7 @@ class Subgraph:
             return {}
         source = _with_every_tensor(self._ready.source)
         try:
-            graph = Model(source).lower(dict(enumerate(a.shape for a in self._input_arrays())))
+            graph = Model(source).lower(dict(enumerate(self._input_shapes())))
         except Error:
             # The shapes depend on the inputs' values, so the file's own are as good as any.
             return {}
@@ -194,45 +205,45 @@ class Subgraph:
         return _with_every_tensor(source) if self._shared.preserve_all_tensors else source
 
     def _start(self, source: TfliteSource) -> Session:
-        session = Session(source, self._input_arrays(), self._shared.threads)
-        if self._shared.state_holder:
-            session.execution.share_state(self._shared.state_holder)
-        return session
+        return Session(source, self._input_shapes(), self._shared.threads, self._shared.state)
 
-    def _adopt(self, session: Session, outputs: dict[int, Array]) -> None:
-        self._session = self._ready = session
-        self._shared.state_holder = session.execution
-        self.arrays.clear()
-        self.arrays.update(outputs | self._inputs)
+    def _carry_inputs_to(self, setup: Setup) -> None:
+        """An input that was not resized keeps its value."""
+        for index, old in self._latest.inputs.items() if self._latest else ():
+            if old.shape == self._shapes[index]:
+                setup.inputs[index][...] = old
 
-    def _tap(self, old: Session, index: int) -> None:
+    def _adopt(self, setup: Setup) -> None:
+        self._latest = self._ready = setup
+        self.arrays.update(setup.arrays)
+
+    def _tap(self, source: TfliteSource, index: int) -> None:
         """Make an intermediate tensor a result from now on, and of the run that has just been."""
-        taps = (*old.source.extra_outputs, index)
-        source = old.source.with_extra_outputs(taps)
-        session = self._start(
-            _with_every_tensor(source) if len(taps) > _MOST_SINGLE_TAPS else source
-        )
-        outputs = session.bind(self._input_arrays())
+        source = source.with_extra_outputs((*source.extra_outputs, index))
+        is_one_of_many = len(source.extra_outputs) > _MOST_SINGLE_TAPS
+        session = self._start(_with_every_tensor(source) if is_one_of_many else source)
+        setup = session.set_up(self._input_shapes())
+        self._carry_inputs_to(setup)
         if self._has_run:
-            session.repeat_last_run()
-            outputs |= session.unsized_outputs()
-            # The inputs may have been set since, but what was readable keeps its value.
-            for known in outputs.keys() & self.arrays.keys():
-                if outputs[known].shape == self.arrays[known].shape:
-                    outputs[known][...] = self.arrays[known]
-        self._adopt(session, outputs)
+            setup.repeat_last_run()
+        # The inputs may have been set since, but what was readable keeps its value.
+        for known, old in self.arrays.items():
+            if known in setup.arrays and setup.arrays[known].shape == old.shape:
+                setup.arrays[known][...] = old
+        self._session = session
+        self._adopt(setup)
 
     def _cell(self, index: int) -> Cell | None:
         """Where a variable tensor is kept, if the model uses it."""
-        if self._session is None or not self.graph.tensors[index].is_variable:
+        if not self.graph.tensors[index].is_variable:
             return None
         # This brings in the operators, which a start from the cache otherwise does without.
         from ranvier.formats.tflite.frame import variable_name
 
-        return self._session.execution.state.cells.get(variable_name(self._index, index))
+        return self._shared.state.cells.get(variable_name(self._index, index))
 
-    def _input_arrays(self) -> list[Array]:
-        return [self._inputs[index] for index in self.graph.inputs]
+    def _input_shapes(self) -> Shapes:
+        return tuple([self._shapes[index] for index in self.graph.inputs])
 
     def _checked(self, index: Any) -> int:
         return checked_index(index, len(self.graph.tensors), "tensor", self._name)
