@@ -79,8 +79,9 @@ def exercise(data):
     try:
         source = open_source(data, "model")
         read_metadata(source.file)
+        source.lower([Argument(port.shape) for port in source.inputs])
         shapes = [source.subgraph.tensors[index].shape for index in source.input_indices]
-        _ = source.inputs, source.outputs, source.operators
+        _ = source.outputs, source.operators
         graph = source.lower([Argument(shape) for shape in shapes])
         values = [*graph.inputs, *(value for node in graph.walk() for value in node.outputs)]
         if any(

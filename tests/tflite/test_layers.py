@@ -151,6 +151,7 @@ def pools_and_resizing():
         sliding(SAME, (2, 1), activation=RELU6) | {"filterHeight": 3, "filterWidth": 4},
         sliding(VALID, (1, 2)) | {"filterHeight": 2, "filterWidth": 3},
         sliding(VALID, (1, 1)) | {"filterHeight": 6, "filterWidth": 7},
+        sliding(SAME, (4, 1)) | {"filterHeight": 19, "filterWidth": 16},
     ]
     for options in windows:
         yield case("L2_POOL_2D", x(2, 6, 7, 5), **options)

@@ -105,6 +105,6 @@ def conv2d(
 def depthwise_conv2d(
     x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, activation: Bounds = UNBOUNDED
 ) -> Tensor:
-    rows, weights = quantize_rows(x, asymmetric=True), linear.depthwise_weights(x, weights)
-    sums = scaled_product(ops.DepthwiseConv2d(window), rows, weights)
+    op, weights = linear.depthwise(x, weights, window)
+    sums = scaled_product(op, quantize_rows(x, asymmetric=True), weights)
     return activate(linear.add_bias(sums, bias), activation)

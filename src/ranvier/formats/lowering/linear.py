@@ -16,6 +16,7 @@ from ranvier.formats.lowering.quantization import (
     affine,
     rescale,
 )
+from ranvier.formats.lowering.windows import check_padding
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.types import Array, DType, f32, f64, i16, i32, i64, is_float, u8
 from ranvier.ops import Rounding, Window
@@ -42,6 +43,7 @@ def convolution(x: Tensor, weights: Tensor, window: Window) -> ops.Conv2d:
     is_grouped = isinstance(channels, int) and isinstance(depth, int) and 0 < depth < channels
     groups = channels // depth if is_grouped else 1
     assert isinstance(groups, int)
+    check_padding(x, window)
     return ops.Conv2d(window, groups)
 
 
@@ -54,12 +56,13 @@ def depthwise_conv2d(
     activation: Bounds = UNBOUNDED,
 ) -> Tensor:
     """Weights are (1, height, width, outputs). The shapes imply the depth multiplier."""
-    weights = depthwise_weights(x, weights)
-    return layer(ops.DepthwiseConv2d(window), x, weights, bias, output, activation)
+    op, weights = depthwise(x, weights, window)
+    return layer(op, x, weights, bias, output, activation)
 
 
-def depthwise_weights(x: Tensor, weights: Tensor) -> Tensor:
-    """(1, height, width, outputs) as (height, width, channels, multiplier)."""
+def depthwise(x: Tensor, weights: Tensor, window: Window) -> tuple[ops.DepthwiseConv2d, Tensor]:
+    """The operator, and the weights as (height, width, channels, multiplier)."""
+    check_padding(x, window)
     _, height, width, outputs = weights.type.expect_rank(4)
     channels = x.type.expect_rank(4)[3]
     if not isinstance(channels, int):
@@ -68,7 +71,9 @@ def depthwise_weights(x: Tensor, weights: Tensor) -> Tensor:
         channels != 0 and outputs % channels == 0,
         because=f"the input's {channels} channels must divide the weights' {outputs}",
     )
-    return weights.reshape(height, width, channels, outputs // channels)
+    return ops.DepthwiseConv2d(window), weights.reshape(
+        height, width, channels, outputs // channels
+    )
 
 
 def as_rows(x: Tensor, weights: Tensor) -> Tensor:

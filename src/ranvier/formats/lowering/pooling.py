@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from ranvier import ops
 from ranvier.formats.lowering.quantization import UNBOUNDED, Bounds, activate
+from ranvier.formats.lowering.windows import check_padding
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, i32, is_float
 from ranvier.ops import Window
 from ranvier.ops.linear import NO_PADDING
@@ -13,10 +18,7 @@ from ranvier.ops.tensor import Tensor
 def max_pool(
     x: Tensor, size: tuple[int, int], window: Window, activation: Bounds = UNBOUNDED
 ) -> Tensor:
-    if _covers(x, size, window):
-        pooled = x.reduce("max", (1, 2))
-    else:
-        pooled = x.apply(ops.Pool2d("max", size, window))
+    pooled = _pool(x, "max", *_trimmed(x, size, window))
     return activate(pooled.quantized_as(x.quantization), activation)
 
 
@@ -25,10 +27,8 @@ def average_pool(
 ) -> Tensor:
     """Padding is not counted. Integers round halves away from zero."""
     wide = x.cast(i32 if not is_float(x.dtype) else f32 if x.dtype.itemsize < 4 else x.dtype)
-    if _covers(x, size, window):
-        total = wide.reduce("add", (1, 2))
-    else:
-        total = wide.apply(ops.Pool2d("add", size, window))
+    size, window = _trimmed(x, size, window)
+    total = _pool(wide, "add", size, window)
     count = _counts(x, total, size, window)
     if not is_float(x.dtype):
         total = total + total.unary("sign") * (count >> 1)
@@ -44,9 +44,33 @@ def l2_pool(
     return activate(root, activation).cast(x.dtype)
 
 
-def _covers(x: Tensor, size: tuple[int, int], window: Window) -> bool:
-    plain = window.padding == NO_PADDING and window.dilation == (1, 1)
-    return plain and x.type.expect_rank(4)[1:3] == size and min(*window.stride, *size) >= 1
+def _pool(
+    x: Tensor, combine: Literal["max", "add"], size: tuple[int, int], window: Window
+) -> Tensor:
+    if window.padding == NO_PADDING and window.dilation == (1, 1) and x.shape[1:3] == size:
+        return x.reduce(combine, (1, 2))
+    check_padding(x, window)
+    return x.apply(ops.Pool2d(combine, size, window))
+
+
+def _trimmed(x: Tensor, size: tuple[int, int], window: Window) -> tuple[tuple[int, int], Window]:
+    """The same pool, less the rows and columns of its window that only ever see padding."""
+    _, height, width, _ = x.type.expect_rank(4)
+    positions = window.positions(x.builder.facts, (height, width), size)
+
+    def along(axis: int) -> tuple[int, tuple[Dim, Dim]]:
+        known = dims.static_shape((x.shape[axis + 1], positions[axis], *window.padding[axis]))
+        if known is None or window.dilation[axis] != 1:
+            return size[axis], window.padding[axis]
+        extent, count, before, after = known
+        leading = max(before - (count - 1) * window.stride[axis], 0)
+        trailing = max(size[axis] - before - extent, 0)
+        if leading + trailing >= size[axis]:
+            return size[axis], window.padding[axis]
+        return size[axis] - leading - trailing, (before - leading, after - trailing)
+
+    (rows, row_padding), (columns, column_padding) = along(0), along(1)
+    return (rows, columns), window._replace(padding=(row_padding, column_padding))
 
 
 def _counts(x: Tensor, pooled: Tensor, size: tuple[int, int], window: Window) -> Tensor:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import ShapeError
+from ranvier.graph.errors import LimitError, ShapeError
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.ops import Window
 from ranvier.ops.tensor import Tensor
 
@@ -32,3 +35,13 @@ def window(
     extents = image.type.expect_rank(4)[1:3]
     rows, columns = map(same_padding, extents, size, stride, dilation)
     return Window(stride, dilation, (rows, columns))
+
+
+def check_padding(image: Tensor, window: Window) -> None:
+    """Devices may store the padded image, so it is under the same limit as any tensor."""
+    n, height, width, channels = image.type.expect_rank(4)
+    rows, columns = map(sum, window.padding)
+    padded = n, height + rows, width + columns, channels
+    least = math.prod(max(dims.range_of(extent)[0], 1) for extent in padded)
+    if least * image.dtype.itemsize > MAX_TENSOR_BYTES:
+        raise LimitError(f"with its padding, {image.type} is over {MAX_TENSOR_BYTES:,} bytes")

@@ -225,10 +225,10 @@ class ModelFile:
             type=self._pick(schema.TENSOR_TYPES, table.scalar(1, u8), "element type"),
             shape=shape,
             shape_signature=signature if len(signature) == len(shape) else shape,
-            quantization=parameters and self._read_quantization(parameters, name, shape),
+            quantization=self._read_quantization(parameters, name, shape) if parameters else None,
             quantized_dimension=parameters.scalar(6, i32) if parameters else 0,
-            blocks=parameters and _read_blocks(parameters),
-            sparsity=sparsity and _read_sparsity(sparsity),
+            blocks=_read_blocks(parameters) if parameters else None,
+            sparsity=_read_sparsity(sparsity) if sparsity else None,
             is_variable=bool(table.scalar(5, boolean)),
             data=self._pick(self._buffers, buffer, "buffer") if buffer else self.data[:0],
         )
@@ -292,7 +292,7 @@ def _read_code(table: Table) -> tuple[str, bool, int]:
 
 def _read_blocks(parameters: Table) -> Blocks | None:
     details = parameters.table(5) if parameters.scalar(4, u8) == _BLOCKWISE else None
-    return details and Blocks(*(details.scalar(slot, i32) for slot in range(3)))
+    return Blocks(*(details.scalar(slot, i32) for slot in range(3))) if details else None
 
 
 def _read_sparsity(table: Table) -> Sparsity:
