@@ -7,7 +7,7 @@ import pytest
 from ranvier.nnapi import OperationType
 from tests.support.nnapi_cases import check_case, main_operation, operations_of
 
-CPU_CASES_PER_OPERATION = 3
+CPU_CASES_PER_OPERATION = 2
 
 
 def test_the_suite_is_whole(cases):

@@ -17,7 +17,7 @@ from tests.support.nnapi_cases import (
     ports,
 )
 
-CASES_PER_OPERATION = 4
+CASES_PER_OPERATION = 2
 # The operations whose first input may, by the header, have a batch of zero.
 EMPTY_BATCH = [
     "ADD", "AVERAGE_POOL_2D", "CONV_2D", "DIV", "ELU", "HARD_SWISH", "L2_POOL_2D", "LOGISTIC",

@@ -181,6 +181,8 @@ def run_reused(case, compiled):
     for _ in range(2):
         execution.compute()
         check_buffers(case, execution, buffers)
+    timing = execution.timing
+    expect(timing.hardware <= timing.driver, f"the hardware took longer than the driver: {timing}")
     expect(not execution.fallbacks, f"a device failed: {execution.fallbacks}")
 
 
@@ -210,12 +212,9 @@ def run_from_memory(case, compiled):
     check_buffers(case, execution, buffers)
 
 
-def run_timed(case, compiled):
-    execution, buffers = bound(case, compiled, measure=True)
-    execution.compute()
-    check_buffers(case, execution, buffers)
-    timing = execution.timing
-    expect(timing.hardware <= timing.driver, f"the hardware took longer than the driver: {timing}")
+def run_as_burst(case, compiled):
+    (outputs,) = compiled.execution().burst([tuple(inputs_of(case))])
+    check_outputs(case, outputs)
 
 
 def run_in_threads(case, compiled):
@@ -285,7 +284,7 @@ def check_case(case, device, thorough=False):
                 raise
         check_placement(compiled, device)
 
-    run(case, [run_once, run_reused, run_asynchronously, run_fenced, run_from_memory, run_timed])
+    run(case, [run_once, run_reused, run_asynchronously, run_fenced, run_from_memory, run_as_burst])
     if thorough:
         # A second compilation comes from the cache.
         run(case, [run_once, run_in_threads])
