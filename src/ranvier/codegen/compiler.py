@@ -32,9 +32,16 @@ def assembly(target: Target, modules: Sequence[str]) -> str:
 def _machine(target: Target, quick: bool) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    _configure()
     return binding.Target.from_triple(target.triple).create_target_machine(
         target.processor, target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
+
+
+@cache
+def _configure() -> None:
+    # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
+    binding.set_option("ranvier", "-x86-machine-combiner=false")
 
 
 @cache

@@ -260,7 +260,7 @@ class Kernel:
         self._call_named(name, ir.VoidType(), arguments)
 
     def prefetch(self, address: Ptr) -> None:
-        read, keep, data = (self.constant(flag, i32) for flag in (0, 3, 1))
+        read, keep, data = (self.constant(flag, i32) for flag in (0, 2, 1))
         self.effect("llvm.prefetch.p0", address, read, keep, data)
 
     def _call_named(self, name: str, result: Any, arguments: tuple[Vec | Ptr, ...]) -> Any:

@@ -29,6 +29,11 @@ class Dot(NamedTuple):
     # Registers that it needs besides its operands.
     temporaries: int = 0
 
+    @property
+    def is_slow_to_sum(self) -> bool:
+        """Whether one instruction multiplies and adds, so that the next waits for all of it."""
+        return self.sums.kind == "f" or (self.group > 1 and not self.temporaries)
+
 
 class Target:
     """The portable target: plain LLVM vectors, and no instruction past a platform's baseline."""
@@ -43,6 +48,8 @@ class Target:
     unaligned_scalars = True
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
     can_round_down = False
+    # Whether kernels gain by asking for memory before they need it.
+    prefetches = False
     # Whether float16 converts to and from float32 in hardware.
     converts_halves = False
     # The ways to multiply 8- and 16-bit integers, fastest first.

@@ -21,6 +21,7 @@ class Avx2(Target):
     vector_bytes = 32
     can_round_down = True
     converts_halves = True
+    prefetches = True
     matrix_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
     depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
 

@@ -220,6 +220,7 @@ def _grow(block: Block, position: int, uses: Counter[Buffer], threads: int) -> t
     """The longest worthwhile chain that starts here, and where it ends."""
     first, end = block[position], position + 1
     chain = _Chain([first] if isinstance(first, Launch) and first.band else [], [], [])
+    candidates = [(chain, end)]
     while 0 < len(chain.launches) < _MOST_LAYERS:
         producer, borders = chain.launches[-1], []
         assert producer.band is not None
@@ -242,7 +243,14 @@ def _grow(block: Block, position: int, uses: Counter[Buffer], threads: int) -> t
         if not _pays(longer, written.buffer, threads):
             break
         chain, end = longer, end + len(borders) + 1
-    return chain, end
+        candidates.append((chain, end))
+    # The chain's last tensor is stored whole, so it should be a narrow one.
+    return min(reversed(candidates[1:]), key=lambda c: _output_bytes(c[0]), default=candidates[0])
+
+
+def _output_bytes(chain: _Chain) -> int:
+    band = chain.launches[-1].band
+    return band.rows * band.length if band else 0
 
 
 def _fills(statement: Statement, buffer: Buffer | None) -> bool:
@@ -286,12 +294,13 @@ def _pays(chain: _Chain, between: Buffer, threads: int) -> bool:
     # Each thread computes again the rows of the first layer that its strip shares with the next.
     shared = pipeline.capacities[0] - dims.product(link.stride for link in chain.links)
     is_tall = (threads - 1) * shared <= pipeline.stages[0].band.rows // 6
+    sliding = sum(link.reach > 1 for link in chain.links)
     is_large = between.nbytes * threads >= _LEAST_TENSOR_BYTES
     return (
         is_large
         and is_tall is True
         and weights <= _MOST_WEIGHT_BYTES
-        and pipeline.starts[-1] <= 2 * _WINDOW_BYTES
+        and pipeline.starts[-1] <= _WINDOW_BYTES * (2 if sliding <= 1 else 0.5)
     )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Literal
 
 from ranvier.codegen import narrow_floats
@@ -16,16 +18,19 @@ from ranvier.graph.dims import Dim, Expr, Shape, typical
 from ranvier.graph.types import DType, is_float
 from ranvier.kernels.expression import Access, Expression
 from ranvier.kernels.families.rescale import rescale
-from ranvier.kernels.family import Call, Family, cover, nest, unflatten
+from ranvier.kernels.family import Call, Family, cover, nest, sweep, unflatten
 from ranvier.kernels.machine_ops import Gemm
-from ranvier.kernels.views import coalesce
+from ranvier.kernels.views import coalesce, dense_strides, dot
 
 # Panels are taken a block at a time, so that their weights stay cached across rows.
 _L1_BLOCK_BYTES = 16 << 10
 _L2_BLOCK_BYTES = 160 << 10
-# Float sums need this many independent chains to hide the latency of a multiply-add.
+# This many independent sums hide the latency of a fused multiply-add.
 _CHAINS = 8
 _UNROLLED_PRODUCTS = 36
+_MOST_PREFETCHING_TILES = 48
+_STREAMED_BYTES = 512 << 10
+_LINE_BYTES = 64
 
 Place = list[Dim]
 
@@ -102,29 +107,25 @@ class GemmKernel(Family):
 
     def emit(self, call: Call) -> None:
         k, op = call.k, self.op
-        ranges: dict[str, tuple[Dim, Dim]] = {
-            name: (0, extent) for name, extent in self.extents.items()
-        }
-        ranges[self.split] = call.begin, call.end
+        ranges: dict[str, tuple[Dim, Dim]] = {name: (0, extent) for name, extent in self.extents.items()}
+        batches, rows, panels = (ranges | {self.split: (call.begin, call.end)}).values()
         full, block = op.columns // self.width, self._block()
+        tail = op.columns - full * self.width
         with ExitStack() as scopes:
             if op.rescale or is_float(op.dot.sums):
                 scopes.enter_context(k.target.float_mode(k, round_down=op.rescale is not None))
-            batch = unflatten(
-                scopes.enter_context(k.loop(*ranges["batches"], runs=True)), self.batches
-            )
-            first = scopes.enter_context(k.loop(*ranges["panels"], block, runs=True))
-            last = dims.minimum(first + block, ranges["panels"][1])
-            for rows in self._row_tiles(call, *ranges["rows"]):
-                places = [[*batch, *row] for row in rows]
+            batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
+            first = scopes.enter_context(k.loop(*panels, block, runs=True))
+            last = dims.minimum(first + block, panels[1])
+            ahead = k.variable(k.index(last * self.weights.strides[-3])) if self._pace(call) else None
+            for tile in self._row_tiles(call, *rows):
+                places = [[*batch, *row] for row in tile]
                 if full != 0:
-                    with k.loop(
-                        first, dims.minimum(last, full), runs=op.columns == full * self.width
-                    ) as panel:
-                        self._tile(call, places, panel, self.width)
-                if op.columns != full * self.width:
+                    with k.loop(first, dims.minimum(last, full), runs=tail == 0) as panel:
+                        self._tile(call, places, panel, self.width, ahead)
+                if tail != 0:
                     with k.when(last > full):
-                        self._tile(call, places, full, op.columns - full * self.width)
+                        self._tile(call, places, full, tail, ahead)
 
     def _block(self) -> int:
         depth = typical(dims.product(self.depth))
@@ -132,6 +133,26 @@ class GemmKernel(Family):
         panel_bytes = max(depth, 1) * self.width * self.weights.dtype.itemsize
         budget = _L1_BLOCK_BYTES if input_bytes <= _L2_BLOCK_BYTES else _L2_BLOCK_BYTES
         return max(budget // panel_bytes, 1)
+
+    def _pace(self, call: Call) -> int:
+        """The weights to prefetch per step, so that the next block arrives as this one is done.
+
+        Zero where rows are so many, or weights so few, that waiting for them costs nothing.
+        """
+        tiles = -(-typical(self.extents["rows"]) // self.op.rows)
+        nbytes = typical(dims.product(self.depth) * self.op.columns) * self.weights.dtype.itemsize
+        step = self.width * self.op.dot.group
+        if not call.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
+            return 0
+        # A single tile streams the weights once, which is fast enough while they stay in cache.
+        least = _STREAMED_BYTES if tiles == 1 else 2 * _L1_BLOCK_BYTES
+        return -(-step // tiles) if nbytes >= least and tiles <= _MOST_PREFETCHING_TILES else 0
+
+    def _prefetch(self, call: Call, ahead: Variable, count: int) -> None:
+        weights = call.pointer(self.weights.slot, self.weights.dtype) + call.k.symbol(ahead.value)
+        for offset in range(0, count, _LINE_BYTES // self.weights.dtype.itemsize):
+            call.k.prefetch(weights + offset)
+        ahead.value = ahead.value + count
 
     def _row_tiles(self, call: Call, begin: Dim, end: Dim) -> Iterator[list[Place]]:
         k = call.k
@@ -147,60 +168,41 @@ class GemmKernel(Family):
                         k.index(coordinate)
                 yield places
 
-    def _tile(self, call: Call, places: list[Place], panel: Dim, columns: Dim) -> None:
+    def _tile(self, call: Call, places: list[Place], panel: Dim, columns: Dim, ahead: Variable | None) -> None:
         k, op = call.k, self.op
         vectors = op.vectors if isinstance(columns, Expr) else -(-columns // self.lanes)
         start = [k.constant(0, op.dot.sums, self.lanes)] * vectors
         if self.parameters:
             bias = call.at(self.parameters, [panel, 0, 0])
             start = [(bias + v * self.lanes).load(self.lanes) for v in range(vectors)]
-        chains = max(_CHAINS // (len(places) * vectors), 1) if is_float(op.dot.sums) else 1
-        sums = [
-            [
-                [k.variable(first if chain == 0 else first.like(0)) for first in start]
-                for _ in places
-            ]
-            for chain in range(chains)
-        ]
+        products = len(places) * vectors
+        chains = max(_CHAINS // products, 1) if op.dot.is_slow_to_sum else 1
+        starts = [start, *[[start[0].like(0)] * vectors] * (chains - 1)]
+        sums = [[[k.variable(v) for v in first] for _ in places] for first in starts]
         with nest(k, [(0, extent) for extent in self.depth[:-1]]) as taps:
-            run: Dim = 0
-            for tap, extent in zip(taps, self.depth, strict=False):
-                run = run * extent + tap
+            run = dot(taps, dense_strides(self.depth[:-1]))
             inputs = [call.at(self.x, [*place, *taps, 0]) for place in places]
             weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
-            for step, chain in self._steps(call, len(places) * vectors, chains):
-                self._step(
-                    sums[chain],
-                    [x + step * op.dot.group for x in inputs],
-                    weights + step * self.weights.strides[-1],
-                )
+            for first, count in sweep(k, self._steps, self._unrolling(products, chains)):
+                if ahead:
+                    self._prefetch(call, ahead, count * self._pace(call))
+                for i in range(count):
+                    step = first + i
+                    moved = [x + step * op.dot.group for x in inputs]
+                    self._step(sums[i % chains], moved, weights + step * self.weights.strides[-1])
         for row, place in enumerate(places):
-            totals = [sums[0][row][v].value for v in range(vectors)]
-            for others in sums[1:]:
-                totals = [
-                    total + other.value for total, other in zip(totals, others[row], strict=True)
-                ]
+            totals = [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             self._finish(call, totals, place, panel, columns)
 
-    def _steps(self, call: Call, products: int, chains: int) -> Iterator[tuple[Dim, int]]:
-        """Each step along a run, with the chain of sums that it adds to."""
-        k, steps = call.k, dims.ceil_divide(self.depth[-1], self.op.dot.group)
-        unroll = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
-        if isinstance(steps, int):
-            unroll = (
-                steps
-                if steps <= 2 * unroll - 1
-                else next(
-                    (n for n in range(unroll, max(chains, 2) - 1, -1) if steps % n == 0), unroll
-                )
-            )
-        whole = steps // max(unroll, 1) * unroll
-        if whole != 0:
-            with k.loop(0, whole, unroll) as first:
-                yield from ((first + step, step % chains) for step in range(unroll))
-        if whole != steps:
-            with k.loop(whole, steps) as step:
-                yield step, 0
+    @property
+    def _steps(self) -> Dim:
+        return dims.ceil_divide(self.depth[-1], self.op.dot.group)
+
+    def _unrolling(self, products: int, chains: int) -> int:
+        """The steps in one turn of the innermost loop, if possible with none left over."""
+        most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
+        even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
+        return next(even, most)
 
     def _step(self, sums: list[list[Variable]], inputs: list[Ptr], weights: Ptr) -> None:
         group, target = self.op.dot.group, weights.k.target

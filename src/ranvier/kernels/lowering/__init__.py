@@ -13,7 +13,7 @@ from ranvier.codegen.target import Target
 from ranvier.graph.builder import Builder
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.kernels.lowering import decompose
+from ranvier.kernels.lowering import affine, decompose
 from ranvier.kernels.lowering.layers import Layer, find_layer
 from ranvier.kernels.lowering.products import lower_product
 from ranvier.kernels.lowering.staging import Stager
@@ -23,7 +23,7 @@ from ranvier.rewrites.engine import apply_rules, rules_of
 
 
 def lower_for(target: Target, graph: Graph) -> Graph:
-    return _lower_layers(target, apply_rules(graph, rules_of(decompose)))
+    return _lower_layers(target, apply_rules(graph, rules_of(affine, decompose)))
 
 
 def _lower_layers(target: Target, graph: Graph) -> Graph:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ranvier.codegen.target import Dot, Target
-from ranvier.graph.types import is_float
 
 # Past this, rows that need a pointer each no longer fit the address registers.
 _MOST_SCATTERED_ROWS = 8
@@ -23,7 +22,7 @@ def choose_tile(
     def tile_cycles(height: int, vectors: int) -> float:
         # Two products or two loads issue in a cycle, and a float sum waits four for the last.
         products, loads = height * vectors, height + vectors
-        latency = 4.4 if is_float(dot.sums) and products > 4 else 0
+        latency = 4.4 if dot.is_slow_to_sum and products > 4 else 0
         finish = 1.5 * vectors + (vectors + vectors % 2 if paired else 0)
         return (
             steps * (max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25)
