@@ -1,5 +1,6 @@
 """What is spent round the arithmetic: a call, a start, and memory."""
 
+import compileall
 import gc
 import os
 from functools import partial
@@ -41,6 +42,8 @@ os._exit(0)
 
 
 def measure(settings):
+    # Installing a package compiles its bytecode, as it did LiteRT's. A checkout may have none.
+    compileall.compile_dir(Path(ranvier.__file__).parent, quiet=2)
     with empty_cache():
         yield from _calls(settings)
         for name in ("mobilenet_v2_224_int8", "mobilenet_v2_224_f16"):
@@ -49,7 +52,12 @@ def measure(settings):
 
 
 def one_operator():
-    raise NotImplementedError
+    """A TFLite model that adds a constant to eight floats, and an input for it."""
+    from tests.support.tflite_models import Model, Spec
+
+    model, x = Model(), np.arange(8, dtype=np.float32).reshape(1, 8)
+    operands = [model.input(Spec(x.shape)), model.constant(x)]
+    return model.outputs(model.op("ADD", operands, Spec(x.shape))).to_bytes(), x
 
 
 def _repeat(call, times):
@@ -77,7 +85,8 @@ def _calls(settings):
         interpreter.invoke()
         return interpreter.get_tensor(result)
 
-    correct = np.array_equal(our_call(), their_call())
+    execution.compute()
+    correct = all(np.array_equal(y, their_call()) for y in (our_call(), execution.output(0)))
     for title, calls in {
         "compute() against invoke()": (execution.compute, interpreter.invoke),
         "run() against set, invoke and get": (our_call, their_call),

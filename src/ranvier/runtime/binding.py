@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -47,6 +47,13 @@ class Scratch:
         ]
 
 
+class _Bound(NamedTuple):
+    workspace: Workspace
+    call: Call
+    outputs: list[Array | None]
+    sizes: dict[str, int]
+
+
 class Binding:
     """`outputs` has None where a shape depends on data. `sizes` has the plan's free symbols."""
 
@@ -64,7 +71,7 @@ class Binding:
         self._fixed = [*inputs, *outputs, *between]
         # These two also hold what the steps of the current run have produced.
         self._arrays, self.sizes = list(self._fixed), dict(sizes)
-        self._calls: dict[int, tuple[Call, list[Array | None], dict[str, int]]] = {}
+        self._calls: dict[int, _Bound] = {}
         self.driver_seconds = [0.0] * len(plan.steps)
         self.hardware_seconds: list[float | None] = [None] * len(plan.steps)
 
@@ -73,13 +80,13 @@ class Binding:
         return cast("list[Array]", self._arrays[self.plan.outputs.start : self.plan.outputs.stop])
 
     def call(self, number: int) -> Call:
-        """The step's call, once the step has run."""
-        return self._calls[number][0]
+        """The call of a step that follows from no data."""
+        return self._bound(number).call
 
     def run_step(self, number: int) -> None:
         step = self.plan.steps[number]
         try:
-            call, outputs, sizes = self._calls.get(number) or self._bind(number)
+            _, call, outputs, sizes = self._bound(number)
             started = perf_counter()
             status = call.launch()
             self.driver_seconds[number] = perf_counter() - started
@@ -95,7 +102,6 @@ class Binding:
             failure = attributed(error, step.device, step.origins)
             if is_device_fault(failure, step.device):
                 # Whatever the device kept may be broken, so its next run starts afresh.
-                self._calls.pop(number, None)
                 self._scratch.workspaces.pop(number, None)
             raise failure from failure.__cause__
 
@@ -143,12 +149,16 @@ class Binding:
             elif bound.size and memory.address(result) != memory.address(bound):
                 raise _malformed("did not use the array bound to an output")
 
-    def _bind(self, number: int) -> tuple[Call, list[Array | None], dict[str, int]]:
-        step, workspaces = self.plan.steps[number], self._scratch.workspaces
+    def _bound(self, number: int) -> _Bound:
+        bound, workspaces = self._calls.get(number), self._scratch.workspaces
+        if bound and bound.workspace is workspaces.get(number):
+            return bound
+        step = self.plan.steps[number]
         if number not in workspaces:
             workspaces[number] = step.executable.workspace(self._scratch.control)
         inputs, outputs, sizes = self.operands(number)
-        bound = workspaces[number].bind(inputs, outputs, sizes), outputs, sizes
+        call = workspaces[number].bind(inputs, outputs, sizes)
+        bound = _Bound(workspaces[number], call, outputs, sizes)
         # A step that follows from data has other sizes and arrays in every run.
         if step.needs <= self._entry_sizes.keys():
             self._calls[number] = bound

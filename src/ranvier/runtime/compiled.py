@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class CompiledModel:
         )
         self._inputs = Ports(self.inputs, "input", self.name)
         self._outputs = Ports(source.outputs, "output", self.name)
-        self._runners: list[Runner] = []
+        self._runners: deque[Runner] = deque()
 
     @property
     def outputs(self) -> tuple[Port, ...]:
@@ -84,7 +85,7 @@ class CompiledModel:
             engine = Engine(self._repertoire, self._settings.loop_timeout)
             runner = Runner(engine, self._inputs, len(self._outputs.all))
         try:
-            return runner.run(inputs)
+            return runner.repeat(inputs) or runner.run(inputs)
         finally:
             self._runners.append(runner)
 
@@ -140,7 +141,7 @@ class CompiledModel:
         """For the drop-in faces: a twin, sharing all code, whose `run` gives loops this long."""
         twin = object.__new__(CompiledModel)
         settings = self._settings._replace(loop_timeout=seconds)
-        vars(twin).update(vars(self), _settings=settings, _runners=[])
+        vars(twin).update(vars(self), _settings=settings, _runners=deque())
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
 from ranvier.devices.protocol import Sample
+from ranvier.devices.registry import CPU
 from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateError
 from ranvier.graph.types import Array
 from ranvier.runtime import ports
-from ranvier.runtime.engine import Engine, Timing
+from ranvier.runtime.engine import Engine, StepTiming, Timing
 from ranvier.runtime.failures import Fallback, OutputShape, OutputSizeError
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.job import Job, declare_state
@@ -33,7 +35,9 @@ class Execution:
     def __init__(self, engine: Engine, inputs: Ports, outputs: Ports) -> None:
         self._engine, self._inputs, self._outputs = engine, inputs, outputs
         self._name = engine.repertoire.name
-        self._idle = threading.Lock()
+        # Holds a token unless a call is in progress. Taking it with `del` is atomic, quicker
+        # than a lock, and gives Ctrl-C no moment to strike before the `try` that returns it.
+        self._idle = deque([None])
         self._arrays: dict[int, Array | None] = {}
         self._buffers: list[Array | None] = [None] * len(outputs.all)
         self._staged: set[int] = set()
@@ -44,7 +48,7 @@ class Execution:
         self._needed: Sequence[OutputShape] = ()
         # Set while calling this is all that it takes to run the completed job again.
         self._launch: Callable[[], int] | None = None
-        self._seconds = [0.0]
+        self._launch_seconds: float | None = None
         self._started: Run | None = None
         self._missed: float | None = None
         self._closed = False
@@ -69,7 +73,7 @@ class Execution:
         try:
             self._replace_input(position, array)
         finally:
-            self._idle.release()
+            self._idle.append(None)
 
     def set_output(
         self, key: Key, buffer: Any, *, offset: int = 0, length: int | None = None
@@ -84,12 +88,14 @@ class Execution:
         )
         self._claim("bind an output")
         self._buffers[position], self._job, self._launch = raw, None, None
-        self._idle.release()
+        self._idle.append(None)
 
     def compute(self, timeout: float | None = None) -> None:
         """Run, and return when the outputs are ready. `timeout` is in seconds."""
-        if not self._idle.acquire(False):
-            raise self._busy("start a run")
+        try:
+            del self._idle[0]
+        except IndexError:
+            raise self._busy("start a run") from None
         try:
             launch = self._launch
             if launch is None or timeout is not None:
@@ -98,7 +104,7 @@ class Execution:
                 return
             started = perf_counter()
             status = launch()
-            self._seconds[0] = perf_counter() - started
+            self._launch_seconds = perf_counter() - started
             if status:
                 assert self._completed is not None
                 raise self._explained(self._completed.failure(status))
@@ -106,7 +112,7 @@ class Execution:
             self._completed = self._launch = None
             raise
         finally:
-            self._idle.release()
+            self._idle.append(None)
 
     def start(self, after: Iterable[Future[Any]] = (), timeout: float | None = None) -> Run:
         """Run on another thread once the futures in `after` have succeeded, when `timeout` starts.
@@ -120,7 +126,7 @@ class Execution:
         try:
             self._begin(timeout)
         except BaseException:
-            self._idle.release()
+            self._idle.append(None)
             raise
 
         def compute() -> Execution:
@@ -129,7 +135,7 @@ class Execution:
 
         def finish() -> None:
             self._started = None
-            self._idle.release()
+            self._idle.append(None)
 
         run = self._started = Run(self._name, compute, self._stop, finish)
         run.begin_after(earlier)
@@ -160,14 +166,17 @@ class Execution:
 
     def output_shape(self, key: Key) -> tuple[int, ...]:
         """An output's shape in the last run, even if that failed for want of room."""
-        if self._needed and not self._idle.locked():
+        if self._needed and self._idle:
             return self._needed[self._outputs.position(key)].shape
         return tuple(self.output(key).shape)
 
     @property
     def timing(self) -> Timing:
         """How long the last run took, in all and step by step."""
-        return self._engine.timing(self._results("read the timing").finished)
+        job, seconds = self._results("read the timing"), self._launch_seconds
+        if seconds is None:
+            return self._engine.timing(job.finished)
+        return Timing(seconds, seconds, (StepTiming(CPU, seconds, seconds),))
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -189,7 +198,7 @@ class Execution:
         try:
             self._engine.state.reset()
         finally:
-            self._idle.release()
+            self._idle.append(None)
 
     def share_state(self, other: Execution) -> None:
         """Give up this execution's state for the other's. Tensors of one name become one tensor."""
@@ -205,19 +214,23 @@ class Execution:
                 )
         self._claim("share state")
         self._engine.state, self._job, self._launch = other._engine.state, None, None
-        self._idle.release()
+        self._idle.append(None)
 
     def samples(self) -> list[tuple[str, Sample]]:
         """If the model was compiled to be profiled: each kernel's cost so far, with its device."""
         return self._engine.samples()
 
     def close(self) -> None:
-        """Wait for any run, then let go of all memory, so that a pool can be closed."""
-        with self._idle:
+        """Wait for a run that was started, then let go of all memory, so that pools can close."""
+        if started := self._started:
+            started.wait()
+        if not self._closed:
+            self._claim("close it")
             self._closed, self._arrays = True, {}
             self._buffers, self._spares, self._needed = [], (), ()
             self._job = self._completed = self._launch = None
             self._engine = Engine(self._engine.repertoire, None)
+            self._idle.append(None)
 
     def __enter__(self) -> Self:
         return self
@@ -228,10 +241,12 @@ class Execution:
         self.close()
 
     def _claim(self, action: str) -> None:
-        if not self._idle.acquire(False):
-            raise self._busy(action)
+        try:
+            del self._idle[0]
+        except IndexError:
+            raise self._busy(action) from None
         if self._closed:
-            self._idle.release()
+            self._idle.append(None)
             raise self._too_late(action)
 
     def _replace_input(self, position: int, array: Array | None) -> None:
@@ -253,7 +268,8 @@ class Execution:
         if timeout is not None:
             ports.expect_seconds(timeout, "timeout", self._name)
         self._inputs.expect_all(self._arrays)
-        self._completed, self._launch, self._needed = None, None, ()
+        self._completed = self._launch = self._launch_seconds = None
+        self._needed = ()
         self._engine.control.stop = 0
 
     def _compute(self, timeout: float | None) -> None:
@@ -280,12 +296,10 @@ class Execution:
             if timer:
                 timer.cancel()
                 timer.join()
-        self._completed = job
-        if not job.staging:
-            self._launch, self._seconds = job.shortcut(), job.finished.driver_seconds
-            # A stop that came too late for this run must not hit the next.
-            if self._engine.control.stop:
-                self._launch = None
+        self._completed, self._launch = job, job.shortcut()
+        # A stop that came too late for this run must not hit the next.
+        if self._engine.control.stop:
+            self._launch = None
 
     def _set_deadline(self, timeout: float) -> threading.Timer:
         if timeout <= 0:
@@ -315,7 +329,7 @@ class Execution:
 
     def _results(self, action: str) -> Job:
         job = self._completed
-        if self._idle.locked():
+        if not self._idle:
             raise self._busy(action)
         if self._closed:
             raise self._too_late(action)

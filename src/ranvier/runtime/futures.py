@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ranvier.graph.errors import Error, InputError, LimitError, ResultCode
@@ -67,6 +68,11 @@ class Run(Future["Execution"]):
         except KeyboardInterrupt:
             self.cancel()
             raise
+
+    def wait(self) -> None:
+        """Until the run has ended, in whatever way."""
+        with suppress(CancelledError):
+            self.exception()
 
     def __await__(self) -> Generator[Any, None, Execution]:
         import asyncio

@@ -30,6 +30,7 @@ class Job:
     - `buffers` has the bytes for each output, or None for the job to allocate it.
     - The inputs in `staged` are copied even so. Then `given` may change without binding again.
     - `spares` are earlier outputs to use again, where they fit.
+    - Without `keeps_state`, the state that a run gives is dropped.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Job:
         buffers: Arrays,
         staged: Collection[int] = (),
         spares: Arrays = (),
+        keeps_state: bool = True,
     ) -> None:
         self._engine, self._buffers, self.given = engine, list(buffers), list(arrays)
         self.plan, self._sizes, self._shapes, _ = engine.repertoire.choose(arrays)
@@ -72,7 +74,7 @@ class Job:
         self.outputs = cast("list[Array]", list(self._targets))
         self._bindings: dict[tuple[int, ...], Binding] = {}
         self._cells: list[Cell] = []
-        self._state_version = -1
+        self._state_version, self._keeps_state = -1, keeps_state
         self.finished: Binding
 
     def is_current(self) -> bool:
@@ -97,14 +99,20 @@ class Job:
             self._run(self._bindings.get(sides) or self._bind(sides))
             if None in self._shapes:
                 self._keep_sized_state()
-            for cell in self._cells:
+            for cell in self._cells if self._keeps_state else ():
                 cell.side ^= 1
 
     def shortcut(self) -> Callable[[], int] | None:
-        """After a run: the native function, if calling it on `inputs` is all that a run takes."""
-        (first, *others) = self.plan.steps
-        plain = not (others or first.binds or self.plan.state or self._late or self._has_values)
-        return self.finished.call(0).launch if plain and first.device == CPU else None
+        """After a run of one step on the CPU: a quicker way to repeat it, which gives a status.
+
+        With nothing to copy and no state to keep, this is the native function itself.
+        """
+        first, *others = self.plan.steps
+        if others or first.device != CPU or first.binds or self._late or self._has_values:
+            return None
+        if self.staging or (self._cells and self._keeps_state):
+            return self._repeat
+        return self.finished.call(0).launch
 
     def failure(self, status: int) -> BaseException:
         """The exception for a status from the shortcut."""
@@ -115,6 +123,21 @@ class Job:
             if is_interrupt
             else attributed(cast("Exception", error), CPU, self.plan.steps[0].origins)
         )
+
+    def _repeat(self) -> int:
+        state = self._engine.state
+        with state.lock:
+            binding = self._bindings.get(tuple([cell.side for cell in self._cells]))
+            if binding is None or (self._cells and self._state_version != state.version):
+                self.run()
+                return 0
+            for position, staging in self.staging.items():
+                staging[...] = self.given[position]
+            self.finished = binding
+            status = binding.call(0).launch()
+            for cell in () if status else self._cells:
+                cell.side ^= 1
+            return status
 
     def _run(self, binding: Binding) -> None:
         self.finished = self._engine.run(binding)

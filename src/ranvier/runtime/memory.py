@@ -43,6 +43,13 @@ def empty(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes
     return typed(allocate(size_in_bytes(shape, dtype)), shape, dtype)
 
 
+def copy(array: Array) -> Array:
+    """The same values where any device can use them."""
+    result = empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+    result[...] = array
+    return result
+
+
 def typed(raw: Array, shape: Sequence[int], dtype: DType) -> Array:
     """The first of these bytes as a tensor."""
     return raw[: size_in_bytes(shape, dtype)].view(dtype).reshape(shape)

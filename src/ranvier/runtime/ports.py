@@ -38,12 +38,15 @@ class Ports:
                 f"there is no {self._kind} {key!r}", "give a position or a name"
             ) from None
 
+    def in_order(self, given: Mapping[Any, Any]) -> list[Any]:
+        placed = {self.position(key): value for key, value in given.items()}
+        self.expect_all(placed)
+        return [placed[position] for position in range(len(placed))]
+
     def arrays(self, given: Sequence[Any]) -> list[Array | None]:
         """One array for each input, from values in order or from one mapping."""
         if len(given) == 1 and isinstance(given[0], Mapping):
-            placed = {self.position(key): value for key, value in given[0].items()}
-            self.expect_all(placed)
-            given = [placed[position] for position in range(len(self.all))]
+            given = self.in_order(given[0])
         elif len(given) != len(self.all):
             count = f"{len(self.all)} input{'s' * (len(self.all) != 1)}"
             raise self._error(

@@ -8,6 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from ranvier.graph.types import Array
+from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.job import Job
@@ -18,32 +19,34 @@ from ranvier.runtime.variants import Arrays
 _MOST_COPIED = 1 << 20
 _MOST_JOBS = 32
 
+# Runs inputs just like the last ones, and gives None for any others.
+Repeat = Callable[[Sequence[Any]], "list[Array] | None"]
+_REPEAT = """
+def repeat(given):
+    if len(given) == {count} and {checks}:
+        {copies}
+        if status := launch():
+            raise failure(status)
+        return [{results}]
+"""
+_CHECK = "type(x{i} := given[{i}]) is ndarray and x{i}.shape == shape{i} and x{i}.dtype == dtype{i}"
+
 
 class Runner:
-    """Serves one thread at a time."""
+    """Serves one thread at a time. Small inputs are copied into arrays that stay bound."""
 
     def __init__(self, engine: Engine, inputs: Ports, output_count: int) -> None:
         self._engine, self._inputs = engine, inputs
         self._no_buffers = [None] * output_count
-        self._jobs: dict[Hashable, Job] = {}
-        # The latest job with its native function, if that is all that it takes to run it again.
-        self._latest: tuple[Job, Callable[[], int]] | None = None
+        self._jobs: dict[Hashable, tuple[Job, Repeat]] = {}
+        self.repeat: Repeat = _decline
 
     def run(self, given: Sequence[Any]) -> list[Array]:
-        if self._latest is not None:
-            job, launch = self._latest
-            if len(given) == len(job.inputs):
-                # On a small model this is the whole cost of a run, so even `strict` would show.
-                for array, bound in zip(given, job.inputs):  # noqa: B905
-                    if type(array) is not ndarray or array.shape != bound.shape:
-                        break
-                    if array.dtype != bound.dtype:
-                        break
-                    bound[...] = array
-                else:
-                    if status := launch():
-                        raise job.failure(status)
-                    return [output.copy() for output in job.outputs]
+        """For inputs that `repeat` has declined."""
+        if len(given) == 1 and type(given[0]) is dict:
+            given = self._inputs.in_order(given[0])
+            if results := self.repeat(given):
+                return results
         try:
             return self._run(self._inputs.arrays(given))
         except MemoryError as error:
@@ -51,23 +54,56 @@ class Runner:
 
     def _run(self, arrays: Arrays) -> list[Array]:
         repertoire = self._engine.repertoire
-        if self._engine.state.cells:
-            self._engine.state.reset()
-        job = self._jobs.get(repertoire.signature(arrays))
-        if job is None or job.plan.retired:
-            if repertoire.choose(arrays).nbytes > _MOST_COPIED:
-                job = Job(self._engine, arrays, self._no_buffers)
-                job.run()
-                return job.outputs
-            job = Job(self._engine, arrays, self._no_buffers, staged=range(len(arrays)))
+        job, repeat = self._jobs.get(repertoire.signature(arrays), (None, _decline))
+        if job is not None and not job.plan.retired:
+            for bound, array in zip(job.inputs, arrays, strict=True):
+                if array is not None:
+                    bound[...] = array
+            job.run()
+        elif repertoire.choose(arrays).nbytes <= _MOST_COPIED:
+            job = self._first_run([None if a is None else memory.copy(a) for a in arrays])
+            repeat = _repeater(job)
             if len(self._jobs) >= _MOST_JOBS:
                 del self._jobs[next(iter(self._jobs))]
-            self._jobs[repertoire.signature(arrays)] = job
-        job.given = list(arrays)
-        try:
-            job.run()
-        finally:
-            job.given = []
-        launch = job.shortcut() if len(job.staging) == len(arrays) else None
-        self._latest = (job, launch) if launch else None
+            self._jobs[repertoire.signature(arrays)] = job, repeat
+        else:
+            return self._first_run(arrays).outputs
+        self.repeat = repeat
         return [output.copy() for output in job.outputs]
+
+    def _first_run(self, arrays: Arrays) -> Job:
+        job = Job(self._engine, arrays, self._no_buffers, keeps_state=False)
+        job.run()
+        return job
+
+
+def _decline(given: Sequence[Any]) -> None:
+    return None
+
+
+def _repeater(job: Job) -> Repeat:
+    """Written out for this job, since on a tiny model loops would be a third of a run."""
+    launch = job.shortcut()
+    if (
+        launch is None
+        or not (job.inputs and job.outputs)
+        or any(array is None for array in job.given)
+    ):
+        return _decline
+    names: dict[str, Any] = {"ndarray": ndarray, "launch": launch, "failure": job.failure}
+    checks, copies = [], []
+    for i, bound in enumerate(job.inputs):
+        names |= {f"bound{i}": bound, f"shape{i}": bound.shape, f"dtype{i}": bound.dtype}
+        checks.append(_CHECK.format(i=i))
+        copies.append(f"bound{i}[...] = x{i}")
+    names |= {f"output{i}": output for i, output in enumerate(job.outputs)}
+    source = _REPEAT.format(
+        count=len(job.inputs),
+        checks=" and ".join(checks),
+        copies="; ".join(copies),
+        results=", ".join(f"output{i}.copy()" for i in range(len(job.outputs))),
+    )
+    exec(source, names)
+    # Left among its own globals, the function would keep the job alive until a collection.
+    repeat: Repeat = names.pop("repeat")
+    return repeat

@@ -11,6 +11,7 @@ from ranvier.graph.errors import ShapeError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.source import Argument, Port
 from ranvier.graph.types import Array, show_shape
+from ranvier.runtime import memory
 
 Arguments: TypeAlias = "tuple[Argument | None, ...]"
 Arrays: TypeAlias = "Sequence[Array | None]"
@@ -101,7 +102,9 @@ def generalised(
 
 def concrete(arrays: Arrays, valued: Collection[int]) -> Arguments:
     return tuple(
-        None if array is None else Argument(array.shape, _own(array) if i in valued else None)
+        None
+        if array is None
+        else Argument(array.shape, memory.copy(array) if i in valued else None)
         for i, array in enumerate(arrays)
     )
 
@@ -120,7 +123,9 @@ def axis_symbol(position: int, axis: int) -> Expr:
 
 
 def contents(array: Array | None) -> bytes | None:
-    return None if array is None else _own(array).tobytes()
+    if array is None:
+        return None
+    return (array if array.dtype.isnative else array.byteswap()).tobytes()
 
 
 def _fits(dim: Dim, extent: int, sizes: dict[str, int]) -> bool:
@@ -129,7 +134,3 @@ def _fits(dim: Dim, extent: int, sizes: dict[str, int]) -> bool:
     low, high = dim.range
     name = dim.name
     return name is not None and low <= extent <= high and sizes.setdefault(name, extent) == extent
-
-
-def _own(array: Array) -> Array:
-    return array.astype(array.dtype.newbyteorder("="), order="C")
