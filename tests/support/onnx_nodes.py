@@ -1,16 +1,15 @@
 """The `onnx` package's own node tests, run on Ranvier or on ONNX Runtime."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import ranvier
-from tests.support import needs
-
-onnx = needs.module("onnx", "onnx")
+from ranvier.tools.difference import worst
+from tests.support.onnx_text import onnx, oracle
 
 _RANDOM_OPERATORS = {"Bernoulli", "RandomUniformLike"}
 
@@ -62,11 +61,14 @@ def _array(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
+def _feed(model, inputs):
+    return {value.name: data for value, data in zip(model.graph.input, inputs, strict=False)}
+
+
 def _judge(case, model, run):
     is_random = any(node.op_type in _RANDOM_OPERATORS for node in model.graph.node)
-    names = [value.name for value in model.graph.input]
     for inputs, expected in _data_sets(case):
-        found = run(dict(zip(names, inputs, strict=False)))
+        found = run(_feed(model, inputs))
         for have, want in zip(found, expected, strict=True):
             if (have.dtype, have.shape) != (want.dtype, want.shape):
                 detail = f"{have.dtype}{have.shape} is not {want.dtype}{want.shape}"
@@ -84,24 +86,35 @@ def _is_close(have, want, case):
     return np.allclose(have.astype(float), want.astype(float), rtol, case.atol, equal_nan=True)
 
 
+def _ranvier(model, device, fallback=True):
+    return ranvier.load(model.SerializeToString()).compile([device], 1, fallback).run
+
+
+def _onnxruntime(model):
+    return partial(oracle(model).run, None)
+
+
 def on_ranvier(case, device, fallback=True):
     model = model_of(case)
     try:
-        loaded = ranvier.load(model.SerializeToString())
-        if not is_numeric(model):
-            return Outcome("refused", "the harness feeds only tensors")
-        return _judge(case, model, loaded.compile([device], threads=1, fallback=fallback).run)
+        return _judge(case, model, _ranvier(model, device, fallback))
     except ranvier.UnsupportedError as error:
         return Outcome("refused", error.cause)
 
 
 def on_onnxruntime(case):
-    runtime, model = needs.module("onnxruntime", "onnxruntime"), model_of(case)
-    runtime.disable_telemetry_events()
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    model = model_of(case)
     try:
-        session = runtime.InferenceSession(model.SerializeToString(), options)
-        return _judge(case, model, lambda feeds: session.run(None, feeds))
+        return _judge(case, model, _onnxruntime(model))
     except Exception as error:  # It has no common base for its errors.
         return Outcome("refused", str(error))
+
+
+def is_disputed(case, device):
+    """Whether ONNX Runtime misses the case's expected outputs too, and Ranvier agrees with it."""
+    if on_onnxruntime(case).verdict != "wrong":
+        return False
+    model = model_of(case)
+    ours, theirs = _ranvier(model, device), _onnxruntime(model)
+    feeds = [_feed(model, inputs) for inputs, _ in _data_sets(case)]
+    return all(worst(ours(feed), theirs(feed)).within() for feed in feeds)

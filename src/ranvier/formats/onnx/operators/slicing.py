@@ -55,13 +55,12 @@ def _position(builder: Builder, index: Dim, extent: Dim, low: int, high: Dim) ->
     """An index counted from the front, and held between `low` and `high`."""
     if not isinstance(index, Expr):
         if abs(index) >= MAX_EXTENT:
-            return high if index > 0 else low
+            return high if index > 0 else _at_most(builder, low, high)
         if index >= 0:
             if index >= _STANDS_FOR_THE_END and sizes.assume(builder, high <= index):
                 return high
             # A bound of 512 is meant to clamp. One as small as 1 seldom does.
-            usual = index <= 1 and sizes.assume(builder, high >= index)
-            return index if usual or index == low == 0 else dims.minimum(index, high)
+            return _at_most(builder, index, high) if index <= 1 else dims.minimum(index, high)
         usual = index == -1 and sizes.assume(builder, extent >= 1)
         return extent + index if usual else dims.minimum(dims.maximum(extent + index, low), high)
     if index.range[1] <= 0 and sizes.assume(builder, index < 0):
@@ -70,7 +69,12 @@ def _position(builder: Builder, index: Dim, extent: Dim, low: int, high: Dim) ->
         index = index + extent * sizes.is_below_zero(index)
     if not sizes.is_natural(builder, index) and not sizes.assume(builder, index >= low):
         index = dims.maximum(index, low)
-    return index if sizes.assume(builder, high >= index) else dims.minimum(index, high)
+    return _at_most(builder, index, high)
+
+
+def _at_most(builder: Builder, index: Dim, high: Dim) -> Dim:
+    fits = sizes.is_natural(builder, high - index) or sizes.assume(builder, high >= index)
+    return index if fits else dims.minimum(index, high)
 
 
 @lowers("Concat")

@@ -1,0 +1,147 @@
+"""Symbolic sizes, and sizes that come from data, give ONNX Runtime's answers from one plan."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ranvier
+from tests.support.onnx_text import compare, floats, load, parse
+
+REFERENCE = {"device": "reference"}
+BOUNDS = [-(2**63), -9, -3, -1, 0, 1, 2, 9, 10**9, 2**63 - 1]
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_slices_of_a_symbolic_extent(step):
+    vectors = [np.arange(n, dtype=np.float32) for n in (12, 5, 2, 1, 0)]
+    # ONNX Runtime alone reads a backward slice to the largest integer as going to the start.
+    ends = BOUNDS if step > 0 else BOUNDS[:-1]
+    for start, end in itertools.product(BOUNDS, ends):
+        text = "(float[n] x) => (float[?] y) { y = Slice(x, a, b, axes, step) }"
+        compare(parse(text, a=[start], b=[end], axes=[0], step=[step]), *vectors, **REFERENCE)
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_slices_between_bounds_from_data(step):
+    text = "(float[n] x, int64[1] a, int64[1] b) => (float[?] y) { y = Slice(x, a, b, axes, step) }"
+    pairs = itertools.product(BOUNDS, BOUNDS[:-1])
+    feeds = [(floats(n), [a], [b]) for a, b in pairs for n in (1, 7)]
+    assert compare(parse(text, axes=[0], step=[step]), *feeds) == 1
+
+
+def test_a_slice_past_the_end_by_another_inputs_extent_is_clamped():
+    text = "(float[n] x, float[m] z) => (float[?] y) { end = Shape(z) y = Slice(x, start, end) }"
+    compare(parse(text, start=[0]), (floats(5), floats(3)), (floats(2), floats(6)))
+
+
+def test_a_new_shape_from_data_may_hold_zero_and_minus_one():
+    model = parse(
+        "(float[a, b, c] x, int64[3] shape) => (float[?, ?, ?] y) {y = Reshape(x, shape)}"
+    )
+    shapes = [[4, 3, 2], [0, -1, 2], [-1, 0, 1], [1, 1, -1], [0, 0, 0]]
+    assert compare(model, *((floats(2, 3, 4), shape) for shape in shapes)) == 1
+    with pytest.raises(ranvier.Error):
+        load(model).compile().run(floats(2, 3, 4), np.array([5, -1, 1]))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_padding_from_data_may_crop(mode):
+    text = f'(float[n] x, int64[2] pads) => (float[?] y) {{ y = Pad<mode = "{mode}">(x, pads) }}'
+    amounts = itertools.product([-2, 0, 3], repeat=2)
+    assert compare(parse(text), *((floats(6), pads) for pads in amounts)) == 1
+
+
+def test_pytorchs_expand_after_a_convolution_reads_no_sizes():
+    text = """(float[1, 1, n] x) => (float[?, ?, ?] y) {
+        c = Conv(x, w)  shape = Shape(c)  unknown = Equal(shape, minus)
+        wanted = Where(unknown, ones, shape)  y = Expand(one, wanted)
+    }"""
+    model = parse(text, w=floats(2, 1, 5), minus=[-1] * 3, ones=[1] * 3, one=np.float32(1))
+    assert str(load(model).outputs[0].shape) == "(1, 2, n - 4)"
+
+
+WINDOWS = [
+    'Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)',
+    'Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)',
+    "Conv<pads = [2, 0, 1, 3], dilations = [2, 1], group = 2>(x, grouped)",
+    "ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 1], output_padding = [1, 0]>(x, w)",
+    'ConvTranspose<strides = [2, 2], auto_pad = "SAME_UPPER", group = 2>(x, grouped)',
+    'ConvTranspose<strides = [2, 2], auto_pad = "SAME_LOWER">(x, w)',
+    "MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)",
+    'AveragePool<kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER">(x)',
+    "AveragePool<kernel_shape = [3, 2], strides = [2, 3], pads = [1, 1, 1, 0], ceil_mode = 1>(x)",
+    "AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,"
+    " count_include_pad = 1>(x)",
+    "LRN<size = 3>(x)",
+    "InstanceNormalization(x, channel, channel)",
+    "Resize(x, , twice)",
+    'Resize<coordinate_transformation_mode = "asymmetric">(x, , twice)',
+    'Resize<nearest_mode = "floor">(x, , uneven)',
+    'Resize<mode = "linear">(x, , uneven)',
+    'Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(x, , twice)',
+    'Resize<mode = "cubic", axes = [2, 3]>(x, , , fixed)',
+    'Resize<mode = "linear", antialias = 1, axes = [2, 3]>(x, , , fixed)',
+]
+
+
+@pytest.mark.parametrize("operator", WINDOWS)
+def test_windows_over_symbolic_images(operator):
+    constants = {
+        "w": floats(4, 4, 3, 3),
+        "grouped": floats(4, 2, 3, 3),
+        "channel": floats(4),
+        "twice": np.float32([1, 1, 2, 3]),
+        "uneven": np.float32([1, 1, 0.7, 1.3]),
+        "fixed": [4, 3],
+    }
+    text = f"(float[n, 4, h, w_] x) => (float[?, ?, ?, ?] y) {{ y = {operator} }}"
+    images = [floats(1, 4, 10, 7), floats(2, 4, 5, 6), floats(1, 4, 6, 11)]
+    assert compare(parse(text, 19, **constants), *images) == 1
+
+
+def test_sizes_that_pass_through_floats_leave_the_channels_known():
+    text = """(float[1, 3, h, w] x) => (float[?, ?, ?, ?] y) {
+        kept = Shape<end = 2>(x)  plane = Shape<start = 2>(x)  real = Cast<to = 1>(plane)
+        scaled = Mul(real, factor)  whole = Cast<to = 7>(scaled)
+        shape = Concat<axis = 0>(kept, whole)  y = Resize<mode = "linear">(x, , , shape)
+    }"""
+    model = parse(text, factor=np.float32(1.5))
+    assert load(model).outputs[0].shape[:2] == (1, 3)
+    assert compare(model, floats(1, 3, 4, 5), floats(1, 3, 7, 2)) == 1
+
+
+def test_selection_by_a_mask():
+    text = """(float[n, 3] x) => (float[?] picked, float[n, 3] y, int64[?] count) {
+        mask = Greater(x, zero)  found = NonZero(mask)  places = Transpose(found)
+        picked = GatherND(x, places)  doubled = Add(picked, picked)
+        y = ScatterND(x, places, doubled)  size = Size(picked)  count = Range(start, size, step)
+    }"""
+    model = parse(text, zero=np.float32(0), start=0, step=2)
+    assert compare(model, floats(5, 3), floats(1, 3), -abs(floats(2, 3))) == 1
+
+
+def test_a_name_that_the_file_reuses_need_not_mean_equal_extents():
+    model = parse("(float[n] a, float[n] b) => (float[?] y) { y = Concat<axis = 0>(a, b) }")
+    compare(model, (floats(2), floats(2)), (floats(2), floats(5)))
+
+
+def test_squeeze_without_axes_follows_the_shape():
+    model = parse("(float[a, 1, b] x) => (float[] y) { y = Squeeze(x) }")
+    compare(model, floats(2, 1, 3), floats(1, 1, 3), floats(1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bhid,bhjd->bhij", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("...ab,bc,c->...a", [(2, 3, 4), (4, 5), (5,)]),
+        ("ba,ac", [(2, 3), (3, 4)]),
+        ("iij,k->kj", [(3, 3, 2), (4,)]),
+    ],
+)
+def test_einstein_sums(equation, shapes):
+    names = "abc"[: len(shapes)]
+    inputs = ", ".join(f"float[] {name}" for name in names)
+    text = f'({inputs}) => (float[] y) {{ y = Einsum<equation = "{equation}">({",".join(names)}) }}'
+    compare(parse(text), tuple(floats(*shape) for shape in shapes))

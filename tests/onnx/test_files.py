@@ -1,0 +1,163 @@
+"""External data, damaged files, and what a warm start imports."""
+
+import pickle
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier.formats.onnx import open_source
+from ranvier.tools.operators import operators
+from tests.support.onnx_text import floats, load, onnx, parse
+
+PRODUCT = "(float[n, 4] x) => (float[n, 3] y) { p = MatMul(x, w) y = Relu(p) }"
+X, W = floats(2, 4), floats(4, 3)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A model whose weights are in `weights.bin` beside it."""
+    path = tmp_path / "model" / "model.onnx"
+    path.parent.mkdir()
+    options = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    onnx.save(parse(PRODUCT, w=W), path, **options)
+    return path
+
+
+def run(path):
+    return ranvier.load(path).compile(["reference"]).run(X)[0]
+
+
+def relocate(path, location):
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location
+    path.write_bytes(model.SerializeToString())
+
+
+def test_changed_external_data_is_never_served_from_the_cache(saved):
+    before = open_source(saved.read_bytes(), "model", saved).fingerprint
+    np.testing.assert_allclose(run(saved), np.maximum(X @ W, 0), rtol=1e-5)
+    saved.with_name("weights.bin").write_bytes((-W).tobytes())
+    np.testing.assert_allclose(run(saved), np.maximum(X @ -W, 0), rtol=1e-5)
+    assert open_source(saved.read_bytes(), "model", saved).fingerprint != before
+
+
+def test_a_pickled_model_carries_its_external_data(saved):
+    expected, copy = run(saved), pickle.dumps(ranvier.load(saved))
+    saved.with_name("weights.bin").unlink()
+    np.testing.assert_array_equal(pickle.loads(copy).compile(["reference"]).run(X)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (None, "'weights.bin' is missing"),
+        (bytes(10), "'weights.bin' is truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n" * 3, "'weights.bin' is a Git LFS pointer"),
+    ],
+)
+def test_bad_external_data_is_named(saved, contents, cause):
+    saved.with_name("weights.bin").unlink()
+    if contents:
+        saved.with_name("weights.bin").write_bytes(contents)
+    with pytest.raises(ranvier.ModelError, match=cause):
+        ranvier.load(saved)
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_external_data_must_be_inside_the_folder(saved, tmp_path, way):
+    outside = saved.with_name("weights.bin").rename(tmp_path / "weights.bin")
+    saved.with_name("link").symlink_to(outside)
+    relocate(saved, {"relative": "../weights.bin", "absolute": str(outside), "link": "link"}[way])
+    with pytest.raises(ranvier.ModelError, match="outside the model's folder"):
+        ranvier.load(saved)
+
+
+def test_a_model_and_its_data_may_be_links_into_one_store(saved, tmp_path):
+    expected, snapshot = run(saved), tmp_path / "snapshot"
+    snapshot.mkdir()
+    for number, file in enumerate(list(saved.parent.iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(file.with_name(f"blob{number}")))
+    np.testing.assert_array_equal(run(snapshot / "model.onnx"), expected)
+
+
+def test_bytes_have_no_folder_for_external_data(saved):
+    with pytest.raises(ranvier.ModelError, match="by its path"):
+        ranvier.load(saved.read_bytes())
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90387606\n")
+    with pytest.raises(ranvier.ModelError, match="Git LFS pointer"):
+        ranvier.load(path)
+
+
+def test_a_truncated_file_is_named():
+    data = parse(PRODUCT, w=W).SerializeToString()
+    with pytest.raises(ranvier.ModelError, match="damaged or truncated"):
+        ranvier.load(data[: len(data) // 2])
+
+
+def test_unsupported_operators_are_listed_together():
+    text = "(float[1] x) => (float[1] y) { a = local.One(x) y = com.microsoft.Two(a) }"
+    with pytest.raises(ranvier.UnsupportedError, match=r"com\.microsoft\.Two, local\.One"):
+        load(parse(text)).compile()
+
+
+@pytest.mark.parametrize("opset", [6, 99])
+def test_an_opset_out_of_range_is_named(opset):
+    with pytest.raises(ranvier.UnsupportedError, match=f"opset {opset}"):
+        load(parse("(float[1] x) => (float[1] y) { y = Add(x, x) }", opset))
+
+
+def test_a_damaged_file_loads_or_gives_an_error():
+    text = """(float[1, 2, h, 4] x) => (float[] y) {
+        c = Conv<pads = [1, 1, 1, 1], strides = [2, 1]>(x, w)  r = Resize(c, , scales)
+        p = AveragePool<kernel_shape = [2, 2]>(r)  s = Slice(p, one, two)  e = Elu(s)
+        t = Transpose<perm = [1, 0, 2, 3]>(e)  y = Mish(t)
+    }"""
+    constants = {
+        "w": floats(1, 2, 1, 1),
+        "scales": np.float32([1, 1, 2, 2]),
+        "one": [0],
+        "two": [2],
+    }
+    data, chance, refused = parse(text, **constants).SerializeToString(), random.Random(0), 0
+    for _ in range(1000):
+        damaged = bytearray(data)
+        damaged[chance.randrange(len(data))] = chance.choice([0, 1, 2, 7, 127, 255])
+        try:
+            open_source(bytes(damaged), "model", None)
+            ranvier.load(damaged).lower()
+        except ranvier.Error as error:
+            assert "could not be understood" not in str(error)
+            refused += 1
+    assert 500 < refused < 1000
+
+
+def test_tools_see_every_operators_result():
+    found = operators(load(parse(PRODUCT, w=W)), {"x": (2, 4)})
+    assert [(o.name, str(o.outputs[0])) for o in found] == [
+        ("MatMul", "float32[2, 3]"),
+        ("Relu", "float32[2, 3]"),
+    ]
+
+
+def test_a_warm_start_imports_neither_onnx_nor_llvm(saved):
+    program = """if True:
+        import sys, numpy
+        from ranvier import ort
+        session = ort.InferenceSession(sys.argv[1])
+        session.get_modelmeta(), session.get_inputs(), session.get_outputs()
+        session.run(None, {"x": numpy.ones((int(sys.argv[2]), 4), "float32")})
+        print(*sorted({"onnx", "llvmlite"} & set(sys.modules)))
+    """
+    imported = [
+        subprocess.check_output([sys.executable, "-c", program, saved, rows], text=True).split()
+        for rows in ("2", "7")
+    ]
+    assert imported == [["llvmlite", "onnx"], []]

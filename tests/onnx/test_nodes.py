@@ -1,0 +1,53 @@
+"""The `onnx` package's node tests. conformance/onnx_nodes.py runs them all on any device."""
+
+import random
+import re
+
+import pytest
+
+from tests.support import onnx_nodes
+
+NAMES = list(onnx_nodes.cases())
+BATCHES = 8
+CPU_SAMPLE = 120
+REFUSALS = re.compile(
+    r"not supported: (ai\.onnx\.(ml|preview)\.|ImageDecoder|TfIdf|DequantizePacked)"
+    r"|Dropout in training mode|but is 'mean'"
+)
+
+
+def faults(names, device):
+    for name in names:
+        case = onnx_nodes.cases()[name]
+        if not onnx_nodes.is_numeric(onnx_nodes.model_of(case)):
+            continue
+        outcome = onnx_nodes.on_ranvier(case, device)
+        if outcome.verdict == "refused" and not REFUSALS.search(outcome.detail):
+            yield name, outcome
+        if outcome.verdict == "wrong" and not onnx_nodes.is_disputed(case, device):
+            yield name, outcome
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_every_case_on_the_reference(batch):
+    assert list(faults(NAMES[batch::BATCHES], "reference")) == []
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_a_sample_on_the_cpu(batch):
+    sample = random.Random(0).sample(NAMES, CPU_SAMPLE)
+    assert list(faults(sample[batch::BATCHES], "cpu")) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("test_string_concat", "type string"),
+        ("test_sequence_insert_at_back", "type sequence"),
+        ("test_adam", "Adam"),
+    ],
+)
+def test_a_refusal_names_the_operator_or_the_type(name, cause):
+    outcome = onnx_nodes.on_ranvier(onnx_nodes.cases()[name], "reference")
+    assert outcome.verdict == "refused"
+    assert cause in outcome.detail
