@@ -56,7 +56,7 @@ def _path_to_projection(graph: Rewriter, value: Value, reach: int) -> Path | Non
     return None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("mul", "div"))
 def move_scale_into_projection(graph: Rewriter, node: Node[ops.Binary]) -> Value | None:
     """(heads(q) @ heads(k)) * s becomes heads(q * s) @ heads(k), and q's weights take the scale."""
     x, scale = _scaling(node) or (None, 1.0)

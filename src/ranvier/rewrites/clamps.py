@@ -28,13 +28,11 @@ def _clamped(bounds: tuple[float, float], clamp: Node[ops.Clamp]) -> tuple[float
     return min(max(bounds[0], low), high), min(max(bounds[1], low), high)
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("max", "min"))
 def extreme_to_clamp(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """max(x, number) and min(x, number) are clamps."""
-    if node.op.function not in ("max", "min") or node.output.dtype == boolean:
-        return None
     found = with_number(node)
-    if found is None or math.isnan(found[1]):
+    if found is None or node.output.dtype == boolean or math.isnan(found[1]):
         return None
     x, bound = graph.tensor(found[0]), found[1]
     return x.clamp(low=bound) if node.op.function == "max" else x.clamp(high=bound)

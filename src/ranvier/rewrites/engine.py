@@ -58,11 +58,15 @@ class Rule(NamedTuple):
     name: str
     kinds: tuple[type[Op], ...]
     function: RuleFunction
+    only: tuple[str, ...] = ()
 
 
-def rewrite(*kinds: type[Op]) -> Callable[[RuleFunction], Rule]:
-    """Make a rule for these operators of a function that returns a node's replacement, or None."""
-    return lambda function: Rule(function.__name__, kinds, function)
+def rewrite(*kinds: type[Op], only: tuple[str, ...] = ()) -> Callable[[RuleFunction], Rule]:
+    """Make a rule for these operators of a function that returns a node's replacement, or None.
+
+    `only` narrows `Unary` and `Binary` to these of their functions.
+    """
+    return lambda function: Rule(function.__name__, kinds, function, only)
 
 
 def rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
@@ -106,15 +110,18 @@ def fold_constants(graph: Rewriter, node: Node[Op]) -> tuple[Value, ...] | None:
     return None if graph.nodes and graph.nodes[-1].op is node.op else results
 
 
-class _RuleBook(dict[type[Op], list[Rule]]):
-    """The rules for each class of operator."""
-
+class _RuleBook:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = rules
+        self._rules = rules
+        self._chosen: dict[tuple[type[Op], str | None], list[Rule]] = {}
 
-    def __missing__(self, kind: type[Op]) -> list[Rule]:
-        self[kind] = [rule for rule in self.rules if issubclass(kind, rule.kinds)]
-        return self[kind]
+    def rules_for(self, op: Op) -> list[Rule]:
+        function = getattr(op, "function", None)
+        key = type(op), function
+        if key not in self._chosen:
+            rules = (rule for rule in self._rules if isinstance(op, rule.kinds))
+            self._chosen[key] = [rule for rule in rules if not rule.only or function in rule.only]
+        return self._chosen[key]
 
 
 def _settle(graph: Graph, book: _RuleBook, trace: Trace) -> Graph:
@@ -122,8 +129,9 @@ def _settle(graph: Graph, book: _RuleBook, trace: Trace) -> Graph:
     conditions = (requirement.condition for requirement in graph.requirements)
     if any(not c.symbols and c.given({}) is False for c in conditions):
         return graph
+    graph = graph.without_dead_code()
     for number in range(_MOST_PASSES):
-        sweep = _Pass(graph.without_dead_code(), book, trace, descend=number == 0)
+        sweep = _Pass(graph, book, trace, descend=number == 0)
         graph = sweep.run()
         if not sweep.changed:
             break
@@ -190,7 +198,7 @@ class _Pass:
             return False
         self.rewriter.facts.origin = node.origin
         made = self.rewriter.nodes
-        for rule in self.book[type(node.op)]:
+        for rule in self.book.rules_for(node.op):
             made.clear()
             results = self._ask(rule, node)
             if results is not None:

@@ -77,7 +77,7 @@ def _factors(value: Value, depth: int = 2) -> Iterator[Value]:
             yield from _factors(factor, depth - 1)
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("mul",))
 def fuse_gelu(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """c x (1 + erf(a x)), or c x (1 + tanh(a x + b x^3)), which is a sigmoid."""
     for factor in _factors(node.output) if node.output.dtype == f32 else ():

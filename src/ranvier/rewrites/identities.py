@@ -62,7 +62,7 @@ def drop_passed_check(graph: Rewriter, node: Node[ops.Check]) -> tuple[()] | Non
     return () if holds is not None and holds.all() else None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=(*_NEUTRAL, "and"))
 def drop_neutral_operand(graph: Rewriter, node: Node[ops.Binary]) -> Value | None:
     """x + 0 and x * 1 are x. Only the sign of a float zero can tell."""
     if (found := with_number(node)) is None:
@@ -72,10 +72,9 @@ def drop_neutral_operand(graph: Rewriter, node: Node[ops.Binary]) -> Value | Non
     return x if all_true or number == _NEUTRAL.get(node.op.function) else None
 
 
-@rewrite(ops.Unary)
+@rewrite(ops.Unary, only=("neg", "not"))
 def drop_double_negation(graph: Rewriter, node: Node[ops.Unary]) -> Value | None:
-    function = node.op.function
-    return unary_operand(node.inputs[0], function) if function in ("neg", "not") else None
+    return unary_operand(node.inputs[0], node.op.function)
 
 
 @rewrite(ops.Select)
@@ -117,9 +116,9 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return narrow == boolean or (wide.itemsize > narrow.itemsize and np.can_cast(narrow, wide))
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("pow",))
 def expand_small_power(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
-    if node.op.function != "pow" or (found := with_number(node)) is None:
+    if (found := with_number(node)) is None:
         return None
     x, exponent = graph.tensor(found[0]), found[1]
     if exponent == 2:
@@ -132,12 +131,10 @@ def expand_small_power(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None
     return None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("div",))
 def multiply_by_exact_reciprocal(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """Only a power of two has an exact reciprocal."""
-    if node.op.function != "div" or node.output.dtype not in (f32, f64):
-        return None
-    if (found := with_number(node)) is None:
+    if node.output.dtype not in (f32, f64) or (found := with_number(node)) is None:
         return None
     x, divisor = found
     fraction, exponent = math.frexp(divisor)

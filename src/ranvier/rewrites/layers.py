@@ -9,7 +9,7 @@ from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter
-from ranvier.rewrites.matching import REACH, broadcast_operands, per_channel
+from ranvier.rewrites.matching import REACH, broadcast_operands, is_per_channel
 
 
 class Layer(NamedTuple):
@@ -39,7 +39,7 @@ def epilogue_operand(node: Node[Op]) -> Value | None:
     (x,), operands = variables, broadcast_operands(node)
     if not x.shape or x not in operands:
         return None
-    return x if all(v is x or per_channel(v, x) is not None for v in operands) else None
+    return x if all(v is x or is_per_channel(v, x) for v in operands) else None
 
 
 def layer_ending_in(graph: Rewriter, value: Value) -> Layer | None:

@@ -32,8 +32,8 @@ def uniform(value: Value) -> Any:
 
 
 def _same_bits(data: Array) -> bool:
-    bits = data.view(f"u{data.itemsize}")
-    return bool((bits == bits.flat[0]).all())
+    bits = data.tobytes()
+    return bits == bits[: data.itemsize] * data.size
 
 
 def surely_at_least(a: Dim, b: Dim) -> bool:
@@ -88,14 +88,19 @@ def trimmed(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[start:])
 
 
-def per_channel(value: Value, of: Value) -> Array | None:
-    """A constant that varies only along the last axis of `of`, as a vector of that length."""
+def is_per_channel(value: Value, of: Value) -> bool:
+    """Whether the value is a constant that varies only along the last axis of `of`."""
     data, channels = value.constant, of.shape[-1]
     if data is None or data.ndim > len(of.shape) or not isinstance(channels, int):
+        return False
+    return data.size == 1 or data.size == data.shape[-1] == channels
+
+
+def per_channel(value: Value, of: Value) -> Array | None:
+    """Such a constant as a vector with a number for each channel."""
+    if value.constant is None or not is_per_channel(value, of):
         return None
-    if data.size != 1 and (data.size != channels or data.shape[-1] != channels):
-        return None
-    return np.broadcast_to(data.reshape(-1), channels)
+    return np.resize(value.constant, dims.range_of(of.shape[-1])[0])
 
 
 def is_approximate(value: Value) -> bool:

@@ -138,7 +138,7 @@ def _factor(value: Value) -> tuple[_Spread, Value | None] | None:
     return None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("div", "mul"))
 def fuse_centred_normalization(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """(x - mean) / spread, or (x - mean) * (gain / spread), as PyTorch and Flax have it."""
     for top, bottom in operand_pairs(node.output, "div"):
@@ -153,7 +153,7 @@ def fuse_centred_normalization(graph: Rewriter, node: Node[ops.Binary]) -> Tenso
     return None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("add", "sub"))
 def fuse_distributed_normalization(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """x * factor + (offset - mean * factor), as Keras has it."""
     for scaled, scaled_mean, offset in _differences(node.output):
@@ -179,7 +179,7 @@ def _differences(value: Value) -> Iterator[tuple[Value, Value, Value | None]]:
             yield a, negated, None
 
 
-@rewrite(ops.Binary)
+@rewrite(ops.Binary, only=("div", "mul"))
 def fuse_softmax(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """exp(x) / sum(exp(x)), or exp(x) * (1 / sum(exp(x)))."""
     quotients: list[tuple[Value, Value | None]] = list(operand_pairs(node.output, "div"))

@@ -66,7 +66,7 @@ def _scaled_weights(
     return graph.constant(scaled) if np.isfinite(scaled).all() else None
 
 
-@rewrite(ops.Binary, ops.Unary)
+@rewrite(ops.Binary, ops.Unary, only=("add", "sub", "mul", "div", "neg"))
 def fold_into_weights_and_bias(graph: Rewriter, node: Node[Op]) -> Tensor | None:
     """(x @ w + b) * s + t becomes x @ (w * s) + (b * s + t)."""
     operand = next((value for value in node.inputs if value.constant is None), None)
