@@ -169,8 +169,8 @@ class Builder:
         least = type.dtype.itemsize
         for dim in type.shape:
             low = dims.range_of(dim)[0]
-            if low < 0:
-                self.facts.require(dim >= 0, because=f"the extents of {type} cannot be negative")
+            if low < 0 and (condition := dim >= 0) not in self.facts.requirements:
+                self.facts.require(condition, because=f"an extent of {dim} cannot be negative")
             least *= max(low, 1)
         if least > MAX_TENSOR_BYTES:
             raise LimitError(

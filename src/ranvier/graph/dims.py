@@ -89,12 +89,31 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr):
+            return self._shifted(int(other))
         terms = dict(self.terms)
-        for monomial, coefficient in _terms(other).items():
+        for monomial, coefficient in other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _polynomial(terms)
 
+    def _shifted(self, offset: int) -> Expr:
+        """The commonest sum by far. Only the constant term changes, which always comes last."""
+        if not offset:
+            return self
+        result = object.__new__(Expr)
+        result.terms, result.key = dict(self.terms), self.key
+        if () in self.terms:
+            offset, result.key = offset + result.terms.pop(()), self.key.rpartition("+")[0]
+        if offset:
+            result.terms[()], result.key = offset, f"{result.key}+{offset}*"
+        change = offset - self.terms.get((), 0)
+        result.range = self.range[0] + change, self.range[1] + change
+        result.symbols, result.weight = self.symbols, self.weight
+        return result
+
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         if len(self.terms) * len(_terms(other)) > MAX_EXPRESSION_TERMS:
             raise LimitError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
         terms: dict[Monomial, int] = {}
@@ -144,6 +163,8 @@ class Expr:
         return at_least(other, self + 1)
 
     def __repr__(self) -> str:
+        if name := self.name:
+            return name
         first = next(iter(self.terms))
         if self.terms.keys() == {first, ()} and self.terms[first] == len(first) == 1:
             # Division keeps its offset outside, but people read it more easily inside.
@@ -225,6 +246,8 @@ def at_least(a: Dim, b: Dim) -> bool | Condition:
 
 
 def equals(a: Dim, b: Dim) -> bool | Condition:
+    if a == b:
+        return True
     difference = a - b
     if not isinstance(difference, Expr):
         return bool(difference == 0)
@@ -237,6 +260,8 @@ def equals(a: Dim, b: Dim) -> bool | Condition:
 
 def one_or_equals(a: Dim, b: Dim) -> bool | Condition:
     """Whether `a` broadcasts to `b`."""
+    if a in (1, b):
+        return True
     is_one, same = equals(a, 1), equals(a, b)
     if is_one is True or same is True:
         return True
@@ -252,8 +277,8 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         low, high = range_of(a)
         reach = max(-low, high)
         return _apply("floordiv", a, b, (0 if low >= 0 and b.range[0] >= 0 else -reach, reach))
-    if b == 0:
-        return 0
+    if b in (0, 1):
+        return a if b else 0
     if not isinstance(a, Expr):
         return a // b
     if b < 0:

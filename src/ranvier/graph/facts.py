@@ -80,7 +80,9 @@ class Facts:
         result: list[Dim] = [1] * rank
         for shape in shapes:
             for axis, dim in enumerate(shape, rank - len(shape)):
-                if dim != 1 and dim != result[axis]:
+                if result[axis] == 1:
+                    result[axis] = dim
+                elif dim != 1 and dim != result[axis]:
                     joined = dims.broadcast(result[axis], dim)
                     fits = dims.one_or_equals(result[axis], joined), dims.one_or_equals(dim, joined)
                     if any(fit is not True for fit in fits):
