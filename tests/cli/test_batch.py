@@ -79,6 +79,20 @@ def test_a_pattern_and_json_lines_only():
     assert sorted(path.name for path in Path("out").glob("[!.]*")) == ["job.json", "results.jsonl"]
 
 
+def test_files_that_the_shell_matched_and_links_in_a_circle():
+    pictures("in/[a].png", "in/deep/b.png", "elsewhere/c.png")
+    Path("in/deep/up").symlink_to(".")
+    Path("in/deep/other").symlink_to("../../elsewhere")
+    ranvier("batch", DIGITS, "in/[a].png", "in/deep", "--output", "out")
+    assert [r["input"] for r in records()] == ["[a].png", "deep/b.png", "deep/other/c.png"]
+
+
+def test_a_job_that_never_began_can_be_corrected():
+    Path("labels.txt").write_text("too\nfew\n")
+    assert "2 labels" in failure("batch", DIGITS, SEVEN, "-o", "out", "--labels", "labels.txt")
+    assert report("batch", DIGITS, SEVEN, "--output", "out")["failed"] == 0
+
+
 def test_resuming_takes_new_files_and_a_torn_line_but_not_its_own_results():
     pictures("a.png", "c.png")
     ranvier("batch", DIGITS, ".", "--output", "out")
@@ -118,10 +132,10 @@ def test_after_kill_9_nothing_is_lost_or_repeated():
 
 
 def test_memory_does_not_grow_with_the_array():
-    arguments, expected = negation(rows=2400, width=16384)
+    arguments, expected = negation(rows=1200, width=32768)
     tracemalloc.start()
     try:
-        ranvier(*arguments, "--jobs", 1)
+        ranvier(*arguments, "--jobs", 1, "--device", "reference")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

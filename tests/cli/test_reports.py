@@ -199,6 +199,20 @@ def test_compare_devices_on_every_format(any_format):
     assert [row["position"] for row in found["layers"]] == list(range(count))
 
 
+def test_a_graph_that_depends_on_an_inputs_values():
+    model = onnx_model(
+        "m.onnx",
+        [("ReduceSum", ["x", "axes"], "y")],
+        {"x": [2, 3], "axes": [1]},
+        {"y": [None, None]},
+        dtype=np.int64,
+    )
+    np.savez("x.npz", x=np.arange(6).reshape(2, 3), axes=[1])
+    assert report("compare", model, "x.npz")["agree"]
+    assert report("explain", model, "x.npz", "--html", "page.html")["steps"]
+    assert report("profile", model, "x.npz", "--seconds", 0, "--html", "page.html")["rows"]
+
+
 def test_compare_with_peers_layer_by_layer():
     needs.module("ai_edge_litert", "ai-edge-litert")
     found = report("compare", DIGITS, SEVEN, "--against", "litert-reference")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -39,3 +41,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="ranvier", prog_name="ranvier")
 def main() -> None:
     """Run and study TFLite, TOSA and ONNX models. Try `ranvier run --demo`."""
+    # A label must not fail a command because the terminal's encoding lacks one of its letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

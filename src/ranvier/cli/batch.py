@@ -17,7 +17,7 @@ from ranvier.tools.batch import job
 
 @click.command()
 @options.model
-@click.argument("inputs")
+@click.argument("inputs", nargs=-1, required=True)
 @click.option(
     "--output", "-o", type=options.PATH, required=True, metavar="DIR", help="The results' folder."
 )
@@ -38,7 +38,7 @@ from ranvier.tools.batch import job
 @options.as_json
 def batch(
     model: Path,
-    inputs: str,
+    inputs: tuple[str, ...],
     output: Path,
     form: str,
     arrays: bool,
@@ -51,8 +51,8 @@ def batch(
 ) -> None:
     """Run a model over many inputs, here or on a cluster.
 
-    INPUTS is a folder, a pattern in quotes, or a .npy file of rows. The same command resumes an
-    interrupted batch. The exit status is 1 if any input failed.
+    INPUTS are folders, files or patterns, or one .npy file of rows. The same command resumes
+    an interrupted batch. The exit status is 1 if any input failed.
     """
     subject = options.subject_of(model, **settings)
     how = job.Settings(inputs, output, form == "csv", arrays, jobs, scheduler)

@@ -28,9 +28,10 @@ def explain(model: Path, verbose: bool, html: Path | None, as_json: bool, **sett
     INPUTS are needed only where the plan depends on their ranks or values.
     """
     subject = options.subject_of(model, **settings)
-    found = tool.explain(subject, listings=verbose)
+    inputs = subject.arrays() if subject.files else None
+    found = tool.explain(subject, inputs, listings=verbose)
     if html:
-        shapes = shapes_of(subject.arrays()) if subject.files else subject.given_shapes
+        shapes = shapes_of(inputs) if inputs else subject.given_shapes
         write_text(html, page(subject, operators(subject.model, shapes), found))
     terminal.report(found, as_json, _show)
 

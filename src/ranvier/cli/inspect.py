@@ -35,9 +35,9 @@ def _show(found: tool.Inspection) -> None:
     facts = [units.size(found.file_bytes), f"{len(found.operators):,} operators"]
     if found.multiply_accumulates is not None and found.weight_bytes is not None:
         facts.append(f"{units.size(found.weight_bytes)} of constants")
-        facts.append(
-            f"multiply-accumulates: {units.scaled(found.multiply_accumulates, units.count)}"
-        )
+        work = units.scaled(found.multiply_accumulates, units.count)
+        outside = " outside branches and loops" * found.has_control_flow
+        facts.append(f"multiply-accumulates{outside}: {work}")
     terminal.line(f"{found.model}: {', '.join(facts)}", bold=True)
     for title, names in (("Signatures", found.signatures), ("State", found.state)):
         if names:
@@ -56,6 +56,8 @@ def _show(found: tool.Inspection) -> None:
     terminal.line(", ".join(f"{count} {name}" for name, count in counts))
     if any(port.shape is None for port in found.inputs):
         terminal.line("To see every shape, give the inputs of unknown rank a --shape.")
+    elif not isinstance(found.multiply_accumulates, int | None):
+        terminal.line("For plain figures, fix the inputs' sizes with --shape.")
 
 
 def _row(operator: Operator) -> tuple[object, ...]:

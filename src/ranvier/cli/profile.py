@@ -42,7 +42,7 @@ def profile(
     if trace:
         write_text(trace, to_json(tool.trace(found)))
     if html:
-        write_text(html, page(subject, found.operators, explain(subject), found))
+        write_text(html, page(subject, found.operators, explain(subject, subject.arrays()), found))
     terminal.report(found, as_json, _show)
 
 

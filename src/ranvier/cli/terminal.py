@@ -22,8 +22,8 @@ def report(found: Report, as_json: bool, show: Callable[[Report], None]) -> None
         show(found)
 
 
-def line(text: str = "", *, bold: bool = False, err: bool = False) -> None:
-    click.secho(_escaped(text), bold=bold or None, err=err)
+def line(text: str = "", *, bold: bool = False) -> None:
+    click.echo(click.style(_escaped(text), bold=True) if bold else _escaped(text))
 
 
 def heading(text: str) -> None:
@@ -38,7 +38,7 @@ def table(alignments: str, rows: Iterable[Sequence[object]], titles: Sequence[st
     for number, row in enumerate(cells):
         padded = (f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=True))
         text = "  " + "  ".join(padded).rstrip()
-        click.secho(text, dim=True if titles and not number else None)
+        click.echo(click.style(text, dim=True) if titles and not number else text)
 
 
 def shortened(name: str) -> str:

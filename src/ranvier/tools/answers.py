@@ -126,7 +126,10 @@ def _label(labels: Sequence[str], number: int) -> str:
 
 
 def _top(scores: Array, labels: Sequence[str], count: int) -> list[Class]:
-    best = np.argsort(-scores, kind="stable")[:count].tolist()
+    # Only those that can be among the best are sorted. Equal scores keep the order of the classes.
+    ranks, last = -scores, min(count, len(scores)) - 1
+    candidates = np.flatnonzero(~(ranks > np.partition(ranks, last)[last]))
+    best = candidates[np.argsort(ranks[candidates], kind="stable")[:count]].tolist()
     return [Class(number, _label(labels, number), float(scores[number])) for number in best]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.devices import registry
-from ranvier.graph.errors import InputError
+from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
 from ranvier.tools import peers
@@ -94,7 +94,10 @@ def _run(subject: Subject, inputs: Sequence[Array]) -> Side:
     model = subject.model
     outputs = list(map(Seen, model.outputs, subject.compile().run(*inputs)))
     computed = {o.position: o.name for o in operators(model, shapes_of(inputs)) if not o.constant}
-    exposed, positions = tapped(model)
+    try:
+        exposed, positions = tapped(model)
+    except UnsupportedError:
+        return Side([], outputs)
     arrays = subject.compile(exposed).run(*inputs)
     layers = [
         Seen(port, array, position, computed[position])
@@ -131,7 +134,7 @@ def _against_peer(subject: Subject, peer: str) -> tuple[Pairs, Pairs]:
     for seen in ours.layers:
         by_name.setdefault(seen.port.name, []).append(seen)
     named = [found[0] for name, found in by_name.items() if name and len(found) == 1]
-    if not named or subject.signature is not None:
+    if not named:
         return [], outputs
     with tempfile.TemporaryDirectory() as folder, peers.blaming(peer, job):
         job = peers.with_outputs(job, [seen.port.name for seen in named], Path(folder))

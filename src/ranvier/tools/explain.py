@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ranvier.graph.dims import Dim
+from ranvier.graph.types import Array
 from ranvier.tools.operators import total
 from ranvier.tools.subject import Subject
 
@@ -42,9 +44,12 @@ class Explanation(NamedTuple):
     operators: list[Placed]
 
 
-def explain(subject: Subject, *, listings: bool = False) -> Explanation:
+def explain(
+    subject: Subject, inputs: Sequence[Array] | None, *, listings: bool = False
+) -> Explanation:
+    """The plan for these inputs, or else for the shapes that the model was compiled with."""
     compiled = subject.compile()
-    plan = compiled.plan(subject.arrays()) if subject.files else compiled.plan()
+    plan = compiled.plan(inputs)
     steps = []
     for number, step in enumerate(plan.steps):
         listing = None

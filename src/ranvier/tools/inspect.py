@@ -10,6 +10,7 @@ from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
+from ranvier.ops import If, While
 from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, total, weight_bytes
 from ranvier.tools.subject import Subject
 
@@ -21,7 +22,10 @@ class Condition(NamedTuple):
 
 
 class Inspection(NamedTuple):
-    """With a `problem`, the model could not be lowered, and only what the file says is known."""
+    """With a `problem`, the model could not be lowered, and less is known of it.
+
+    Work inside branches and while loops depends on the data, and is not counted.
+    """
 
     model: str
     file_bytes: int
@@ -32,6 +36,7 @@ class Inspection(NamedTuple):
     state: tuple[str, ...] = ()
     conditions: tuple[Condition, ...] = ()
     multiply_accumulates: Dim | None = None
+    has_control_flow: bool = False
     weight_bytes: int | None = None
     problem: UnsupportedError | None = None
 
@@ -57,6 +62,7 @@ def inspect(subject: Subject) -> Inspection:
         state=tuple(state.name for state in graph.state),
         conditions=_conditions(graph),
         multiply_accumulates=total(node.multiply_accumulates for node in graph.nodes),
+        has_control_flow=any(isinstance(node.op, If | While) for node in graph.walk()),
         weight_bytes=weight_bytes(graph.nodes),
     )
 

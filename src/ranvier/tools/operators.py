@@ -71,8 +71,12 @@ def bare_operators(model: Model) -> list[Operator]:
 
 
 def operators(model: Model, shapes: Shapes | None) -> list[Operator]:
-    exposed, positions = tapped(model)
-    whole = exposed.lower(shapes or None)
+    try:
+        exposed, positions = tapped(model)
+        whole = exposed.lower(shapes or None)
+    except UnsupportedError:
+        # The graph may depend on an input's values, and then there is no one graph to show.
+        return bare_operators(model)
     graph, items, entries = _for_one_item(whole)
     tensors: dict[int, list[Tensor]] = defaultdict(list)
     results: dict[int, list[Value]] = defaultdict(list)

@@ -106,7 +106,11 @@ class Subject:
         return Answerer(ports, read_labels(labels) if labels else (), own, count)
 
     def feeds(self) -> list[Feed]:
-        return self.reader().from_arguments(self.files)
+        try:
+            return self.reader().from_arguments(self.files)
+        except InputError as error:
+            error.where = error.where or self.model.name
+            raise
 
     def arrays(self) -> list[Array]:
         """The inputs from the files, or seeded random ones with 1 for each open extent."""

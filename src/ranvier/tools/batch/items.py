@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,31 +32,21 @@ class Item(NamedTuple):
 
 
 class Files:
-    """The files below a folder, or those that match a pattern, less hidden ones and `ignored`."""
+    """The files below a folder, those that match a pattern, or those that the shell matched.
 
-    def __init__(self, pattern: str, ignored: Path) -> None:
-        if os.path.isdir(pattern):
-            self.root, pattern = Path(pattern), "**"
-        elif os.path.exists(pattern):
-            self.root, pattern = Path(pattern).parent, glob.escape(Path(pattern).name)
-        else:
-            parts = Path(pattern).parts
-            fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), 0)
-            self.root, pattern = Path(*parts[:fixed]), str(Path(*parts[fixed:]))
-        self.root, ignored = self.root.resolve(), ignored.resolve()
-        if self.root == ignored:
+    They are named from `root`. Hidden files and those below `ignored` are left out.
+    """
+
+    def __init__(self, inputs: Sequence[str], ignored: Path) -> None:
+        matches = [_matches(given) for given in inputs]
+        self.root = Path(os.path.commonpath([root for root, _ in matches]))
+        if self.root.resolve() == ignored.resolve():
             raise InputError("the results would mix with the inputs", remedy="use another folder")
-        own = f"{ignored}{os.sep}"
-        paths = (
-            f"{self.root}{os.sep}{name}"
-            for name in glob.iglob(pattern, root_dir=self.root, recursive=True)
-        )
-        # A link that leads nowhere is an input that fails, but a folder or a pipe is no input.
-        files = (p for p in paths if os.path.isfile(p) or not os.path.exists(p))
-        self.names = sorted({os.path.relpath(p, self.root) for p in files if not p.startswith(own)})
+        files = _files_below([path for _, paths in matches for path in paths], ignored)
+        self.names = sorted({os.path.relpath(path, self.root) for path in files})
         if any(name.startswith(f"..{os.sep}") for name in self.names):
             raise InputError("the pattern leaves its folder", remedy="put no .. after a wildcard")
-        self.identity = str(self.root)
+        self.identity = str(self.root.resolve())
 
     def __len__(self) -> int:
         return len(self.names)
@@ -100,13 +91,45 @@ class Rows:
         return array
 
 
-def find(inputs: str, output: Path) -> Files | Rows:
-    is_array = inputs.lower().endswith(".npy") and os.path.isfile(inputs)
-    found = Rows(Path(inputs)) if is_array else Files(inputs, ignored=output)
+def _matches(given: str) -> tuple[str, list[str]]:
+    """The folder that names start from, and the paths that an argument stands for."""
+    path = os.path.abspath(given)
+    if os.path.lexists(path):
+        return path if os.path.isdir(path) else os.path.dirname(path), [path]
+    parts = Path(given).parts
+    fixed = next((i for i, part in enumerate(parts) if glob.escape(part) != part), None)
+    if fixed is None:
+        raise InputError("there is no such file or folder", where=given, remedy="check the path")
+    root = os.path.abspath(Path(*parts[:fixed]))
+    names = glob.iglob(os.path.join(*parts[fixed:]), root_dir=root, recursive=True)
+    return root, [os.path.join(root, name) for name in names]
+
+
+def _files_below(paths: list[str], ignored: Path) -> Iterator[str]:
+    """Links to folders are followed, but no folder is entered twice."""
+    own = os.path.join(os.path.abspath(ignored), "")
+    entered, pending = {os.path.realpath(ignored)}, deque(paths)
+    while pending:
+        path = pending.popleft()
+        if path.startswith(own):
+            continue
+        if not os.path.isdir(path):
+            # A link that leads nowhere is an input that fails, but a pipe is no input.
+            if os.path.isfile(path) or not os.path.exists(path):
+                yield path
+        elif (real := os.path.realpath(path)) not in entered:
+            entered.add(real)
+            pending += sorted(glob.glob(os.path.join(glob.escape(path), "*")))
+
+
+def find(inputs: Sequence[str], output: Path) -> Files | Rows:
+    first, *others = inputs
+    is_array = not others and first.lower().endswith(".npy") and os.path.isfile(first)
+    found = Rows(Path(first)) if is_array else Files(inputs, ignored=output)
     if not len(found):
         raise InputError(
             "there are no inputs here",
-            where=inputs,
-            remedy="give a folder, a pattern in quotes such as 'photos/*.jpg', or a .npy of rows",
+            where=first,
+            remedy="give a folder, a pattern such as 'photos/*.jpg', or a .npy of rows",
         )
     return found

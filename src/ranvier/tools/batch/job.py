@@ -26,7 +26,7 @@ _RECOUNT_SECONDS = 2
 
 
 class Settings(NamedTuple):
-    inputs: str
+    inputs: Sequence[str]
     output: Path
     csv: bool = True
     arrays: bool = True

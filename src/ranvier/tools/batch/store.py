@@ -91,7 +91,12 @@ class Store:
 
     def _check(self, job: dict[str, Any]) -> None:
         path = self.folder / JOB
-        if not any((self.folder / name).exists() for name in (JOURNAL, TABLE, JOB, ARRAYS)):
+        has_results = any((self.folder / name).exists() for name in (TABLE, ARRAYS))
+        # A job that failed before its first result may be replaced by a corrected one.
+        never_began = (
+            self.journal.stat().st_size == 0 if self.journal.exists() else not path.exists()
+        )
+        if never_began and not has_results:
             write_text(path, to_json(job, indent=1) + "\n")
         try:
             earlier = dict(json.loads(path.read_bytes()))
