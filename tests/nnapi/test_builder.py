@@ -259,6 +259,34 @@ def test_referenced_models_are_checked():
     refused(chooser(model, model, flag_shape=(0,)).finish, match="a condition is one")
 
 
+def test_references_that_multiply_are_refused_at_once():
+    def doubled(model):
+        builder = ModelBuilder()
+        a, b, result = (builder.add_operand(FLOATS, [2]) for _ in range(3))
+        flag, branch = constant(builder, [True], Type.TENSOR_BOOL8), builder.add_operand(Type.MODEL)
+        builder.set_operand_value_from_model(branch, model)
+        builder.add_operation(Op.IF, [flag, branch, branch, a, b], [result])
+        builder.identify_inputs_and_outputs([a, b], [result])
+        return builder.finish()
+
+    model = adder().finish()
+    for _ in range(16):
+        model = doubled(model)
+    with pytest.raises(ranvier.LimitError, match="over 200,000 operations"):
+        doubled(model)
+
+
+def test_an_input_that_is_omitted_may_be_declared_with_any_shape():
+    builder = ModelBuilder()
+    x, order = builder.add_operand(FLOATS, [1, 2]), builder.add_operand(INTS, [5])
+    result = builder.add_operand(FLOATS, [2, 1])
+    builder.add_operation(Op.TRANSPOSE, [x, order], [result])
+    builder.identify_inputs_and_outputs([x, order], [result])
+    compiled = builder.finish().compile()
+    refused(compiled.run, [[1, 2]], [1, 0, 0, 0, 0], match="must have 2 elements")
+    assert compiled.run([[1, 2]], None)[0].tolist() == [[1], [2]]
+
+
 def test_values_and_shapes_are_checked_when_the_model_runs():
     def run(builder, *inputs):
         return builder.finish().compile().run(*inputs)

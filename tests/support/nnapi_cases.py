@@ -10,6 +10,7 @@ import numpy as np
 
 import ranvier
 from ranvier import nnapi
+from ranvier.formats.nnapi import ON_REFERENCE
 
 DTYPES = {
     "FLOAT32": np.float32,
@@ -26,8 +27,6 @@ DTYPES = {
     "QUANT16_SYMM": np.int16,
 }
 NO_SIGNED_FORM = {"HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "CAST", "QUANTIZED_16BIT_LSTM"}
-# The only operations that a device other than the reference may leave to it.
-RARE = {"BOX_WITH_NMS_LIMIT", "LSH_PROJECTION", "RANDOM_MULTINOMIAL", "ROI_ALIGN", "ROI_POOLING"}
 DEADLINES = (
     ranvier.ResultCode.MISSED_DEADLINE_TRANSIENT,
     ranvier.ResultCode.MISSED_DEADLINE_PERSISTENT,
@@ -255,7 +254,7 @@ def signed_twin(case):
 
 def check_placement(compiled, device):
     moved = {place.name for place in compiled.placement if place.device not in (device, None)}
-    expect(moved <= RARE, f"{device} did not take {sorted(moved - RARE)}")
+    expect(moved <= ON_REFERENCE, f"{device} did not take {sorted(moved - ON_REFERENCE)}")
 
 
 def expect_failure(case, device):

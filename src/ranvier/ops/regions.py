@@ -70,12 +70,14 @@ class RoiAlign(RegionOp):
         step = np.maximum(end - start, 1) / np.float32(bins)
         samples = self.samples[axis] or math.ceil(step)
         gap = step / np.float32(samples)
-        places = (step * np.arange(bins, dtype=f32) + start + gap / 2)[:, None]
-        places = np.minimum(places + gap * np.arange(samples, dtype=f32), last)
-        before = places.astype(np.intp)
-        share = (places - before)[..., None, None]
-        blended = lines[before] * (1 - share) + lines[np.minimum(before + 1, last)] * share
-        return np.asarray(blended.mean(axis=1))
+        firsts = step * np.arange(bins, dtype=f32) + start + gap / 2
+        total = np.zeros((bins, *lines.shape[1:]))
+        for sample in range(samples):
+            places = np.minimum(firsts + gap * sample, last)
+            before = places.astype(np.intp)
+            share = (places - before)[:, None, None]
+            total += lines[before] * (1 - share) + lines[np.minimum(before + 1, last)] * share
+        return total / samples
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, f64, i32
-from ranvier.ops.tensor import Operand, Tensor
+from ranvier.ops.tensor import Tensor
 
 NO_SCORE = -math.inf
 
@@ -132,10 +132,9 @@ def suppress(
     # A box that is no candidate goes first, and is what a step takes once there are none.
     boxes, candidates = boxes.pad([(1, 0), (0, 0)]), candidates.pad([(1, 0)], NO_SCORE)
     steepness = (-0.5 / sigma).where(sigma.compare(">", 0), 0)
-    _, kept, kept_scores = scan(
-        _take_best, limit, [candidates], fixed=[boxes, overlap, floor, steepness]
-    )
-    return kept, kept_scores
+    steps, fixed = dims.minimum(limit, count), [boxes, overlap, floor, steepness]
+    _, kept, kept_scores = scan(_take_best, steps, [candidates], fixed=fixed)
+    return kept.pad([(0, limit - steps)], -1), kept_scores.pad([(0, limit - steps)])
 
 
 def _take_best(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
@@ -150,8 +149,8 @@ def _take_best(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _overlaps(boxes: Tensor, box: Tensor) -> Tensor:
-    def area(start: Tensor, end: Operand) -> Tensor:
-        return (-start + end).clamp(low=0).reduce("mul", [-1], keep=False)
+    def area(start: Tensor, end: Tensor) -> Tensor:
+        return (end - start).clamp(low=0).reduce("mul", [-1], keep=False)
 
     (starts, ends), (start, end) = halves(boxes), halves(box)
     shared = area(starts.binary("max", start), ends.binary("min", end))

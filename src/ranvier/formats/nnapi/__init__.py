@@ -17,3 +17,7 @@ from ranvier.formats.nnapi.signature import OPERATIONS
 OPERATORS: dict[str, tuple[str, ...]] = {
     code.name: tuple(type.name for type in OPERATIONS[code].types) for code in sorted(OPERATIONS)
 }
+# Those with a step that only the reference device can run.
+ON_REFERENCE = frozenset(
+    ["BOX_WITH_NMS_LIMIT", "LSH_PROJECTION", "RANDOM_MULTINOMIAL", "ROI_ALIGN", "ROI_POOLING"]
+)

@@ -45,6 +45,7 @@ _STRIDES = {"height_stride": REAL, "width_stride": REAL}
 _REGIONS = {"input": IMAGE, "boxes": _BOXES, "batches": INTS}
 _REGIONS |= {"output_height": INT, "output_width": INT} | _STRIDES
 _DECAYS: tuple[Literal["hard", "linear", "gaussian"], ...] = ("hard", "linear", "gaussian")
+_MOST_SAMPLES = 4096
 # A keypoint moves at most this many pixels from the hottest one.
 _FARTHEST_REFINEMENT = 1.5
 
@@ -238,7 +239,8 @@ def _output_size(call: Call) -> tuple[int, int]:
 )
 def roi_align(call: Call) -> Tensor:
     samples = call.integer("height_samples"), call.integer("width_samples")
-    call.require(min(samples) >= 0, "the numbers of samples cannot be negative")
+    because = f"the numbers of samples must be from 0 to {_MOST_SAMPLES}, not {samples}"
+    call.require(min(samples) >= 0 and max(samples) <= _MOST_SAMPLES, because)
     return _resample(call, RoiAlign(_output_size(call), samples))
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ranvier.formats.nnapi.codes import OperandType, OperationType
 from ranvier.formats.nnapi.operands import Lifetime, Operand, check_quantization
 from ranvier.graph.errors import Error, InputError, LimitError
-from ranvier.graph.limits import MAX_NESTING
+from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS
 from ranvier.graph.origin import Origin
 
 NAME = "NNAPI model"
@@ -36,6 +36,8 @@ class Network:
     outputs: tuple[int, ...]
     order: tuple[int, ...]
     nesting: int
+    # The number of operations, with those of a referenced model counted once for each use.
+    weight: int
 
     def select(self, indices: Sequence[int]) -> list[Operand]:
         return [self.operands[index] for index in indices]
@@ -90,9 +92,13 @@ def finish(
     nesting = max((operand.model.nesting + 1 for operand in operands if operand.model), default=0)
     if nesting > MAX_NESTING:
         raise LimitError(f"models refer to each other more than {MAX_NESTING} deep")
+    used = (operands[index].model for operation in operations for index in operation.inputs)
+    weight = len(operations) + sum(model.weight for model in used if model)
+    if weight > MAX_OPERATORS:
+        raise LimitError(f"with the models it refers to, it has over {MAX_OPERATORS:,} operations")
     order = _sort(operations, writers)
     network = Network(
-        tuple(operands), tuple(operations), tuple(inputs), tuple(outputs), order, nesting
+        tuple(operands), tuple(operations), tuple(inputs), tuple(outputs), order, nesting, weight
     )
     for position, operation in enumerate(operations):
         if check := _CONTROL_CHECKS.get(operation.type):

@@ -55,9 +55,9 @@ class NnapiSource:
             outputs = lower_network(self.network, builder, tensors)
         except ShapeError:
             # An input that will be omitted is often declared with a shape that fits nothing, so
-            # the verdict waits for an execution.
-            if undecided := self._optional_inputs(arguments):
-                raise NeedsValues(undecided) from None
+            # asking for its value makes the verdict wait for an execution.
+            if (position := self._may_yet_be_omitted(arguments)) is not None:
+                raise NeedsValues(frozenset([position])) from None
             raise
         return builder.finish([output.value for output in outputs])
 
@@ -70,16 +70,16 @@ class NnapiSource:
         known = None if operand.rank is None else shape
         return Port(name, operand.dtype, known, operand.quantization)
 
-    def _optional_inputs(self, arguments: Sequence[Argument | None]) -> frozenset[int]:
-        """The positions of the inputs that are assumed present, but need not be."""
+    def _may_yet_be_omitted(self, arguments: Sequence[Argument | None]) -> int | None:
+        """The position of an optional input, unless these arguments come from an execution."""
+        if any(argument is None or argument.value is not None for argument in arguments):
+            return None
         network = self.network
-        optional: set[int] = set()
+        positions = {index: position for position, index in enumerate(network.inputs)}
+        optional = []
         for type, inputs, outputs in network.operations:
             slots = OPERATIONS[type].match(network.select(inputs), network.select(outputs))
-            pairs = zip(inputs, slots, strict=True)
-            optional.update(index for index, (_, kind) in pairs if kind.may_be_omitted)
-        return frozenset(
-            position
-            for position, argument in enumerate(arguments)
-            if network.inputs[position] in optional and argument and argument.value is None
-        )
+            for index, (_, kind) in zip(inputs, slots, strict=True):
+                if kind.may_be_omitted and kind.repeats_from is None and index in positions:
+                    optional.append(positions[index])
+        return max(optional, default=None)

@@ -14,7 +14,7 @@ from ranvier.formats.lowering.recurrent import (
     Lstm,
 )
 from ranvier.formats.lowering.recurrent_integer import GateSteps, NarrowGateCell, WideGateCell
-from ranvier.formats.tflite.operation import FLOAT, Operation, builtin
+from ranvier.formats.tflite.operation import Operation, builtin
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import Quantization, is_float
 from ranvier.ops.tensor import Tensor
@@ -23,7 +23,8 @@ _BASIC_KERNEL = 1
 _LSTM_STATE = (18, 19)
 _RNN_STATE = (4,)
 _SVDF_STATE = 4
-_FLOAT_OR_BYTES = "float32, int8"
+_FLOAT_OR_HYBRID = "float32, hybrid"
+_ALSO_INTEGER = "float32, int8, hybrid"
 
 
 def _state(op: Operation, positions: Sequence[int]) -> list[Tensor]:
@@ -105,10 +106,8 @@ def _integer_lstm(op: Operation, lstm: Lstm) -> Cell:
     raise ModelError(f"an integer LSTM has 5 or 12 intermediate tensors, not {len(steps)}")
 
 
-@builtin("LSTM", options="LSTM", types="float32, int8, uint8")
-@builtin(
-    "UNIDIRECTIONAL_SEQUENCE_LSTM", options="UnidirectionalSequenceLSTM", types=_FLOAT_OR_BYTES
-)
+@builtin("LSTM", options="LSTM", types="float32, int8, uint8, hybrid")
+@builtin("UNIDIRECTIONAL_SEQUENCE_LSTM", options="UnidirectionalSequenceLSTM", types=_ALSO_INTEGER)
 def lstm(op: Operation) -> Tensor | Sequence[Tensor]:
     if getattr(op.options, "kernel_type", None) == _BASIC_KERNEL:
         return _basic_lstm(op)
@@ -132,7 +131,7 @@ def _basic_lstm(op: Operation) -> Sequence[Tensor]:
     return step
 
 
-@builtin("BIDIRECTIONAL_SEQUENCE_LSTM", options="BidirectionalSequenceLSTM", types=FLOAT)
+@builtin("BIDIRECTIONAL_SEQUENCE_LSTM", options="BidirectionalSequenceLSTM", types=_FLOAT_OR_HYBRID)
 def bidirectional_lstm(op: Operation) -> list[Tensor]:
     forward = _read_lstm(op, {1: LSTM_WEIGHTS, 40: LSTM_AUXILIARY})
     backward = _read_lstm(op, {18: LSTM_WEIGHTS, 44: LSTM_AUXILIARY})
@@ -147,20 +146,20 @@ def _rnn_cell(op: Operation, first: int, auxiliary: Tensor | None = None) -> Cel
     return recurrent_float.rnn_cell(weights, from_state, bias, code, auxiliary, asymmetric)
 
 
-@builtin("RNN", options="RNN", types=FLOAT)
-@builtin("UNIDIRECTIONAL_SEQUENCE_RNN", options="SequenceRNN", types=FLOAT)
+@builtin("RNN", options="RNN", types=_FLOAT_OR_HYBRID)
+@builtin("UNIDIRECTIONAL_SEQUENCE_RNN", options="SequenceRNN", types=_FLOAT_OR_HYBRID)
 def rnn(op: Operation) -> Tensor:
     return _run(op, _rnn_cell(op, first=1), _RNN_STATE)
 
 
-@builtin("BIDIRECTIONAL_SEQUENCE_RNN", options="BidirectionalSequenceRNN", types=FLOAT)
+@builtin("BIDIRECTIONAL_SEQUENCE_RNN", options="BidirectionalSequenceRNN", types=_FLOAT_OR_HYBRID)
 def bidirectional_rnn(op: Operation) -> list[Tensor]:
     auxiliary, forward_link, backward_link = (_present(op, position) for position in (9, 10, 11))
     cells = _rnn_cell(op, 1, forward_link), _rnn_cell(op, 5, backward_link)
     return _run_both_ways(op, cells, [(4,), (8,)], auxiliary, forward_link is not None)
 
 
-@builtin("SVDF", options="SVDF", types=_FLOAT_OR_BYTES)
+@builtin("SVDF", options="SVDF", types=_ALSO_INTEGER)
 def svdf(op: Operation) -> Tensor:
     x, options = op.input(0), op.options
     layer = recurrent_float.Svdf(op.input(1), op.input(2), op.optional(3), options.rank)
