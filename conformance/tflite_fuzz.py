@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.tflite.fuzzing import damage_bytes, damaged_models, exercise  # noqa: E402
+from tests.tflite.fuzzing import damage_bytes, damaged_models, exercise
 
 
 def main():

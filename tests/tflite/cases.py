@@ -13,7 +13,7 @@ from ranvier.graph import dims
 from ranvier.graph.evaluate import evaluate
 from ranvier.graph.op import Context
 from ranvier.graph.source import Argument
-from tests.support.tflite_models import Model, Spec, as_array, assert_same, check
+from tests.support.tflite_models import DEVICES, Model, Spec, as_array, assert_same, check
 
 f16, f32, f64, c64 = np.float16, np.float32, np.float64, np.complex64
 i8, i16, i32, i64 = np.int8, np.int16, np.int32, np.int64
@@ -114,10 +114,10 @@ class Case:
         specs = outputs if isinstance(outputs, list) else [outputs]
         return model.outputs(*model.op(self.name, indices, specs, **self.options)), inputs
 
-    def check(self):
+    def check(self, devices=DEVICES):
         model, inputs = self.build()
         data = model.to_bytes()
-        (expected,) = check(data, inputs, resolver=self.resolver)
+        (expected,) = check(data, inputs, resolver=self.resolver, devices=devices)
         if self.loose is not None:
             for found, wanted in zip(self._run_symbolic(data, inputs), expected, strict=False):
                 assert_same(np.asarray(found), wanted, "with symbolic shapes")
@@ -141,4 +141,9 @@ def case(name, *operands, out=None, resolver="BUILTIN_REF", loose=Case.loose, **
 
 
 def each(cases):
-    return pytest.mark.parametrize("case", list(cases), ids=str)
+    """Compiling is slow, so a third go to the CPU. `conformance/tflite.py` sends them all."""
+    rows = (
+        pytest.param(case, DEVICES if number % 3 == 0 else ["reference"], id=str(case))
+        for number, case in enumerate(cases)
+    )
+    return pytest.mark.parametrize(("case", "devices"), list(rows))

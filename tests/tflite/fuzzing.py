@@ -79,7 +79,7 @@ def exercise(data):
     try:
         source = open_source(data, "model")
         read_metadata(source.file)
-        source.lower([Argument(port.shape) for port in source.inputs])
+        source.lower([Argument(port.shape or ()) for port in source.inputs])
         shapes = [source.subgraph.tensors[index].shape for index in source.input_indices]
         _ = source.outputs, source.operators
         graph = source.lower([Argument(shape) for shape in shapes])

@@ -196,6 +196,8 @@ def conversions():
     pairs = (f32, i32), (i32, f32), (i64, u8), (f32, bool), (bool, f32), (u8, i16), (f32, f16)
     for source, target in (*pairs, (f64, i64), (f32, c64), (c64, f32), (i32, u32)):
         yield case("CAST", plain(19, dtype=source), out=Spec((), target))
+    for target in (u8, i8, i16, i32):
+        yield case("CAST", given([-3e9, -300.7, -1.5, 0.9, 200.5, 7e4, 3e9]), out=Spec((), target))
     yield case("BITCAST", x(3, 5), out=Spec((), u32))
     yield case("BITCAST", x(3, 5, dtype=i32), out=Spec((), u8))
     yield case("BITCAST", plain(3, 2, dtype=i16), out=Spec((), u32))
@@ -212,5 +214,5 @@ CASES = [
 
 
 @each(CASES)
-def test_matches_litert(case):
-    case.check()
+def test_matches_litert(case, devices):
+    case.check(devices)

@@ -1,7 +1,9 @@
 """The ways that a file stores things, and what happens when it is wrong."""
 
+import io
 import pickle
 import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import ranvier
 from ranvier.formats.flatbuffer import Buffer
 from ranvier.formats.tflite import open_source
 from ranvier.formats.tflite import schema as our_schema
+from ranvier.formats.tflite.metadata import read_metadata
 from ranvier.formats.tflite.registry import OPERATORS, RULES
 from ranvier.graph import dims
 from ranvier.graph.source import Argument
@@ -301,3 +304,42 @@ def test_tables_that_share_their_bytes_cannot_make_reading_slow():
     data = struct.pack("<I4H2I", 12, 6, 8, 4, 0, 8, 4) + offsets + text
     with pytest.raises(ranvier.ModelError, match="again and again"):
         Buffer(data, "model").root().texts(0)
+
+
+def test_an_unsupported_operator_spoils_only_the_entry_points_that_reach_it():
+    model = dense_layer()
+    flex, caller = model.subgraph(), model.subgraph()
+    flex.outputs(flex.op("FlexConst", [], custom=b""))
+    caller.outputs(caller.op("STABLEHLO_COMPOSITE", [], decompositionSubgraphIndex=flex.index))
+    model.signature("flex", caller, {}, {})
+    assert lowered(model).outputs[0].shape == (2, 4)
+    with pytest.raises(ranvier.UnsupportedError, match="operator 0 of subgraph 1"):
+        open_source(model.to_bytes(), "model", signature="flex").lower([])
+
+
+def test_an_input_of_unknown_rank_takes_any():
+    model = case("MUL", x(), [2.0]).build()[0]
+    assert ranvier.load(model.to_bytes()).inputs[0].shape == ()
+    model.table.tensors[1].hasRank = True
+    assert ranvier.load(model.to_bytes()).inputs[0].shape is None
+    check(model.to_bytes(), [ROWS])
+
+
+def test_bfloat16_rounds_as_in_litert():
+    model = Model()
+    narrow = model.op("CAST", [model.input(Spec((2, 8)))], Spec(type="BFLOAT16"))
+    ((rounded,),) = check(model.outputs(model.op("CAST", [narrow])).to_bytes(), [ROWS])
+    assert np.abs(rounded - ROWS).max() > 1e-3
+
+
+@pytest.mark.parametrize("text", [b"cat\ndog", b"\xef\xbb\xbfcat\r\ndog\r\n\r\n"])
+def test_labels_come_from_an_appended_archive(text):
+    stream = io.BytesIO(dense_layer().to_bytes())
+    with zipfile.ZipFile(stream, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("labels.txt", text)
+        start = archive.infolist()[0].header_offset
+    data = bytearray(stream.getvalue())
+    assert read_metadata(open_source(data, "model").file).labels == {0: ["cat", "dog"]}
+    data[start] ^= 1
+    with pytest.raises(ranvier.ModelError, match="archive"):
+        read_metadata(open_source(data, "model").file)

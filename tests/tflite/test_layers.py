@@ -217,5 +217,5 @@ CASES = [
 
 
 @each(CASES)
-def test_matches_litert(case):
-    case.check()
+def test_matches_litert(case, devices):
+    case.check(devices)

@@ -180,8 +180,8 @@ CASES = [*reshaping(), *strided_slices(), *indexing(), *creation(), *signals(), 
 
 
 @each(CASES)
-def test_matches_litert(case):
-    case.check()
+def test_matches_litert(case, devices):
+    case.check(devices)
 
 
 def with_body(case, name):

@@ -40,7 +40,7 @@ def _tiling(op: Operation) -> tuple[bool, int, int]:
     padding, stride_w, stride_h, width, height = _fields(op, 5)
     if (stride_h, stride_w) != (height, width) or min(height, width) < 1:
         raise UnsupportedError(
-            f"windows of {height}×{width} at strides of {stride_h}×{stride_w} do not tile the image",
+            f"windows of {height}×{width} at strides {stride_h}×{stride_w} overlap or have gaps",
             remedy="export the model with strides that equal the window",
         )
     return padding == _SAME, height, width

@@ -57,6 +57,7 @@ class TensorInfo(NamedTuple):
     type: str
     shape: tuple[int, ...]
     shape_signature: tuple[int, ...]
+    has_rank: bool
     quantization: Quantization | None
     quantized_dimension: int
     blocks: Blocks | None
@@ -225,6 +226,7 @@ class ModelFile:
             type=self._pick(schema.TENSOR_TYPES, table.scalar(1, u8), "element type"),
             shape=shape,
             shape_signature=signature if len(signature) == len(shape) else shape,
+            has_rank=bool(table.scalar(8, boolean)),
             quantization=self._read_quantization(parameters, name, shape) if parameters else None,
             quantized_dimension=parameters.scalar(6, i32) if parameters else 0,
             blocks=_read_blocks(parameters) if parameters else None,

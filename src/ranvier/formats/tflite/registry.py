@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 # Importing a family registers its operators.
 from ranvier.formats.tflite import (  # noqa: F401
     activations,
@@ -17,6 +19,7 @@ from ranvier.formats.tflite import (  # noqa: F401
     movement,
     recurrent,
     reductions,
+    schema,
     signal,
     stablehlo,
 )
@@ -31,23 +34,42 @@ _MOST_PLACES_SHOWN = 4
 
 
 def check_supported(file: ModelFile, main: int) -> None:
-    """Report all of the file's unsupported operators at once."""
+    """If this entry point needs an unsupported operator, report all that the file has."""
+    if all(_is_supported(operator) for operator in _reachable(file, main)):
+        return
     places: dict[str, list[str]] = {}
     remedies: dict[str, None] = {}
     for index, subgraph in enumerate(file.subgraphs):
         for position, operator in enumerate(subgraph.operators):
-            rule = RULES.get(operator.name)
-            if rule is None or rule.is_custom != operator.is_custom:
+            if not _is_supported(operator):
                 inside = "" if index == main else f" of subgraph {index}"
                 places.setdefault(operator.name, []).append(f"{position}{inside}")
                 remedies[_remedy(operator)] = None
-    if places:
-        listed = ", ".join(f"{name} ({_show_places(found)})" for name, found in places.items())
-        raise UnsupportedError(
-            f"the model has unsupported operators: {listed}",
-            where=file.name,
-            remedy="; ".join(remedies),
-        )
+    listed = ", ".join(f"{name} ({_show_places(found)})" for name, found in places.items())
+    raise UnsupportedError(
+        f"the model has unsupported operators: {listed}",
+        where=file.name,
+        remedy="; ".join(remedies),
+    )
+
+
+def _is_supported(operator: OperatorInfo) -> bool:
+    return operator.name in RULES and RULES[operator.name].is_custom == operator.is_custom
+
+
+def _reachable(file: ModelFile, main: int) -> Iterator[OperatorInfo]:
+    """The operators of a subgraph, and of all that it calls."""
+    seen, pending = {main}, [main]
+    while pending:
+        for operator in file.subgraph(pending.pop()).operators:
+            yield operator
+            layout = RULES[operator.name].options if _is_supported(operator) else ""
+            if layout and "subgraph" in schema.OPTIONS[layout][1]:
+                options = vars(operator.read_options(layout))
+                fields = (value for name, value in options.items() if "subgraph" in name)
+                called = {i for v in fields for i in (v if isinstance(v, tuple) else [v])} - seen
+                pending += called
+                seen |= called
 
 
 def _show_places(places: list[str]) -> str:

@@ -143,7 +143,15 @@ class TfliteSource:
             error.where = self.name
             raise
         shape = tuple(_extent(tensor, axis, position, taken) for axis in range(len(tensor.shape)))
-        return Port(alias or tensor.name, dtype, shape, tensor.integer_quantization)
+        is_unranked = not shape and not tensor.has_rank and self._declares_ranks
+        return Port(
+            alias or tensor.name, dtype, None if is_unranked else shape, tensor.integer_quantization
+        )
+
+    @cached_property
+    def _declares_ranks(self) -> bool:
+        """Older files cannot tell a scalar from a tensor of unknown rank."""
+        return any(tensor.has_rank for tensor in self.subgraph.tensors)
 
 
 def _extent(tensor: TensorInfo, axis: int, position: int, taken: set[str]) -> Dim:

@@ -27,6 +27,7 @@ def lower_graph(
     check_supported(file, index)
     initial: dict[str, Array] = {}
     for initializer in _initializers(file, index):
+        check_supported(file, initializer)
         graph = _lower(file, initializer, (), (), initial)
         values = evaluate(graph, [state.initial for state in graph.state], Context())
         initial.update(zip((state.name for state in graph.state), values, strict=True))
