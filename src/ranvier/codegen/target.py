@@ -28,6 +28,8 @@ class Dot(NamedTuple):
     group: int = 1
     # Registers that it needs besides its operands.
     temporaries: int = 0
+    # Narrower than the type's own, if larger weights could saturate a partial sum.
+    weight_range: tuple[int, int] | None = None
 
     @property
     def is_slow_to_sum(self) -> bool:

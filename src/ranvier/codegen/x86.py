@@ -22,12 +22,21 @@ class Avx2(Target):
     can_round_down = True
     converts_halves = True
     prefetches = True
-    matrix_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
+    matrix_dots: tuple[Dot, ...] = (
+        Dot(u8, i8, i32, group=4, temporaries=2, weight_range=(-64, 64)),
+        Dot(i16, i16, i32, group=2, temporaries=1),
+    )
     depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
-        if a.dtype != i16 or a.lanes != 2 * total.lanes or not self._is_register(total):
+        if not self._has_dot(total, a):
             return super().dot(total, a, b)
+        if a.dtype == u8:
+            name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
+                total.lanes
+            ]
+            a = total.k.intrinsic(f"llvm.x86.{name}", i16, 2 * total.lanes, a, b)
+            b = a.like(1)
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
         return total + total.k.intrinsic(f"llvm.x86.{name}", i32, total.lanes, a, b)
 
@@ -79,6 +88,13 @@ class Avx2(Target):
     def pause(self, k: Kernel) -> None:
         k.effect("llvm.x86.sse2.pause")
 
+    def _has_dot(self, total: Vec, a: Vec) -> bool:
+        return (
+            a.dtype in (u8, i16)
+            and a.lanes * a.bits == total.lanes * 32
+            and self._is_register(total)
+        )
+
     def _is_register(self, words: Vec) -> bool:
         return words.dtype == i32 and words.lanes in (4, 8, self.lanes(i32))
 
@@ -104,8 +120,7 @@ class Vnni(Avx2):
     depthwise_dots = (Dot(i16, i16, i32, group=2),)
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
-        fills_lanes = a.lanes * a.bits == total.lanes * 32
-        if a.dtype not in (u8, i16) or not fills_lanes or not self._is_register(total):
+        if not self._has_dot(total, a):
             return super().dot(total, a, b)
         name = f"llvm.x86.avx512.{'vpdpbusd' if a.dtype == u8 else 'vpdpwssd'}.{32 * total.lanes}"
         return total.k.intrinsic(name, i32, total.lanes, total, a, b)

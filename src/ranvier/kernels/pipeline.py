@@ -25,7 +25,9 @@ from ranvier.kernels.schedule import Address, Band, Block, Buffer, Launch, State
 
 # These suit a second-level cache of half a megabyte or more.
 _LEAST_TENSOR_BYTES = 96 << 10
-_WINDOW_BYTES = 160 << 10
+_WINDOW_BYTES = 192 << 10
+# With threads a pipeline also saves waiting, and passing rows between caches.
+_LEAST_SHARED_BYTES = 8 << 10
 _MOST_WEIGHT_BYTES = 320 << 10
 _MOST_LAYERS = 5
 _COPY = Runs(u8, fills=False)
@@ -295,7 +297,7 @@ def _pays(chain: _Chain, between: Buffer, threads: int) -> bool:
     shared = pipeline.capacities[0] - dims.product(link.stride for link in chain.links)
     is_tall = (threads - 1) * shared <= pipeline.stages[0].band.rows // 6
     sliding = sum(link.reach > 1 for link in chain.links)
-    is_large = between.nbytes * threads >= _LEAST_TENSOR_BYTES
+    is_large = between.nbytes >= (_LEAST_TENSOR_BYTES if threads == 1 else _LEAST_SHARED_BYTES)
     return (
         is_large
         and is_tall is True

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 
 libc = ctypes.CDLL(None, use_errno=True)
+_LEAST_FOR_HUGE_PAGES = 4 << 20
 
 
 def address_of(buffer: mmap.mmap) -> int:
@@ -18,7 +20,12 @@ def function_address(function: object) -> int:
 
 def pages(size: int) -> mmap.mmap:
     """Zeroed memory that costs nothing until it is touched, and that a forked child copies."""
-    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if size >= _LEAST_FOR_HUGE_PAGES:
+        # It is only advice, and not every kernel takes it.
+        with contextlib.suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class Code:

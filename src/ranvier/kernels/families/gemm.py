@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ranvier.codegen import narrow_floats
 from ranvier.codegen.kernel import Variable
@@ -24,7 +24,7 @@ from ranvier.kernels.views import coalesce, dense_strides, dot
 
 # Panels are taken a block at a time, so that their weights stay cached across rows.
 _L1_BLOCK_BYTES = 16 << 10
-_L2_BLOCK_BYTES = 160 << 10
+_L2_BLOCK_BYTES = 96 << 10
 # This many independent sums hide the latency of a fused multiply-add.
 _CHAINS = 8
 _UNROLLED_PRODUCTS = 36
@@ -33,6 +33,13 @@ _STREAMED_BYTES = 512 << 10
 _LINE_BYTES = 64
 
 Place = list[Dim]
+
+
+class Ahead(NamedTuple):
+    """Where in the weights prefetching has got to, and how far it moves with each step."""
+
+    position: Variable
+    pace: Dim
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,9 @@ class GemmKernel(Family):
         rows = coalesce(shape, layouts, [a for a in range(leading) if weights.strides[a] == 0])
         axes, height = [*batches, *rows], typical(dims.product(rows.values()))
         lanes = target.lanes(op.dot.sums)
-        # Each thread should read the whole of the smaller operand and a part of the larger.
-        by_panels = height < typical(op.columns) >= 4 * op.vectors * lanes
+        # Threads that split the rows keep their part of the image from one layer to the next, which
+        # is worth each reading all the weights unless those are far larger.
+        by_panels = 6 * height < typical(op.columns) >= 4 * op.vectors * lanes
         return cls(
             op,
             lanes,
@@ -107,17 +115,23 @@ class GemmKernel(Family):
 
     def emit(self, call: Call) -> None:
         k, op = call.k, self.op
-        ranges: dict[str, tuple[Dim, Dim]] = {name: (0, extent) for name, extent in self.extents.items()}
+        ranges: dict[str, tuple[Dim, Dim]] = {
+            name: (0, extent) for name, extent in self.extents.items()
+        }
         batches, rows, panels = (ranges | {self.split: (call.begin, call.end)}).values()
         full, block = op.columns // self.width, self._block()
-        tail = op.columns - full * self.width
+        tail, pace = op.columns - full * self.width, self._pace(call, rows[1] - rows[0])
         with ExitStack() as scopes:
             if op.rescale or is_float(op.dot.sums):
                 scopes.enter_context(k.target.float_mode(k, round_down=op.rescale is not None))
             batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
             first = scopes.enter_context(k.loop(*panels, block, runs=True))
             last = dims.minimum(first + block, panels[1])
-            ahead = k.variable(k.index(last * self.weights.strides[-3])) if self._pace(call) else None
+            ahead = (
+                None
+                if pace == 0
+                else Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
+            )
             for tile in self._row_tiles(call, *rows):
                 places = [[*batch, *row] for row in tile]
                 if full != 0:
@@ -128,31 +142,40 @@ class GemmKernel(Family):
                         self._tile(call, places, full, tail, ahead)
 
     def _block(self) -> int:
-        depth = typical(dims.product(self.depth))
-        input_bytes = typical(self.extents["rows"]) * depth * self.x.dtype.itemsize
+        depth, rows = typical(dims.product(self.depth)), self.extents["rows"]
         panel_bytes = max(depth, 1) * self.width * self.weights.dtype.itemsize
-        budget = _L1_BLOCK_BYTES if input_bytes <= _L2_BLOCK_BYTES else _L2_BLOCK_BYTES
-        return max(budget // panel_bytes, 1)
+        input_stays = (
+            isinstance(rows, int) and rows * depth * self.x.dtype.itemsize <= 2 * _L2_BLOCK_BYTES
+        )
+        return max((_L1_BLOCK_BYTES if input_stays else _L2_BLOCK_BYTES) // panel_bytes, 1)
 
-    def _pace(self, call: Call) -> int:
+    def _pace(self, call: Call, rows: Dim) -> Dim:
         """The weights to prefetch per step, so that the next block arrives as this one is done.
 
         Zero where rows are so many, or weights so few, that waiting for them costs nothing.
         """
-        tiles = -(-typical(self.extents["rows"]) // self.op.rows)
+        fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
         nbytes = typical(dims.product(self.depth) * self.op.columns) * self.weights.dtype.itemsize
         step = self.width * self.op.dot.group
         if not call.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
             return 0
         # A single tile streams the weights once, which is fast enough while they stay in cache.
-        least = _STREAMED_BYTES if tiles == 1 else 2 * _L1_BLOCK_BYTES
-        return -(-step // tiles) if nbytes >= least and tiles <= _MOST_PREFETCHING_TILES else 0
+        least = _STREAMED_BYTES if most == 1 else 2 * _L1_BLOCK_BYTES
+        if nbytes < least or fewest > _MOST_PREFETCHING_TILES:
+            return 0
+        tiles = dims.maximum(dims.ceil_divide(rows, self.op.rows), 1)
+        return call.k.let(dims.ceil_divide(step, tiles))
 
-    def _prefetch(self, call: Call, ahead: Variable, count: int) -> None:
-        weights = call.pointer(self.weights.slot, self.weights.dtype) + call.k.symbol(ahead.value)
-        for offset in range(0, count, _LINE_BYTES // self.weights.dtype.itemsize):
+    def _prefetch(self, call: Call, ahead: Ahead, steps: int) -> None:
+        position, count = ahead.position, steps * ahead.pace
+        weights = call.pointer(self.weights.slot, self.weights.dtype) + call.k.symbol(
+            position.value
+        )
+        for offset in range(
+            0, count if isinstance(count, int) else 1, _LINE_BYTES // self.weights.dtype.itemsize
+        ):
             call.k.prefetch(weights + offset)
-        ahead.value = ahead.value + count
+        position.value = position.value + call.k.index(count)
 
     def _row_tiles(self, call: Call, begin: Dim, end: Dim) -> Iterator[list[Place]]:
         k = call.k
@@ -168,7 +191,9 @@ class GemmKernel(Family):
                         k.index(coordinate)
                 yield places
 
-    def _tile(self, call: Call, places: list[Place], panel: Dim, columns: Dim, ahead: Variable | None) -> None:
+    def _tile(
+        self, call: Call, places: list[Place], panel: Dim, columns: Dim, ahead: Ahead | None
+    ) -> None:
         k, op = call.k, self.op
         vectors = op.vectors if isinstance(columns, Expr) else -(-columns // self.lanes)
         start = [k.constant(0, op.dot.sums, self.lanes)] * vectors
@@ -185,7 +210,7 @@ class GemmKernel(Family):
             weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
             for first, count in sweep(k, self._steps, self._unrolling(products, chains)):
                 if ahead:
-                    self._prefetch(call, ahead, count * self._pace(call))
+                    self._prefetch(call, ahead, count)
                 for i in range(count):
                     step = first + i
                     moved = [x + step * op.dot.group for x in inputs]

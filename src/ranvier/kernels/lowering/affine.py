@@ -29,19 +29,33 @@ def sum_in_32_bits(graph: Rewriter, node: Node[ops.Requantize]) -> Tensor | None
     if found is None or multiplier.constant is None or shift.constant is None:
         return None
     nodes, leaves = found
-    if sum(isinstance(inner.op, ops.Requantize) for inner in nodes) < 2 or op.rounding is ops.Rounding.REAL:
+    if (
+        sum(isinstance(inner.op, ops.Requantize) for inner in nodes) < 2
+        or op.rounding is ops.Rounding.REAL
+    ):
         return None
     # Counting from the middle of each range leaves the most bits for the fraction.
     middles = [integer_range(leaf.dtype)[0] + 128 for leaf in leaves]
     steps = np.arange(-128, 128)
     grids = steps[:, None], steps[None, :]
-    arrays = {leaf: (grid + middle).astype(leaf.dtype) for leaf, grid, middle in zip(leaves, grids, middles, strict=True)}
+    arrays = {
+        leaf: (grid + middle).astype(leaf.dtype)
+        for leaf, grid, middle in zip(leaves, grids, middles, strict=True)
+    }
     for inner in nodes:
-        arrays[inner.output] = inner.op.reference(*(arrays[v] if v.constant is None else v.constant.reshape(()) for v in inner.inputs))
-    real = np.broadcast_to(arrays[total], (256, 256)) * np.ldexp(float(multiplier.constant.item()), -int(shift.constant.item()))
+        arrays[inner.output] = inner.op.reference(
+            *(arrays[v] if v.constant is None else v.constant.reshape(()) for v in inner.inputs)
+        )
+    real = np.broadcast_to(arrays[total], (256, 256)) * np.ldexp(
+        float(multiplier.constant.item()), -int(shift.constant.item())
+    )
     slopes = (real[-1, 0] - real[0, 0]) / 255, (real[0, -1] - real[0, 0]) / 255
     bits = min(int(np.log2(2**31 / (np.abs(real).max() + 2))), 30)
-    fit = _fit(arrays[node.output].astype(i64) - op.zero_point, op, grids, slopes, bits) if bits > 0 else None
+    fit = (
+        _fit(arrays[node.output].astype(i64) - op.zero_point, op, grids, slopes, bits)
+        if bits > 0
+        else None
+    )
     if fit is None:
         return None
     a, b, c = fit
@@ -53,7 +67,9 @@ def sum_in_32_bits(graph: Rewriter, node: Node[ops.Requantize]) -> Tensor | None
     return (scaled.clamp(low, high) + op.zero_point).cast(op.dtype).reshape(*node.output.shape)
 
 
-def _function_of_two_bytes(graph: Rewriter, root: Node[Op]) -> tuple[list[Node[Op]], list[Value]] | None:
+def _function_of_two_bytes(
+    graph: Rewriter, root: Node[Op]
+) -> tuple[list[Node[Op]], list[Value]] | None:
     """The private elementwise nodes behind the root, in order, if two bytes are all they read."""
     nodes, leaves = [root], []
     for node in nodes:
@@ -70,7 +86,13 @@ def _function_of_two_bytes(graph: Rewriter, root: Node[Op]) -> tuple[list[Node[O
     return (nodes[::-1], leaves) if len(set(leaves)) == len(leaves) == 2 else None
 
 
-def _fit(wanted: Array, op: ops.Requantize, grids: tuple[Array, Array], slopes: tuple[float, float], bits: int) -> tuple[int, int, int] | None:
+def _fit(
+    wanted: Array,
+    op: ops.Requantize,
+    grids: tuple[Array, Array],
+    slopes: tuple[float, float],
+    bits: int,
+) -> tuple[int, int, int] | None:
     low, high = (bound - op.zero_point for bound in op.range)
     # A saturated result leaves the sum free on that side.
     least = np.where(wanted > low, wanted << bits, -(1 << 40))

@@ -12,7 +12,9 @@ from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, i32, i64, integer_range, is_float
 from ranvier.kernels.families.rescale import plan_rescale
+from ranvier.kernels.lowering.folding import choose_fold
 from ranvier.kernels.machine_ops import Rescale
+from ranvier.ops.linear import NO_PADDING, Padding
 from ranvier.ops.reduction import identity
 
 
@@ -29,6 +31,17 @@ class Layer:
     # One row of bias per output channel, then the rows of `rescale`.
     parameters: Array | None = field(default=None, repr=False)
     rescale: Rescale | None = None
+    # How many output pixels are computed as one: see `folding`.
+    fold: int = 1
+
+    @property
+    def padding(self) -> Padding:
+        anchor = self.nodes[0]
+        if not isinstance(anchor.op, ops.Conv2d | ops.DepthwiseConv2d | ops.Pool2d):
+            return NO_PADDING
+        window = anchor.op.window
+        rows, (left, right) = window.padding
+        return rows, (left, right + -anchor.output.shape[2] % self.fold * window.stride[1])
 
 
 def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
@@ -50,6 +63,7 @@ def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
         _absorb(target, graph, layer, weights, reach)
     elif weights is not None and layer.fill:
         layer.parameters = (-int(layer.fill) * weights.sum(1, dtype=i64)).astype(i32)[None]
+    layer.fold = choose_fold(anchor, target.lanes(sums))
     return layer
 
 
@@ -87,7 +101,7 @@ def _choose_dot(
         # Where zero cannot be stored as 0, the bias makes up for it, which needs known weights.
         zero = 0 if low <= inputs[0] and inputs[1] <= high else low - inputs[0]
         holds_inputs = inputs[1] + zero <= high and (zero == 0 or weights is not None)
-        low, high = integer_range(dot.weights)
+        low, high = dot.weight_range or integer_range(dot.weights)
         if holds_inputs and low <= least and most <= high:
             layer.dot, layer.storage = dot, dot.inputs
             layer.offset, layer.fill = zero - op.input_zero_point, zero

@@ -7,8 +7,9 @@ import numpy as np
 from ranvier import ops
 from ranvier.codegen.target import Dot, Target
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Expr, typical
+from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.types import Array, f16, f32, i8, integer_range, is_float
+from ranvier.kernels.lowering.folding import folded
 from ranvier.kernels.lowering.layers import Layer
 from ranvier.kernels.lowering.tiles import choose_tile
 from ranvier.kernels.machine_ops import Gemm, Rebias, Windows
@@ -20,34 +21,38 @@ _FEW_ROWS = 4
 
 
 def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
-    anchor, dot = layer.nodes[0], layer.dot
-    op, result = anchor.op, layer.nodes[-1].output
+    op, dot, result = layer.nodes[0].op, layer.dot, layer.nodes[-1].output
     assert dot is not None and isinstance(op, ops.Conv2d | ops.MatMul)
     if isinstance(op, ops.Conv2d):
-        rows = dims.product(result.shape[:3])
-        line = rows if x.shape[1:3] == result.shape[1:3] else result.shape[2]
+        if layer.fold > 1 and weights.constant is not None:
+            op, wider = folded(op, weights.constant, layer.fold)
+            weights = weights.like(wider)
+        image = x.shape[:3]
         x, weights, depth_axes = _convolution_operands(op, x, weights)
+        rows = dims.product(x.shape[:3])
+        line = rows if x.shape[:3] == image else x.shape[2]
     else:
         is_shared = dims.product(weights.shape[:-2]) == 1
         line = rows = dims.product(result.shape[:-1]) if is_shared else result.shape[-2]
         weights, depth_axes = weights.unsqueeze(-3), 1
         weights = weights.unsqueeze(-4) if weights.rank > 3 else weights
     *_, runs, run, columns = weights.shape
-    steps = typical(runs * dims.ceil_divide(run, dot.group))
-    # An unknown number of rows divides by nothing in particular.
-    rows_guess, line_guess = (typical(n) if isinstance(n, int) else 1009 for n in (rows, line))
-    line_guess = line_guess if line == rows or isinstance(line, int) else 101
+    steps = runs * dims.ceil_divide(run, dot.group)
     height, vectors = choose_tile(
-        target, dot, rows_guess, line_guess, typical(columns), steps, paired=bool(layer.rescale)
+        target, dot, rows, line, columns, steps, paired=bool(layer.rescale)
     )
     order = _column_order(target, layer, columns, vectors)
     is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
     weights = _stored_weights(target, weights, dot, op.weight_zero_point, narrow=is_few)
     operands = [_packed(weights, dot, vectors * target.lanes(dot.sums), order)]
     if layer.parameters is not None and order is not None:
-        padded = np.pad(layer.parameters, [(0, 0), (0, order.size - layer.parameters.shape[1])])
+        parameters = np.tile(layer.parameters, layer.fold)
+        padded = np.pad(parameters, [(0, 0), (0, order.size - parameters.shape[1])])
         operands.append(x.like(padded[:, order].swapaxes(0, 1), padded.dtype))
     sums = x.apply(Gemm(dot, columns, depth_axes, height, vectors, layer.rescale), *operands)
+    if layer.fold > 1:
+        sums = sums.reshape(*sums.shape[:2], sums.shape[2] * layer.fold, result.shape[3])
+        sums = sums.slice(2, 0, result.shape[2])
     return sums.cast(result.dtype).reshape(*result.shape)
 
 

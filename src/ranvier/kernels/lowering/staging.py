@@ -40,7 +40,7 @@ class Stager:
         for layer in layers:
             value = layer.nodes[0].inputs[0]
             forms = self._wanted.setdefault(value, {})
-            forms[_form(layer)] = _widest(forms.get(_form(layer), NO_PADDING), _padding(layer))
+            forms[_form(layer)] = _widest(forms.get(_form(layer), NO_PADDING), layer.padding)
             if layer.dot and value.shape[-1] % layer.dot.group != 0:
                 self._overread.add(value)
 
@@ -61,7 +61,7 @@ class Stager:
         value, form = layer.nodes[0].inputs[0], _form(layer)
         x = self._stage(value, form)
         for axis, (have, want) in enumerate(
-            zip(self._wanted[value][form], _padding(layer), strict=True), 1
+            zip(self._wanted[value][form], layer.padding, strict=True), 1
         ):
             if have != want:
                 x = x.slice(axis, have[0] - want[0], want[0] + value.shape[axis] + want[1])
@@ -103,15 +103,6 @@ def _is_computed(value: Value) -> bool:
 
 def _form(layer: Layer) -> Form:
     return Form(layer.storage, layer.offset, layer.fill)
-
-
-def _padding(layer: Layer) -> Padding:
-    op = layer.nodes[0].op
-    return (
-        op.window.padding
-        if isinstance(op, ops.Conv2d | ops.DepthwiseConv2d | ops.Pool2d)
-        else NO_PADDING
-    )
 
 
 def _widest(a: Padding, b: Padding) -> Padding:
