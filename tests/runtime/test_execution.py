@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import gc
+import multiprocessing
 import signal
 import threading
 import tracemalloc
@@ -111,6 +112,22 @@ def test_threads_share_one_compiled_model():
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(work, range(600)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_compiled_model_works_after_a_fork():
+    compiled, x = doubler((1 << 16,)).compile(threads=2), np.ones(1 << 16, np.float32)
+    execution = bound(compiled, x)
+    execution.start().result()
+
+    def child():
+        x[:] = 3
+        assert execution.start().result().output(0)[-1] == compiled.run(x)[0][-1] == 6
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_generated_code_runs_without_the_gil(double):

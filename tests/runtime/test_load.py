@@ -13,6 +13,7 @@ from ranvier.devices import registry
 from ranvier.formats import format_of
 from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.runtime import cache
+from tests.support import needs
 from tests.support.sketches import sketch
 
 DIGITS = Path(ranvier.__file__).parent / "sample" / "digits.tflite"
@@ -144,6 +145,7 @@ def test_what_is_no_file_is_refused(tmp_path):
         ((PICTURE.astype(np.float32),), "quantize it"),
         ((PICTURE.view(np.uint8),), "must be int8, not uint8"),
         ((PICTURE.astype(object),), "must be int8, not object"),
+        ((PICTURE.astype("T"),), "must be int8, not String"),
         ((PICTURE[0],), "batch axis"),
         ((PICTURE.repeat(3, -1),), "[1, 28, 28, 3]"),
         ((PICTURE[:, :2, :2],), "[1, 2, 2, 1]"),
@@ -234,6 +236,50 @@ def test_a_pickled_compiled_model_compiles_for_the_processor_that_it_finds(tmp_p
     twin = pickle.loads(pickled)
     assert (twin.plan().cached, twin.threads, twin.inputs) == (False, 3, compiled.inputs)
     np.testing.assert_array_equal(twin.run(pictures), compiled.run(pictures))
+
+
+def test_a_signature_is_picked_by_name():
+    path = needs.shared("models", "tflite", "lyra_quantizer_f32.tflite")
+    encode, decode = (ranvier.load(path, signature=name) for name in ("encode", "decode"))
+    assert encode.inputs != decode.inputs
+    assert len(decode.compile(["reference"]).placement) == len(decode.source.operators)
+    assert ranvier.load(path, signature="decode").inputs == decode.inputs
+    with pytest.raises(ranvier.Error, match="encode"):
+        ranvier.load(path, signature="nonsense")
+
+
+def test_a_function_is_picked_by_name():
+    text = "".join(
+        f"func.func @{name}(%x: tensor<1xf32>) -> tensor<1xf32> {{\n"
+        f"  %y = tosa.{name} %x : (tensor<1xf32>) -> tensor<1xf32>\n"
+        "  return %y : tensor<1xf32>\n}\n"
+        for name in ("floor", "ceil")
+    )
+    models = (ranvier.load(text.encode(), signature=name) for name in ("floor", "ceil"))
+    assert [model.compile().run([1.5])[0] for model in models] == [1, 2]
+
+
+def test_the_cache_notices_when_external_weights_change(tmp_path):
+    onnx = needs.module("onnx", "onnx")
+
+    def save(weight):
+        text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y)'
+        model = onnx.parser.parse_model(text + "{ y = Mul(x, w) }")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([weight]), "w"))
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+        os.utime(tmp_path / "weights", (weight, weight))
+
+    path = tmp_path / "external.onnx"
+    save(2)
+    assert ranvier.load(path).compile().run([1])[0] == 2
+    warm, pickled = ranvier.load(path), pickle.dumps(ranvier.load(path))
+    assert warm.compile().plan().cached
+    save(3)
+    assert ranvier.load(path).compile().run([1])[0] == 3
+    assert pickle.loads(pickled).compile(threads=5).run([1])[0] == 2
+    with pytest.raises(ranvier.ModelError, match="has changed"):
+        warm.compile(threads=7)
 
 
 def test_errors_pickle_with_their_parts():

@@ -164,6 +164,18 @@ def test_outputs_may_be_inputs_constants_repeats_or_read_again(takes):
     assert memory.overlapping(found, [X]) is None
 
 
+def test_an_inlined_function_on_the_reference_is_listed():
+    def call(t):
+        with t[0].builder.at(Origin("sketch", 4, "COS", subgraph="helper")):
+            return t[-1].unary("cos")
+
+    compiled = chain(SIN, ("CALL", call)).compile([MockDevice(["SIN"], "cpu", transfer=0)])
+    assert [entry[:3] for entry in compiled.placement][1:] == [
+        (1, "CALL", "cpu"),
+        (4, "COS of helper", "reference"),
+    ]
+
+
 def test_tensors_between_steps_reuse_one_arena():
     mock, places = MockDevice(["SIN"]), set()
 

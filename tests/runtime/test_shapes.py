@@ -6,6 +6,7 @@ import pytest
 import ranvier
 from ranvier import ResultCode, ops
 from ranvier.graph.types import f32, i32
+from tests.support import needs
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import DOUBLE, POSITIVES, SIN, accumulator, doubler, floats, sketch
 
@@ -49,6 +50,11 @@ def test_a_new_shape_does_not_compile_again(declared, compiles):
         execution.compute()
         assert execution.output_shape(0) == shape
     assert len(prepared) == compiles
+
+
+def test_the_declared_shape_keeps_its_own_plan():
+    compiled = doubler((2, 2)).compile()
+    assert compiled.plan([ramp(3, 2)]) is not compiled.plan() is compiled.plan([ramp(2, 2)])
 
 
 def test_an_unknown_rank_costs_a_compile_for_each_rank():
@@ -167,6 +173,21 @@ def test_a_declared_batch_that_the_graph_refuses_is_mapped_too():
     model = sketch([("x", ("batch", 2, 3)), ("scale", (1,))], [*BAKED["fixed size"], scale])
     found = model.compile().run(ramp(4, 2, 3), floats(2))[0]
     np.testing.assert_array_equal(found, 2 * ramp(4, 6))
+
+
+@pytest.mark.parametrize(
+    "name", ["precise_gru_while_f32", "mobilenet_v1_025_128_uint8", "dtln_stage1_hybrid"]
+)
+def test_real_models_with_a_baked_batch_take_a_batch(name):
+    model = ranvier.load(needs.shared("models", "tflite", f"{name}.tflite"))
+    compiled, rng = model.compile(), np.random.default_rng(0)
+    batch = [
+        (rng.random((3, *p.shape[1:])) * (255 if p.quantization else 1)).astype(p.dtype)
+        for p in model.inputs
+    ]
+    alone = [compiled.run(*(x[i : i + 1] for x in batch)) for i in range(3)]
+    for found, items in zip(compiled.run(*batch), zip(*alone, strict=True), strict=True):
+        np.testing.assert_allclose(found, np.concatenate(items), atol=1e-6)
 
 
 def test_a_model_that_means_to_combine_its_first_axis_still_does():

@@ -93,17 +93,14 @@ class FileSource:
         self._copy: BinaryIO | None = None
         self._opened, self._lock = opened, threading.Lock()
         self._folder = str(path.parent) if path else ""
-        summary = cache.load(self._key, "summary") if opened is None else None
-        self.is_remembered = isinstance(summary, Summary) and self._describes_us(summary)
-        self.summary = (
-            summary if isinstance(summary, Summary) and self.is_remembered else self._summarize()
-        )
+        known = self._recall() if opened is None else None
+        self.is_remembered = known is not None
+        self.summary = known or self._summarize()
         # Bytes that came from no file are the only original there is, so they stay.
-        if self.is_remembered and path and len(data) >= _LEAST_COPIED:
-            self._copy = cache.open_entry(self._digest, "model")
-        if self._copy:
-            self._data = None
-            weakref.finalize(self, self._copy.close)
+        self._needs_copy = path is not None and len(data) >= _LEAST_COPIED
+        if known and self._needs_copy and (copy := cache.open_entry(self._digest, "model")):
+            self._copy, self._data, self._needs_copy = copy, None, False
+            weakref.finalize(self, copy.close)
         self.inputs, self.outputs, self.operators = self.summary[:3]
         self.fingerprint = cache.key(self._key, self.summary.external)
 
@@ -111,14 +108,9 @@ class FileSource:
     def opened(self) -> Source:
         with self._lock:
             if self._opened is None:
-                from ranvier.formats import open_source
-
-                if self.is_remembered and not self._describes_us(self.summary):
+                if not self._describes_us(self.summary):
                     raise self._changed("a file that it refers to")
-                with guarded(self.name):
-                    self._opened = open_source(
-                        self._bytes(), self.name, self._path, self._signature
-                    )
+                self._opened = self._open()
             return self._opened
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
@@ -126,17 +118,25 @@ class FileSource:
 
     def remember(self, inferred: tuple[Port, ...] | None) -> None:
         """Leave in the cache what the next load needs to skip parsing."""
-        if self._path and self._data is not None and len(self._data) >= _LEAST_COPIED:
-            if copy := cache.open_entry(self._digest, "model"):
-                copy.close()
-            else:
-                cache.write_entry(self._digest, "model", self.name, [memoryview(self._data)])
+        if self._needs_copy and self._data:
+            self._needs_copy = False
+            cache.write_entry(self._digest, "model", self.name, [memoryview(self._data)])
         if not self.is_remembered or inferred != self.summary.inferred:
             self.summary, self.is_remembered = self.summary._replace(inferred=inferred), True
             cache.store(self._key, "summary", self.name, self.summary)
 
+    def _recall(self) -> Summary | None:
+        summary = cache.load(self._key, "summary")
+        return summary if isinstance(summary, Summary) and self._describes_us(summary) else None
+
+    def _open(self) -> Source:
+        from ranvier.formats import open_source
+
+        with guarded(self.name):
+            return open_source(self._bytes(), self.name, self._path, self._signature)
+
     def _summarize(self) -> Summary:
-        source = self.opened
+        source = self._opened = self._opened or self._open()
         with guarded(self.name):
             return Summary(
                 tuple(source.inputs),
@@ -161,6 +161,7 @@ class FileSource:
         if self._data is None:
             # The copy is damaged, but the original may still be there.
             cache.discard(self._digest, "model")
+            self._needs_copy = True
             with suppress(ModelError):
                 data = read(self._path)[0] if self._path else b""
                 self._data = data if cache.digest(data) == self._digest else None

@@ -105,14 +105,13 @@ def store(key: str, kind: str, model: str, value: object) -> None:
 def open_entry(key: str, kind: str) -> BinaryIO | None:
     """The entry's file, provided that no other user can have written it: it holds code."""
     path = directory() / f"{key}.{kind}"
+    if not size_limit() or not os.path.isfile(path):
+        return None
     try:
-        status = path.lstat()
-        if not size_limit() or not _is_private(status):
-            return None
         file = path.open("rb", buffering=0)
     except OSError:
         return None
-    if not os.path.samestat(status, os.fstat(file.fileno())):
+    if not _is_private(os.fstat(file.fileno())):
         file.close()
         return None
     with suppress(OSError):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ranvier.graph.errors import Error, LimitError, ModelError, ResultCode
 from ranvier.graph.source import NeedsValues
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def out_of_memory(where: object) -> LimitError:
@@ -14,10 +17,25 @@ def out_of_memory(where: object) -> LimitError:
 
 
 @contextmanager
+def _few_collections() -> Iterator[None]:
+    """Compiling makes millions of objects that live on, which Python would scan time and again."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@contextmanager
 def guarded(model: str) -> Iterator[None]:
     """Whatever goes wrong while working on the model leaves as an `Error` with a place."""
     try:
-        yield
+        with _few_collections():
+            yield
     except Error as error:
         error.where = error.where or model
         raise

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from ranvier import ops
@@ -9,6 +11,7 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import Error, ShapeError, UnsupportedError
+from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
@@ -16,6 +19,8 @@ from ranvier.graph.source import Argument, NeedsValues, Source
 from ranvier.ops.tensor import Tensor
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.variants import Admission, Arguments, Variant, axis_symbol
+
+_TRIAL_EXTENTS = (1, 64)
 
 
 def lower(source: Source, variant: Variant) -> Graph:
@@ -34,7 +39,11 @@ def admission(variant: Variant, *graphs: Graph) -> Admission:
     requirements = {
         requirement.condition: requirement
         for graph in graphs
-        for requirement in (*graph.solved, *graph.checkpoints.get(None, ()))
+        for requirement in (
+            *graph.solved,
+            *graph.checkpoints.get(None, ()),
+            *_baked_in_loops(graph),
+        )
     }
     shapes = tuple(value.shape for value in graphs[-1].inputs)
     return Admission(variant, shapes, tuple(requirements.values()))
@@ -46,15 +55,33 @@ def is_hopeless(source: Source, arguments: Arguments, error: Error) -> bool:
     symbols = dims.symbols_of(dim for shape in shapes for dim in shape)
     if not symbols:
         return True
-    ones = dict.fromkeys(symbols, 1)
-    example = tuple(a and a._replace(shape=dims.evaluate(a.shape, ones) or ()) for a in arguments)
+    causes = [_failure(source, arguments, dict.fromkeys(symbols, n)) for n in _TRIAL_EXTENTS]
+    # A contradiction is put in other words once its sizes are numbers.
+    return all(causes) and (error.cause in causes or type(error) is ShapeError)
+
+
+def _failure(source: Source, arguments: Arguments, sizes: dict[str, int]) -> str | None:
+    trial = (a and a._replace(shape=dims.evaluate(a.shape, sizes) or ()) for a in arguments)
     try:
-        lower(source, Variant(example))
-    except Error as other:
-        return other.cause == error.cause or type(error) is ShapeError
-    except NeedsValues:
-        pass
-    return False
+        with suppress(NeedsValues):
+            lower(source, Variant(tuple(trial)))
+    except Error as error:
+        return error.cause
+    return None
+
+
+def _baked_in_loops(graph: Graph) -> Iterator[Requirement]:
+    """Where a loop takes only one item. Known before the run, that can be worked round."""
+    for node in graph.nodes:
+        for body in node.op.subgraphs if isinstance(node.op, ops.While | ops.Scan) else ():
+            for requirement in (*body.requirements, *_baked_in_loops(body)):
+                left, relation, right = condition = requirement.condition
+                if (
+                    relation == "=="
+                    and 1 in (left, right)
+                    and condition.symbols <= graph.free_symbols
+                ):
+                    yield requirement
 
 
 def _batched_inputs(source: Source, arguments: Arguments) -> dict[int, Argument]:

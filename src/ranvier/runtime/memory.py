@@ -43,9 +43,13 @@ def empty(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes
     return typed(allocate(size_in_bytes(shape, dtype)), shape, dtype)
 
 
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
 def copy(array: Array) -> Array:
     """The same values where any device can use them."""
-    result = empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+    result = empty(array.shape, native(array.dtype))
     result[...] = array
     return result
 

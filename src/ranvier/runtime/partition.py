@@ -101,15 +101,22 @@ def placement(
     host: str,
 ) -> list[Placement]:
     """An operator that was folded away goes with a neighbour, but never to the last resort."""
-    by_position = {origin.position: origin for origin in homes if not origin.subgraph}
+    ran = {(origin.subgraph, origin.position): origin for origin in homes}
     neighbour = next((device for device in homes.values() if device != REFERENCE), host)
     found = []
     for operator in operators:
-        origin = by_position.get(operator.position)
+        origin = ran.get((operator.subgraph, operator.position))
         device = neighbour if origin is None else homes[origin]
         neighbour = neighbour if device == REFERENCE else device
         reasons = {} if origin is None else dict(refusals.get(origin, {}))
         found.append(Placement(operator.position, operator.operator, device, reasons))
+    if all(entry.device != REFERENCE for entry in found):
+        # A function that was inlined is no operator of the main graph, but must not go unseen.
+        found += (
+            Placement(o.position, f"{o.operator} of {o.subgraph}", REFERENCE, dict(refusals[o]))
+            for o, device in homes.items()
+            if device == REFERENCE and o.subgraph and o in refusals
+        )
     return found
 
 

@@ -100,7 +100,7 @@ def input_array(port: Port, data: Any, model: str) -> Array | None:
             array = _from_pool(port, data, None, 0, None)
         elif array is None:
             array = memory.converted(data, port.dtype)
-        if array.dtype != port.dtype and array.dtype.newbyteorder() != port.dtype:
+        if memory.native(array.dtype) != port.dtype:
             raise InputError(
                 f"it must be {port.dtype}, not {array.dtype}", remedy=_conversion(port, array)
             )

@@ -42,8 +42,9 @@ class Repertoire:
         self.left_out: dict[str, Refusal] = {}
         self._hosts = planner.among(HOSTS)
         self._lock = threading.RLock()
-        # The most recently chosen plan is last.
+        # Older plans are the more specific, and so the faster.
         self._plans: list[Plan] = []
+        self._latest: Plan | None = None
         self._choices: dict[Hashable, Choice] = {}
         self._valued: frozenset[int] = frozenset()
         self._resized: set[Axis] = set()
@@ -59,7 +60,7 @@ class Repertoire:
 
     def principal(self) -> Plan | None:
         """That plan, or else the latest; None before there is any."""
-        return self.declared() or next(reversed(self._plans), None)
+        return self.declared() or self._latest
 
     def signature(self, arrays: Arrays) -> Hashable:
         """Equal for inputs that get the same choice."""
@@ -115,6 +116,7 @@ class Repertoire:
             elif None in plan.rescues and self.planner.devices == self._hosts.devices:
                 self.planner = self._hosts
                 self._plans.append(plan.rescues[None])
+        self._latest = next(reversed(self._plans), None)
         self._choices.clear()
 
     def _plan_declared(self) -> Plan | None:
@@ -136,14 +138,15 @@ class Repertoire:
                 raise error from error.__cause__
             self.planner.postpone(Variant(arguments), frozenset())
             return None
-        self._plans.append(plan)
+        self._plans.insert(0, plan)
         return plan
 
     def _choose(self, arrays: Arrays) -> Choice:
-        plan = next((plan for plan in reversed(self._plans) if _admits(plan, arrays)), None)
+        plan = next((plan for plan in self._plans if _admits(plan, arrays)), None)
         if plan is None:
             plan = self._plan_new(arrays)
-        self._plans = [other for other in self._plans if other is not plan] + [plan]
+            self._plans.append(plan)
+        self._latest = plan
         if len(self._plans) > _MOST_PLANS:
             self._plans.remove(next(old for old in self._plans if old is not self._declared))
             self._choices.clear()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import ShapeError
@@ -123,9 +125,7 @@ def axis_symbol(position: int, axis: int) -> Expr:
 
 
 def contents(array: Array | None) -> bytes | None:
-    if array is None:
-        return None
-    return (array if array.dtype.isnative else array.byteswap()).tobytes()
+    return None if array is None else np.asarray(array, memory.native(array.dtype)).tobytes()
 
 
 def _fits(dim: Dim, extent: int, sizes: dict[str, int]) -> bool:
