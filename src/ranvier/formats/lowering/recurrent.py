@@ -73,8 +73,7 @@ class Cell(Protocol):
     @property
     def state_widths(self) -> tuple[Dim, ...]: ...
 
-    @property
-    def feed(self) -> Callable[[Tensor, Tensor | None], Tensor]:
+    def feed(self, x: Tensor, auxiliary: Tensor | None) -> Tensor:
         """The part of a step that needs no state, from rows of the input and any auxiliary one."""
 
     def step(self, fed: Tensor, state: Sequence[Tensor]) -> list[Tensor]:

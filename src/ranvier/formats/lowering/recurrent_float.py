@@ -98,7 +98,7 @@ def _clipped(x: Tensor, clip: float) -> Tensor:
     return x.clamp(-clip, clip) if clip > 0 else x
 
 
-class Feed(NamedTuple):
+class Inputs(NamedTuple):
     """What the inputs add to a cell's sums."""
 
     from_input: Dense
@@ -117,10 +117,13 @@ class Feed(NamedTuple):
 
 
 class RnnCell(NamedTuple):
-    feed: Feed
+    inputs: Inputs
     from_state: Dense
     activation: Activation
     state_widths: tuple[Dim]
+
+    def feed(self, x: Tensor, auxiliary: Tensor | None) -> Tensor:
+        return self.inputs(x, auxiliary)
 
     def step(self, fed: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         return [self.activation(fed + self.from_state(state[0]))]
@@ -137,12 +140,12 @@ def rnn_cell(
     units, _ = weights.type.expect_rank(2)
     expect_shape(recurrent, (units, units), "the recurrent weights")
     from_auxiliary = None if auxiliary is None else Dense.of([auxiliary], asymmetric)
-    feed = Feed(Dense.of([weights], asymmetric), from_auxiliary, bias)
-    return RnnCell(feed, Dense.of([recurrent], asymmetric), activation(code), (units,))
+    inputs = Inputs(Dense.of([weights], asymmetric), from_auxiliary, bias)
+    return RnnCell(inputs, Dense.of([recurrent], asymmetric), activation(code), (units,))
 
 
 class LstmCell(NamedTuple):
-    feed: Feed
+    inputs: Inputs
     from_state: Dense
     projection: Dense | None
     activation: Activation
@@ -151,6 +154,9 @@ class LstmCell(NamedTuple):
     @property
     def state_widths(self) -> tuple[Dim, Dim]:
         return self.lstm.state_widths
+
+    def feed(self, x: Tensor, auxiliary: Tensor | None) -> Tensor:
+        return self.inputs(x, auxiliary)
 
     def step(self, fed: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         (output, cell), lstm = state, self.lstm
@@ -183,13 +189,13 @@ def lstm_cell(lstm: Lstm, code: int, asymmetric: bool = False) -> LstmCell:
         return Dense.of(given, asymmetric) if given else None
 
     gates = lstm.gates.values()
-    feed = Feed(
+    inputs = Inputs(
         Dense.of([gate.from_input for gate in gates], asymmetric),
         dense([gate.from_auxiliary for gate in gates]),
         None if lstm.is_normalized else stacked([gate.bias for gate in gates]),
     )
     from_state = Dense.of([gate.from_state for gate in gates], asymmetric)
-    return LstmCell(feed, from_state, dense([lstm.projection]), activation(code), lstm)
+    return LstmCell(inputs, from_state, dense([lstm.projection]), activation(code), lstm)
 
 
 class BasicStep(NamedTuple):
