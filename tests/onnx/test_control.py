@@ -116,8 +116,8 @@ def test_a_function_that_calls_itself_is_refused():
 )
 def test_recurrent_layers_in_both_directions_over_ragged_batches(operator, gates, attributes):
     more = ", h, peepholes" if operator == "LSTM" else ""
-    text = f"""(float[t, n, 3] x, int32[n] lengths, float[2, n, 4] h) => (float[] y, float[] last) {{
-        y, last = {operator}<hidden_size = 4, direction = "bidirectional", {attributes}>
+    text = f"""(float[t, n, 3] x, int32[n] lengths, float[2, n, 4] h) => (float[] y, float[] z) {{
+        y, z = {operator}<hidden_size = 4, direction = "bidirectional", {attributes}>
             (x, w, r, b, lengths, h{more})
     }}"""
     weights = {"w": floats(2, 4 * gates, 3), "r": floats(2, 4 * gates, 4) / 2}

@@ -1,4 +1,4 @@
-"""The `onnx` package's node tests. conformance/onnx_nodes.py runs them all on any device."""
+"""The `onnx` package's node tests. conformance/onnx.py runs them all on any device."""
 
 import random
 import re

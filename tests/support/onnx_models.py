@@ -16,6 +16,8 @@ class RealModel(NamedTuple):
     locate: Callable[[], Path]
     inputs: Callable[..., dict]
     sizes: list[tuple[int, ...]]
+    # Of the largest expected magnitude.
+    tolerance: float = 1e-4
 
     def feed(self, size):
         return self.inputs(np.random.default_rng(0), *size)
@@ -87,8 +89,10 @@ _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 MODELS = {
     "minilm": RealModel(from_hub(_MINILM, "onnx/model.onnx"), _sentences, _SENTENCE_SIZES),
+    # A last bit that tips one rounding grows from layer to layer. ONNX Runtime differs from
+    # itself by 0.034 here when its graph optimizations are turned off.
     "minilm_quantized": RealModel(
-        from_hub(_MINILM, "onnx/model_quantized.onnx"), _sentences, _SENTENCE_SIZES
+        from_hub(_MINILM, "onnx/model_quantized.onnx"), _sentences, _SENTENCE_SIZES, 0.06
     ),
     "piper": RealModel(from_hub("rhasspy/piper-voices", _VOICE), _phonemes, [(50,), (3,), (11,)]),
     "magika": RealModel(
@@ -107,7 +111,7 @@ MODELS = {
     "ocr_detection": RealModel(
         from_wheel("rapidocr", "models/PP-OCRv6_det_small.onnx"),
         _picture,
-        [(1, 640, 640), (1, 32, 64), (2, 96, 160)],
+        [(1, 640, 640), (1, 224, 320), (2, 96, 160)],
     ),
     "ocr_recognition": RealModel(
         from_wheel("rapidocr", "models/PP-OCRv6_rec_small.onnx"),

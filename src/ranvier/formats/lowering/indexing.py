@@ -1,6 +1,7 @@
 """Gathers, scatters and their relatives, over the core's one-axis `Gather` and `Scatter`.
 
-A negative index is out of range here. Formats that count from the end call `wrap_negative` first.
+A negative index is out of range here. Formats that count from the end ask for `wraps`, or call
+`wrap_negative` first.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import DType, i32, i64, is_float, is_integer
-from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.ops.tensor import Operand, Tensor
 
 Combine = Literal["replace", "add", "mul", "max", "min"]
@@ -41,22 +41,30 @@ def vector(like: Tensor, contents: Sequence[Dim]) -> Tensor:
 def wrap_negative(indices: Tensor, extent: Dim | Shape) -> Tensor:
     """Count negative indices from the end. A tuple gives an extent per place on the last axis."""
     indices = _as_indices(indices)
-    if indices.constant is not None and (indices.constant >= 0).all():
+    source = _source(indices).constant
+    if source is not None and (source >= 0).all():
         return indices
     offset = vector(indices, extent) if isinstance(extent, tuple) else extent
     return (indices + offset).where(indices.compare("<", 0), indices)
 
 
-def gather_nd(x: Tensor, coordinates: Tensor, batch_dims: int = 0) -> Tensor:
+def gather_nd(
+    x: Tensor, coordinates: Tensor, batch_dims: int = 0, *, wraps: bool = False
+) -> Tensor:
     """The slices of `x` at the coordinates that lie along the last axis of `coordinates`."""
     end = batch_dims + coordinate_count(x, coordinates, batch_dims)
     extents = x.shape[batch_dims:end]
     rows = x.reshape(*x.shape[:batch_dims], dims.product(extents), *x.shape[end:])
-    return rows.gather(_row_numbers(coordinates, extents), batch_dims, batch_dims)
+    return rows.gather(_row_numbers(coordinates, extents, wraps), batch_dims, batch_dims)
 
 
 def scatter_nd(
-    x: Tensor, coordinates: Tensor, updates: Tensor, combine: Combine = "replace"
+    x: Tensor,
+    coordinates: Tensor,
+    updates: Tensor,
+    combine: Combine = "replace",
+    *,
+    wraps: bool = False,
 ) -> Tensor:
     """`x` with the updates combined, in order, into the slices that `gather_nd` would read."""
     end = coordinate_count(x, coordinates)
@@ -64,7 +72,7 @@ def scatter_nd(
     x.builder.facts.same_shape(
         (*coordinates.shape[:-1], *row), updates.shape, because="each index needs one update"
     )
-    numbers = _flat(_row_numbers(coordinates, extents))
+    numbers = _flat(_row_numbers(coordinates, extents, wraps))
     rows = x.reshape(dims.product(extents), *row)
     result = rows.apply(ops.Scatter(combine), numbers, updates.reshape(*numbers.shape, *row))
     return result.reshape(*x.shape).quantized_as(x.quantization)
@@ -113,9 +121,13 @@ def true_positions(mask: Tensor) -> Tensor:
 
 def nonzero(x: Tensor) -> Tensor:
     """The int64 coordinates (count, rank) of the elements that are not zero, in order."""
-    numbers = true_positions(x.compare("!=", 0)).unsqueeze(1)
-    quotients = numbers / vector(numbers, _strides(x.shape))
-    return quotients.binary("rem", vector(numbers, x.shape)).cast(i64)
+    return unravel(true_positions(x.compare("!=", 0)), x.shape)
+
+
+def unravel(numbers: Tensor, shape: Shape) -> Tensor:
+    """The int64 coordinates, along a new last axis, of positions in the flattened shape."""
+    quotients = numbers.unsqueeze(-1) / vector(numbers, _strides(shape))
+    return quotients.binary("rem", vector(numbers, shape)).cast(i64)
 
 
 def ascending_order(x: Tensor, count: Dim | None = None) -> Tensor:
@@ -205,32 +217,68 @@ def _strides(shape: Shape) -> list[Dim]:
     return [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _check_range(indices: Tensor, extents: Operand) -> None:
-    # A coordinate past its own axis may still land inside the flattened tensor.
-    check(indices.compare(">=", 0) & indices.compare("<", extents), INDEX_OUT_OF_RANGE)
+def _source(x: Tensor) -> Tensor:
+    """What the tensor's elements are copies of."""
+    node = x.value.producer
+    while node and isinstance(node.op, ops.Reshape | ops.BroadcastTo | ops.Transpose):
+        x = Tensor(x.builder, node.inputs[0])
+        node = x.value.producer
+    return x
 
 
-def _row_numbers(coordinates: Tensor, extents: Shape) -> Tensor:
+def _is_inside(indices: Tensor, extent: Dim) -> bool:
+    """Whether the indices are known to be in range, as those that exporters spell out are."""
+    source = _source(indices)
+    if source.constant is not None and source.constant.size:
+        least, count = int(source.constant.min()), int(source.constant.max()) + 1
+        return least >= 0 and dims.at_least(extent, count) is True
+    is_count = source.value.produced_by(ops.Iota) is not None
+    return is_count and dims.at_least(extent, source.shape[0]) is True
+
+
+def _component(coordinates: Tensor, place: int) -> Tensor:
+    """One coordinate of each tuple, without reading the others if they were only just joined."""
+    joined = coordinates.value.produced_by(ops.Concat)
+    is_joined = joined is not None and joined.op.axis == coordinates.rank - 1
+    if not joined or not is_joined or any(part.shape[-1] != 1 for part in joined.inputs):
+        return coordinates.slice(-1, place, 1).squeeze(-1)
+    part = Tensor(coordinates.builder, joined.inputs[place])
+    source = _source(part)
+    return source.reshape() if source.type.size == 1 else part.squeeze(-1)
+
+
+def _numbers(components: Sequence[Tensor], extents: Shape, wraps: bool) -> Tensor:
+    """Positions in the flattened axes. A coordinate past its own axis might still land inside
+    them, so it gives -1, which the core refuses."""
+    numbers, inside = components[0].like(0), None
+    for component, extent, stride in zip(components, extents, _strides(extents), strict=True):
+        if wraps and not _is_inside(component, extent):
+            component = wrap_negative(component, extent)
+        if len(extents) > 1 and not _is_inside(component, extent):
+            fits = component.compare(">=", 0) & component.compare("<", extent)
+            inside = inside & fits if inside else fits
+        numbers = numbers + component * stride
+    return numbers.where(inside, -1) if inside else numbers
+
+
+def _row_numbers(coordinates: Tensor, extents: Shape, wraps: bool) -> Tensor:
     coordinates = _as_indices(coordinates)
-    if len(extents) == 1:
-        return coordinates.squeeze(-1)
-    _check_range(coordinates, vector(coordinates, extents))
-    return (coordinates * vector(coordinates, _strides(extents))).reduce("add", [-1], keep=False)
+    components = [_component(coordinates, place) for place in range(len(extents))]
+    numbers = _numbers(components, extents, wraps) if components else coordinates.like(0)
+    return numbers.broadcast_to(*coordinates.shape[:-1])
 
 
 def _element_numbers(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    axis, indices, strides = x.axis(axis), _as_indices(indices), _strides(x.shape)
+    axis, indices = x.axis(axis), _as_indices(indices)
     indices.type.expect_rank(x.rank)
-    _check_range(indices, x.shape[axis])
-    numbers = indices * strides[axis]
-    for other in range(x.rank):
-        if other != axis:
-            x.builder.facts.require(
-                dims.at_least(x.shape[other], indices.shape[other]),
-                because=f"indices of type {indices.type} must fit inside {x.type}",
-            )
-            numbers = numbers + positions(indices, other, indices.dtype) * strides[other]
-    return numbers
+    components = [positions(indices, other, indices.dtype) for other in range(x.rank)]
+    components[axis] = indices
+    for other in set(range(x.rank)) - {axis}:
+        x.builder.facts.require(
+            dims.at_least(x.shape[other], indices.shape[other]),
+            because=f"indices of type {indices.type} must fit inside {x.type}",
+        )
+    return _numbers(components, x.shape, wraps=False)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
-from ranvier.formats.onnx import operators, schemas  # noqa: F401
+from ranvier.formats.onnx import schemas
 from ranvier.formats.onnx.call import LOWERINGS, Call, Item
 from ranvier.formats.onnx.document import (
     RANDOM_OPERATORS,
@@ -19,6 +19,7 @@ from ranvier.formats.onnx.document import (
     Reference,
 )
 from ranvier.formats.onnx.halves import lower_in_float32
+from ranvier.formats.onnx.operators.indexing import Selection
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -97,10 +98,10 @@ class Scope:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     # A uint64 that differs for each run and each pass of a loop, if the model draws random numbers.
     epoch: Tensor | None = None
-    # The integers behind floats, the float32 behind float16, and results that operators share.
+    # The integers behind floats, the float32 behind float16, and NonZero by mask and result.
     scaled: dict[Value, Scaled] = field(default_factory=dict)
     unrounded: dict[Value, Tensor] = field(default_factory=dict)
-    shared: dict[Value, Tensor] = field(default_factory=dict)
+    selections: dict[Value, Selection] = field(default_factory=dict)
     depth: int = 0
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -108,7 +109,7 @@ class Scope:
         if self.depth >= MAX_NESTING:
             raise LimitError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
         if builder is not self.builder:
-            changes |= {"scaled": {}, "unrounded": {}, "shared": {}}
+            changes |= {"scaled": {}, "unrounded": {}, "selections": {}}
         return replace(self, builder=builder, names=names, depth=self.depth + 1, **changes)
 
     def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> list[Item]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import NamedTuple, cast
 
+from ranvier import ops
 from ranvier.formats.lowering import indexing
 from ranvier.formats.lowering.indexing import Combine, wrap_negative
 from ranvier.formats.onnx import sizes
@@ -11,6 +12,14 @@ from ranvier.formats.onnx.call import Call, lowers
 from ranvier.graph import dims
 from ranvier.graph.types import i64
 from ranvier.ops.tensor import Tensor
+
+
+class Selection(NamedTuple):
+    """What a NonZero found: positions in the flattened mask, and the same as coordinates."""
+
+    mask: Tensor
+    numbers: Tensor
+    coordinates: Tensor
 
 
 @lowers("Gather")
@@ -32,7 +41,9 @@ def gather_elements(call: Call) -> Tensor:
 @lowers("GatherND")
 def gather_nd(call: Call) -> Tensor:
     shared = call.integer("batch_dims", 0)
-    return indexing.gather_nd(call[0], _coordinates(call, shared), shared)
+    if not shared and (rows := _selected_rows(call)):
+        return rows[0].gather(rows[1], 0)
+    return indexing.gather_nd(call[0], call[1], shared, wraps=True)
 
 
 @lowers("ScatterElements", "Scatter")
@@ -44,12 +55,21 @@ def scatter_elements(call: Call) -> Tensor:
 
 @lowers("ScatterND")
 def scatter_nd(call: Call) -> Tensor:
-    return indexing.scatter_nd(call[0], _coordinates(call, 0), call[2], _combine(call))
+    if rows := _selected_rows(call):
+        return rows[0].apply(ops.Scatter(_combine(call)), rows[1], call[2]).reshape(*call[0].shape)
+    return indexing.scatter_nd(call[0], call[1], call[2], _combine(call), wraps=True)
 
 
-def _coordinates(call: Call, shared: int) -> Tensor:
-    count = indexing.coordinate_count(call[0], call[1], shared)
-    return wrap_negative(call[1], call[0].shape[shared : shared + count])
+def _selected_rows(call: Call) -> tuple[Tensor, Tensor] | None:
+    """If the indices spell `x[mask]`: `x` with the mask's axes as one, and the true positions."""
+    x, transpose = call[0], call[1].value.produced_by(ops.Transpose)
+    selection = call.scope.selections.get(transpose.inputs[0]) if transpose else None
+    if selection is None or transpose is None or transpose.inputs[0] is selection.mask.value:
+        return None
+    shape = selection.mask.shape
+    if not shape or x.shape[: len(shape)] != shape:
+        return None
+    return x.reshape(dims.product(shape), *x.shape[len(shape) :]), selection.numbers
 
 
 def _combine(call: Call) -> Combine:
@@ -80,10 +100,12 @@ def one_hot(call: Call) -> Tensor:
 @lowers("NonZero")
 def nonzero(call: Call) -> Tensor:
     # Exporters repeat this for each use of a mask. Sharing it shows that the counts are equal.
-    x, shared = call[0], call.scope.shared
-    if x.value not in shared:
-        shared[x.value] = indexing.nonzero(x if x.rank else x.reshape(1)).transpose(1, 0)
-    return shared[x.value]
+    x, selections = call[0], call.scope.selections
+    if x.value not in selections or selections[x.value].mask.value is not x.value:
+        numbers = indexing.true_positions(x.compare("!=", 0))
+        coordinates = indexing.unravel(numbers, x.shape or (1,)).transpose(1, 0)
+        selections[x.value] = selections[coordinates.value] = Selection(x, numbers, coordinates)
+    return selections[x.value].coordinates
 
 
 @lowers("Compress")

@@ -82,7 +82,10 @@ def progression(call: Call) -> Tensor:
             count = sizes.read_one(exact.unary("ceil").clamp(0))
     # Counting in a float is exact only so far, so the positions are integers.
     positions = start.iota(count) if is_float(start.dtype) else start.iota(count, start.dtype)
-    return (positions.cast(start.dtype) * step + start).cast(call[0].dtype)
+    steps = (
+        positions.cast(start.dtype) if step.constant == 1 else positions.cast(start.dtype) * step
+    )
+    return (steps if start.constant == 0 else steps + start).cast(call[0].dtype)
 
 
 @lowers("Reshape")
