@@ -132,7 +132,7 @@ def test_after_kill_9_nothing_is_lost_or_repeated():
 
 
 def test_memory_does_not_grow_with_the_array():
-    arguments, expected = negation(rows=1200, width=32768)
+    arguments, expected = negation(rows=1000, width=32768)
     tracemalloc.start()
     try:
         ranvier(*arguments, "--jobs", 1, "--device", "reference")

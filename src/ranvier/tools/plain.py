@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
 
 from ranvier.graph.errors import Error
 
@@ -15,12 +14,16 @@ def to_json(report: object, indent: int | None = None) -> str:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
+    # A batch writes millions of these, so the commonest kinds come first.
+    if isinstance(value, (str, int)):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, (list, tuple)):
+        items, fields = map(_plain, value), getattr(value, "_fields", None)
+        return dict(zip(fields, items, strict=True)) if fields else list(items)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, Error):
         return {"where": value.where, "cause": value.cause, "remedy": value.remedy}
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, map(_plain, value), strict=True))
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+    return value

@@ -11,9 +11,9 @@ import io
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -23,10 +23,19 @@ from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
 from ranvier.tools.batch.work import Outcome
 from ranvier.tools.files import replacing, save_arrays, storable, write_text
+from ranvier.tools.inputs import damage_to_arrays
 from ranvier.tools.plain import to_json
 
 JOURNAL, TABLE, JOB, ARRAYS = "results.jsonl", "results.csv", "job.json", "arrays"
 _BOX = ("top", "left", "bottom", "right")
+
+
+class _Stack(NamedTuple):
+    """An open .npy file, where its rows begin, and the shape of one."""
+
+    file: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
 
 
 class Store:
@@ -36,14 +45,15 @@ class Store:
         self.folder, self.outputs, self.rows = folder, outputs, rows
         self.journal = folder / JOURNAL
         self.finished = self.failed = 0
-        self._stacks: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._stacks: dict[int, _Stack] = {}
+        self._open_files = ExitStack()
 
     @contextmanager
     def claim(self, job: Mapping[str, Any]) -> Iterator[None]:
         """Make the folder this job's, or check that it is."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(self.folder / ".lock", timeout=0):
+            with filelock.FileLock(self.folder / ".lock", timeout=0), self._open_files:
                 self._check(json.loads(to_json(job)))
                 self.journal.touch()
                 yield
@@ -140,22 +150,28 @@ class Store:
 
     def _stack(self, position: int, row: int, array: Array) -> str | None:
         array = storable(array[0, ...] if array.shape[:1] == (1,) else array)
-        path = self.folder / ARRAYS / f"output_{position}.npy"
         if position not in self._stacks:
-            if not path.exists():
-                path.parent.mkdir(exist_ok=True)
-                # Rows not yet written are a hole in the file, so this takes no time or memory.
-                with replacing(path) as file:
-                    open_memmap(file.name, "w+", array.dtype, (self.rows, *array.shape))  # type: ignore[no-untyped-call]
-            stack = np.load(path, mmap_mode="r")
-            self._stacks[position] = stack.offset, stack.shape[1:]
-        offset, shape = self._stacks[position]
+            self._stacks[position] = self._open_stack(position, array)
+        file, offset, shape = self._stacks[position]
         if array.shape != shape:
             return f"output {position} has the shape {array.shape}, but other rows' have {shape}"
-        with path.open("r+b", buffering=0) as file:
-            file.seek(offset + row * array.nbytes)
-            array.tofile(file)
+        file.seek(offset + row * array.nbytes)
+        file.write(array.tobytes())
+        file.flush()
         return None
+
+    def _open_stack(self, position: int, first: Array) -> _Stack:
+        path = self.folder / ARRAYS / f"output_{position}.npy"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            # Rows not yet written are a hole in the file, so this takes no time or memory.
+            with replacing(path) as file:
+                open_memmap(file.name, "w+", first.dtype, (self.rows, *first.shape))  # type: ignore[no-untyped-call]
+        with damage_to_arrays():
+            stack = np.load(path, mmap_mode="r")
+        return _Stack(
+            self._open_files.enter_context(path.open("r+b")), stack.offset, stack.shape[1:]
+        )
 
 
 def _inert(cell: object) -> object:
