@@ -31,6 +31,8 @@ class Case(NamedTuple):
     path: Path
     inputs: list[np.ndarray]
     oracle: Callable[[peers.Job], list[np.ndarray]]
+    # Of the largest magnitude. With none, integers must be equal and floats within 1e-4.
+    tolerance: float | None = None
 
 
 def litert_oracle(job):
@@ -39,6 +41,10 @@ def litert_oracle(job):
     except DeviceError:
         # Only the default delegate has MediaPipe's custom operators.
         return peers.start("litert", job)[1]
+
+
+def onnx_oracle(job):
+    return peers.start("onnxruntime", job)[1]
 
 
 def tflite_case(path, batch=1, stretch=(1, 1)):
@@ -81,4 +87,4 @@ def onnx_cases(pattern):
             except pytest.skip.Exception as reason:
                 raise SystemExit(f"the benchmark {reason}") from None
             inputs = [feed[port.name] for port in load(path).inputs]
-            yield Case(f"onnx_{name}", path, inputs, lambda job: peers.start("onnxruntime", job)[1])
+            yield Case(f"onnx_{name}", path, inputs, onnx_oracle, model.tolerance)

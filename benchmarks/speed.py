@@ -38,7 +38,7 @@ def _measure(case, against, settings):
             "model": case.name,
             "threads": threads,
             "cold_compile_seconds": cold,
-            "correct": error.within(),
+            "correct": error.within(case.tolerance),
             "on_reference": sorted({p.name for p in compiled.placement if p.device == "reference"}),
             "runtimes": {"ranvier": {"error": str(error)}},
             "refused": {},

@@ -18,8 +18,13 @@ refuse a particular use of an operator, and `ranvier explain` then says why. A m
 that are not here gets one error that names them all."""
 
 
+def devices(name):
+    """TFLite and NNAPI share their lowerings, and so do their operators of one name."""
+    return "reference only" if name in nnapi.ON_REFERENCE else "cpu"
+
+
 def table(operators):
-    rows = (f"| `{name}` | {operators[name]} | cpu |" for name in sorted(operators))
+    rows = (f"| `{name}` | {operators[name]} | {devices(name)} |" for name in sorted(operators))
     return "\n".join(["| Operator | Types | Devices |", "| --- | --- | --- |", *rows])
 
 
