@@ -33,6 +33,7 @@ def _machine(target: Target, quick: bool) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     _configure()
+    _set_options(target.llvm_options)
     return binding.Target.from_triple(target.triple).create_target_machine(
         target.processor, target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
@@ -42,6 +43,12 @@ def _machine(target: Target, quick: bool) -> Any:
 def _configure() -> None:
     # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
     binding.set_option("ranvier", "-x86-machine-combiner=false")
+
+
+@cache
+def _set_options(options: tuple[str, ...]) -> None:
+    for option in options:
+        binding.set_option("ranvier", option)
 
 
 @cache

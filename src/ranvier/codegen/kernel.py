@@ -10,7 +10,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -43,6 +43,12 @@ class Variable:
         self._model.k.llvm.store(self._model.like(new).llvm, self._slot)
 
 
+class _Binding(NamedTuple):
+    number: int
+    depth: int
+    value: Vec | Ptr
+
+
 class Kernel:
     """A function that takes a pointer to words and `integers` words, and returns a status word."""
 
@@ -55,15 +61,17 @@ class Kernel:
             self.module, ir.FunctionType(word, [POINTER, *[word] * integers]), name
         )
         function.attributes.add("nounwind")
-        self._entry = ir.IRBuilder(function.append_basic_block())
-        self.llvm = ir.IRBuilder(function.append_basic_block())
+        self._entry = target.builder(self, ir.IRBuilder(function.append_basic_block()))
+        self.llvm = target.builder(self, ir.IRBuilder(function.append_basic_block()))
         self._entry.position_before(self._entry.branch(self.llvm.block))
         self.words = Ptr(self, function.args[0], self.word)
         self.integers = [Vec(self, argument, self.word) for argument in function.args[1:]]
-        self._bound: dict[str, tuple[int, Callable[[], Vec]]] = {}
+        self._bound: dict[str, _Binding] = {}
         self._numbers = itertools.count()
         # What has been computed in the blocks that dominate the current one.
         self._known: ChainMap[Hashable, Any] = ChainMap()
+        # For each open block, a place just before it.
+        self._outside: list[Any] = []
 
     def finish(self) -> Any:
         """The llvmlite module, with the function returning zero at its end."""
@@ -120,9 +128,9 @@ class Kernel:
         slot.align = 16
         return Ptr(self, slot, dtype)
 
-    def bind(self, name: str, read: Callable[[], Vec]) -> None:
-        """Give a symbol its meaning. `read` is called where the value is first needed."""
-        self._bound[name] = len(self._bound), read
+    def bind(self, name: str, value: Vec | Ptr) -> None:
+        """Give a symbol a value, or an address to read it from wherever it is first needed."""
+        self._bound[name] = _Binding(len(self._bound), len(self._outside), value)
 
     def forget(self) -> None:
         """Drop the remembered indices, because what a symbol reads has changed."""
@@ -132,7 +140,7 @@ class Kernel:
     def symbol(self, value: Vec, low: int = 0, high: int = MAX_TENSOR_BYTES) -> Expr:
         """A scalar as an index. The bounds are a promise that simplification relies on."""
         name, word = f"@{next(self._numbers)}", value.cast(self.word)
-        self.bind(name, lambda: word)
+        self.bind(name, word)
         return dims.symbol(name, low, high)
 
     def let(self, dim: Dim, low: int = 0, high: int = MAX_TENSOR_BYTES) -> Dim:
@@ -144,17 +152,8 @@ class Kernel:
         if not isinstance(dim, Expr):
             return self.constant(dim, self.word)
         if dim not in self._known:
-            terms = sorted(dim.terms.items(), key=lambda term: self._age(term[0]))
-            monomial, coefficient = terms[-1]
-            factors = [self._atom(atom) for atom in monomial]
-            term = factors[0] if factors else self.index(1)
-            for factor in factors[1:]:
-                term = term * factor
-            term = term if coefficient == 1 else term * coefficient
-            # The oldest terms are summed first, so that loops can hoist them.
-            older = dict(terms[:-1])
-            rest = Expr(older) if any(older) else older.get((), 0)
-            self._known[dim] = term if rest == 0 else self.index(rest) + term
+            with self._hoisted(dim.symbols):
+                self._known[dim] = self._sum(dim)
         known: Vec = self._known[dim]
         return known
 
@@ -193,8 +192,7 @@ class Kernel:
             self.llvm.branch(body)
         else:
             self.llvm.cbranch((first < last).llvm, body, after)
-        self.llvm.position_at_end(body)
-        with self._scope():
+        with self._scope(body):
             now = counter.value
             yield self.symbol(now, 0, max(min(dims.range_of(stop)[1] - 1, MAX_TENSOR_BYTES), 1))
             counter.value = following = now + stride
@@ -212,8 +210,7 @@ class Kernel:
             self.llvm.position_at_end(onward)
 
         self.llvm.branch(body)
-        self.llvm.position_at_end(body)
-        with self._scope():
+        with self._scope(body):
             yield leave_if
         self.llvm.branch(body)
         self.llvm.position_at_end(after)
@@ -226,8 +223,7 @@ class Kernel:
         flag = condition if isinstance(condition, Vec) else self.holds(condition)
         body, after = self.llvm.append_basic_block(), self.llvm.append_basic_block()
         self.llvm.cbranch(flag.llvm, body, after)
-        self.llvm.position_at_end(body)
-        with self._scope():
+        with self._scope(body):
             yield
         self.llvm.branch(after)
         self.llvm.position_at_end(after)
@@ -270,23 +266,60 @@ class Kernel:
         return self.llvm.call(self.module.globals[name], values)
 
     @contextmanager
-    def _scope(self) -> Iterator[None]:
+    def _scope(self, body: Any) -> Iterator[None]:
+        """Go on in a block that the current one has just branched to."""
+        before = ir.IRBuilder()
+        before.position_before(self.llvm.block.terminator)
+        self.llvm.position_at_end(body)
+        self._outside.append(before)
         self._known = self._known.new_child()
         yield
         self._known = self._known.parents
+        self._outside.pop()
 
-    def _age(self, monomial: tuple[Atom, ...]) -> int:
-        return max((self._bound[name][0] for atom in monomial for name in atom.symbols), default=-1)
+    @contextmanager
+    def _hoisted(self, symbols: frozenset[str]) -> Iterator[None]:
+        """Emit outside every block that these symbols do not depend on.
+
+        LLVM would leave much of this in the innermost loop, where registers are scarce.
+        """
+        inner, nesting = (self.llvm, self._known, self._outside), len(self._outside)
+        bindings = [self._bound[name] for name in symbols]
+        depth = max(nesting if isinstance(b.value, Ptr) else b.depth for b in bindings)
+        if depth < nesting:
+            self.llvm, self._outside = self._outside[depth], self._outside[:depth]
+            self._known = ChainMap(*self._known.maps[nesting - depth :])
+        yield
+        self.llvm, self._known, self._outside = inner
+
+    def _sum(self, dim: Expr) -> Vec:
+        """The oldest terms are summed first, so that they can be hoisted."""
+
+        def age(atom: Atom) -> int:
+            return max(self._bound[name].number for name in atom.symbols)
+
+        terms = dict(dim.terms)
+        newest = max(terms, key=lambda monomial: max(map(age, monomial), default=-1))
+        coefficient = terms.pop(newest)
+        rest = Expr(terms) if any(terms) else terms.get((), 0)
+        if rest != 0:
+            return self.index(rest) + self.index(Expr({newest: coefficient}))
+        term = self._atom(newest[0])
+        for atom in newest[1:]:
+            term = term * self._atom(atom)
+        return term if coefficient == 1 else term * coefficient
 
     def _atom(self, atom: Atom) -> Vec:
         if atom not in self._known:
-            self._known[atom] = self._compute(atom)
+            with self._hoisted(atom.symbols):
+                self._known[atom] = self._compute(atom)
         known: Vec = self._known[atom]
         return known
 
     def _compute(self, atom: Atom) -> Vec:
         if atom.function == "symbol":
-            return self._bound[atom.name][1]()
+            value = self._bound[atom.name].value
+            return value.load() if isinstance(value, Ptr) else value
         left, right = atom.arguments
         a, b = self.index(left), self.index(right)
         if atom.function != "floordiv":

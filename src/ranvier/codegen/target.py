@@ -6,9 +6,9 @@ An override must give the same bits as the definition here.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -43,11 +43,15 @@ class Target:
     name = "portable"
     processor = ""
     features = ""
+    # Settings for LLVM. They last for the process, so none may affect another instruction set.
+    llvm_options: tuple[str, ...] = ()
     word: DType = i64
     vector_bytes = 16
     registers = 16
-    # Whether a scalar may be loaded from any address.
+    # Whether a scalar may be loaded from any address. If not, kernels keep track of alignment.
     unaligned_scalars = True
+    # How many vectors of sums go through a product's epilogue as one.
+    finished_together = 1
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
     can_round_down = False
     # Whether kernels gain by asking for memory before they need it.
@@ -63,6 +67,22 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def has_vectors_of(self, dtypes: Iterable[DType]) -> bool:
+        """If not, an expression with these types is computed one element at a time."""
+        return True
+
+    def loop_lanes(self, widest: int) -> int:
+        """The lanes for an elementwise loop whose widest type has this many bytes."""
+        return self.vector_bytes // widest
+
+    def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float | None:
+        """The cost of one tile of a product, if the usual estimate does not suit the processor."""
+        return None
+
+    def builder(self, k: Kernel, llvm: Any) -> Any:
+        """What a kernel emits its instructions through, given llvmlite's builder."""
+        return llvm
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
         """The total plus, in each lane, the products of that lane's group of `a` and `b`."""

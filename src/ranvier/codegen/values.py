@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, divisor
 from ranvier.graph.types import DType, boolean, i32, u8
 
 if TYPE_CHECKING:
@@ -260,13 +261,20 @@ def concatenate(parts: Sequence[Vec]) -> Vec:
 class Ptr:
     """An address of elements. Adding an index emits nothing until the address is used."""
 
-    __slots__ = ("base", "dtype", "k", "offset")
+    __slots__ = ("base", "base_alignment", "dtype", "k", "offset")
 
-    def __init__(self, k: Kernel, base: Any, dtype: DType, offset: Dim = 0) -> None:
+    def __init__(
+        self, k: Kernel, base: Any, dtype: DType, offset: Dim = 0, base_alignment: int = 1
+    ) -> None:
         self.k, self.base, self.dtype, self.offset = k, base, dtype, offset
+        self.base_alignment = max(base_alignment, dtype.itemsize)
 
     def __add__(self, offset: Dim) -> Ptr:
-        return Ptr(self.k, self.base, self.dtype, self.offset + offset)
+        return Ptr(self.k, self.base, self.dtype, self.offset + offset, self.base_alignment)
+
+    def aligned_to(self, nbytes: int) -> Ptr:
+        """With the promise that the base is a multiple of this."""
+        return Ptr(self.k, self.base, self.dtype, self.offset, nbytes)
 
     @property
     def llvm(self) -> Any:
@@ -278,8 +286,13 @@ class Ptr:
     def of(self, dtype: DType) -> Ptr:
         """The same address, as elements of another type."""
         if dtype.itemsize == self.dtype.itemsize:
-            return Ptr(self.k, self.base, dtype, self.offset)
-        return Ptr(self.k, self.llvm, dtype)
+            return Ptr(self.k, self.base, dtype, self.offset, self.base_alignment)
+        return Ptr(self.k, self.llvm, dtype, base_alignment=self._alignment())
+
+    def load_unaligned(self, dtype: DType) -> Vec:
+        """Neighbouring elements as one scalar of a wider type, to which they may not be aligned."""
+        loaded = self.k.llvm.load(self.llvm, align=self._alignment(), typ=llvm_type(dtype))
+        return Vec(self.k, loaded, dtype)
 
     def load(self, lanes: int = 1) -> Vec:
         loaded = self.k.llvm.load(
@@ -304,4 +317,6 @@ class Ptr:
         return u8 if self.dtype == boolean else self.dtype
 
     def _alignment(self) -> int:
-        return 1 if self.k.target.unaligned_scalars else self.dtype.itemsize
+        if self.k.target.unaligned_scalars:
+            return 1
+        return math.gcd(self.base_alignment, divisor(self.offset) * self.dtype.itemsize)

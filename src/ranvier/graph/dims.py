@@ -366,6 +366,11 @@ def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] 
     return static_shape(substitute(dim, sizes) for dim in shape)
 
 
+def divisor(dim: Dim) -> int:
+    """A number that divides the dimension, whatever its symbols are. Zero for zero."""
+    return math.gcd(*_terms(dim).values())
+
+
 def typical(dim: Dim) -> int:
     """A guess at the dimension's value, for estimates of cost."""
     if not isinstance(dim, Expr):

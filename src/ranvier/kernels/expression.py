@@ -21,6 +21,8 @@ class Access(NamedTuple):
     lookups: tuple[tuple[Access, Dim, Dim | None], ...] = ()
     # The argument is a number, and the element is its own address.
     counts: bool = False
+    # What the address is known to be a multiple of, on targets that care.
+    alignment: int = 1
 
     def layouts(self) -> Iterator[Shape]:
         yield self.strides
@@ -93,6 +95,10 @@ class Expression(NamedTuple):
     @property
     def layouts(self) -> list[Shape]:
         return [strides for access in self.accesses for strides in access.layouts()]
+
+    @property
+    def dtypes(self) -> set[DType]:
+        return {step.dtype for step in self.steps}
 
     @property
     def widest(self) -> int:

@@ -75,8 +75,7 @@ class Call:
         self.k = k
         self._addresses: dict[int, Ptr] = {}
         for position, name in enumerate(family.symbols):
-            value = (k.words + (-1 - position)).load()
-            k.bind(name, lambda value=value: value)  # type: ignore[misc]
+            k.bind(name, (k.words + (-1 - position)).load())
         most = dims.range_of(family.work)[1]
         whole = most <= family.granule
         self.begin: Dim = 0 if whole else k.symbol(k.integers[0], 0, most)
@@ -92,7 +91,8 @@ class Call:
         return self._addresses[slot].of(dtype if native else narrow_floats.bits_type(dtype))
 
     def at(self, access: Access, place: Sequence[Dim]) -> Ptr:
-        return self.pointer(access.slot, access.dtype) + self._offset(access, place)
+        start = self.pointer(access.slot, access.dtype).aligned_to(access.alignment)
+        return start + self._offset(access, place)
 
     def load(self, access: Access, place: Sequence[Dim], axis: int, lanes: int) -> Vec:
         """Neighbours along the axis, or one lane if they are all the same."""
@@ -152,6 +152,9 @@ class Call:
         """Compute the expression, and store it at its destination."""
         destination, first = expression.destination, expression.steps[0]
         assert destination is not None
+        if lanes > 1 and not self.k.target.has_vectors_of(expression.dtypes):
+            self._write_by_lane(expression, place, axis, lanes, anchor)
+            return
         if len(expression.steps) == 1 and isinstance(first, Load):
             result = self.load(first.access, place, axis, lanes).splat(lanes)
         elif len(expression.steps) == 1 and isinstance(first, Immediate):
@@ -181,6 +184,22 @@ class Call:
         with self.k.when(self.k.target.any(wrong)):
             self.pointer(FAULT_SLOT, self.k.word).store(1)
         return wrong.select(0, index).cast(self.k.word)
+
+    def _write_by_lane(
+        self,
+        expression: Expression,
+        place: Sequence[Dim],
+        axis: int,
+        lanes: int,
+        anchor: Vec | None,
+    ) -> None:
+        spilled = None
+        if anchor is not None:
+            spilled = self.k.stack(anchor.dtype, lanes)
+            spilled.store(anchor.splat(lanes))
+        with self.k.loop(0, lanes) as lane:
+            one = [*place[:axis], place[axis] + lane, *place[axis + 1 :]]
+            self.write(expression, one, axis, 1, spilled and (spilled + lane).load())
 
     def _offset(self, access: Access, place: Sequence[Dim]) -> Dim:
         offset = dot(access.strides, place)

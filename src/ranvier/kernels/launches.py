@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from ranvier import ops
@@ -14,6 +15,7 @@ from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import DType
 from ranvier.kernels import views
+from ranvier.kernels.arena import ALIGNMENT
 from ranvier.kernels.expression import (
     Access,
     AnchorResult,
@@ -28,10 +30,11 @@ from ranvier.kernels.families.gemm import GemmKernel
 from ranvier.kernels.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.kernels.families.reduce import Reduction
 from ranvier.kernels.families.stencil import StencilKernel
+from ranvier.kernels.families.winograd import WinogradKernel
 from ranvier.kernels.family import Family
 from ranvier.kernels.fusion import Fusion, Group
-from ranvier.kernels.machine_ops import Gemm, Stencil
-from ranvier.kernels.schedule import Address, Band, Launch
+from ranvier.kernels.machine_ops import Gemm, Stencil, Winograd
+from ranvier.kernels.schedule import Address, Band, Buffer, Launch, Storage
 from ranvier.kernels.views import View
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 
@@ -85,6 +88,8 @@ class Launcher:
         op, x = anchor.op, anchor.inputs[0]
         if isinstance(op, Gemm | Stencil):
             return self._layer(anchor, group, destination)
+        if isinstance(op, Winograd):
+            return self._winograd(anchor, op, group, destination)
         if isinstance(op, ops.Normalize):
             slot = self._access(self._fusion.view(x), x.dtype).slot
             epilogue = self._expression(group, shape, destination)
@@ -172,6 +177,19 @@ class Launcher:
             launch.band = _band(kernel, operands[0], accesses[0], destination, epilogue)
         return launch
 
+    def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
+        shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
+        x, weights, bias = (self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs)
+        epilogue, slot = self._expression(group, shape, destination), len(self._addresses) + 1
+        lanes = self._target.lanes(x.dtype)
+        kernel = WinogradKernel(op, lanes, shape, channels, x, weights, bias, epilogue, slot)
+        scratch = Buffer(Storage.ARENA, kernel.scratch * x.dtype.itemsize, per_thread=True)
+        self._addresses.append(Address(scratch))
+        launch = self._launch(kernel, shape, len(epilogue.steps))
+        launch.multiply_accumulates = dims.product(shape) * 9 * channels
+        launch.nanoseconds += launch.multiply_accumulates // (2 * _PRODUCTS_PER_NANOSECOND)
+        return launch
+
     def _expression(
         self, group: Group, shape: Shape, destination: View | None = None
     ) -> Expression:
@@ -216,7 +234,11 @@ class Launcher:
             lookups.append((self._access(lookup.index, lookup.dtype), lookup.stride, lookup.extent))
             if lookup.extent is not None:
                 self._fault = self._fault or DataError(INDEX_OUT_OF_RANGE, where=lookup.origin)
-        return Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)
+        access = Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)
+        if self._target.unaligned_scalars:
+            return access
+        offset = self._addresses[slot - 1].offset
+        return access._replace(alignment=math.gcd(ALIGNMENT, dims.divisor(offset)))
 
     def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
         size = dims.product(shape)

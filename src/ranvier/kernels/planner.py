@@ -60,9 +60,9 @@ class _Shared(NamedTuple):
 
 def _temporary(type: TensorType) -> Address:
     nbytes = type.nbytes
-    return Address(
-        Buffer(Storage.GROWING) if isinstance(nbytes, Expr) else Buffer(Storage.ARENA, nbytes)
-    )
+    if isinstance(nbytes, Expr):
+        return Address(Buffer(Storage.GROWING, type=type))
+    return Address(Buffer(Storage.ARENA, nbytes, type=type))
 
 
 class _Planner:

@@ -31,6 +31,10 @@ class Buffer:
     # The tensor's number, the offset among the constants or in the arena, or the growing one's number.
     place: int = 0
     data: Array | None = None
+    # Whether `nbytes` is only what each thread needs.
+    per_thread: bool = False
+    # What a temporary holds, for listings.
+    type: TensorType | None = None
 
 
 class Address(NamedTuple):

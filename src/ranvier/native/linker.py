@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ranvier.native import hexagon
 from ranvier.native.elf import read_object
 
 
@@ -28,7 +29,10 @@ def _x86_relative(image: bytearray, place: int, destination: int) -> None:
 
 
 # By ELF machine, then by kind of relocation.
-_PATCHES: dict[int, dict[int, Patch]] = {62: {2: _x86_relative, 4: _x86_relative}}
+_PATCHES: dict[int, dict[int, Patch]] = {
+    62: {2: _x86_relative, 4: _x86_relative},
+    hexagon.MACHINE: hexagon.PATCHES,
+}
 
 
 def link(objects: Iterable[bytes]) -> Image:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from ranvier.codegen import narrow_floats
 from ranvier.codegen.kernel import Variable
 from ranvier.codegen.target import Target
-from ranvier.codegen.values import Ptr, Vec
+from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape, typical
 from ranvier.graph.types import DType, is_float
@@ -184,12 +184,7 @@ class GemmKernel(Family):
                 *line, column = (k.let(i) for i in unflatten(start, self.rows))
                 yield [[*line, column + row] for row in range(height)]
             else:
-                places = [unflatten(start + row, self.rows) for row in range(height)]
-                # Divide here, and not again for each panel.
-                for place in places:
-                    for coordinate in place[:-1]:
-                        k.index(coordinate)
-                yield places
+                yield [unflatten(start + row, self.rows) for row in range(height)]
 
     def _tile(
         self, call: Call, places: list[Place], panel: Dim, columns: Dim, ahead: Ahead | None
@@ -274,8 +269,9 @@ class GemmKernel(Family):
                     (spilled + column).load(),
                 )
             return
-        for v in range(0, len(totals), 2 if self.op.rescale else 1):
-            result, done = totals[v], v * self.lanes
+        together = k.target.finished_together if self.lanes > 1 else 1
+        for v in range(0, len(totals), 2 if self.op.rescale else together):
+            result, done = concatenate(totals[v : v + together]), v * self.lanes
             if self.op.rescale and self.parameters:
                 parameters = call.at(self.parameters, [panel, 0, done])
                 result = rescale(self.op.rescale, totals[v : v + 2], parameters, self.width)

@@ -18,7 +18,9 @@ def best_vector(
     target: Target, extents: dict[int, Dim], expressions: Sequence[Expression]
 ) -> tuple[int, int]:
     """The axis to vectorise and the lanes to use, for the fewest instructions per element."""
-    most = target.vector_bytes // max(expression.widest for expression in expressions)
+    most = target.loop_lanes(max(expression.widest for expression in expressions))
+    if not all(target.has_vectors_of(expression.dtypes) for expression in expressions):
+        return max(extents), 1
 
     def lanes(axis: int) -> int:
         extent, scattered = (

@@ -19,7 +19,8 @@ from ranvier.kernels.views import coalesce
 
 
 def _total(call: Call, extent: Dim, dtype: DType, term: Callable[[Dim, int], Vec]) -> Vec:
-    k, lanes = call.k, 2 * call.k.target.lanes(dtype)
+    k, target = call.k, call.k.target
+    lanes = 2 * target.lanes(dtype) if target.has_vectors_of([dtype]) else 1
     total = k.variable(k.constant(0, dtype, lanes))
     for start, count in sweep(k, extent, lanes):
         total.value = total.value + fill_lanes(term(start, count), lanes, 0)

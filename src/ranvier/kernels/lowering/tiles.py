@@ -27,6 +27,8 @@ def choose_tile(
         return line == rows or line % height == 0
 
     def tile_cycles(height: int, vectors: int) -> float:
+        if (cost := target.tile_cost(dot, height, vectors, steps)) is not None:
+            return cost
         # Two products or two loads issue in a cycle, and a float sum waits four for the last.
         products, loads = height * vectors, height + vectors
         latency = 4.4 if dot.is_slow_to_sum and products > 4 else 0
