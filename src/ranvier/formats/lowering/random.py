@@ -12,8 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier import ops
+from ranvier.formats.lowering.control import scan
 from ranvier.formats.lowering.elementary import is_finite
 from ranvier.graph import dims
+from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import State
 from ranvier.graph.types import TensorType, f32, f64, i32, u32, u64
@@ -78,22 +80,26 @@ class Generator:
         blocks = dims.ceil_divide(count, 4)
         counters = self.counter + self.counter.iota(blocks, i32).cast(u64)
         self.counter = self.counter + blocks
-        words = [*_halves(counters), *_halves(self._unsigned(self.stream))]
-        keys = list(_halves(self._unsigned(self.seed)))
-        for _ in range(_ROUNDS):
-            first_low, first_high = _halves(words[0].cast(u64) * _MULTIPLIERS[0])
-            second_low, second_high = _halves(words[2].cast(u64) * _MULTIPLIERS[1])
-            words = [
-                second_high.binary("xor", words[1]).binary("xor", keys[0]),
-                second_low,
-                first_high.binary("xor", words[3]).binary("xor", keys[1]),
-                first_low,
-            ]
-            keys = [key + step for key, step in zip(keys, _KEY_STEPS, strict=True)]
-        return words
+        streams = (half.broadcast_to(blocks) for half in _halves(self._unsigned(self.stream)))
+        rounds = self.counter.iota(_ROUNDS, u32)
+        seeds = _halves(self._unsigned(self.seed))
+        keys = [seed + rounds * step for seed, step in zip(seeds, _KEY_STEPS, strict=True)]
+        return scan(_round, _ROUNDS, [*_halves(counters), *streams], keys)
 
     def _unsigned(self, seed: Tensor | int) -> Tensor:
         return seed.cast(u64) if isinstance(seed, Tensor) else self.counter.like(seed % (1 << 64))
+
+
+def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
+    *words, first_key, second_key = operands
+    first_low, first_high = _halves(words[0].cast(u64) * _MULTIPLIERS[0])
+    second_low, second_high = _halves(words[2].cast(u64) * _MULTIPLIERS[1])
+    return [
+        second_high.binary("xor", words[1]).binary("xor", first_key),
+        second_low,
+        first_high.binary("xor", words[3]).binary("xor", second_key),
+        first_low,
+    ]
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
