@@ -64,7 +64,7 @@ def float_functions():
 
 def quantized_functions():
     for dtype in QUANTIZED:
-        values, out = every_value(dtype, 7.0, offset=-9), stored(dtype, 5.0, offset=20)
+        values, out = every_value(dtype, 7.137, offset=-9), stored(dtype, 5.291, offset=20)
         for name in RELUS[: 2 if dtype == i16 else 4]:
             yield case(name, values, out=out)
         yield case("RELU", values)
@@ -79,7 +79,7 @@ def quantized_functions():
             out = stored(dtype, reach * 0.6, offset=-70)
             yield case("HARD_SWISH", every_value(dtype, reach, offset=11), out=out)
     for dtype in (i8, i16):
-        values, out = every_value(dtype, 3.0, offset=-30), stored(dtype, 5.0, offset=-7)
+        values, out = every_value(dtype, 3.137, offset=-30), stored(dtype, 5.291, offset=-7)
         for name in ("ABS", "EXP", "LOG"):
             yield case(name, values, out=out)
         for name in ("SQRT", "RSQRT"):
@@ -126,6 +126,12 @@ def arithmetic():
         fine, coarse = (Operand(Spec((999,), i16, scale)) for scale in (2**-13, 2**-12))
         yield case(name, coarse, fine)
         yield case(name, coarse, fine, potScaleInt16=False)
+    # Only many 16-bit results show the last bits of a multiplier.
+    a, b = x(50_000, dtype=i16, reach=3.137), x(50_000, dtype=i16, reach=1.713, span=(9999, 32767))
+    yield case("MUL", a, b, out=stored(i16, 5.291))
+    yield case("DIV", replace(a, span=b.span), b, out=stored(i16, 5.291))
+    yield case("PRELU", a, x(50_000, dtype=i8, reach=0.713), out=stored(i16, 5.291))
+    yield case("SOFTMAX", x(5000, 9, dtype=i16, reach=3.137), out=unit_range(i16, 0), beta=0.7)
     fraction = Operand(Spec((999,), i16, 2**-15))
     yield case("MUL", fraction, fraction, out=Spec((), i8, 2**-7))
     yield case("MUL", x(3, 5, dtype=c64), x(5, dtype=c64))

@@ -219,3 +219,17 @@ CASES = [
 @each(CASES)
 def test_matches_litert(case, devices):
     case.check(devices)
+
+
+def test_unsigned_scales_multiply_in_float64():
+    """With these scales, some sums round the other way if the product is taken in float32."""
+    sums, scales = np.arange(20_000), (0.0296, 0.0491, 0.123)
+    pixel, weights, bias = (
+        Operand(Spec((1, 1, 1, 1), u8, scales[0]), values=np.zeros((1, 1, 1, 1))),
+        Operand(Spec((len(sums), 1, 1, 1), u8, scales[1])),
+        Operand(Spec(sums.shape, i32, scales[0] * scales[1]), values=sums),
+    )
+    options = sliding(VALID, (1, 1), (1, 1))
+    case(
+        "CONV_2D", pixel, fixed(weights), fixed(bias), out=Spec((), u8, scales[2]), **options
+    ).check()

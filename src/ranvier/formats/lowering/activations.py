@@ -33,15 +33,13 @@ __all__ = [
 def relu(x: Tensor, bounds: Bounds, output: Encoding) -> Tensor:
     if not is_quantized(x):
         return activate(x, bounds)
-    if affine(x) == affine(output):
-        return requantize(x, output, bounds)
-    return rescale(centered(x), _ratio(x, output), output, bounds)
+    return requantize(x, output, bounds)
 
 
 def leaky_relu(x: Tensor, alpha: float, output: Encoding) -> Tensor:
     if is_float(x.dtype):
         return x.where(x.compare(">", 0), x * alpha)
-    slope = single(single(affine(x)[0] * alpha) / affine(output)[0])
+    slope = affine(x)[0] * alpha / affine(output)[0]
 
     def stored(values: Tensor) -> Tensor:
         steps = centered(values)
@@ -156,7 +154,7 @@ def _short_multiplier(real: float) -> tuple[int, int]:
 
 
 def _ratio(x: Tensor, output: Encoding) -> float:
-    return single(affine(x)[0] / affine(output)[0])
+    return affine(x)[0] / affine(output)[0]
 
 
 def _store(steps: Tensor, output: Encoding) -> Tensor:

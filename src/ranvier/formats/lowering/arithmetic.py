@@ -16,7 +16,6 @@ from ranvier.formats.lowering.quantization import (
     multiply_shift,
     requantize,
     rescale,
-    single,
     split_multiplier,
 )
 from ranvier.ops.elementwise import Relation
@@ -51,7 +50,7 @@ def _on_one_scale(a: Tensor, b: Tensor, headroom: int) -> tuple[Tensor, Tensor, 
 def multiply(a: Tensor, b: Tensor, output: Encoding, activation: Bounds = UNBOUNDED) -> Tensor:
     if not is_quantized(a):
         return activate(a * b, activation)
-    real = single(single(affine(a)[0] * affine(b)[0]) / affine(output)[0])
+    real = affine(a)[0] * affine(b)[0] / affine(output)[0]
     return rescale(centered(a) * centered(b), real, output, activation)
 
 
@@ -59,9 +58,7 @@ def divide(a: Tensor, b: Tensor, output: Encoding, activation: Bounds = UNBOUNDE
     """Plain integers truncate."""
     if not is_quantized(a):
         return activate(a / b, activation)
-    multiplier, shift = split_multiplier(
-        single(affine(a)[0] / single(affine(b)[0] * affine(output)[0]))
-    )
+    multiplier, shift = split_multiplier(affine(a)[0] / (affine(b)[0] * affine(output)[0]))
     divisor = centered(b)
     dividend = centered(a) * divisor.unary("sign")
     inverse, exponent = fixed_point.reciprocal(divisor.unary("abs"), integer_bits=31)
@@ -99,7 +96,7 @@ def prelu(x: Tensor, alpha: Tensor, output: Encoding) -> Tensor:
     if not is_quantized(x):
         return x.where(x.compare(">=", 0), x * alpha)
     scale, output_scale, steps = affine(x)[0], affine(output)[0], centered(x)
-    above = rescale(steps, single(scale / output_scale), output)
-    slope = single(single(scale * affine(alpha)[0]) / output_scale)
+    above = rescale(steps, scale / output_scale, output)
+    slope = scale * affine(alpha)[0] / output_scale
     below = rescale(steps * centered(alpha), slope, output)
     return above.where(steps.compare(">=", 0), below).quantized_as(output.quantization)

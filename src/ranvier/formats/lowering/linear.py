@@ -18,7 +18,7 @@ from ranvier.formats.lowering.quantization import (
 )
 from ranvier.formats.lowering.windows import check_padding
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
-from ranvier.graph.types import Array, DType, f32, f64, i16, i32, i64, is_float, u8
+from ranvier.graph.types import Array, f32, f64, i16, i32, i64, is_float
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
@@ -103,7 +103,7 @@ def batch_matmul(a: Tensor, b: Tensor, output: Encoding) -> Tensor:
     """(..., rows, depth) times (..., depth, columns). An int32 result is the plain sums."""
     if output.dtype == i32:
         return a.apply(ops.MatMul(), b)
-    return layer(ops.MatMul(), a, b, None, output, precision=f32)
+    return layer(ops.MatMul(), a, b, None, output)
 
 
 def layer(
@@ -114,16 +114,12 @@ def layer(
     output: Encoding,
     activation: Bounds = UNBOUNDED,
     rounding: Rounding = Rounding.DOUBLE,
-    precision: DType | None = None,
 ) -> Tensor:
-    """Any product, then bias, rescaling and activation. Weights may have a scale per output.
-
-    `precision` is that of the product of the two scales, where it is not the usual one.
-    """
+    """Any product, then bias, rescaling and activation. Weights may have a scale per output."""
     if is_float(x.dtype) and is_float(weights.dtype):
         weights = weights.cast(x.dtype)
     sums = x.apply(with_zero_points(op, x, weights, bias), weights)
-    return finish(sums, x, weights, bias, output, activation, rounding, precision)
+    return finish(sums, x, weights, bias, output, activation, rounding)
 
 
 def with_zero_points(op: ProductT, x: Tensor, weights: Tensor, bias: Tensor | None) -> ProductT:
@@ -145,13 +141,12 @@ def finish(
     output: Encoding,
     activation: Bounds = UNBOUNDED,
     rounding: Rounding = Rounding.DOUBLE,
-    precision: DType | None = None,
 ) -> Tensor:
     """The rest of a `layer`, given the sums of products of `x` and the weights."""
     sums = add_bias(sums, bias)
     if is_float(sums.dtype):
         return activate(sums, activation).cast(output.dtype)
-    real = output_multipliers(x, weights, output, f64 if rounding is Rounding.REAL else precision)
+    real = output_multipliers(x, weights, output)
     return rescale(sums, per_output(real, sums), output, activation, rounding)
 
 
@@ -183,16 +178,9 @@ def weight_zero_point(weights: Tensor) -> int:
     return zero_points.pop()
 
 
-def output_multipliers(
-    x: Tensor, weights: Tensor, output: Encoding, precision: DType | None = None
-) -> Array:
+def output_multipliers(x: Tensor, weights: Tensor, output: Encoding) -> Array:
     """What turns sums of products into steps of the output."""
-    if precision is None:
-        # The older, unsigned kernels multiply the two scales in float32.
-        precision = f32 if x.dtype == weights.dtype == u8 else f64
-    with np.errstate(all="ignore"):
-        products = weight_scales(weights).astype(precision) * precision.type(affine(x)[0])
-        return np.asarray(products.astype(f64) / affine(output)[0])
+    return np.asarray(weight_scales(weights).astype(f64) * affine(x)[0] / affine(output)[0])
 
 
 def per_output(values: Array, sums: Tensor) -> Array:

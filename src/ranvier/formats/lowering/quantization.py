@@ -1,7 +1,7 @@
 """Between real numbers and stored integers: multipliers, rescaling and tables.
 
-Scales are float32 values. Whether a product of scales is taken in float32 or float64 can change
-the last bit of a multiplier, and so the results: each lowering says which it uses.
+Scales are float32 values, but multipliers are worked out from them in float64, as the released
+LiteRT does even where its published source reads as float32. The difference can reach a result.
 """
 
 from __future__ import annotations

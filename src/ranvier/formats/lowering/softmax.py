@@ -11,7 +11,6 @@ from ranvier.formats.lowering.quantization import (
     affine,
     multiply_shift,
     rescale,
-    single,
     split_multiplier,
     tabulate,
 )
@@ -62,7 +61,7 @@ def _softmax_of_int16(x: Tensor, beta: float) -> Tensor:
     inverse = tables.fit(x, lambda real: 1 / (1 + real), (1 / span, least), 2 / span, f64)
 
     differences = x.cast(i32) - x.reduce("max", [-1]).cast(i32)
-    scaled = rescale(differences, single(affine(x)[0] * beta) / (10 / span))
+    scaled = rescale(differences, affine(x)[0] * beta / (10 / span))
     powers = tables.interpolate((scaled + most).clamp(least, most), exp).cast(i32)
     total = powers.reduce("add", [-1])
     zeros = total.unary("clz")
