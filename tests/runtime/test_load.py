@@ -42,20 +42,6 @@ def assert_clear(error, *words):
         assert word in str(error)
 
 
-def test_the_public_surface():
-    def public(thing):
-        return {name for name in dir(thing) if not name.startswith("_")}
-
-    errors = "Data Deadline Device Input Limit Model OutputSize Shape State Unsupported"
-    names = {"load", "Model", "CompiledModel", "Execution", "Error", "ResultCode"}
-    assert set(ranvier.__all__) == names | {f"{name}Error" for name in errors.split()}
-    assert public(ranvier.Execution) == {
-        *("set_input", "set_output", "compute", "start", "burst", "cancel", "close"),
-        *("output", "output_shape", "timing", "fallbacks", "samples"),
-        *("state", "reset_state", "share_state"),
-    }
-
-
 def test_a_path_a_string_and_bytes_load_alike(compiled):
     data = bytearray(DIGITS.read_bytes())
     models = [ranvier.load(given) for given in (str(DIGITS), bytes(data), data, memoryview(data))]

@@ -62,6 +62,9 @@ class Job:
         shapes = self._shapes[: len(buffers)]
         if None not in shapes:
             self._expect_room(cast("Sequence[tuple[int, ...]]", shapes))
+        # An output that is fed back as an input must not be written while it is read.
+        if spares and memory.overlapping([a for a in spares if a is not None], self.inputs):
+            spares = ()
         self.owned: list[Array | None] = [None] * len(buffers)
         self._targets = [self._target(position, spares) for position in range(len(buffers))]
         # The outputs that devices do not leave where the caller will look for them.
@@ -182,8 +185,7 @@ class Job:
             if memory.is_bindable(view):
                 return view
         spare = spares[position] if spares else None
-        # An output that is fed back as an input must not be written while it is read.
-        if spare is None or spare.shape != shape or memory.overlapping([spare], self.inputs):
+        if spare is None or spare.shape != shape:
             spare = memory.empty(shape, dtype)
         self.owned[position] = spare
         return spare
