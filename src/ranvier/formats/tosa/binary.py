@@ -25,6 +25,8 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, boolean, i32, u8, u32, u64
 
 _MAIN = "main"
+# The limit of TOSA's level 8K, and of Arm's reference model at any level.
+_MOST_AXES = 6
 _MOST_SIZES = 4 * MAX_RANK
 
 
@@ -118,11 +120,14 @@ class _Reader:
 
     def _tensor(self, table: Table) -> Name:
         text, extents = table.text(TensorField.NAME), table.numbers(TensorField.SHAPE, i32)
-        if len(extents) > MAX_RANK:
-            raise LimitError(f"{text!r} has {len(extents)} dimensions; the limit is {MAX_RANK}")
+        if len(extents) > _MOST_AXES:
+            raise LimitError(f"{text!r} has {len(extents)} dimensions; TOSA allows {_MOST_AXES}")
+        if min(extents, default=0) < -1:
+            raise ModelError(f"{text!r} has the shape {list(extents)}")
         element = _named(schema.ELEMENTS, table.scalar(TensorField.TYPE, u32))
         if table.scalar(TensorField.BLOCK_SHAPE, u32):
             element = f"block-scaled {element}"
+        elements.dtype_of(element)  # Refuses the types of later versions.
         is_unranked = table.scalar(TensorField.IS_UNRANKED, boolean)
         type = Type(element, None if is_unranked else tuple(n if n >= 0 else None for n in extents))
         if element == "shape":

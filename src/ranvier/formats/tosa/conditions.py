@@ -1,7 +1,7 @@
-"""Finds requirements that can each be met, but not all at once.
+"""Looks at a graph's requirements together: drops the implied, and finds those that conflict.
 
-Two kinds are found: bounds on one expression that leave it no value, and conditions on one symbol,
-such as two remainders, that no value meets.
+Two kinds of conflict are found: bounds on one expression that leave it no value, and conditions
+on one symbol, such as two remainders, that no value meets.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.dims import Condition, Dim, Expr
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.limits import MAX_EXTENT
@@ -37,23 +37,43 @@ class _Interval:
         if self.low > self.high:
             raise _contradiction(self.reasons.values())
 
+    def restated(self, symbol: Expr) -> list[Requirement]:
+        """The requirements as plain bounds, where the expression is a symbol."""
+        if len(set(self.reasons.values())) == 1 and self.low == self.high:
+            (reason, *_) = self.reasons.values()
+            return [reason._replace(condition=Condition(symbol, "==", self.low))]
+        bounds = {
+            "low": Condition(symbol, ">=", self.low),
+            "high": Condition(self.high, ">=", symbol),
+        }
+        return [reason._replace(condition=bounds[end]) for end, reason in self.reasons.items()]
 
-def check_together(requirements: Sequence[Requirement]) -> None:
+
+def distilled(requirements: Sequence[Requirement]) -> tuple[Requirement, ...]:
+    """The requirements less the bounds that others imply. Raises if they cannot all be met."""
     intervals: dict[Expr, _Interval] = {}
-    intricate: dict[str, list[Requirement]] = {}
+    kept = []
     for requirement in requirements:
         left, relation, right = requirement.condition
-        form = difference = left - right
-        if relation != "is 1 or" and isinstance(difference, Expr):
-            form, low, high = _simplest(difference, 0, difference.range[1] * (relation == ">="))
-            intervals.setdefault(form, _Interval(*form.range)).narrow(low, high, requirement)
-        is_bound = relation != "is 1 or" and isinstance(form, Expr) and form.name
-        if not is_bound and len(requirement.condition.symbols) == 1:
-            intricate.setdefault(min(requirement.condition.symbols), []).append(requirement)
-    for name, group in intricate.items():
-        bounds = intervals.get(dims.symbol(name), _Interval(0, MAX_EXTENT))
-        if len(group) <= _MOST_CONDITIONS and not name.startswith("size#"):
-            _search(name, bounds, group)
+        if relation == "is 1 or" or not isinstance(difference := left - right, Expr):
+            kept.append(requirement)
+            continue
+        form, low, high = _simplest(difference, 0, difference.range[1] if relation == ">=" else 0)
+        if form not in intervals:
+            intervals[form] = _Interval(*form.range)
+        intervals[form].narrow(low, high, requirement)
+
+    for form, interval in intervals.items():
+        kept += interval.restated(form) if form.name else dict.fromkeys(interval.reasons.values())
+    groups: dict[str, list[Requirement]] = {}
+    for requirement in kept:
+        if len(names := requirement.condition.symbols) == 1:
+            groups.setdefault(min(names), []).append(requirement)
+    for name, group in groups.items():
+        # A size that is read from data may be negative, which the search does not try.
+        if len(group) <= _MOST_CONDITIONS and name.isidentifier():
+            _search(name, intervals.get(dims.symbol(name), _Interval(0, MAX_EXTENT)), group)
+    return tuple(sorted(kept, key=lambda requirement: requirement.origin.position))
 
 
 def _simplest(form: Expr, low: int, high: int) -> tuple[Expr, int, int]:
@@ -74,7 +94,7 @@ def _simplest(form: Expr, low: int, high: int) -> tuple[Expr, int, int]:
 
 def _search(name: str, bounds: _Interval, group: list[Requirement]) -> None:
     """Look for a value of the symbol that meets every requirement of the group."""
-    count, reasons = bounds.high - bounds.low + 1, list(bounds.reasons.values())
+    count, reasons = bounds.high - bounds.low + 1, [*bounds.reasons.values()]
     if count > _MOST_CANDIDATES:
         periods = {r: _period(name, r) for r in group}
         group = [requirement for requirement, period in periods.items() if period]

@@ -84,3 +84,9 @@ def pack(values: Array, element: str) -> bytes:
     """The inverse of `unpack`."""
     raw = np.ascontiguousarray(values).reshape(-1, 1).view(np.uint8)[:, : bytes_of(element)]
     return (raw & 0xF if element == "i4" else raw).tobytes()
+
+
+def without_repeats(values: Array) -> Array:
+    """The one element of a splat, or else all of them."""
+    is_splat = values.size > 0 and not any(values.strides)
+    return values[(0,) * values.ndim + (...,)] if is_splat else values

@@ -7,18 +7,22 @@ whichever way they are spelled, and constants are arrays.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ranvier.formats.tosa import dense
 from ranvier.formats.tosa.program import Elided, Extents, Type
-from ranvier.formats.tosa.scanner import STRING, WORD, Scanner
+from ranvier.formats.tosa.scanner import STRING, WORD, Item, Scanner
 from ranvier.graph.errors import LimitError
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import Array, Quantization
 
 ALIAS = re.compile(r"[#!][A-Za-z_][\w$.]*")
 _PLAIN_TENSOR = re.compile(r"tensor<[\w?*]+>")
+_PLAIN_SIGNATURE = re.compile(r"\([^()\n]{0,400}+\) -> (?:\([^()\n]{0,400}+\)|[\w!.]++<[\w?*]++>)")
+_PLAIN_DICTIONARY = re.compile(r"\{[^{}\n]{0,400}+\}")
+_PLAIN_LIST = re.compile(r"\[[^][\n]{0,400}+\]")
 _EXTENT = re.compile(r"([0-9]{1,19}|\?)\s*x")
 _UNRANKED = re.compile(r"\*\s*x")
 _SHAPE_TYPE = re.compile(r"!tosa\.shape<\s*([0-9]{1,4})\s*>")
@@ -42,14 +46,24 @@ class Literals(Scanner):
     def __init__(self, text: str, name: str) -> None:
         super().__init__(text, name)
         self.aliases: dict[str, Any] = {}
-        self._plain_types: dict[str, Type] = {}
+        self._seen: dict[str, Any] = {}
 
     def type(self) -> Type:
-        start = self.position
-        plain = _PLAIN_TENSOR.match(self.text, start)
-        if plain and plain[0] in self._plain_types:
-            self.move_to(plain.end())
-            return self._plain_types[plain[0]]
+        return self._recalled(_PLAIN_TENSOR, self._type)
+
+    def _recalled(self, extent: re.Pattern[str], read: Callable[[], Item]) -> Item:
+        """Programs repeat a few types and attributes, so each simple one is read only once."""
+        found = extent.match(self.text, self.position)
+        if found and found[0] in self._seen:
+            self.move_to(found.end())
+            item: Item = self._seen[found[0]]
+            return item
+        item = read()
+        if found and found.end() == self.token_end:
+            self._seen[found[0]] = item
+        return item
+
+    def _type(self) -> Type:
         if found := self.match(_SHAPE_TYPE):
             return Type("shape", (int(found[1]),))
         if self.sees("!"):
@@ -62,8 +76,6 @@ class Literals(Scanner):
         if self.accept(","):
             self.attribute()
         self.expect(">")
-        if plain:
-            self._plain_types[plain[0]] = type
         return type
 
     def types(self) -> list[Type]:
@@ -71,6 +83,9 @@ class Literals(Scanner):
         return self.enclosed("(", self.type, ")") if self.sees("(") else [self.type()]
 
     def function_type(self) -> FunctionType:
+        return self._recalled(_PLAIN_SIGNATURE, self._function_type)
+
+    def _function_type(self) -> FunctionType:
         operands = self.enclosed("(", self.type, ")")
         self.expect("->")
         return FunctionType(operands, self.types())
@@ -87,7 +102,14 @@ class Literals(Scanner):
             raise self.error("expected an element type, but found 'shape'", start)
         return Type(word[1:], None, spelling=word) if word.startswith("si") else Type(word, None)
 
-    def dictionary(self, attributes: dict[str, Any], spellings: dict[str, str]) -> None:
+    def dictionary(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The attributes, and how each is spelled unless it is a constant."""
+        return self._recalled(_PLAIN_DICTIONARY, self._dictionary)
+
+    def _dictionary(self) -> tuple[dict[str, Any], dict[str, str]]:
+        attributes: dict[str, Any] = {}
+        spellings: dict[str, str] = {}
+
         def entry() -> None:
             name = self.word_or_string("an attribute's name")
             attributes[name], spellings[name] = True, "unit"
@@ -97,6 +119,7 @@ class Literals(Scanner):
                 spellings[name] = "" if is_constant else self.since(start)
 
         self.enclosed("{", entry, "}")
+        return attributes, spellings
 
     def attribute(self) -> Any:
         if number := self.match(_NUMBER):
@@ -111,13 +134,10 @@ class Literals(Scanner):
         if self.sees(("dense<", "dense <", "dense_resource")):
             return self.constant()[0]
         if self.sees("["):
-            with self.nested():
-                return self.enclosed("[", self.attribute, "]")
+            return self._recalled(_PLAIN_LIST, self._list)
         if self.sees("{"):
-            entries: dict[str, Any] = {}
             with self.nested():
-                self.dictionary(entries, {})
-            return entries
+                return self.dictionary()[0]
         if self.sees("#"):
             return self._dialect_attribute()
         if self.sees("("):
@@ -157,6 +177,10 @@ class Literals(Scanner):
         if self.sees(("loc(", "loc (")):
             self.expect("loc")
             self.bracketed()
+
+    def _list(self) -> list[Any]:
+        with self.nested():
+            return self.enclosed("[", self.attribute, "]")
 
     def _extents(self) -> Extents:
         start, extents = self.position, []

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ranvier.formats.lowering import control
 from ranvier.formats.tosa.blame import with_causes
-from ranvier.formats.tosa.conditions import check_together
+from ranvier.formats.tosa.conditions import distilled
 from ranvier.formats.tosa.elements import count_of, dtype_of
 from ranvier.formats.tosa.operators import OPERATORS
 from ranvier.formats.tosa.operators.table import Site, invalid
@@ -24,6 +25,7 @@ from ranvier.ops.tensor import Tensor
 
 # The tensors of one graph, and what each variable holds at the moment.
 Scope = dict[Name, Tensor]
+_ACCESSES = ("variable_read", "variable_write")
 
 
 class Lowering:
@@ -58,8 +60,7 @@ class Lowering:
             results = self._passed(results, entry.body.results, entry.outputs)
             results += (scope[variable] for variable in entry.variables.values())
             graph = builder.finish([result.value for result in results], state)
-            check_together(graph.requirements)
-        return graph
+            return replace(graph, requirements=distilled(graph.requirements))
 
     def block(self, builder: Builder, block: Block, scope: Scope) -> list[Tensor]:
         for operation in block.operations:
@@ -131,29 +132,32 @@ class Lowering:
         results = self._passed(self.block(builder, region, scope), region.results, targets)
         return results + [scope[name] for name in outer]
 
-    def _outer_names(self, operation: Operation) -> list[Name]:
+    def _outer_names(self, operation: Operation) -> tuple[list[Name], list[Name]]:
+        """The variables that the regions use, and those again with the values that they capture."""
+        inner = (step for region in operation.regions for step in region.walk())
+        used = (step.attributes["name"] for step in inner if step.kind in _ACCESSES)
+        variables = [self.entry.variables[name] for name in dict.fromkeys(used)]
         captured = (name for region in operation.regions for name in region.captured)
-        return [*self.entry.variables.values(), *dict.fromkeys(captured)]
-
-    def _finish(self, site: Site, results: list[Tensor], scope: Scope) -> list[Tensor]:
-        count = len(site.operation.results)
-        scope.update(zip(self.entry.variables.values(), results[count:], strict=False))
-        return results[:count]
+        return variables, [*variables, *dict.fromkeys(captured)]
 
     def _branch(self, site: Site, operands: list[Tensor], scope: Scope) -> list[Tensor]:
-        operation, outer = site.operation, self._outer_names(site.operation)
-        kept = len(operation.results) + len(self.entry.variables)
+        operation = site.operation
+        variables, outer = self._outer_names(operation)
+        count = len(operation.results)
 
         def arm(region: Block, builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
-            return self._region(region, outer, operation.results, builder, tensors)[:kept]
+            results = self._region(region, outer, operation.results, builder, tensors)
+            return results[: count + len(variables)]
 
         then, otherwise = (partial(arm, region) for region in operation.regions)
         passed = operands[1:] + [scope[name] for name in outer]
         results = control.branch(self.condition(operands[0]), then, otherwise, passed)
-        return self._finish(site, results, scope)
+        scope.update(zip(variables, results[count:], strict=False))
+        return results[:count]
 
     def _loop(self, site: Site, operands: list[Tensor], scope: Scope) -> list[Tensor]:
-        operation, outer = site.operation, self._outer_names(site.operation)
+        operation = site.operation
+        variables, outer = self._outer_names(operation)
         (test, step), count = operation.regions, len(operands)
         body = partial(self._region, step, outer, step.parameters)
         passed = self._passed(operands, operation.operands, step.parameters)
@@ -172,7 +176,8 @@ class Lowering:
                 lambda b, xs: tested(b, body(b, xs[:-1])),
                 tested(site.builder, passed),
             )
-        return self._finish(site, results, scope)
+        scope.update(zip(variables, results[count:], strict=False))
+        return results[:count]
 
 
 def _read(builder: Builder, scope: Scope, name: Name) -> Tensor:
@@ -227,7 +232,9 @@ def _initial_state(variable: Name) -> State:
     if shape is None:
         raise invalid(f"the variable {variable.text!r} must have a fixed shape")
     count_of(variable.type.element, shape)
-    initial = np.zeros(shape, dtype) if variable.contents is None else variable.contents
+    initial = variable.contents
+    if initial is None:
+        initial = np.broadcast_to(np.zeros((), dtype), shape)
     if (initial.dtype, initial.shape) != (dtype, shape):
         raise invalid(f"the initial value of {variable.text!r} is not a {variable.type}")
     return State(variable.text, initial)

@@ -48,6 +48,10 @@ class _Draft:
     spellings: dict[str, str] = field(default_factory=dict)
     regions: list[Block] = field(default_factory=list)
 
+    def add(self, attributes: dict[str, Any], spellings: dict[str, str]) -> None:
+        self.attributes.update(attributes)
+        self.spellings.update(spellings)
+
 
 class Parser(Literals):
     def __init__(self, text: str, name: str) -> None:
@@ -170,14 +174,14 @@ class Parser(Literals):
 
     def _dictionaries(self, draft: _Draft) -> None:
         if self.accept("<"):
-            self.dictionary(draft.attributes, draft.spellings)
+            draft.add(*self.dictionary())
             self.expect(">")
         if self.sees("{") and not self.sees("{-#"):
-            self.dictionary(draft.attributes, draft.spellings)
+            draft.add(*self.dictionary())
 
     def _keyword_dictionary(self, draft: _Draft) -> None:
         if self.accept("attributes"):
-            self.dictionary(draft.attributes, draft.spellings)
+            draft.add(*self.dictionary())
 
     def _check_operands(self, operands: Sequence[Name], types: Sequence[Type], start: int) -> None:
         if len(types) != len(operands):

@@ -28,7 +28,7 @@ def read_text(data: bytes, name: str) -> Program:
             raise ModelError(f"@{symbol} is defined twice", where=operation.origin)
         if operation.kind == "variable":
             variables[symbol] = _variable(symbol, operation)
-        elif operation.regions and (operation.regions[0].operations or _has_body(operation)):
+        elif not _is_external(operation):
             functions[symbol] = _function(operation)
     return Program(functions, variables, is_text=True, aliases=tuple(parser.alias_definitions))
 
@@ -42,8 +42,13 @@ def _declarations(operations: Sequence[Operation]) -> Iterator[Operation]:
             yield from _declarations(region.operations)
 
 
-def _has_body(function: Operation) -> bool:
-    return bool(function.regions[0].parameters or function.regions[0].results)
+def _is_external(function: Operation) -> bool:
+    """In the generic syntax such a function has an empty region, although its type is not empty."""
+    if not function.regions:
+        return True
+    body, type = function.regions[0], function.attributes.get("function_type")
+    is_empty = not (body.parameters or body.operations or body.results)
+    return is_empty and isinstance(type, FunctionType) and any(type)
 
 
 def _function(operation: Operation) -> Function:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.formats.tosa import elements
+from ranvier.formats.tosa import elements, schema
 from ranvier.formats.tosa.program import Block, Elided, Entry, Name, Operation, Program, Type
 from ranvier.formats.tosa.source import TosaSource, entry_of
 from ranvier.formats.tosa.survey import Survey
@@ -133,8 +133,8 @@ class _Writer:
 
     def _attribute(self, operation: Operation, name: str, value: Any) -> str:
         spelling = operation.spellings.get(name)
-        is_bare_word = name in _ENUMERATIONS and spelling == value
-        if spelling and not is_bare_word:
+        is_standard = name in schema.ATTRIBUTES.get(operation.kind, ())
+        if spelling and (self._entry.rules.is_legacy or not is_standard):
             return spelling
         if isinstance(value, np.ndarray | Elided):
             is_result = name in ("value", "values") and operation.results
@@ -151,7 +151,7 @@ class _Writer:
             return f"array<{element}{':' * bool(value)} {', '.join(map(str, value))}>"
         if operation.kind == "clamp" and name in ("min_val", "max_val"):
             element = operation.results[0].type.element
-            with np.errstate(over="ignore"):
+            with np.errstate(all="ignore"):
                 bound = np.array(value).astype(elements.dtype_of(element))
             return f"{_number(bound)} : {element}"
         if isinstance(value, int):
@@ -191,8 +191,7 @@ def _elements(values: Array, element: str) -> str:
 
     if not values.size:
         return ""
-    if not any(values.strides):
-        return nested(values[(0,) * values.ndim + (...,)])
+    values = elements.without_repeats(values)
     # Releases of MLIR differ in how they pack booleans.
     if values.size <= _MOST_LISTED or element == "i1":
         return nested(values)

@@ -123,6 +123,8 @@ def clamp(site: Site, x: Tensor) -> Tensor:
     low, high = site.number("min_val"), site.number("max_val")
     if math.isnan(low) or math.isnan(high) or high < low:
         raise invalid(f"the bounds must be numbers in order, but are {low} and {high}")
+    if not is_float(x.dtype) and float in (type(low), type(high)):
+        raise invalid(f"the bounds of integers must be integers, but are {low} and {high}")
     if is_float(x.dtype):
         with np.errstate(over="ignore"):
             low, high = (float(np.array(float(bound)).astype(x.dtype)) for bound in (low, high))

@@ -35,6 +35,8 @@ def widened(x: Tensor) -> Tensor:
 
 
 def scalar(site: Site, x: Tensor, what: str) -> Tensor:
+    if x.constant is not None and x.constant.size == 1:
+        return Tensor(x.builder, x.builder.constant(x.constant.reshape(())))
     site.equal(x.type.size, 1, because=f"{what} must be one number")
     return x.reshape()
 

@@ -8,6 +8,7 @@ from operator import add, mul, sub
 
 import numpy as np
 
+from ranvier.formats.tosa.elements import without_repeats
 from ranvier.formats.tosa.operators.numbers import scalar
 from ranvier.formats.tosa.operators.table import STORED, Site, invalid, operator
 from ranvier.formats.tosa.program import Elided
@@ -49,7 +50,9 @@ def constant(site: Site) -> Tensor:
     is_quantized = site.operation.results[0].type.quantization is not None
     if values.dtype != dtype and (is_float(values.dtype) or not is_quantized):
         raise invalid(f"the constant holds {values.dtype}, but its type is {site.result_element}")
-    return Tensor(site.builder, site.builder.constant(values, dtype))
+    # A splat takes no room in the file, so the builder decides whether it is worth writing out.
+    stored = without_repeats(values)
+    return Tensor(site.builder, site.builder.constant(stored, dtype)).broadcast_to(*values.shape)
 
 
 def _arithmetic(function: Callable[[Dim, Dim], Dim], site: Site, a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+"""Whole networks."""
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier import ops
+from ranvier.formats.tosa import emit_mlir
+from tests.support import needs, tosa_oracle
+
+FOLDER = needs.shared("models", "tosa")
+SMALL = "mlperf_vww_int8"
+
+
+def check(model, name, device):
+    example = np.load(FOLDER / f"{name}.npz")
+    (output,) = model.compile([device]).run(example["input"])
+    np.testing.assert_array_equal(output, example["output"])
+
+
+@pytest.mark.parametrize("suffix", [".tosa", ".mlir", ".generic.mlir"])
+def test_every_form_gives_the_reference_models_output(suffix):
+    check(ranvier.load(FOLDER / f"{SMALL}{suffix}"), SMALL, "reference")
+
+
+@pytest.mark.parametrize("name", [SMALL, "mobilenet_v2_224_int8"])
+def test_the_cpu_gives_the_reference_models_output(name):
+    check(ranvier.load(FOLDER / f"{name}.tosa"), name, "cpu")
+
+
+@pytest.mark.parametrize("suffix", [".tosa", ".mlir"])
+def test_emitted_text_is_the_same_network_to_arms_tools(suffix):
+    text = emit_mlir(ranvier.load(FOLDER / f"{SMALL}{suffix}").source)
+    example = np.load(FOLDER / f"{SMALL}.npz")
+    assert tosa_oracle.run_text(text, example["input"])[0].tobytes() == example["output"].tobytes()
+
+
+def test_a_layer_lowers_to_the_form_that_devices_fuse():
+    graph = ranvier.load(FOLDER / f"{SMALL}.tosa").lower()
+    layer = [ops.Conv2d, ops.Binary, ops.Requantize, ops.Clamp]
+    assert [type(node.op) for node in graph.nodes[:4]] == layer
+
+
+def test_tapping_gives_every_operators_result():
+    model = ranvier.load(FOLDER / f"{SMALL}.tosa")
+    source, positions = model.source.tapped()
+    example = np.load(FOLDER / f"{SMALL}.npz")
+    results = ranvier.Model(source).compile(["reference"]).run(example["input"])
+    assert positions == tuple(origin.position for origin in model.source.operators)
+    np.testing.assert_array_equal(results[-1], example["output"])
