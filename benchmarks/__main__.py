@@ -35,6 +35,7 @@ SUITES = {
     "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
     "tosa": lambda settings: (tables.TOSA, tosa.measure(settings)),
+    "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),
     "overhead": lambda settings: (tables.figures("Overheads"), overhead.measure(settings)),
     "batch": lambda settings: (tables.figures("Batches of pictures"), batch.measure(settings)),
     "peak": peak_suite,

@@ -156,7 +156,7 @@ def test_mistakes_are_located(old, new, message, line_end):
 
 def test_calls_cannot_multiply_without_limit():
     functions = [
-        f"func.func @f{i}() {{ call @f{i + 1}() : () -> ()\n call @f{i + 1}() : () -> ()\n return }}"
+        f"func.func @f{i}() {{" + 2 * f" call @f{i + 1}() : () -> ()" + " return }"
         for i in range(30)
     ]
     with pytest.raises(ranvier.LimitError):

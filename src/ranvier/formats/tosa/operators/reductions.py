@@ -30,6 +30,7 @@ from ranvier.formats.tosa.operators.table import (
 )
 from ranvier.formats.tosa.operators.windows import slides
 from ranvier.graph import dims
+from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32, i64, integer_range, is_float, u8
 from ranvier.ops import Rounding
 from ranvier.ops.reduction import Combiner
@@ -136,4 +137,13 @@ def fft2d(site: Site, real: Tensor, imaginary: Tensor) -> list[Tensor]:
 def rfft2d(site: Site, real: Tensor) -> list[Tensor]:
     _expect_powers_of_two(site, real)
     rows = real.apply_many(ops.Fourier(), real.like(0).broadcast_to(*real.shape))
-    return _transform_columns(*(part.slice(2, 0, real.shape[2] // 2 + 1) for part in rows))
+    _, height, width = real.shape
+    halves = (part.slice(2, 0, width // 2 + 1) for part in rows)
+    cosines, sines = _transform_columns(*halves)
+
+    # A frequency that is its own mirror image has no imaginary part, not even a rounding error.
+    def is_mirrored(count: Dim, extent: Dim) -> Tensor:
+        return (real.iota(count) * 2).binary("rem", extent).compare("==", 0)
+
+    is_real = is_mirrored(height, height).unsqueeze(1) & is_mirrored(width // 2 + 1, width)
+    return [cosines, sines.where(~is_real, 0)]
