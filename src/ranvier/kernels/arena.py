@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     growing_buffers: int
 
 
-def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
+def lay_out(block: Block, outputs: Sequence[Buffer], threads: int) -> Layout:
     """Set every buffer's `place`."""
     lifetimes: Lifetimes = {}
     end = _trace(block, 0, lifetimes)
@@ -41,6 +41,7 @@ def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
     }
     live = np.zeros(end + 2, np.int64)
     for buffer, (first, last) in kinds[Storage.ARENA].items():
+        buffer.nbytes *= threads if buffer.per_thread else 1
         live[[first, last + 1]] += buffer.nbytes, -buffer.nbytes
     return Layout(
         _gather_constants([*kinds[Storage.CONSTANT]]),

@@ -89,7 +89,7 @@ class _Writer:
         """Symbols live in the frame, where the caller finds those that data bound."""
         if name not in self.symbols:
             self.symbols[name] = Slot.FIRST_TENSOR + self._tensors + len(self.symbols)
-            self.k.bind(name, (self.k.words + self.symbols[name]).load)
+            self.k.bind(name, self.k.words + self.symbols[name])
         return self.k.words + self.symbols[name]
 
     def block(self, block: Block) -> None:

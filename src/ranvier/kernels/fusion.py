@@ -16,10 +16,10 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.kernels.machine_ops import Gemm, Rebias, Stencil, Windows
+from ranvier.kernels.machine_ops import Gemm, Rebias, Stencil, Windows, Winograd
 from ranvier.kernels.views import VIEW_OPS, View, view_through
 
-ANCHORS = (Gemm, Stencil, ops.Reduce, ops.ArgReduce, ops.Normalize)
+ANCHORS = (Gemm, Stencil, Winograd, ops.Reduce, ops.ArgReduce, ops.Normalize)
 ASSEMBLIES = (ops.Concat, ops.Pad, ops.UpdateSlice)
 # Past this, a longer chain gains nothing and is slow to compile.
 _MOST_FUSED_NODES = 48
@@ -98,7 +98,7 @@ class Fusion:
                     view = view_through(node, [self.view(value) for value in node.inputs])
                 assert view is not None
                 self.views[node.output] = view
-            elif isinstance(op, Gemm | Stencil):
+            elif isinstance(op, Gemm | Stencil | Winograd):
                 for value in node.inputs:
                     if not self.view(value).has_contiguous_rows:
                         self._make_contiguous(value)

@@ -88,6 +88,22 @@ class Gemm(MachineOp):
 
 
 @dataclass(frozen=True)
+class Winograd(MachineOp):
+    """A float 3×3 convolution of an image that is padded to give whole 2×2 patches.
+
+    The other operands are the transformed weights, packed for `product`, and the bias. It takes
+    `block` patches at a time.
+    """
+
+    product: Gemm
+    block: int
+    size: tuple[Dim, Dim]
+
+    def infer(self, facts: Facts, x: TensorType, *_: TensorType) -> TensorType:
+        return x.with_shape(x.shape[0], *self.size, self.product.columns)
+
+
+@dataclass(frozen=True)
 class Stencil(MachineOp):
     """Combines the taps of `Windows` channel by channel: a depthwise convolution, or a pool.
 

@@ -340,7 +340,11 @@ def _launch(chain: _Chain, threads: int) -> Launch:
     launches = chain.launches
     return Launch(
         pipeline,
-        [Address(Buffer(Storage.ARENA, threads * pipeline.starts[-1])), *chain.fills, *addresses],
+        [
+            Address(Buffer(Storage.ARENA, pipeline.starts[-1], per_thread=True)),
+            *chain.fills,
+            *addresses,
+        ],
         tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins)),
         launches[-1].size,
         nanoseconds=sum(launch.nanoseconds for launch in launches),

@@ -29,7 +29,7 @@ def build_program(
     block, outputs = plan(target, lower_for(target, graph))
     if pipelines:
         form_pipelines(block, options.threads)
-    layout = lay_out(block, outputs)
+    layout = lay_out(block, outputs, options.threads)
     tensors = len(graph.inputs) + len(graph.outputs)
     entry = generate_entry(
         target, block, tensors, graph.free_symbols, layout.growing_buffers, options

@@ -23,6 +23,8 @@ from ranvier.ops.reduction import identity
 
 Tap = tuple[int, int]
 _UNROLLED_TAPS = 9
+_MOST_PIXELS = 8
+_MOST_PAIRED_PIXELS = 4
 
 
 class Taps(NamedTuple):
@@ -77,7 +79,10 @@ class StencilKernel(Family):
         x, weights, parameters = [*operands, None, None][:3]
         assert x is not None
         is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
-        most, width = 4 if is_paired else 8, typical(shape[2]) // op.fold
+        most, width = (
+            _MOST_PAIRED_PIXELS if is_paired else _MOST_PIXELS,
+            typical(shape[2]) // op.fold,
+        )
         # Each tile also pays to load its weights and its first columns.
         pixels = min(
             range(min(most, width), 0, -1), key=lambda n: -(-width // n) * (n + 1), default=1

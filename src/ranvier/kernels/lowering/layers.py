@@ -8,14 +8,18 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.codegen.target import Dot, Target
+from ranvier.graph import dims
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, DType, i32, i64, integer_range, is_float
+from ranvier.graph.types import Array, DType, f32, i32, i64, integer_range, is_float
 from ranvier.kernels.families.rescale import plan_rescale
 from ranvier.kernels.lowering.folding import choose_fold
 from ranvier.kernels.machine_ops import Rescale
 from ranvier.ops.linear import NO_PADDING, Padding
 from ranvier.ops.reduction import identity
+
+_LEAST_WINOGRAD_CHANNELS = 16
+_LEAST_WINOGRAD_PIXELS = 64
 
 
 @dataclass
@@ -33,15 +37,18 @@ class Layer:
     rescale: Rescale | None = None
     # How many output pixels are computed as one: see `folding`.
     fold: int = 1
+    winograd: bool = False
 
     @property
     def padding(self) -> Padding:
         anchor = self.nodes[0]
         if not isinstance(anchor.op, ops.Conv2d | ops.DepthwiseConv2d | ops.Pool2d):
             return NO_PADDING
-        window = anchor.op.window
-        rows, (left, right) = window.padding
-        return rows, (left, right + -anchor.output.shape[2] % self.fold * window.stride[1])
+        (top, bottom), (left, right) = anchor.op.window.padding
+        _, height, width, _ = anchor.output.shape
+        if self.winograd:
+            return (top, bottom + height % 2), (left, right + width % 2)
+        return (top, bottom), (left, right + -width % self.fold * anchor.op.window.stride[1])
 
 
 def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
@@ -63,8 +70,20 @@ def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
         _absorb(target, graph, layer, weights, reach)
     elif weights is not None and layer.fill:
         layer.parameters = (-int(layer.fill) * weights.sum(1, dtype=i64)).astype(i32)[None]
-    layer.fold = choose_fold(anchor, target.lanes(sums))
+    layer.winograd = weights is not None and _suits_winograd(target, anchor)
+    layer.fold = 1 if layer.winograd else choose_fold(anchor, target.lanes(sums))
     return layer
+
+
+def _suits_winograd(target: Target, conv: Node[Op]) -> bool:
+    """Whether there are channels and pixels enough to pay for the transforms."""
+    op, weights = conv.op, conv.inputs[1]
+    if not isinstance(op, ops.Conv2d) or weights.dtype != f32 or weights.shape[1:3] != (3, 3):
+        return False
+    channels = min(dims.typical(weights.shape[0]), dims.typical(weights.shape[3]))
+    is_large = (dims.product(conv.output.shape[1:3]) < _LEAST_WINOGRAD_PIXELS) is not True
+    is_plain = op.window.stride == op.window.dilation == (1, 1)
+    return is_plain and is_large and channels >= max(_LEAST_WINOGRAD_CHANNELS, target.lanes(f32))
 
 
 def _by_channel(anchor: Node[Op]) -> Array | None:

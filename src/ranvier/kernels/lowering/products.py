@@ -9,20 +9,24 @@ from ranvier.codegen.target import Dot, Target
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.types import Array, f16, f32, i8, integer_range, is_float
+from ranvier.kernels.families.winograd import transform_weights
 from ranvier.kernels.lowering.folding import folded
 from ranvier.kernels.lowering.layers import Layer
 from ranvier.kernels.lowering.tiles import choose_tile
-from ranvier.kernels.machine_ops import Gemm, Rebias, Windows
+from ranvier.kernels.machine_ops import Gemm, Rebias, Windows, Winograd
 from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.tensor import Tensor
 
 # With no more rows than this, time goes on fetching weights, so they are stored narrow.
 _FEW_ROWS = 4
+_WEIGHT_BYTES_PER_TILE = 64 << 10
 
 
 def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
     op, dot, result = layer.nodes[0].op, layer.dot, layer.nodes[-1].output
     assert dot is not None and isinstance(op, ops.Conv2d | ops.MatMul)
+    if layer.winograd:
+        return _lower_winograd(target, layer, dot, x, weights)
     if isinstance(op, ops.Conv2d):
         if layer.fold > 1 and weights.constant is not None:
             op, wider = folded(op, weights.constant, layer.fold)
@@ -54,6 +58,20 @@ def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> T
         sums = sums.reshape(*sums.shape[:2], sums.shape[2] * layer.fold, result.shape[3])
         sums = sums.slice(2, 0, result.shape[2])
     return sums.cast(result.dtype).reshape(*result.shape)
+
+
+def _lower_winograd(target: Target, layer: Layer, dot: Dot, x: Tensor, weights: Tensor) -> Tensor:
+    assert weights.constant is not None
+    points = transform_weights(weights.constant)
+    (_, depth, columns), (_, height, width, _) = points.shape, layer.nodes[0].output.shape
+    patches = dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
+    rows, vectors = choose_tile(target, dot, patches, patches, columns, depth, paired=False)
+    # Each block reads all the weights, so heavier weights want more patches to a block.
+    block = rows * min(max(points.nbytes // _WEIGHT_BYTES_PER_TILE, 2), 8)
+    packed = _packed(weights.like(points[:, None]), dot, vectors * target.lanes(f32), None)
+    bias = np.zeros(columns, f32) if layer.parameters is None else layer.parameters[0]
+    op = Winograd(Gemm(dot, columns, 1, rows, vectors), block, (height, width))
+    return x.apply(op, packed, bias)
 
 
 def _convolution_operands(op: ops.Conv2d, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:

@@ -1,0 +1,139 @@
+"""Elementwise code at the edges of each type, against NumPy and float64."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ranvier import ops
+from ranvier.codegen.targets import target_named
+from ranvier.graph.builder import Builder
+from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, integer_range, u8, u32
+from ranvier.kernels.lowering import lower_for
+from ranvier.native.host import architecture, host_targets
+from ranvier.ops.tensor import Tensor
+from tests.support.kernel_cases import CASES
+from tests.support.native import Native
+from tests.support.random_graphs import run
+
+every_target = pytest.mark.parametrize("target", host_targets())
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, 2.0**31]
+
+
+def both_ways(target, compute, *arrays):
+    """What generated code gives, and what the reference gives."""
+    builder = Builder()
+    inputs = [Tensor(builder, builder.input(TensorType(a.dtype, a.shape))) for a in arrays]
+    graph = builder.finish([result.value for result in compute(*inputs)])
+    return zip(Native(graph, target)(*arrays), run(graph, arrays), strict=True)
+
+
+def edges(dtype):
+    low, high = integer_range(dtype)
+    values = [low, low + 1, -7, -2, -1, 0, 1, 2, 5, 33, high - 1, high]
+    return np.array([v for v in values if v >= low], dtype)
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("function", "ulps"),
+    {"exp": 2, "log": 2, "expm1": 4, "sigmoid": 4, "tanh": 4, "erf": 6, "sin": 1, "cos": 1}.items(),
+)
+def test_elementary_functions_keep_their_stated_bounds(function, ulps, target):
+    random = np.random.default_rng(0)
+    spread = random.choice([-1, 1], 5000) * np.exp(random.uniform(-40, 20, 5000))
+    x = np.concatenate([SPECIAL[:-2], spread, random.uniform(-10, 10, 15000)]).astype(f32)
+    ((found, expected),) = both_ways(target, lambda x: [x.unary(function)], x)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(found[~finite], expected[~finite])
+    allowed = np.maximum(ulps * np.spacing(np.abs(expected[finite])), np.finfo(f32).tiny)
+    assert (np.abs(found[finite] - expected[finite]) <= allowed).all()
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_float_operators_agree_on_special_values(dtype, target):
+    values = np.array(SPECIAL, dtype)
+    binary = ["add", "div", "max", "min", "pow", "atan2"] + ["rem", "floor_mod"] * (dtype == f32)
+    unary = "floor", "ceil", "round_even", "round_away", "sign", "sqrt"
+
+    def compute(a, b):
+        casts = (b.cast(whole) for whole in (i8, i32, u32, i64))
+        return [*(a.binary(f, b) for f in binary), *map(b.unary, unary), *casts, b.clamp(-1, 2)]
+
+    for found, expected in both_ways(target, compute, values[:, None], values):
+        np.testing.assert_allclose(
+            found, expected, rtol=2e-7 if dtype == f32 else 1e-12, atol=1e-44
+        )
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [i8, u8, i32, i64])
+def test_integer_operators_never_trap(dtype, target):
+    functions = "mul", "div", "rem", "floor_div", "floor_mod", "pow", "shift_left", "shift_right"
+
+    def compute(a, b):
+        return [*(a.binary(f, b) for f in functions), *map(b.unary, ("abs", "neg", "clz", "sign"))]
+
+    for found, expected in both_ways(target, compute, edges(dtype)[:, None], edges(dtype)):
+        np.testing.assert_array_equal(found, expected)
+
+
+@every_target
+@pytest.mark.parametrize(
+    "kind", [f16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn]
+)
+def test_narrow_floats_convert_as_numpy_does(kind, target):
+    dtype = np.dtype(kind)
+    every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+    with np.errstate(all="ignore"):
+        ties = (every[:-1].astype(f32) + every[1:].astype(f32)) / 2
+        near = np.concatenate([ties, np.nextafter(ties, 0), np.array(SPECIAL, f32)])
+        for found, expected in both_ways(
+            target, lambda a, b: [a.cast(f32), b.cast(dtype)], every, near
+        ):
+            np.testing.assert_array_equal(found.astype(f32), expected.astype(f32))
+
+
+@every_target
+@pytest.mark.parametrize("rounding", [r for r in ops.Rounding if r is not ops.Rounding.REAL])
+def test_requantize_at_the_edges(rounding, target):
+    x, multipliers = (
+        edges(i32)[:, None, None],
+        np.array([0, 1, 1 << 30, 1234567891, 2**31 - 1], i32),
+    )
+    shifts = np.array([0, 1, 30, 31, 32, 33, 47, 62], i32)
+
+    def compute(x, multiplier, shift):
+        op = ops.Requantize(rounding, i32)
+        constant = [x.apply(op, multipliers[:, None], known) for known in (shifts[4:], 31, 29)]
+        return [x.apply(op, multiplier, shift), *constant]
+
+    for found, expected in both_ways(target, compute, x, multipliers[:, None], shifts):
+        np.testing.assert_array_equal(found, expected)
+
+
+@every_target
+@pytest.mark.parametrize("rounding", [r for r in ops.Rounding if r is not ops.Rounding.REAL])
+@pytest.mark.parametrize("low", [-128, 3])
+def test_a_layers_requantization_is_exact_for_every_sum(rounding, low, target):
+    """An int16 input times 1 gives every sum near a bias, so every threshold there is met."""
+    random = np.random.default_rng(1)
+    multipliers = random.integers(1 << 30, 1 << 31, 40)
+    # Halves and quarters make exact ties, and the last channel is far out of range.
+    multipliers[:4] = 1 << 30, 3 << 29, 5 << 28, 2**31 - 1
+    shifts = np.concatenate([[32, 33, 36], random.integers(32, 46, 36), [55]])
+    bias = (random.uniform(-100, 100, 40) * 2.0**shifts / multipliers).astype(i32) // 2
+
+    def compute(x):
+        sums = x.apply(ops.MatMul(), x.like(np.ones((1, 40)), i8)) + bias
+        return [sums.apply(ops.Requantize(rounding, i8, 3, (low, 127)), multipliers, shifts)]
+
+    ((found, expected),) = both_ways(target, compute, np.arange(-32768, 32768, dtype=i16)[:, None])
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_quantized_sums_usually_lose_their_requantizations():
+    target = target_named(host_targets()[0], architecture())
+    graphs = [lower_for(target, CASES["quantized_sum"](seed).graph) for seed in range(8)]
+    cheap = [not any(isinstance(node.op, ops.Requantize) for node in g.nodes) for g in graphs]
+    assert sum(cheap) >= 6

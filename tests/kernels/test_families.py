@@ -1,0 +1,96 @@
+"""Each kernel family against its NumPy reference, on every target."""
+
+import re
+
+import numpy as np
+import pytest
+
+from ranvier import ops
+from ranvier.codegen.compiler import assembly
+from ranvier.codegen.targets import target_named
+from ranvier.graph.types import i8
+from ranvier.kernels.entry import EntryOptions
+from ranvier.kernels.families.winograd import WinogradKernel
+from ranvier.kernels.pipeline import Pipeline
+from ranvier.kernels.program import build_program
+from ranvier.native.host import architecture, host_targets
+from tests.support.kernel_cases import CASES, Maker
+from tests.support.native import Native
+from tests.support.random_graphs import assert_same, run
+from tests.support.wide_targets import imitate
+
+WIDE = "avx-vnni", "avx512", "avx512-vnni"
+MISSING = [name for name in WIDE if name not in host_targets() and "avx2" in host_targets()]
+SEEDS = {"convolution": 24, "depthwise": 15, "matrix_product": 15, "pool": 9}
+
+
+def seeds(family, target):
+    """Each target gets seeds of its own, and the machine's best gets the most."""
+    count, order = SEEDS.get(family, 6), [*host_targets(), *MISSING].index(target)
+    return range(300 * order, 300 * order + (count if order == 0 else count // 2))
+
+
+def check(family, seed, target):
+    graph, sizes, inputs = CASES[family](seed)
+    found = Native(graph, target)(*inputs, sizes=sizes, at_end=seed % 2)
+    assert_same(found, run(graph, inputs, sizes))
+
+
+@pytest.mark.parametrize("target", host_targets())
+@pytest.mark.parametrize("family", CASES)
+def test_kernels_equal_the_reference(family, target):
+    for seed in seeds(family, target):
+        check(family, seed, target)
+
+
+@pytest.mark.parametrize("target", MISSING)
+@pytest.mark.parametrize("family", CASES)
+def test_kernels_for_wider_processors_equal_the_reference(family, target, monkeypatch):
+    imitation = imitate(monkeypatch, target)
+    for seed in seeds(family, target):
+        check(family, seed, imitation)
+
+
+@pytest.mark.parametrize("family", ["convolution", "depthwise", "bottleneck", "winograd"])
+def test_results_do_not_depend_on_the_thread_count(family):
+    for seed in range(4):
+        graph, sizes, inputs = CASES[family](seed)
+        alone = Native(graph)(*inputs, sizes=sizes)
+        for threads in (2, 5):
+            np.testing.assert_equal(Native(graph, threads=threads)(*inputs, sizes=sizes), alone)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("bottleneck", Pipeline), ("winograd", WinogradKernel)]
+)
+def test_the_cases_reach_the_kernels_that_they_are_for(family, kind):
+    target = target_named(host_targets()[0], architecture())
+    programs = [
+        build_program(target, CASES[family](seed).graph, EntryOptions()) for seed in range(3)
+    ]
+    assert any(isinstance(kernel, kind) for program in programs for kernel in program.kernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx2", "vpmaddwd.*ymm"),
+        ("avx512", "vpmaddwd.*zmm"),
+        ("avx-vnni", "vpdp.*ymm"),
+        ("avx512-vnni", "vpdp.*zmm"),
+    ],
+)
+def test_integer_products_use_the_targets_instruction_without_spilling(name, instruction):
+    target = target_named(name, "x86_64")
+    make = Maker(0)
+    sums = make.input(i8, 48, 256).apply(ops.MatMul(), make.array(i8, 256, 64))
+    graph = make.case(make.finish_layer(sums, i8, 256)).graph
+    kernels = build_program(target, graph, EntryOptions()).kernels
+    text = assembly(target, [k.generate(target) for k in kernels if k.name.startswith("gemm")])
+    loops = [
+        body
+        for label, body in re.findall(r"(\.LBB\w+):\n((?:\t.*\n)+)", text)
+        if label + "\n" in body
+    ]
+    assert any(re.search(instruction, loop) for loop in loops)
+    assert not any(re.search(r"mm\d+, -?\d*\(%rsp\)", loop) for loop in loops)

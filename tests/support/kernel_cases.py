@@ -1,0 +1,250 @@
+"""Seeded graphs that put each kernel family through awkward sizes: 1, primes, one past a vector.
+
+graph, sizes, inputs = CASES["convolution"](seed)
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.builder import Builder
+from ranvier.graph.types import TensorType, f32, i8, i16, i32, integer_range, is_float, u8
+from ranvier.ops.tensor import Tensor
+
+CHANNELS = 1, 2, 3, 5, 8, 9, 16, 17, 24, 31, 33, 48, 65
+EXTENTS = 1, 2, 3, 5, 7, 9, 13, 17
+
+
+class Case(NamedTuple):
+    graph: object
+    sizes: dict
+    inputs: list
+
+
+class Maker:
+    def __init__(self, seed):
+        self.random, self.builder = np.random.default_rng(seed), Builder()
+        self.sizes, self.inputs = {}, []
+        self.symbolic = seed % 3 == 2
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def array(self, dtype, *shape):
+        if is_float(dtype):
+            return self.random.normal(size=shape).astype(dtype)
+        low, high = integer_range(dtype)
+        return self.random.integers(low, high, shape, endpoint=True).astype(dtype)
+
+    def input(self, dtype, *shape, free=()):
+        """The axes in `free` are symbols in every third case."""
+        declared = list(shape)
+        for axis in free if self.symbolic else ():
+            declared[axis] = dims.symbol(name := f"n{len(self.sizes)}")
+            self.sizes[name] = shape[axis]
+        self.inputs.append(self.array(dtype, *shape))
+        return Tensor(self.builder, self.builder.input(TensorType(dtype, tuple(declared))))
+
+    def weights(self, x, *shape):
+        """Weights that suit the input, and their zero point. A few arrive at run time."""
+        dtype = i8 if x.dtype == i16 else x.dtype
+        zero_point = int(self.random.integers(100, 156)) if dtype == u8 else 0
+        if self.pick(*range(6)) == 0:
+            return self.input(dtype, *shape), zero_point
+        data = self.array(dtype, *shape)
+        # Small weights let a target use byte products that could otherwise saturate.
+        return x.like(data // self.pick(1, 2) if dtype == i8 else data, dtype), zero_point
+
+    def product(self, kind, x, shape, **attributes):
+        weights, zero_point = self.weights(x, *shape)
+        own = int(self.array(x.dtype)) if x.dtype.itemsize == 1 else 0
+        op = kind(
+            input_zero_point=own, weight_zero_point=zero_point, wide=x.dtype == i16, **attributes
+        )
+        sums = x.apply(op, weights)
+        return self.finish_layer(sums, x.dtype, weights.type.size // sums.shape[-1])
+
+    def finish_layer(self, sums, dtype, depth):
+        channels = sums.shape[-1]
+        if is_float(dtype):
+            return ((sums + self.array(f32, channels)) * depth**-0.5).clamp(
+                self.pick(0, -np.inf), 6
+            )
+        if self.pick(*range(8)) == 0:
+            return sums
+        spread = 6000 * depth**0.5 * (256 if dtype == i16 else 1)
+        count = self.pick(1, channels)
+        scales = self.random.uniform(20, 200, count) * (256 if dtype == i16 else 1) / spread
+        fraction, exponent = np.frexp(scales)
+        bits = 15 if dtype == i16 else 31
+        rounding = ops.Rounding.SINGLE if dtype == i16 else self.pick(*ops.Rounding)
+        multiplier = scales if rounding is ops.Rounding.REAL else (fraction * 2**bits).astype(i32)
+        zero_point, (low, high) = int(self.array(dtype)) // 2, integer_range(dtype)
+        op = ops.Requantize(rounding, dtype, zero_point, (self.pick(low, zero_point), high))
+        biased = sums + self.random.integers(-spread, spread, channels)
+        return biased.apply(
+            op, sums.like(multiplier, multiplier.dtype), sums.like(bits - exponent, i32)
+        )
+
+    def window(self, size):
+        """A window, and the extents of an image that it fits."""
+        stride = self.pick((1, 1), (1, 1), (2, 2), (1, 3))
+        dilation = self.pick((1, 1), (1, 1), (1, 1), (2, 2))
+        padding = tuple((self.pick(0, n // 2), self.pick(0, n // 2)) for n in size)
+        least = [(n - 1) * d + 1 - sum(p) for n, d, p in zip(size, dilation, padding, strict=True)]
+        return ops.Window(stride, dilation, padding), [
+            max(n, 1) - 1 + self.pick(*EXTENTS) for n in least
+        ]
+
+    def image(self, extents, channels, dtype=None):
+        dtype = dtype or self.pick(f32, f32, i8, i8, u8, i16)
+        return self.input(dtype, self.pick(1, 1, 2), *extents, channels, free=(0, 1, 2))
+
+    def case(self, *outputs):
+        return Case(self.builder.finish([y.value for y in outputs]), self.sizes, self.inputs)
+
+
+def convolution(seed):
+    make = Maker(seed)
+    size = make.pick((1, 1), (3, 3), (3, 3), (1, 7), (2, 3))
+    window, extents = make.window(size)
+    groups, depth, outputs = make.pick(1, 1, 1, 1, 3), make.pick(*CHANNELS), make.pick(*CHANNELS)
+    x = make.image(extents, groups * depth)
+    return make.case(
+        make.product(ops.Conv2d, x, (groups * outputs, *size, depth), window=window, groups=groups)
+    )
+
+
+def winograd(seed):
+    make = Maker(seed)
+    depth, outputs = make.pick(16, 17, 40), make.pick(16, 23, 33)
+    x = make.image((make.pick(8, 11), make.pick(10, 13)), depth, f32)
+    return make.case(
+        make.product(
+            ops.Conv2d, x, (outputs, 3, 3, depth), window=ops.Window(padding=((1, 1), (1, 1)))
+        )
+    )
+
+
+def depthwise(seed):
+    make = Maker(seed)
+    size, channels = (
+        make.pick((3, 3), (3, 3), (5, 5), (1, 11), (2, 1), (1, 1)),
+        make.pick(*CHANNELS),
+    )
+    window, extents = make.window(size)
+    shape = *size, channels, make.pick(1, 1, 1, 2)
+    return make.case(
+        make.product(ops.DepthwiseConv2d, make.image(extents, channels), shape, window=window)
+    )
+
+
+def pool(seed):
+    make = Maker(seed)
+    size = make.pick((2, 2), (3, 3), (1, 13), (4, 5))
+    window, extents = make.window(size)
+    combine = make.pick("max", "add")
+    x = make.image(extents, make.pick(*CHANNELS), make.pick(f32, i32) if combine == "add" else None)
+    return make.case(x.apply(ops.Pool2d(combine, size, window)))
+
+
+def matrix_product(seed):
+    make = Maker(seed)
+    depth, columns, batch = (
+        make.pick(*CHANNELS, 129),
+        make.pick(*CHANNELS, 131),
+        make.pick((), (3,)),
+    )
+    x = make.input(make.pick(f32, i8, u8, i16), *batch, make.pick(*EXTENTS), depth, free=(-2,))
+    if make.pick(0, 0, 1):
+        other = make.input(x.dtype, *batch, make.pick(*CHANNELS), depth, free=(-2,))
+        return make.case(x.apply(ops.MatMul(), other.move_axis(-1, -2)))
+    return make.case(make.product(ops.MatMul, x, (depth, columns)))
+
+
+def bottleneck(seed):
+    """Layers large enough to run as a pipeline, with a residual sum."""
+    make = Maker(seed)
+    stride, size, wide = make.pick(1, 1, 2), make.pick(3, 3, 5), make.pick(72, 88)
+    x = make.input(make.pick(f32, i8, u8), 1, make.pick(29, 37), make.pick(23, 28), 8)
+    window = ops.Window((stride, stride), padding=((size // 2, size // 2),) * 2)
+    y = x
+    for kind, shape, attributes in (
+        (ops.Conv2d, (wide, 1, 1, 8), {}),
+        (ops.DepthwiseConv2d, (size, size, wide, 1), {"window": window}),
+        (ops.Conv2d, (8, 1, 1, wide), {}),
+    ):
+        y = make.product(kind, y, shape, **attributes).cast(x.dtype)
+    return make.case(y + x if stride == 1 else y)
+
+
+def quantized_sum(seed):
+    """Every pair of bytes, through the arithmetic of TFLite's ADD."""
+    make = Maker(seed)
+    dtype, scales = make.pick(i8, u8), make.random.uniform(0.01, 0.1, 3)
+    x, y = make.input(dtype, 256, 1), make.input(dtype, 256)
+    make.inputs = [np.arange(256).astype(dtype).reshape(array.shape) for array in make.inputs]
+
+    def scaled(value, scale, *attributes):
+        fraction, exponent = np.frexp(scale)
+        return value.apply(
+            ops.Requantize(ops.Rounding.DOUBLE, *attributes), int(fraction * 2**31), 31 - exponent
+        )
+
+    common = 2 * scales[:2].max()
+    a, b = (
+        scaled((v.cast(i32) - int(make.array(dtype))) << 20, s / common, i32)
+        for v, s in zip((x, y), scales, strict=False)
+    )
+    return make.case(scaled(a + b, common / scales[2] / 2**20, dtype, int(make.array(dtype))))
+
+
+def reduction(seed):
+    make = Maker(seed)
+    shape = make.pick(*EXTENTS), make.pick(*CHANNELS), make.pick(*CHANNELS)
+    x, axis = make.input(make.pick(f32, i8, i32), *shape, free=(0, 2)), make.pick(0, 1, 2)
+    return make.case(
+        x.reduce(make.pick("add", "max", "min"), make.pick([axis], [0, 2], [1, 2])),
+        x.apply(ops.ArgReduce(make.pick("max", "min"), axis)),
+        x.apply(ops.Accumulate("add", axis)),
+        *x.apply_many(ops.TopK(min(shape[2], make.pick(1, 4, 30)))),
+    )
+
+
+def rows(seed):
+    make = Maker(seed)
+    x = make.input(f32, make.pick(*EXTENTS), make.pick(*CHANNELS, 257), free=(0, 1))
+    return make.case((x * 5).apply(ops.Softmax()), x.apply(ops.Normalize(1e-3)) * 2 + 1)
+
+
+def movement(seed):
+    make = Maker(seed)
+    shape = make.pick(*EXTENTS) + 1, make.pick(*CHANNELS), make.pick(*CHANNELS)
+    x = make.input(make.pick(f32, i8, i16), *shape, free=(1,))
+    indices = make.random.integers(0, shape[2], make.pick(*CHANNELS))
+    return make.case(
+        x.transpose(*make.random.permutation(3)),
+        x.concat([x.flip(2), x + x], make.pick(0, 1, 2)),
+        x.pad([(1, 0), (0, 2), (3, 1)], 7, make.pick("constant", "reflect", "edge", "wrap")),
+        x.gather(indices, 2),
+        x.slice(2, 0, (shape[2] + 1) // 2, 2),
+    )
+
+
+CASES = {
+    make.__name__: make
+    for make in (
+        convolution,
+        winograd,
+        depthwise,
+        pool,
+        matrix_product,
+        bottleneck,
+        quantized_sum,
+        reduction,
+        rows,
+        movement,
+    )
+}

@@ -1,0 +1,43 @@
+"""The AVX-512 and VNNI targets, for a processor that has only AVX2.
+
+The kernels are generated exactly as for the real target. Each instruction that AVX2 lacks is then
+supplied as a function that does what Intel's manual says it does.
+"""
+
+import re
+
+from ranvier.codegen.kernel import Kernel
+from ranvier.codegen.target import Target
+from ranvier.codegen.targets import TARGETS
+from ranvier.codegen.values import concatenate
+
+# These work on each half of a register alone.
+_HALVES = {
+    "pmaddw.d.512": "avx2.pmadd.wd",
+    "pmaddubs.w.512": "avx2.pmadd.ub.sw",
+    "packssdw.512": "avx2.packssdw",
+    "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
+}
+
+
+def imitate(monkeypatch, name):
+    """Register an imitation of the named target, and give its name."""
+    real = Kernel.intrinsic
+
+    def intrinsic(k, called, dtype, lanes, *arguments):
+        short = called.removeprefix("llvm.x86.avx512.")
+        if short == called:
+            return real(k, called, dtype, lanes, *arguments)
+        if re.fullmatch(r"vpdp(busd|wssd)\.\d+", short):
+            return Target.dot(k.target, *arguments)
+        operands = [x.split(x.lanes // 2) for x in arguments[: 1 if "mask" in short else 2]]
+        halves = zip(*operands, strict=True)
+        return concatenate(
+            [real(k, f"llvm.x86.{_HALVES[short]}", dtype, lanes // 2, *half) for half in halves]
+        )
+
+    imitation = f"imitated-{name}"
+    attributes = {"name": imitation, "processor": TARGETS["avx2"].processor, "features": ""}
+    monkeypatch.setattr(Kernel, "intrinsic", intrinsic)
+    monkeypatch.setitem(TARGETS, imitation, type("Imitation", (TARGETS[name],), attributes))
+    return imitation
