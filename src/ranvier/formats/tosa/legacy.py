@@ -22,6 +22,8 @@ from ranvier.ops.tensor import Tensor
 PAD_BY_TENSOR = "pad (before 1.0)"
 TRANSPOSE_BY_TENSOR = "transpose (before 1.0)"
 
+# Some releases of MLIR print this in place of -1.
+_DYNAMIC = -(1 << 63)
 _RENAMED = {"div": "intdiv", "int_div": "intdiv", "reduce_prod": "reduce_product"}
 _CONVOLUTIONS = ("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d", "fully_connected")
 # How many operands each operator had, and its zero points with the operands that they belong to.
@@ -93,7 +95,7 @@ def _constant(values: Any, element: str, name: str, operation: Operation) -> Nam
     limit = 1 << min(bits_of(element), 63)
     if not all(type(value) is int and -limit <= value < limit for value in values):
         raise invalid(f"{name} must be integers of type {element}", where=operation.origin)
-    array = np.array(values, i64)
+    array = np.array([-1 if value == _DYNAMIC else value for value in values], i64)
     dtype = dtype_of(element)
     contents = array.astype(dtype) if is_float(dtype) else sign_extended(array, element)
     return Name(name, Type(element, contents.shape), contents)

@@ -220,7 +220,7 @@ class Parser(Literals):
         if not self.sees("dense"):
             self._plain(draft)
             return
-        draft.attributes["values"], type = self.constant()
+        draft.attributes["value"], type = self.constant()
         draft.result_types = [type]
 
     def _yield(self, draft: _Draft) -> None:

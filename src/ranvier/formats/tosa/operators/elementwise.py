@@ -121,6 +121,9 @@ def negate(site: Site, x: Tensor, input_zero: Tensor, output_zero: Tensor) -> Te
 @operator("clamp", UNARY, f"i8 i16 i64 {FLOATS}")
 def clamp(site: Site, x: Tensor) -> Tensor:
     low, high = site.number("min_val"), site.number("max_val")
+    if x.dtype.kind == "u" and not site.rules.is_legacy:
+        # The bounds of an unsigned quantized type are written as signless integers.
+        low, high = (bound + (bound < 0) * (1 << 8 * x.dtype.itemsize) for bound in (low, high))
     if math.isnan(low) or math.isnan(high) or high < low:
         raise invalid(f"the bounds must be numbers in order, but are {low} and {high}")
     if not is_float(x.dtype) and float in (type(low), type(high)):
