@@ -139,7 +139,7 @@ class Target:
         return (result < x).select(result + 1, result) if mode == "ceil" else result
 
     def round_to_int32(self, x: Vec) -> Vec:
-        """float32 that fits, rounded as arithmetic is: to even, unless `float_mode` changed that."""
+        """float32 that fits, rounded as arithmetic is: to even, or as `float_mode` says."""
         return self.round(x, "roundeven").cast(i32)
 
     def scale_by_power_of_two(self, x: Vec, exponent: Vec) -> Vec:

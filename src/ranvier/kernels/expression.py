@@ -31,7 +31,7 @@ class Access(NamedTuple):
 
     def along(self, axes: Sequence[int]) -> Access:
         """With only these axes, in this order."""
-        lookups = tuple((index.along(axes), *rest) for index, *rest in self.lookups)
+        lookups = tuple((i.along(axes), stride, extent) for i, stride, extent in self.lookups)
         return self._replace(strides=tuple(self.strides[axis] for axis in axes), lookups=lookups)
 
     def is_scattered(self, axis: int) -> bool:

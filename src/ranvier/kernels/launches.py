@@ -231,7 +231,9 @@ class Launcher:
             )
         slot, lookups = len(self._addresses), []
         for lookup in view.lookups:
-            lookups.append((self._access(lookup.index, lookup.dtype), lookup.stride, lookup.extent))
+            lookups.append(
+                (self._access(lookup.indices, lookup.dtype), lookup.stride, lookup.extent)
+            )
             if lookup.extent is not None:
                 self._fault = self._fault or DataError(INDEX_OUT_OF_RANGE, where=lookup.origin)
         access = Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)

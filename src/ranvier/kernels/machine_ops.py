@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from ranvier import ops
 from ranvier.codegen.target import Dot
 from ranvier.graph.dims import Dim
@@ -24,7 +26,7 @@ class Rebias(ops.Elementwise):
         return x.with_dtype(self.dtype)
 
     def reference(self, x: Array) -> Array:
-        return (x.astype(int) + self.offset).astype(self.dtype)
+        return np.asarray(x.astype(int) + self.offset).astype(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ranvier.codegen.values import Ptr, Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32, u8
-from ranvier.native.pool import MAILBOX_WORDS, Word
+from ranvier.native.frame import MAILBOX_WORDS, Word
 
 SHARE_OUT, WORKER = "ranvier_share_out", "ranvier_worker"
 # About a fifth of a millisecond: enough to bridge layers, and calls from a Python loop.

@@ -224,7 +224,8 @@ def _grow(block: Block, position: int, uses: Counter[Buffer], threads: int) -> t
     chain = _Chain([first] if isinstance(first, Launch) and first.band else [], [], [])
     candidates = [(chain, end)]
     while 0 < len(chain.launches) < _MOST_LAYERS:
-        producer, borders = chain.launches[-1], []
+        producer = chain.launches[-1]
+        borders: list[Launch] = []
         assert producer.band is not None
         written = producer.addresses[producer.band.output_slot - 1]
         while end + len(borders) < len(block) and _fills(

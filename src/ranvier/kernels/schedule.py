@@ -28,7 +28,7 @@ class Storage(Enum):
 class Buffer:
     storage: Storage
     nbytes: int = 0
-    # The tensor's number, the offset among the constants or in the arena, or the growing one's number.
+    # An offset among the constants or in the arena; for the other kinds, a number.
     place: int = 0
     data: Array | None = None
     # Whether `nbytes` is only what each thread needs.

@@ -21,7 +21,7 @@ Restride = Callable[[Shape], tuple[Dim, Shape] | None]
 class Lookup(NamedTuple):
     """A term of an address that comes from data: `index * stride`."""
 
-    index: View
+    indices: View
     dtype: DType
     stride: Dim
     # None if the indices are known to be in range.
@@ -60,13 +60,13 @@ class View(NamedTuple):
     @property
     def bases(self) -> list[Value]:
         own = [] if self.base is None else [self.base]
-        return own + [base for lookup in self.lookups for base in lookup.index.bases]
+        return own + [base for lookup in self.lookups for base in lookup.indices.bases]
 
     def restrided(self, shape: Shape, restride: Restride) -> View | None:
         moved = restride(self.strides)
-        indices = [lookup.index.restrided(shape, restride) for lookup in self.lookups]
+        indices = [lookup.indices.restrided(shape, restride) for lookup in self.lookups]
         lookups = tuple(
-            old._replace(index=new) for old, new in zip(self.lookups, indices, strict=True) if new
+            old._replace(indices=new) for old, new in zip(self.lookups, indices, strict=True) if new
         )
         if moved is None or len(lookups) < len(indices):
             return None
@@ -106,9 +106,9 @@ class View(NamedTuple):
         )
 
         def pick(view: View) -> View:
-            lookups = [inner._replace(index=pick(inner.index)) for inner in view.lookups]
+            lookups = [inner._replace(indices=pick(inner.indices)) for inner in view.lookups]
             if view.strides[axis] != 0 or view is self:
-                lookups.append(lookup._replace(index=index, stride=view.strides[axis]))
+                lookups.append(lookup._replace(indices=index, stride=view.strides[axis]))
             strides = view.strides[:axis] + (0,) * picked + view.strides[axis + 1 :]
             return View(view.base, shape, strides, view.offset, tuple(lookups))
 

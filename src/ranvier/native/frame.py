@@ -1,4 +1,4 @@
-"""The words that a step's entry function shares with its caller."""
+"""The words that generated code shares with its caller: a step's frame, and the pool."""
 
 from __future__ import annotations
 
@@ -35,3 +35,20 @@ class Status(IntEnum):
     INTERRUPTED = 2
     OUT_OF_MEMORY = 3
     FIRST_FAILURE = 4
+
+
+# Each worker's mailbox has a cache line or two to itself.
+MAILBOX_WORDS = 16
+
+
+class Word(IntEnum):
+    """The words of the pool. The mailboxes follow."""
+
+    BUSY = 0
+    SYSCALL = 1
+    YIELD = 2
+    KERNEL = 8
+    ARGUMENTS = 9
+    WORK = 10
+    GRANULE = 11
+    SHARES = 12

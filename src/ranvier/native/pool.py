@@ -9,26 +9,11 @@ from __future__ import annotations
 import _thread
 import ctypes
 import os
-from enum import IntEnum
 
+from ranvier.native.frame import MAILBOX_WORDS, Word
 from ranvier.native.memory import Code, address_of, function_address, libc, pages
 
 MOST_THREADS = 256
-# Each worker's mailbox has a cache line or two to itself.
-MAILBOX_WORDS = 16
-
-
-class Word(IntEnum):
-    """The words of the pool. The mailboxes follow."""
-
-    BUSY = 0
-    SYSCALL = 1
-    YIELD = 2
-    KERNEL = 8
-    ARGUMENTS = 9
-    WORK = 10
-    GRANULE = 11
-    SHARES = 12
 
 
 class Pool:

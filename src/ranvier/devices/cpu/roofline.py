@@ -12,7 +12,7 @@ from ranvier.codegen.compiler import compile_object
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Dot, Target
 from ranvier.codegen.targets import target_named
-from ranvier.graph.types import f32, i32, u8
+from ranvier.graph.types import Array, f32, i32, u8
 from ranvier.native.host import architecture, host_targets
 from ranvier.native.linker import link
 from ranvier.native.memory import Code
@@ -64,7 +64,7 @@ def _reads(target: Target) -> Kernel:
     return k
 
 
-def _fastest(target: Target, k: Kernel, memory: np.ndarray) -> float:
+def _fastest(target: Target, k: Kernel, memory: Array) -> float:
     image = link([compile_object(target, [str(k.finish())])])
     code = Code(image.code)
     probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address + image.offsets["probe"])

@@ -110,10 +110,9 @@ class Runs(Family):
         k = call.k
         source = Access(1, self.dtype, (0, 0) if self.fills else (PITCH, 1))
         expression = Expression((Load(source),), Access(2, self.dtype, (PITCH, 1)))
-        widths = [k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1]
-        for wider, width in zip([None, *widths], widths, strict=False):
-            if width == wider:
-                continue
-            with k.when(RUN >= width), k.when(True if wider is None else RUN < wider):
+        widths = {k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1}
+        for width in sorted(widths, reverse=True):
+            with k.when(dims.at_least(RUN, width)):
                 with k.loop(0, COUNT) as row, k.loop(0, RUN, width, runs=True) as start:
                     call.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)
+                k.leave(0)

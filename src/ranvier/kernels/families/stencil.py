@@ -1,4 +1,4 @@
-"""Depthwise convolutions and pools: a few neighbouring pixels at a time, a vector of channels wide."""
+"""Depthwise convolutions and pools: a vector of channels for a few pixels at a time."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ def _by_channel(anchor: Node[Op]) -> Array | None:
         return None
     if is_float(weights.dtype):
         return weights
-    return weights.astype(f"i{min(2 * weights.itemsize, 8)}") - op.weight_zero_point
+    return np.asarray(weights.astype(f"i{min(2 * weights.itemsize, 8)}") - op.weight_zero_point)
 
 
 def _choose_dot(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.codegen.target import Target
-from ranvier.graph.types import is_float
+from ranvier.graph.types import Array, is_float
 from ranvier.kernels.families.stencil import arrange_taps
 from ranvier.kernels.lowering.layers import Layer
 from ranvier.kernels.machine_ops import Rebias, Stencil, Windows
@@ -52,7 +52,7 @@ def lower_stencil(target: Target, layer: Layer, x: Tensor, weights: Tensor | Non
     return sums.cast(layer.nodes[-1].output.dtype)
 
 
-def _tap_numbers(height: int, width: int, group: int) -> np.ndarray:
+def _tap_numbers(height: int, width: int, group: int) -> Array:
     """Each tap's row-major number, by block, group and member."""
     taps = arrange_taps(height, width, group)
     corners = [
