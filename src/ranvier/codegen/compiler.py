@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -13,6 +14,9 @@ from ranvier.codegen.target import Target
 
 # A target machine keeps state while it compiles.
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def compile_object(target: Target, modules: Sequence[str], *, quick: bool = False) -> bytes:
@@ -32,17 +36,10 @@ def assembly(target: Target, modules: Sequence[str]) -> str:
 def _machine(target: Target, quick: bool) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    _configure()
     _set_options(target.llvm_options)
     return binding.Target.from_triple(target.triple).create_target_machine(
         target.processor, target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
-
-
-@cache
-def _configure() -> None:
-    # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
-    binding.set_option("ranvier", "-x86-machine-combiner=false")
 
 
 @cache

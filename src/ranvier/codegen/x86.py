@@ -18,6 +18,8 @@ _ROUND_DOWN = 0x2000
 class Avx2(Target):
     name = "avx2"
     processor = "x86-64-v3"
+    # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
+    llvm_options = ("-x86-machine-combiner=false",)
     vector_bytes = 32
     can_round_down = True
     converts_halves = True
