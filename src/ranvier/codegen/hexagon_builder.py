@@ -108,10 +108,9 @@ class HvxBuilder:
             return self._llvm.call(function, arguments)
         name, x = function.name.split(".")[1], arguments[0]
         if not is_vector(x):
-            is_root = name == "sqrt" and x.type == ir.FloatType()
-            if is_root:
-                return self._routine(scalars.square_root, "f", x)
-            return self._llvm.call(function, arguments)
+            return (
+                self._intrinsic(name, x) if name == "sqrt" else self._llvm.call(function, arguments)
+            )
         if name not in _NATIVE_INTRINSICS or not _is_native(x.type):
             return self.registers.by_lane(x.type, partial(self._intrinsic, name), *arguments)
         return self._by_register(x, partial(self._intrinsic, name), *arguments)
@@ -120,7 +119,7 @@ class HvxBuilder:
         if is_vector(x):
             suffix = f"v{x.type.count}{x.type.element}"
             return self.registers.call(f"llvm.{name}.{suffix}", x.type, x, *others)
-        if name == "sqrt" and x.type == ir.FloatType():
+        if name == "sqrt":
             return self._routine(scalars.square_root, "f", x)
         return self.registers.call(f"llvm.{name}.{x.type.intrinsic_name}", x.type, x, *others)
 
@@ -136,7 +135,7 @@ class HvxBuilder:
             width(x.type) > 32 or not isinstance(operands[1], ir.Constant)
         ):
             return self._routine(scalars.divide_integers, "i" if name == "sdiv" else "u", *operands)
-        if name == "fdiv" and x.type == ir.FloatType():
+        if name == "fdiv":
             return self._routine(scalars.divide_floats, "f", *operands)
         if name == "fmul" and x.type == ir.DoubleType():
             return self._routine(scalars.multiply_doubles, "f", *operands)

@@ -1,21 +1,20 @@
-"""The scalar arithmetic that Hexagon has no instruction for, and that LLVM would call a library for.
+"""The scalar arithmetic that Hexagon has no instruction for, and LLVM would call a library for.
 
 Each float routine computes a few bits more than it needs, in integers, notes in the lowest whether
-anything was left over, and lets a conversion do the one rounding. So results are IEEE's.
+anything was left over, and lets a conversion do the one rounding. So results are IEEE's, except
+that a subnormal float64 counts as zero.
 """
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ranvier.codegen.values import Vec
 from ranvier.graph.types import boolean, f32, f64, i32, i64, u32, u64
 
-_FRACTION_BITS = 52
-_BIAS = 1023
-_SPECIAL_EXPONENT = 2047
-# The bits of a float64's fraction that are zero if it was a float32.
-_UNUSED_BITS = 29
+_FRACTION_BITS, _EXPONENT_MASK, _BIAS = 52, 2047, 1023
 
 
 def divide_integers(a: Vec, b: Vec) -> Vec:
@@ -28,55 +27,43 @@ def divide_integers(a: Vec, b: Vec) -> Vec:
 
 
 def divide_floats(a: Vec, b: Vec) -> Vec:
-    """For float32."""
-    (top, top_exponent), (bottom, bottom_exponent) = _split(a.cast(f64)), _split(b.cast(f64))
-    top, bottom = top >> _UNUSED_BITS << 26, bottom >> _UNUSED_BITS
-    quotient = _long_division(top, bottom)
-    size = _rounded(quotient, top - quotient * bottom, top_exponent - bottom_exponent - 26)
-    inverse = b.compare("==", 0).select(math.inf, _is_ordinary(b).select(1, b.like(0)))
-    special = a * b.is_nan().select(b, inverse.generic("copysign", b))
-    return (_is_ordinary(a) & _is_ordinary(b)).select(size.generic("copysign", special), special)
+    k, count = a.k, _digits_needed(a)
+    (top, top_exponent), (bottom, bottom_exponent) = _split(a), _split(b)
+    rest, quotient = k.variable(top), k.variable(top.like(0))
+    with k.loop(0, count):
+        fits = rest.value >= bottom
+        rest.value = fits.select(rest.value - bottom, rest.value) << 1
+        quotient.value = quotient.value << 1 | fits.cast(u64)
+    size = _rounded(quotient.value, rest.value, top_exponent - bottom_exponent - (count - 1))
+    divisor = _kind(b)
+    inverse = divisor.compare("==", 0).select(
+        math.inf, abs(divisor).compare("==", math.inf).select(0, divisor)
+    )
+    return _of_kind(_kind(a) * inverse.generic("copysign", divisor), size).cast(a.dtype)
 
 
 def square_root(x: Vec) -> Vec:
-    """For float32."""
-    k, (digits, exponent) = x.k, _split(x.cast(f64))
-    square = digits << (exponent & 1).cast(u64)
-    root, bit = k.variable(k.constant(0, u32)), k.variable(k.constant(1 << 26, u32))
-    with k.loop(0, 27):
-        trial = root.value | bit.value
-        root.value = (trial.cast(u64) * trial.cast(u64) <= square).select(trial, root.value)
-        bit.value = bit.value >> 1
-    whole = root.value.cast(u64)
-    size = _rounded(whole, square - whole * whole, (exponent >> 1) - 26)
-    return (x < 0).select(math.nan, _is_ordinary(x).select(size, x))
+    k, count, (digits, exponent) = x.k, _digits_needed(x), _split(x)
+    # The digits are taken two at a time from the top of a word, so the exponent must be even.
+    unread = k.variable(digits << (10 + (exponent & 1)).cast(u64))
+    rest, root = k.variable(digits.like(0)), k.variable(digits.like(0))
+    with k.loop(0, count):
+        have, trial = rest.value << 2 | unread.value >> 62, root.value << 2 | 1
+        fits = have >= trial
+        rest.value = fits.select(have - trial, have)
+        root.value = root.value << 1 | fits.cast(u64)
+        unread.value = unread.value << 2
+    size, kind = _rounded(root.value, rest.value, (exponent >> 1) - (count - 1)), _kind(x)
+    return _of_kind((kind < 0).select(math.nan, kind), size).cast(x.dtype)
 
 
 def multiply_doubles(a: Vec, b: Vec) -> Vec:
-    """For float64. Subnormals count as zero."""
     (x, x_exponent), (y, y_exponent) = _split(a), _split(b)
-    (x_high, x_low), (y_high, y_low) = _halves(x << 10), _halves(y << 11)
+    (x_high, x_low), (y_high, y_low) = _halves(x << 10), _halves(y << 10)
     carry, lowest = _halves(x_low * y_low)
-    (first_high, first_low), (second_high, second_low) = map(
-        _halves, (x_high * y_low, x_low * y_high)
-    )
-    carry, middle = _halves(first_low + second_low + carry)
-    top = x_high * y_high + first_high + second_high + carry
-    digits = (top | (middle | lowest).cast(boolean).cast(u64)).cast(i64).cast(f64)
-    raised = x_exponent + y_exponent - 61
-    exponent = _split(digits)[1] + raised
-    size = (exponent > _BIAS).select(
-        math.inf, (exponent <= -_BIAS).select(0, _scaled(digits, raised))
-    )
-
-    # Where a factor is zero, infinite or NaN, only the other's sign matters.
-    is_normal = [(e > -_BIAS) & (e <= _BIAS) for e in (x_exponent, y_exponent)]
-    left, right = (
-        flag.select(v.like(1).generic("copysign", v), v).cast(f32)
-        for flag, v in zip(is_normal, (a, b), strict=True)
-    )
-    special = (left * right).cast(f64)
-    return (is_normal[0] & is_normal[1]).select(size.generic("copysign", special), special)
+    carry, middle = _halves(x_high * y_low + x_low * y_high + carry)
+    size = _rounded(x_high * y_high + carry, middle | lowest, x_exponent + y_exponent - 60)
+    return _of_kind(_kind(a) * _kind(b), size)
 
 
 def _long_division(a: Vec, b: Vec) -> Vec:
@@ -91,25 +78,37 @@ def _long_division(a: Vec, b: Vec) -> Vec:
     return quotient.value
 
 
-def _is_ordinary(x: Vec) -> Vec:
-    return (abs(x) > 0) & (abs(x) < math.inf)
+def _digits_needed(x: Vec) -> int:
+    """A leading digit that may be zero, those of the type, and one to round by."""
+    return int(np.finfo(x.dtype).nmant) + 3
 
 
 def _split(x: Vec) -> tuple[Vec, Vec]:
-    """The 53 digits of a normal float64, and the exponent of the first."""
-    bits, one = x.bitcast(u64), 1 << _FRACTION_BITS
-    return bits & one - 1 | one, ((bits >> _FRACTION_BITS).cast(i32) & _SPECIAL_EXPONENT) - _BIAS
+    """The 53 digits of the number as a normal float64, and the exponent of the first."""
+    bits, one = x.cast(f64).bitcast(u64), 1 << _FRACTION_BITS
+    return bits & one - 1 | one, ((bits >> _FRACTION_BITS).cast(i32) & _EXPONENT_MASK) - _BIAS
+
+
+def _kind(x: Vec) -> Vec:
+    """Zero, one, infinity or NaN, with the number's sign, as a float32."""
+    exponent, narrow = _split(x)[1], x.cast(f32)
+    is_normal = (exponent > -_BIAS) & (exponent <= _BIAS)
+    return is_normal.select(narrow.like(1).generic("copysign", narrow), narrow)
+
+
+def _of_kind(kind: Vec, size: Vec) -> Vec:
+    """The size with the sign of a kind that is one, or else the kind itself."""
+    wide = kind.cast(f64)
+    return abs(kind).compare("==", 1).select(size.generic("copysign", wide), wide)
 
 
 def _halves(x: Vec) -> tuple[Vec, Vec]:
     return x >> 32, x.cast(u32).cast(u64)
 
 
-def _scaled(x: Vec, exponent: Vec) -> Vec:
-    return (x.bitcast(i64) + (exponent.cast(i64) << _FRACTION_BITS)).bitcast(f64)
-
-
 def _rounded(digits: Vec, rest: Vec, exponent: Vec) -> Vec:
-    """`digits * 2**exponent`, and a little more if there is a rest, as float32."""
-    marked = digits.cast(u32) << 1 | rest.cast(boolean).cast(u32)
-    return _scaled(marked.cast(f64), exponent - 1).cast(f32)
+    """`digits * 2**exponent`, and a little more if there is a rest, as a float64."""
+    marked = (digits << 1 | rest.cast(boolean).cast(u64)).cast(i64).cast(f64)
+    scaled = (marked.bitcast(i64) + ((exponent - 1).cast(i64) << _FRACTION_BITS)).bitcast(f64)
+    final = _split(marked)[1] + exponent - 1
+    return (final > _BIAS).select(math.inf, (final <= -_BIAS).select(0, scaled))

@@ -30,7 +30,7 @@ class HexagonDevice:
 
     @property
     def version(self) -> str:
-        where = self._connect.__qualname__ if self._connect else "emulated by QEMU"
+        where = f"through {self._connect!r}" if self._connect else "emulated by QEMU"
         return f"V66 with 128-byte HVX, {where}"
 
     def unavailable(self) -> str | None:

@@ -10,6 +10,7 @@ import mmap
 import os
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -78,7 +79,7 @@ class Emulator:
         mapping.madvise(mmap.MADV_REMOVE)
 
     def execute(self, function: int, frame: int, watch: Callable[[], None]) -> int:
-        return self._ask(Command.EXECUTE, function, frame, watch)
+        return self._ask(Command.EXECUTE, function, frame, watch=watch)
 
     def log(self) -> str:
         said = os.pread(self._errors, _LOGGED_BYTES, 0).decode(errors="replace")
@@ -87,7 +88,10 @@ class Emulator:
     def close(self) -> None:
         # A forked child lets go of its copies, and leaves its parent's DSP alone.
         if os.getpid() == self._owner:
-            self.process.kill()
+            # The emulator may be a script with children of its own.
+            if self.process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             for _, mapping in self._pools.values():
                 mapping.madvise(mmap.MADV_REMOVE)
@@ -100,7 +104,7 @@ class Emulator:
         os.ftruncate(self._memory, max(os.fstat(self._memory).st_size, start + size))
         mapping = mmap.mmap(self._memory, size, offset=start)
         mapping.write(contents)
-        address = self._ask(command, pages.start, len(pages))
+        address = self._ask(command, pages.start, len(pages), self._memory)
         if address == FAILED:
             cause = f"the DSP has no room for {nbytes:,} more bytes"
             raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
@@ -116,16 +120,13 @@ class Emulator:
         return range(start, start + count)
 
     def _ask(
-        self,
-        command: Command,
-        first: int = 0,
-        second: int = 0,
-        watch: Callable[[], None] | None = None,
+        self, command: Command, *arguments: int, watch: Callable[[], None] | None = None
     ) -> int:
         serial = next(self._serials) % (1 << 32)
-        self._history.append(f"{serial}: {command.name} {first:#x} {second:#x}")
+        self._history.append(" ".join([f"{serial}: {command.name}", *map(hex, arguments)]))
+        request = REQUEST.pack(serial, command, *(*arguments, 0, 0, 0)[:3])
         try:
-            self._socket.sendall(REQUEST.pack(serial, command, first, second), socket.MSG_NOSIGNAL)
+            self._socket.sendall(request, socket.MSG_NOSIGNAL)
             answer = self._receive(watch or _impatience())
         except (OSError, EOFError):
             raise self._death() from None
@@ -183,9 +184,9 @@ def _start(
             process = subprocess.Popen(
                 [find_emulator() or "qemu-hexagon", f"/proc/self/fd/{program}"],
                 stdin=requests.fileno(),
-                stdout=memory,
+                stdout=requests.fileno(),
                 stderr=errors,
-                pass_fds=[program],
+                pass_fds=[program, memory],
                 start_new_session=True,
             )
         except OSError as error:

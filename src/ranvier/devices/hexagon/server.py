@@ -29,8 +29,7 @@ _STUB_BYTES = 128
 _READ, _WRITE, _EXIT, _PRCTL, _MUNMAP, _MMAP = 63, 64, 93, 167, 215, 222
 _READ_WRITE, _READ_EXECUTE, _SHARED, _OFFSET_UNIT = 3, 5, 1, 4096
 _SIGNAL_WHEN_ORPHANED, _SIGKILL, _MOST_ERRORS = 1, 9, 4096
-# One socket is both input and output, which leaves a standard descriptor for the shared memory.
-_SOCKET, _MEMORY = 0, 1
+_INPUT, _OUTPUT = 0, 1
 
 
 @cache
@@ -48,18 +47,18 @@ def _main(target: Hvx) -> Kernel:
     # Even in the middle of a long run, the DSP must not outlive its host.
     _system_call(k, _PRCTL, _SIGNAL_WHEN_ORPHANED, _SIGKILL)
     with k.forever() as leave_if:
-        received = _system_call(k, _READ, _SOCKET, request, REQUEST.size)
+        received = _system_call(k, _READ, _INPUT, request, REQUEST.size)
         leave_if(received.compare("!=", REQUEST.size))
         serial, *words = ((request + i).load() for i in range(REQUEST.size // 4))
         result = _obey(k, *words)
         for i, word in enumerate((serial, result, serial ^ result ^ SEAL)):
             (answer + i).store(word)
-        _system_call(k, _WRITE, _SOCKET, answer, ANSWER.size)
+        _system_call(k, _WRITE, _OUTPUT, answer, ANSWER.size)
     _system_call(k, _EXIT, 0)
     return k
 
 
-def _obey(k: Kernel, command: Vec, first: Vec, second: Vec) -> Vec:
+def _obey(k: Kernel, command: Vec, first: Vec, second: Vec, third: Vec) -> Vec:
     result = k.variable(k.constant(FAILED, i32))
 
     def unless_error(value: Vec) -> Vec:
@@ -70,7 +69,7 @@ def _obey(k: Kernel, command: Vec, first: Vec, second: Vec) -> Vec:
     for mapping, access in ((Command.MAP_DATA, _READ_WRITE), (Command.MAP_CODE, _READ_EXECUTE)):
         with k.when(command.compare("==", mapping)):
             size, offset = second * PAGE_BYTES, first * (PAGE_BYTES // _OFFSET_UNIT)
-            address = _system_call(k, _MMAP, 0, size, access, _SHARED, _MEMORY, offset)
+            address = _system_call(k, _MMAP, 0, size, access, _SHARED, third, offset)
             result.value = unless_error(address)
     with k.when(command.compare("==", Command.UNMAP)):
         result.value = unless_error(_system_call(k, _MUNMAP, first, second * PAGE_BYTES))
