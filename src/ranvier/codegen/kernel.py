@@ -332,6 +332,9 @@ class Kernel:
         if low >= 0 and least >= 1:
             unsigned = u32 if max(high, most) < 1 << 32 else np.dtype(f"u{self.word.itemsize}")
             return (a.cast(unsigned) / b.cast(unsigned)).cast(self.word)
+        if least >= 1:
+            quotient = a / b
+            return quotient - (quotient * b > a).cast(self.word)
         return floor_divide(a, b)
 
 

@@ -111,9 +111,23 @@ class Expr:
         result.symbols, result.weight = self.symbols, self.weight
         return result
 
+    def _scaled(self, factor: int) -> Expr:
+        """The commonest product. The terms keep their order."""
+        result = object.__new__(Expr)
+        result.terms = {monomial: c * factor for monomial, c in self.terms.items()}
+        result.key = "+".join(
+            f"{c}*{'*'.join([atom.key for atom in m])}" for m, c in result.terms.items()
+        )
+        ends = self.range[0] * factor, self.range[1] * factor
+        result.range = ends if factor > 0 else ends[::-1]
+        result.symbols, result.weight = self.symbols, self.weight
+        return result
+
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, int) and other:
+            return self._scaled(other)
         if len(self.terms) * len(_terms(other)) > MAX_EXPRESSION_TERMS:
             raise LimitError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
         terms: dict[Monomial, int] = {}

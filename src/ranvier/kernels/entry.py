@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from ranvier.graph.errors import Error, LimitError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import boolean, f64, i32, i64, u8
+from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
 from ranvier.kernels import schedule
-from ranvier.kernels.family import FAULT_SLOT
+from ranvier.kernels.family import FAULT_SLOT, Call, Family
 from ranvier.kernels.parallel import SHARE_OUT
 from ranvier.kernels.schedule import Address, Block, Launch, Statement, Storage
 from ranvier.native.frame import Slot, Status
@@ -65,9 +66,37 @@ def generate_entry(
         writer.symbol(name)
     if options.hosted:
         (writer.k.words + Slot.NEXT_POLL).store(0)
-        writer.stop_if_asked()
+        _stop_if_asked(writer.k)
     writer.block(block)
     return Entry(str(writer.k.finish()), writer.symbols, writer.failures, writer.launches)
+
+
+@dataclass(frozen=True)
+class Watch(Family):
+    """Stop if asked to, and now and then let Python see signals. Its words are the frame."""
+
+    def emit(self, call: Call) -> None:
+        k = call.k
+        _stop_if_asked(k)
+        now, due = _now(k, k.stack(i64, 2)), k.words + Slot.NEXT_POLL
+        with k.when(now > due.load()):
+            poll = (k.words + Slot.POLL).load_pointer(u8)
+            with k.when(due.load() > 0), k.when(k.call(poll).cast(i32).compare("!=", 0)):
+                k.leave(Status.INTERRUPTED)
+            due.store(now + _POLL_NANOSECONDS)
+
+
+WATCH = Watch()
+
+
+def _stop_if_asked(k: Kernel) -> None:
+    with k.when((k.words + Slot.CONTROL).load_pointer(i64).load().compare("!=", 0)):
+        k.leave(Status.STOPPED)
+
+
+def _now(k: Kernel, time: Ptr) -> Vec:
+    k.call((k.words + Slot.CLOCK).load_pointer(u8), _CLOCK_MONOTONIC, time)
+    return time.load() * 1_000_000_000 + (time + 1).load()
 
 
 class _Writer:
@@ -84,6 +113,8 @@ class _Writer:
         self._arguments = k.stack(k.word, below + above) + below
         self._time = k.stack(i64, 2)
         self._unwatched = 0
+        # The sizes, and the places with their sizes, that earlier statements have seen to.
+        self._reserved: set[Dim | tuple[int, Dim]] = set()
 
     def symbol(self, name: str) -> Ptr:
         """Symbols live in the frame, where the caller finds those that data bound."""
@@ -93,14 +124,14 @@ class _Writer:
         return self.k.words + self.symbols[name]
 
     def block(self, block: Block) -> None:
+        self._reserved.clear()
         for statement in block:
             self.k.forget()
             self._statement(statement)
+            if isinstance(statement, schedule.Assign | schedule.ReadSizes):
+                self._reserved.clear()
+        self._reserved.clear()
         self.k.forget()
-
-    def stop_if_asked(self) -> None:
-        with self.k.when(self._slot(Slot.CONTROL).of(i64).load().compare("!=", 0)):
-            self.k.leave(Status.STOPPED)
 
     def _statement(self, statement: Statement) -> None:
         k = self.k
@@ -156,9 +187,7 @@ class _Writer:
                 self._address(address).as_word() if address.buffer else k.index(address.offset)
             )
         for position, name in enumerate(kernel.symbols):
-            (arguments + (-1 - position)).store(
-                k.index(launch.sizes[name]) if name in launch.sizes else self.symbol(name).load()
-            )
+            (arguments + (-1 - position)).store(k.index(launch.sizes[name]))
         if launch.fault:
             (arguments + FAULT_SLOT).store_pointer(k.words + Slot.FAULT)
             (k.words + Slot.FAULT).store(0)
@@ -175,27 +204,22 @@ class _Writer:
             self._fail_if((k.words + Slot.FAULT).load().compare("!=", 0), launch.fault)
         self._unwatched += typical(launch.nanoseconds)
         if self._options.hosted and self._unwatched > _WATCH_NANOSECONDS:
-            with k.when(
-                True
-                if isinstance(launch.nanoseconds, int)
-                else launch.nanoseconds > _WATCH_NANOSECONDS // 10
-            ):
-                self._watch()
+            self._watch()
 
     def _call(self, launch: Launch) -> None:
         k, kernel = self.k, launch.kernel
-        function = k.function(kernel.name)
+        function, work = k.function(kernel.name), dims.substitute(kernel.work, launch.sizes)
         worth = launch.nanoseconds // _LEAST_SHARE_NANOSECONDS
         shares = dims.minimum(
             dims.minimum(worth, self._options.threads),
-            dims.ceil_divide(kernel.work, kernel.granule),
+            dims.ceil_divide(work, kernel.granule),
         )
-        alone = partial(k.call, function, self._arguments, 0, kernel.work, 0)
+        alone = partial(k.call, function, self._arguments, 0, work, 0)
         if (shares <= 1) is True:
             alone()
             return
         with k.when(shares > 1):
-            job = function.as_word(), self._arguments.as_word(), kernel.work, kernel.granule, shares
+            job = function.as_word(), self._arguments.as_word(), work, kernel.granule, shares
             k.call(k.function(SHARE_OUT), self._slot(Slot.POOL), *job)
         if (shares > 1) is not True:
             with k.when(shares <= 1):
@@ -203,14 +227,11 @@ class _Writer:
 
     def _reserve(self, reserve: schedule.Reserve) -> None:
         k, (buffer, type) = self.k, reserve
-        # Floats cannot wrap round, however large the extents are.
-        size = k.constant(type.dtype.itemsize, f64)
-        for extent in type.shape:
-            size = size * k.index(extent).maximum(1).cast(f64)
-        self._fail_if(
-            size > MAX_TENSOR_BYTES,
-            LimitError(f"a tensor of type {type} is over {MAX_TENSOR_BYTES:,} bytes"),
-        )
+        if (buffer.place, type.nbytes) in self._reserved:
+            return
+        if type.nbytes not in self._reserved:
+            self._check_size(type)
+        self._reserved.update([type.nbytes, (buffer.place, type.nbytes)])
         capacity, needed = (
             self._slot(Slot.TABLE).of(k.word) + (2 * buffer.place + 1),
             k.index(type.nbytes),
@@ -220,6 +241,14 @@ class _Writer:
             with k.when(capacity.load() <= needed):
                 k.leave(Status.OUT_OF_MEMORY)
 
+    def _check_size(self, type: TensorType) -> None:
+        # Floats cannot wrap round, however large the extents are.
+        size = self.k.constant(type.dtype.itemsize, f64)
+        for extent in type.shape:
+            size = size * self.k.index(dims.maximum(extent, 1)).cast(f64)
+        error = LimitError(f"a tensor of type {type} is over {MAX_TENSOR_BYTES:,} bytes")
+        self._fail_if(size > MAX_TENSOR_BYTES, error)
+
     def _repeat(self, loop: schedule.Repeat) -> None:
         k = self.k
         started = self._now() if self._options.hosted else None
@@ -228,26 +257,18 @@ class _Writer:
             leave_if(~self._flag(loop.flag))
             if started is not None:
                 timeout = (self._slot(Slot.CONTROL).of(i64) + 1).load()
-                self._fail_if((timeout > 0) & (self._watch() - started > timeout), loop.origin)
+                self._watch()
+                self._fail_if((timeout > 0) & (self._now() - started > timeout), loop.origin)
             self.block(loop.body)
 
-    def _watch(self) -> Vec:
-        """Stop if asked to, and now and then let Python see signals. Gives the time."""
+    def _watch(self) -> None:
         k, self._unwatched = self.k, 0
-        self.stop_if_asked()
-        now, due = self._now(), k.words + Slot.NEXT_POLL
-        with k.when(now > due.load()):
-            with (
-                k.when(due.load() > 0),
-                k.when(k.call(self._slot(Slot.POLL)).cast(i32).compare("!=", 0)),
-            ):
-                k.leave(Status.INTERRUPTED)
-            due.store(now + _POLL_NANOSECONDS)
-        return now
+        status = k.call(k.function(WATCH.name), k.words, 0, 1, 0)
+        with k.when(status.compare("!=", 0)):
+            k.leave(status)
 
     def _now(self) -> Vec:
-        self.k.call(self._slot(Slot.CLOCK), _CLOCK_MONOTONIC, self._time)
-        return self._time.load() * 1_000_000_000 + (self._time + 1).load()
+        return _now(self.k, self._time)
 
     def _fail_if(self, condition: Vec, failure: Failure) -> None:
         with self.k.when(condition):

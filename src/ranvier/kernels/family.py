@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u64
 from ranvier.kernels import arithmetic
 from ranvier.kernels.arithmetic import Element
@@ -281,12 +285,45 @@ def _decoded(value: Vec, dtype: DType) -> Vec:
     return narrow_floats.widen(value, dtype) if narrow_floats.is_narrow(dtype) else value
 
 
-def _expressions_in(thing: object) -> Iterator[Expr]:
+def generalised(kernel: Family) -> tuple[Family, dict[str, Dim]]:
+    """The kernel with a plain symbol for each of its symbolic sizes, and what those stand for.
+
+    Kernels that differ only in how their sizes come about are then the same kernel. A constant
+    factor stays, because it may show that a size is a whole number of vectors.
+    """
+    symbols: dict[Dim, Expr] = {}
+
+    def general(dim: Expr) -> Dim:
+        factor = math.gcd(*dim.terms.values())
+        if (rest := dim // factor) not in symbols:
+            low = -MAX_TENSOR_BYTES if dims.range_of(rest)[0] < 0 else 0
+            symbols[rest] = dims.symbol(f"s{len(symbols):02}", low, MAX_TENSOR_BYTES)
+        return symbols[rest] * factor
+
+    return _with_expressions(kernel, general), {str(name): dim for dim, name in symbols.items()}
+
+
+def _expressions_in(thing: object) -> list[Expr]:
+    found: list[Expr] = []
+
+    def note(dim: Expr) -> Dim:
+        found.append(dim)
+        return dim
+
+    _with_expressions(thing, note)
+    return found
+
+
+def _with_expressions(thing: Any, change: Callable[[Expr], Dim]) -> Any:
+    """Nested tuples and dataclasses with each symbolic size changed."""
     if isinstance(thing, Expr):
-        yield thing
-    elif isinstance(thing, tuple):
-        for item in thing:
-            yield from _expressions_in(item)
-    elif is_dataclass(thing):
-        for field in fields(thing):
-            yield from _expressions_in(getattr(thing, field.name))
+        return change(thing)
+    if not isinstance(thing, tuple) and not is_dataclass(thing):
+        return thing
+    old = thing if isinstance(thing, tuple) else [getattr(thing, f.name) for f in fields(thing)]
+    new = [_with_expressions(part, change) for part in old]
+    if all(map(operator.is_, old, new)):
+        return thing
+    if isinstance(thing, tuple):
+        return getattr(thing, "_make", tuple)(new)
+    return type(thing)(**{f.name: part for f, part in zip(fields(thing), new, strict=True)})

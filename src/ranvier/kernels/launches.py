@@ -31,7 +31,7 @@ from ranvier.kernels.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.kernels.families.reduce import Reduction
 from ranvier.kernels.families.stencil import StencilKernel
 from ranvier.kernels.families.winograd import WinogradKernel
-from ranvier.kernels.family import Family
+from ranvier.kernels.family import Family, generalised
 from ranvier.kernels.fusion import Fusion, Group
 from ranvier.kernels.machine_ops import Gemm, Stencil, Winograd
 from ranvier.kernels.schedule import Address, Band, Buffer, Launch, Storage
@@ -173,7 +173,7 @@ class Launcher:
         launch.nanoseconds += products // (
             _PRODUCTS_PER_NANOSECOND // (1 if isinstance(op, Gemm) else 2)
         )
-        if len(shape) == 4 and shape[0] == 1 and not kernel.symbols and not self._fault:
+        if len(shape) == 4 and shape[0] == 1 and not launch.sizes and not self._fault:
             launch.band = _band(kernel, operands[0], accesses[0], destination, epilogue)
         return launch
 
@@ -245,11 +245,13 @@ class Launcher:
     def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
         size = dims.product(shape)
         nanoseconds = size * steps // _STEPS_PER_NANOSECOND + self._bytes // _BYTES_PER_NANOSECOND
+        kernel, sizes = generalised(kernel)
         return Launch(
             kernel,
             self._addresses,
             tuple(self._origins),
             size,
+            sizes,
             nanoseconds=nanoseconds,
             bytes_moved=self._bytes,
             fault=self._fault,

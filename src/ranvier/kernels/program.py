@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ranvier.codegen.target import Target
 from ranvier.graph.ir import Graph
 from ranvier.kernels.arena import Layout, lay_out
-from ranvier.kernels.entry import Entry, EntryOptions, generate_entry
+from ranvier.kernels.entry import WATCH, Entry, EntryOptions, generate_entry
 from ranvier.kernels.family import Family
 from ranvier.kernels.lowering import lower_for
 from ranvier.kernels.pipeline import form_pipelines
@@ -37,4 +37,6 @@ def build_program(
     kernels = {
         k.name: k for launch in entry.launches for k in (launch.kernel, *launch.kernel.callees)
     }
-    return Program(entry, [*kernels.values()], layout, outputs)
+    return Program(
+        entry, [*kernels.values(), *([WATCH] if options.hosted else [])], layout, outputs
+    )

@@ -72,7 +72,7 @@ class Launch:
     addresses: list[Address]
     origins: tuple[Origin, ...]
     size: Dim
-    # The kernel's own symbols; any other is the graph's.
+    # What each of the kernel's symbols stands for.
     sizes: dict[str, Dim] = field(default_factory=dict)
     nanoseconds: Dim = 0
     multiply_accumulates: Dim = 0

@@ -13,6 +13,8 @@ from ranvier.kernels.expression import Access, Expression, Load
 from ranvier.kernels.family import Call, Family, cover, nest
 from ranvier.kernels.views import coalesce
 
+_LONG_ROW = 4096
+
 
 def best_vector(
     target: Target, extents: dict[int, Dim], expressions: Sequence[Expression]
@@ -46,10 +48,13 @@ def best_vector(
 
 def split_axis(shape: Shape) -> int:
     """The outermost axis that is long enough to share between threads."""
-    long = [axis for axis, extent in enumerate(shape) if isinstance(extent, int) and extent >= 8]
-    return (
-        long[0] if long else max(reversed(range(len(shape))), key=lambda axis: typical(shape[axis]))
-    )
+    *outer, inner = shape
+    long = [axis for axis, extent in enumerate(outer) if isinstance(extent, int) and extent >= 8]
+    # An unknown extent far out is likely to be a batch of one.
+    unknown = [axis for axis, extent in enumerate(outer) if not isinstance(extent, int)]
+    if unknown and isinstance(inner, int) and inner < _LONG_ROW:
+        long.append(unknown[-1])
+    return long[0] if long else len(outer)
 
 
 @dataclass(frozen=True)

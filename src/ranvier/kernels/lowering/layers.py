@@ -80,6 +80,8 @@ def _suits_winograd(target: Target, conv: Node[Op]) -> bool:
     op, weights = conv.op, conv.inputs[1]
     if not isinstance(op, ops.Conv2d) or weights.dtype != f32 or weights.shape[1:3] != (3, 3):
         return False
+    if not target.has_vectors_of([f32]):
+        return False
     channels = min(dims.typical(weights.shape[0]), dims.typical(weights.shape[3]))
     is_large = (dims.product(conv.output.shape[1:3]) < _LEAST_WINOGRAD_PIXELS) is not True
     is_plain = op.window.stride == op.window.dilation == (1, 1)
