@@ -12,7 +12,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import batch, cases, chart, overhead, scaling, speed, tables, tosa
+from benchmarks import batch, cases, chart, hexagon, overhead, scaling, speed, tables, tosa
 from ranvier.tools import machine
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -38,6 +38,7 @@ SUITES = {
     "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),
     "overhead": lambda settings: (tables.figures("Overheads"), overhead.measure(settings)),
     "batch": lambda settings: (tables.figures("Batches of pictures"), batch.measure(settings)),
+    "hexagon": lambda settings: (hexagon.TABLE, hexagon.measure(settings)),
     "peak": peak_suite,
 }
 

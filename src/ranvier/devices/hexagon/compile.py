@@ -34,7 +34,7 @@ def compile_image(graph: Graph) -> Image:
     if needed > MOST_BYTES:
         cause = f"the step needs {needed:,} bytes, and the DSP has {MOST_BYTES:,}"
         raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
-    objects = [compile_object(TARGET, [entry.module]), *compile_kernels(TARGET, program.kernels)]
+    objects = [compile_object(TARGET, [entry.module], quick=True), *compile_kernels(TARGET, program.kernels)]
     try:
         linked = link(objects)
     except LinkError as error:

@@ -13,7 +13,8 @@ from ranvier.codegen.target import Target
 from ranvier.graph.builder import Builder
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.kernels.lowering import affine, decompose
+from ranvier.graph.types import f64
+from ranvier.kernels.lowering import affine, decompose, integral
 from ranvier.kernels.lowering.layers import Layer, find_layer
 from ranvier.kernels.lowering.products import lower_product
 from ranvier.kernels.lowering.staging import Stager
@@ -23,6 +24,8 @@ from ranvier.rewrites.engine import apply_rules, rules_of
 
 
 def lower_for(target: Target, graph: Graph) -> Graph:
+    if not target.has_vectors_of([f64]):
+        graph = apply_rules(graph, rules_of(integral))
     return _lower_layers(target, apply_rules(graph, rules_of(affine, decompose)))
 
 
