@@ -13,11 +13,10 @@ from ranvier.graph import dims
 from ranvier.graph.evaluate import evaluate
 from ranvier.graph.op import Context
 from ranvier.graph.source import Argument
+from ranvier.graph.types import f32, i8, i16, u8
 from tests.support.tflite_models import DEVICES, Model, Spec, as_array, assert_same, check
 
-f16, f32, f64, c64 = np.float16, np.float32, np.float64, np.complex64
-i8, i16, i32, i64 = np.int8, np.int16, np.int32, np.int64
-u8, u16, u32, u64 = np.uint8, np.uint16, np.uint32, np.uint64
+c64 = np.dtype(np.complex64)
 QUANTIZED = (i8, u8, i16)
 SAME, VALID = 0, 1
 RELU, RELU1, RELU6 = 1, 2, 3
@@ -50,7 +49,7 @@ class Operand:
 
 def stored(dtype, reach=4.0, offset=0, shape=()):
     """A tensor whose values span about `-reach` to `reach`: quantized, if its type is narrow."""
-    if dtype not in QUANTIZED:
+    if np.dtype(dtype) not in QUANTIZED:
         return Spec(shape, dtype)
     zero_point = {i8: offset, u8: 128 + offset, i16: 0}[dtype]
     return Spec(shape, dtype, reach / (32767.3 if dtype == i16 else 127.3), zero_point)

@@ -6,8 +6,9 @@ import pytest
 import ranvier
 from ranvier.formats.tflite import open_source
 from ranvier.graph.source import Argument
+from ranvier.graph.types import f32, i32
 from tests.support.tflite_models import Model, Spec, check, run_ranvier
-from tests.tflite.cases import PLAIN_KERNELS, c64, f32, i32
+from tests.tflite.cases import PLAIN_KERNELS, c64
 
 FLAG, COUNT, VECTOR = Spec((), bool), Spec((), i32), Spec((3,))
 HANDLE = Spec(type="RESOURCE")

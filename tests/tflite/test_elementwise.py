@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ranvier.graph.types import f16, f32, f64, i8, i16, i32, i64, u8, u16, u32
 from tests.support.tflite_models import Spec
 from tests.tflite.cases import (
     PLAIN_KERNELS,
@@ -16,20 +17,10 @@ from tests.tflite.cases import (
     case,
     each,
     every_value,
-    f16,
-    f32,
-    f64,
     fixed,
     given,
-    i8,
-    i16,
-    i32,
-    i64,
     plain,
     stored,
-    u8,
-    u16,
-    u32,
     x,
 )
 

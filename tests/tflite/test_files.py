@@ -16,6 +16,7 @@ from ranvier.formats.tflite.metadata import read_metadata
 from ranvier.formats.tflite.registry import OPERATORS, RULES
 from ranvier.graph import dims
 from ranvier.graph.source import Argument
+from ranvier.graph.types import f16, f32, i8, i16, i32, u8
 from tests.support.tflite_models import (
     DEVICES,
     Model,
@@ -25,21 +26,7 @@ from tests.support.tflite_models import (
     run_ranvier,
     schema,
 )
-from tests.tflite.cases import (
-    PLAIN_KERNELS,
-    Operand,
-    case,
-    f16,
-    f32,
-    fixed,
-    given,
-    i8,
-    i16,
-    i32,
-    stored,
-    u8,
-    x,
-)
+from tests.tflite.cases import PLAIN_KERNELS, Operand, case, fixed, given, stored, x
 from tests.tflite.test_layers import image, parameters
 
 ROWS = np.linspace(-1, 1, 16, dtype=f32).reshape(2, 8)

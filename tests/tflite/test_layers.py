@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from ranvier.graph.types import f32, f64, i8, i16, i32, i64, u8
 from tests.support.tflite_models import Spec, schema
 from tests.tflite.cases import (
     PLAIN_KERNELS,
@@ -15,17 +16,10 @@ from tests.tflite.cases import (
     Operand,
     case,
     each,
-    f32,
-    f64,
     fixed,
     given,
-    i8,
-    i16,
-    i32,
-    i64,
     plain,
     stored,
-    u8,
     x,
 )
 
@@ -57,7 +51,7 @@ def parameters(scheme, shape, axis=0, per_channel=True, bias_type=None):
     if dtype == f32:
         return fixed(weights), fixed(x(outputs))
     bias_type = bias_type or (i64 if dtype == i16 else i32)
-    bias = Spec((outputs,), bias_type, scales * f32(stored(dtype).scale))
+    bias = Spec((outputs,), bias_type, scales * f32.type(stored(dtype).scale))
     return fixed(weights), fixed(Operand(bias, (-9999, 9999)))
 
 

@@ -6,26 +6,9 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
+from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u32, u64
 from tests.support.tflite_models import Model, Spec, check, schema
-from tests.tflite.cases import (
-    PLAIN_KERNELS,
-    c64,
-    case,
-    each,
-    f32,
-    fixed,
-    given,
-    i8,
-    i16,
-    i32,
-    i64,
-    plain,
-    stored,
-    u8,
-    u32,
-    u64,
-    x,
-)
+from tests.tflite.cases import PLAIN_KERNELS, c64, case, each, fixed, given, plain, stored, x
 
 
 def reshaping():

@@ -49,18 +49,21 @@ def bilinear(
     if x.dtype == u8:
         result = _blend_corners(x.cast(f32), rows, columns) + 0.5
     elif is_float(x.dtype):
-        result = _blend(_blend(x.cast(f32), columns, 1), rows, 1)
+        result = _blend(_blend(x.cast(f32), columns), rows)
     else:
-        one, wide = 1 << _PLACE_BITS, i32 if x.dtype == i8 else i64
-        fine = _blend(_blend(x.cast(wide), columns, one), rows, one)
+        bits, wide = 2 * _PLACE_BITS, i32 if x.dtype == i8 else i64
+        fine = _blend(_blend(x.cast(wide), columns), rows)
         # Halves round away from zero.
-        result = fine + one * one // 2 - fine.compare("<", 0).cast(wide) >> 2 * _PLACE_BITS
+        result = (fine + (1 << bits - 1) - fine.compare("<", 0).cast(wide)) >> bits
     return result.cast(x.dtype).quantized_as(x.quantization)
 
 
-def _blend(x: Tensor, taps: _Taps, one: int) -> Tensor:
+def _blend(x: Tensor, taps: _Taps) -> Tensor:
+    """An integer result gains the weight's bits of fraction."""
     (lower, upper), weight = taps.pick(x), taps.weight.cast(x.dtype)
-    return lower * (one - weight) + upper * weight
+    if is_float(x.dtype):
+        return lower * (1 - weight) + upper * weight
+    return (lower << _PLACE_BITS) + (upper - lower) * weight
 
 
 def _blend_corners(x: Tensor, rows: _Taps, columns: _Taps) -> Tensor:
