@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier import ops
+from ranvier.graph import dims
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, f32, f64
@@ -101,6 +102,9 @@ def fold_input_scale_into_weights(graph: Rewriter, node: Node[ops.Product]) -> V
     if step is None or step.scale is None:
         return None
     if isinstance(node.op, ops.Conv2d) and node.op.groups > 1:
+        return None
+    # Scaling a few inputs costs nothing, and weights left as they are may be stored narrower.
+    if x.type.is_static and 64 * dims.typical(x.type.size) < dims.typical(weights.type.size):
         return None
     rank = len(weights.shape)
     depth_axis = rank - 1 if isinstance(node.op, ops.Conv2d) else rank - 2
