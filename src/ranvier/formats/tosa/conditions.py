@@ -83,8 +83,9 @@ def _simplest(form: Expr, low: int, high: int) -> tuple[Expr, int, int]:
     factor = math.gcd(*terms.values()) * (1 if next(iter(terms.values())) > 0 else -1)
     low, high = (low - offset, high - offset)[:: 1 if factor > 0 else -1]
     low, high = -(-low // factor), high // factor
-    if offset or factor != 1:
-        form = Expr({monomial: c // factor for monomial, c in terms.items()})
+    bare = form - offset if factor == 1 else Expr({m: c // factor for m, c in terms.items()})
+    assert isinstance(bare, Expr)
+    form = bare
     if form.atom and form.atom.function == "floordiv":
         top, bottom = form.atom.arguments
         if isinstance(top, Expr) and isinstance(bottom, int):

@@ -33,8 +33,8 @@ _ARRAY = re.compile(r"array<\s*\w+\s*:?")
 _NUMBERS = re.compile(r"[^>/]*+(?://[^\n]*+[^>/]*+)*+")
 _FIELD = re.compile(rf"\b(\w+)\s*=\s*({_INTEGER})")
 _ENUMERATION = re.compile(r"\s*(?:\w+\s+)?(\w+)\s*")
-_RESOURCE = re.compile(rf'(?:"([^"\n]*+)"|(?<![\w$.-])([\w$.-]++))\s*:\s*{STRING.pattern}')
-_METADATA = re.compile(rf"{STRING.pattern}|//[^\n]*|(?P<start>\{{-#)")
+_RESOURCE = re.compile(r'(?:"([^"\n]*+)"|(?<![\w$.-])([\w$.-]++))\s*+:\s*+"([^"]*+)"')
+_METADATA = re.compile(rf"{STRING.pattern}|(?:\"|//)[^\n]*|(?P<start>\{{-#)")
 
 
 class FunctionType(NamedTuple):
