@@ -178,8 +178,8 @@ def test_an_unknown_device_is_explained():
 
 
 def test_a_warm_run_imports_nothing_heavy():
-    ranvier("run", "--demo")
     command = [sys.executable, "-X", "importtime", "-m", "ranvier", "run", "--demo"]
+    subprocess.run(command, capture_output=True, check=True)
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported

@@ -47,7 +47,7 @@ def profile(
 
 
 def _show(found: tool.Profile) -> None:
-    runs = f"{units.seconds(found.seconds)} a run, the mean of {found.runs:,}"
+    runs = f"{units.seconds(found.seconds)} a run, the median of {found.runs:,}"
     terminal.line(f"{found.model}: {runs}, on {found.threads} thread(s)", bold=True)
     terminal.line(
         f"One core of {found.processor} peaks at "
@@ -61,7 +61,7 @@ def _show(found: tool.Profile) -> None:
     rows = [
         (
             *_figures(row),
-            terminal.shortened(row.title),
+            terminal.shortened(row.title, 72),
             results.get(max(row.positions, default=-1), ""),
         )
         for row in sorted(found.rows, key=lambda row: (row.unit, -row.cost))

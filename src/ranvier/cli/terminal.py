@@ -12,8 +12,6 @@ from ranvier.tools.plain import to_json
 
 Report = TypeVar("Report")
 
-_LONGEST_NAME = 48
-
 
 def report(found: Report, as_json: bool, show: Callable[[Report], None]) -> None:
     if as_json:
@@ -41,10 +39,10 @@ def table(alignments: str, rows: Iterable[Sequence[object]], titles: Sequence[st
         click.echo(click.style(text, dim=True) if titles and not number else text)
 
 
-def shortened(name: str) -> str:
+def shortened(name: str, longest: int = 48) -> str:
     """Converters join the names of all that they fuse. The JSON reports have them whole."""
-    half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
+    half = longest // 2
+    return name if len(name) <= longest else f"{name[: half - 3]}...{name[-half:]}"
 
 
 def ranges(numbers: Sequence[int]) -> str:

@@ -94,9 +94,9 @@ def _add_costs(boxes: dict[int, Box], profile: Profile) -> None:
     work = {o.position: o.multiply_accumulates for o in profile.operators}
     costs: dict[int, float] = {}
     for row in profile.rows:
-        weights = {
-            p: n if isinstance(n := work[p], int) else 0 for p in row.positions if p in boxes
-        }
+        # An operator's products are in its first kernel. A later one only finishes its result.
+        left = {position: work.pop(position, 0) for position in row.positions if position in boxes}
+        weights = {position: n if isinstance(n, int) else 0 for position, n in left.items()}
         whole = sum(weights.values())
         for position, weight in weights.items():
             part, box = weight / whole if whole else 1 / len(weights), boxes[position]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
+from ranvier.runtime.execution import Execution
 from ranvier.tools import machine
 from ranvier.tools.operators import Operator, operators, shapes_of
 from ranvier.tools.subject import Subject
 
 SECONDS = "seconds"
+_MOST_ROUNDS = 1000
 
 
 class Row(NamedTuple):
@@ -36,7 +40,7 @@ class Row(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """`rows` are in the order in which they run. `seconds` is the mean of a whole run."""
+    """`rows` are in the order in which they run. `seconds` is the median of a whole run."""
 
     model: str
     processor: str
@@ -48,39 +52,35 @@ class Profile(NamedTuple):
     operators: list[Operator]
 
 
+class _Key(NamedTuple):
+    device: str
+    unit: str
+    origins: tuple[Origin, ...]
+
+
 def profile(subject: Subject, seconds: float) -> Profile:
     inputs = subject.arrays()
     compiled = subject.compile().profiled()
-    # The first run, which touches every page, gets an execution and counters of its own.
-    compiled.run(*inputs)
     execution = compiled.execution()
     for position, array in enumerate(inputs):
         execution.set_input(position, array)
-    runs, started = 0, time.perf_counter()
-    while not runs or time.perf_counter() - started < seconds:
-        execution.compute()
-        runs += 1
-    mean = (time.perf_counter() - started) / runs
-    listed = operators(subject.model, shapes_of(inputs))
-    roofline = machine.roofline()
-    groups: dict[tuple[str, str, tuple[Origin, ...]], list[Sample]] = {}
-    totals: dict[str, float] = {}
-    for device, sample in execution.samples():
-        groups.setdefault((device, sample.unit, sample.origins), []).append(sample)
-        totals[sample.unit] = totals.get(sample.unit, 0) + sample.cost
+    runs, whole, costs = _measure(execution, seconds)
+    listed, roofline = operators(subject.model, shapes_of(inputs)), machine.roofline()
     integer = {operator.position for operator in listed if operator.integer_products}
+    totals: dict[str, float] = defaultdict(float)
+    for key, cost in costs.items():
+        totals[key.unit] += cost
     rows = []
-    for (device, unit, origins), samples in groups.items():
-        cost = sum(sample.cost for sample in samples)
-        positions = sorted({o.position for o in origins if o.position >= 0 and not o.subgraph})
+    for key, samples in _grouped(execution).items():
+        positions = sorted({o.position for o in key.origins if o.position >= 0 and not o.subgraph})
         row = Row(
             positions=positions,
-            title=_title(origins),
-            device=device,
+            title=_title(key.origins),
+            device=key.device,
             kernels=[sample.kernel for sample in samples],
-            cost=cost / runs,
-            unit=unit,
-            share=cost / totals[unit] if cost else 0.0,
+            cost=costs[key],
+            unit=key.unit,
+            share=costs[key] and costs[key] / totals[key.unit],
             multiply_accumulates=sum(s.multiply_accumulates * s.executions for s in samples)
             // runs,
             bytes_moved=sum(s.bytes_moved * s.executions for s in samples) // runs,
@@ -90,13 +90,47 @@ def profile(subject: Subject, seconds: float) -> Profile:
         peak = roofline.float_macs if integer.isdisjoint(positions) else roofline.int8_macs
         rows.append(_with_floor(row, peak * compiled.threads, roofline.memory_bytes))
     name, threads = subject.model.name, compiled.threads
-    return Profile(name, machine.processor(), threads, roofline, runs, mean, rows, listed)
+    return Profile(name, machine.processor(), threads, roofline, runs, whole, rows, listed)
+
+
+def _measure(execution: Execution, seconds: float) -> tuple[int, float, dict[_Key, float]]:
+    """The number of runs, and the median cost of a whole run and of each of its parts.
+
+    Devices keep only totals, so those are read after each short round. A mean would blame
+    whichever operator was running when the system took the core away.
+    """
+
+    def totals() -> dict[_Key, float]:
+        return {key: sum(s.cost for s in found) for key, found in _grouped(execution).items()}
+
+    execution.compute()  # The first run touches every page, and is not timed.
+    runs, before, end = 1, totals(), time.perf_counter() + seconds
+    wholes: list[float] = []
+    parts: dict[_Key, list[float]] = defaultdict(list)
+    while not wholes or time.perf_counter() < end:
+        count, started = 0, time.perf_counter()
+        while not count or time.perf_counter() - started < seconds / _MOST_ROUNDS:
+            execution.compute()
+            count += 1
+        wholes.append((time.perf_counter() - started) / count)
+        after = totals()
+        for key, total in after.items():
+            parts[key].append((total - before.get(key, 0)) / count)
+        runs, before = runs + count, after
+    return runs, median(wholes), {key: median(costs) for key, costs in parts.items()}
+
+
+def _grouped(execution: Execution) -> dict[_Key, list[Sample]]:
+    groups: dict[_Key, list[Sample]] = defaultdict(list)
+    for device, sample in execution.samples():
+        groups[_Key(device, sample.unit, sample.origins)].append(sample)
+    return groups
 
 
 def _title(origins: Sequence[Origin]) -> str:
     titles = (
         f"{o.subgraph}{':' * bool(o.subgraph)}{o.position} {o.operator}"
-        for o in dict.fromkeys(origins)
+        for o in sorted(set(origins), key=lambda o: (o.subgraph, o.position))
         if o.position >= 0
     )
     return " + ".join(titles) or "inputs and outputs"
@@ -111,7 +145,7 @@ def _with_floor(row: Row, peak: float, bandwidth: float) -> Row:
 
 
 def trace(report: Profile) -> dict[str, Any]:
-    """The mean run in Chrome's trace format, with a track for each device.
+    """The median run in Chrome's trace format, with a track for each device.
 
     What an emulated device counts is not time, so its rows are instants that carry the count.
     """

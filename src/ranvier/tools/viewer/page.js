@@ -74,7 +74,7 @@ function columnsOf(layers, rows) {
     crossing.push((crossing.at(-1) ?? 0) + change);
   }
   for (let start = 0, end; start < layers.length; start = end) {
-    end = Math.min(start + rows, layers.length);
+    end = start + rows * 1.15 < layers.length ? start + rows : layers.length;
     for (let cut = end - 1; end < layers.length && cut > start + rows * 0.7; cut--) {
       if (crossing[cut - 1] < crossing[end - 1]) end = cut;
     }
