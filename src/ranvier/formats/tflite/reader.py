@@ -151,7 +151,6 @@ class ModelFile:
         self.subgraphs = tuple(map(self._read_subgraph, root.tables(2)))
         if not self.subgraphs:
             raise ModelError("the model has no graph", where=name)
-        self.description = root.text(3)
         self.metadata = {
             entry.text(0): self._pick(self._buffers, entry.scalar(1, u32), "buffer")
             for entry in root.tables(6)
