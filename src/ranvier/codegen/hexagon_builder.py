@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -26,10 +26,8 @@ from ranvier.codegen.hexagon_registers import (
     register_type,
     width,
 )
+from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.values import Vec
-
-if TYPE_CHECKING:
-    from ranvier.codegen.kernel import Kernel
 
 _BITWISE = {"and_", "or_", "xor"}
 _NATIVE = _BITWISE | {"add", "sub", "mul", "shl", "ashr", "lshr"}
@@ -104,13 +102,13 @@ class HvxBuilder:
         return self._by_register(yes, choose, condition, yes, no)
 
     def call(self, function: Any, arguments: Sequence[Any]) -> Any:
-        if not getattr(function, "name", "").startswith("llvm.") or not arguments:
+        """Of LLVM's intrinsics, those that `Vec.generic` writes may need lowering."""
+        is_named = isinstance(function, ir.Function) and function.name.count(".") == 2
+        if not is_named or function.return_value.type != arguments[0].type:
             return self._llvm.call(function, arguments)
         name, x = function.name.split(".")[1], arguments[0]
         if not is_vector(x):
-            return (
-                self._intrinsic(name, x) if name == "sqrt" else self._llvm.call(function, arguments)
-            )
+            return self._intrinsic(name, *arguments)
         if name not in _NATIVE_INTRINSICS or not _is_native(x.type):
             return self.registers.by_lane(x.type, partial(self._intrinsic, name), *arguments)
         return self._by_register(x, partial(self._intrinsic, name), *arguments)
@@ -119,6 +117,8 @@ class HvxBuilder:
         if is_vector(x):
             suffix = f"v{x.type.count}{x.type.element}"
             return self.registers.call(f"llvm.{name}.{suffix}", x.type, x, *others)
+        if name == "fmuladd" and x.type == ir.DoubleType():
+            return self._llvm.fadd(self._arithmetic("fmul", x, others[0]), others[1])
         if name == "sqrt":
             return self._routine(scalars.square_root, "f", x)
         return self.registers.call(f"llvm.{name}.{x.type.intrinsic_name}", x.type, x, *others)
@@ -176,8 +176,19 @@ class HvxBuilder:
         return Registers(like.type, parts, like.bits)
 
     def _routine(self, routine: Callable[..., Vec], kind: str, *operands: Any) -> Any:
-        dtype = np.dtype(f"{kind}{width(operands[0].type) // 8}")
-        return routine(*(Vec(self._k, operand, dtype) for operand in operands)).llvm
+        """Call a copy that the kernel has to itself. Operands and result pass through memory."""
+        k, dtype = self._k, np.dtype(f"{kind}{width(operands[0].type) // 8}")
+        name, places = f"{routine.__name__}_{dtype}", range(len(operands))
+        if name not in k.module.globals:
+            inner = Kernel(k.target, name, module=k.module)
+            passed = inner.words.of(dtype)
+            passed.store(routine(*((passed + place).load() for place in places)))
+            inner.finish()
+        passed = k.stack(dtype, len(operands))
+        for place in places:
+            (passed + place).store(Vec(k, operands[place], dtype))
+        k.call(k.function(name), passed)
+        return passed.load().llvm
 
 
 def _is_native(vector: Any) -> bool:

@@ -52,15 +52,17 @@ class _Binding(NamedTuple):
 class Kernel:
     """A function that takes a pointer to words and `integers` words, and returns a status word."""
 
-    def __init__(self, target: Target, name: str, integers: int = 0) -> None:
+    def __init__(self, target: Target, name: str, integers: int = 0, module: Any = None) -> None:
+        """Given another kernel's module, this is a private subroutine of that kernel."""
         self.target, self.word = target, target.word
-        self.module = ir.Module()
+        self.module = module or ir.Module()
         self.module.triple = target.triple
         word = llvm_type(self.word)
         function = ir.Function(
             self.module, ir.FunctionType(word, [POINTER, *[word] * integers]), name
         )
         function.attributes.add("nounwind")
+        function.linkage = "internal" if module else ""
         self._entry = target.builder(self, ir.IRBuilder(function.append_basic_block()))
         self.llvm = target.builder(self, ir.IRBuilder(function.append_basic_block()))
         self._entry.position_before(self._entry.branch(self.llvm.block))

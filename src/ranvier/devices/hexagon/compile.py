@@ -13,9 +13,9 @@ from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.ir import Graph
 from ranvier.graph.types import TensorType
 from ranvier.kernels.entry import ENTRY, EntryOptions
+from ranvier.kernels.objects import compile_kernels
 from ranvier.kernels.program import build_program
 from ranvier.kernels.schedule import Buffer, Launch, Storage
-from ranvier.kernels.objects import compile_kernels
 from ranvier.native.linker import LinkError, link
 
 TARGET = Hvx()
@@ -34,7 +34,10 @@ def compile_image(graph: Graph) -> Image:
     if needed > MOST_BYTES:
         cause = f"the step needs {needed:,} bytes, and the DSP has {MOST_BYTES:,}"
         raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
-    objects = [compile_object(TARGET, [entry.module], quick=True), *compile_kernels(TARGET, program.kernels)]
+    objects = [
+        compile_object(TARGET, [entry.module], quick=True),
+        *compile_kernels(TARGET, program.kernels),
+    ]
     try:
         linked = link(objects)
     except LinkError as error:
