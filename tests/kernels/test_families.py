@@ -15,7 +15,7 @@ from ranvier.kernels.pipeline import Pipeline
 from ranvier.kernels.program import build_program
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CASES, Maker
-from tests.support.native import Native
+from tests.support.native import Fenced, Native
 from tests.support.random_graphs import assert_same, run
 from tests.support.wide_targets import imitate
 
@@ -41,6 +41,14 @@ def check(family, seed, target):
 def test_kernels_equal_the_reference(family, target):
     for seed in seeds(family, target):
         check(family, seed, target)
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_kernels_stay_inside_their_temporaries(family, monkeypatch):
+    for seed in seeds(family, host_targets()[0]):
+        graph, sizes, inputs = CASES[family](seed)
+        found = Fenced(graph, monkeypatch, at_end=seed % 4 > 0)(*inputs, sizes=sizes)
+        assert_same(found, run(graph, inputs, sizes))
 
 
 @pytest.mark.parametrize("target", MISSING)

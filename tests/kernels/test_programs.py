@@ -21,7 +21,7 @@ from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
 from tests.support import needs
 from tests.support.kernel_cases import CASES
-from tests.support.native import Native
+from tests.support.native import Fenced, Native
 from tests.support.random_graphs import assert_same, random_graph, run
 
 
@@ -32,18 +32,22 @@ def graph_of(compute, *types):
 
 
 @pytest.mark.parametrize("first", range(0, 80, 10))
-def test_random_graphs_equal_the_reference(first):
+def test_random_graphs_equal_the_reference(first, monkeypatch):
     for seed in range(first, first + 10):
         case = random_graph(seed)
         graph = rewrites.simplify(case.graph) if seed % 2 else case.graph
         if any(map(find_gap, graph.nodes)):
             continue
-        native = Native(
-            graph, host_targets()[seed // 2 % len(host_targets())], threads=1 + seed % 3
-        )
-        for sample in (0, 1):
+        options = {
+            "target": host_targets()[seed // 2 % len(host_targets())],
+            "threads": 1 + seed % 3,
+        }
+        for sample, native in enumerate(
+            (Native(graph, **options), Fenced(graph, monkeypatch, at_end=seed % 4 > 0, **options))
+        ):
             sizes, inputs = case.sample(sample)
             assert_same(native(*inputs, sizes=sizes, at_end=sample), run(case.graph, inputs, sizes))
+        monkeypatch.undo()
 
 
 @pytest.mark.parametrize("index", [-1, 5, 2**31 - 1, -(2**31), 2**32 + 1, -(2**63)])

@@ -5,19 +5,30 @@ import mmap
 
 import numpy as np
 
-from ranvier.devices.cpu import CpuDevice
+from ranvier.devices.cpu import CpuDevice, executable
 from ranvier.devices.protocol import Control, Options
 from ranvier.graph import dims
+from ranvier.kernels import arena
+from ranvier.native.frame import Slot
 from ranvier.native.memory import address_of, libc, pages
+
+_OVERREAD = 3
+
+
+def _whole_pages(nbytes):
+    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _forbid(page):
+    assert libc.mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
 
 
 def guarded(array, *, at_end=True):
     """A copy that ends, or else starts, where touching memory stops the process."""
-    room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = _whole_pages(array.nbytes)
     memory = pages(room + 2 * mmap.PAGESIZE)
     for guard in (0, room + mmap.PAGESIZE):
-        start = ctypes.c_void_p(address_of(memory) + guard)
-        assert libc.mprotect(start, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _forbid(address_of(memory) + guard)
     offset = mmap.PAGESIZE + (room - array.nbytes if at_end else 0)
     copy = np.ndarray(array.shape, array.dtype, memory, offset)
     copy[...] = array
@@ -41,3 +52,36 @@ class Native:
         if status := call.launch():
             raise call.failure(status)
         return [result.copy() for result in call.results()]
+
+
+class Fenced(Native):
+    """Like `Native`, with every temporary, too, in pages of its own between guards.
+
+    Kernels may read a few bytes past a temporary, so its end is that far from the guard.
+    """
+
+    def __init__(self, graph, monkeypatch, *, at_end, **options):
+        self._guards, self._at_end = [], at_end
+        monkeypatch.setattr(arena, "_pack", self._spread)
+        monkeypatch.setattr(arena, "_number", self._number)
+        monkeypatch.setattr(executable, "_grow", self._grow)
+        super().__init__(graph, **options)
+        for guard in self._guards:
+            _forbid(self.workspace.words[Slot.ARENA] + guard)
+
+    def _spread(self, lifetimes):
+        self._guards = [0]
+        for buffer in lifetimes:
+            start, nbytes = self._guards[-1] + mmap.PAGESIZE, buffer.nbytes + _OVERREAD
+            self._guards.append(start + _whole_pages(nbytes))
+            buffer.place = self._guards[-1] - nbytes if self._at_end else start
+        return self._guards[-1] + mmap.PAGESIZE
+
+    def _number(self, lifetimes):
+        for number, buffer in enumerate(lifetimes):
+            buffer.place = number
+        return len(lifetimes)
+
+    def _grow(self, buffers, table, number, nbytes):
+        buffers[number] = guarded(np.zeros(nbytes + _OVERREAD, np.uint8), at_end=self._at_end)
+        table[2 * number : 2 * number + 2] = [buffers[number].ctypes.data, nbytes + 1]
