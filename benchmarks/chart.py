@@ -4,6 +4,7 @@ import math
 from xml.sax.saxutils import escape
 
 from benchmarks.tables import PEER_TITLES
+from ranvier.tools.units import several
 
 COLOURS = {"litert": "#2563eb", "openvino": "#f59e0b", "onnxruntime": "#059669"}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 860, 270, 60, 64, 9, 7
@@ -22,7 +23,7 @@ def svg(rows):
     def x(ratio):
         return round(LEFT + (WIDTH - LEFT - RIGHT) * (math.log2(ratio) - low) / (high - low), 1)
 
-    title = f"Ranvier's speed over each peer's, {rows[0]['threads']} thread(s)"
+    title = f"Ranvier's speed over each peer's, {several(rows[0]['threads'], 'thread')}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
         'font-family="sans-serif" font-size="12" fill="#111827">',

@@ -104,7 +104,9 @@ def test_the_ways_to_give_several_inputs(subtraction, inputs):
 
 def test_mistakes_with_several_inputs_and_outputs(subtraction):
     np.savez("other.npz", p=[1.0, 2.0], q=[1.0, 2.0])
-    assert "takes 2 input(s), but got 1" in failure("run", subtraction, "a.npy")
+    assert "2 inputs ('a' float32[2], 'b' float32[2]), but got 1" in failure(
+        "run", subtraction, "a.npy"
+    )
     assert "['p', 'q']" in failure("run", subtraction, "other.npz")
     Path("y.npy").write_text("earlier")
     assert ".npz" in failure("run", subtraction, "named.npz", "--output", "y.npy")

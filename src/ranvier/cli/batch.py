@@ -80,8 +80,8 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 def _show(summary: job.Summary) -> None:
     if summary.note:
         terminal.line(f"first input: {summary.note}")
-    text = f"{summary.inputs - summary.resumed:,} inputs in {units.seconds(summary.seconds)}"
-    text += f", {units.count(summary.inputs_per_second)} a second"
+    text = units.several(summary.inputs - summary.resumed, "input")
+    text += f" in {units.seconds(summary.seconds)}, {summary.inputs_per_second:,.0f} a second"
     if summary.resumed:
         text += f"; {summary.resumed:,} were finished before"
     terminal.line(text)

@@ -35,7 +35,8 @@ def bench(model: Path, against: list[str], seconds: float, as_json: bool, **sett
 def _show(found: tool.Benchmark) -> None:
     shapes = ", ".join(map(show_shape, found.input_shapes))
     terminal.line(f"{found.model} on {shapes}", bold=True)
-    terminal.line(f"{', '.join(found.devices)}; {found.threads} thread(s) of {found.processor}")
+    threads = units.several(found.threads, "thread")
+    terminal.line(f"{', '.join(found.devices)}; {threads} of {found.processor}")
     if "hexagon" in found.devices:
         terminal.line("The DSP is emulated: these are the emulator's times, not a DSP's.")
     terminal.heading("A new process")

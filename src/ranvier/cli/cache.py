@@ -37,7 +37,7 @@ def _show(found: Contents) -> None:
     if found.freed_bytes is not None:
         terminal.line(f"Freed {units.size(found.freed_bytes)}.")
     used = f"{units.size(found.nbytes)} of at most {units.size(found.limit_bytes)}"
-    terminal.line(f"{found.directory}: {len(found.entries)} entries, {used}", bold=True)
+    terminal.line(f"{found.directory}: {used}", bold=True)
     if found.entries:
         rows = [
             (

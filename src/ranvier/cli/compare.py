@@ -9,6 +9,7 @@ import click
 
 from ranvier.cli import options, terminal
 from ranvier.tools import compare as tool
+from ranvier.tools import units
 from ranvier.tools.difference import FLOAT_TOLERANCE
 
 
@@ -60,8 +61,9 @@ def _show(found: tool.Comparison) -> None:
         if found.agree:
             terminal.line("The outputs agree nonetheless.")
     else:
+        layers = units.several(len(found.layers), "layer")
         terminal.heading(
-            f"All {len(found.layers)} layers and {len(found.outputs)} output(s) agree."
+            f"They agree on {layers} and {units.several(len(found.outputs), 'output')}."
         )
 
 

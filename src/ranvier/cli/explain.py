@@ -38,8 +38,7 @@ def explain(model: Path, verbose: bool, html: Path | None, as_json: bool, **sett
 
 def _show(found: tool.Explanation) -> None:
     origin = "from the cache" if found.cached else "newly compiled"
-    counts = f"{len(found.operators):,} operators in {len(found.steps)} step(s)"
-    terminal.line(f"{found.model}: {counts}, {origin}", bold=True)
+    terminal.line(f"{found.model}: {found.summary}, {origin}", bold=True)
     terminal.line(f"Devices in order of preference: {', '.join(found.devices)}")
     terminal.heading("Steps")
     rows = [

@@ -32,7 +32,7 @@ def inspect(model: Path, emit: str | None, as_json: bool, **settings: Any) -> No
 
 
 def _show(found: tool.Inspection) -> None:
-    facts = [units.size(found.file_bytes), f"{len(found.operators):,} operators"]
+    facts = [units.size(found.file_bytes), units.several(len(found.operators), "operator")]
     if found.multiply_accumulates is not None and found.weight_bytes is not None:
         facts.append(f"{units.size(found.weight_bytes)} of constants")
         work = units.scaled(found.multiply_accumulates, units.count)

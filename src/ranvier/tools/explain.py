@@ -9,6 +9,7 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.types import Array
 from ranvier.tools.operators import total
 from ranvier.tools.subject import Subject
+from ranvier.tools.units import several
 
 
 class Step(NamedTuple):
@@ -42,6 +43,10 @@ class Explanation(NamedTuple):
     cached: bool
     steps: list[Step]
     operators: list[Placed]
+
+    @property
+    def summary(self) -> str:
+        return f"{several(len(self.operators), 'operator')} in {several(len(self.steps), 'step')}"
 
 
 def explain(

@@ -54,7 +54,7 @@ def save_arrays(path: Path, names: Sequence[str], arrays: Sequence[Array]) -> No
                     np.save(member, storable(array))
     else:
         remedy = "end the name with .npz" + (" or .npy" if len(arrays) == 1 else "")
-        raise InputError(f"{len(arrays)} output(s) cannot be saved here", where=path, remedy=remedy)
+        raise InputError("this kind of file cannot hold the outputs", where=path, remedy=remedy)
 
 
 def storable(array: Array) -> Array:

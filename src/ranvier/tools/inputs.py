@@ -15,6 +15,7 @@ from ranvier.graph.source import Port
 from ranvier.graph.types import Array, is_float, is_integer, show_shape
 from ranvier.tools.hints import Hints
 from ranvier.tools.quantized import is_quantized, to_stored
+from ranvier.tools.units import several
 
 _NPY, _NPZ = b"\x93NUM", b"PK\x03\x04"
 _SOUNDS = (b"fLaC", b"OggS", b"RF64", b"FORM")
@@ -102,7 +103,7 @@ class Reader(NamedTuple):
     def _wrong_count(self, count: int) -> InputError:
         wanted = ", ".join(f"{p.name!r} {p.dtype}{show_shape(p.shape)}" for p in self.ports)
         return InputError(
-            f"the model takes {len(self.ports)} input(s), but got {count}: {wanted or 'none'}",
+            f"the model takes {several(len(self.ports), 'input')} ({wanted}), but got {count}",
             remedy="give one file for each input, or one .npz with all of them",
         )
 

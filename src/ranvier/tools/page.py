@@ -46,11 +46,11 @@ def page(
         for o in operators
         if not o.constant
     }
-    steps = len(explanation.steps)
-    summary = f"{len(operators):,} operators in {steps} step{'s' * (steps != 1)}"
+    summary = explanation.summary
     if profile:
         _add_costs(drawn, profile)
-        summary += f"; a run takes {units.seconds(profile.seconds)} on {profile.threads} thread(s)"
+        threads = units.several(profile.threads, "thread")
+        summary += f"; a run takes {units.seconds(profile.seconds)} on {threads}"
     data = {
         "model": explanation.model,
         "summary": summary,

@@ -32,6 +32,10 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
     return f"{value:.3g} {units[-1]}" if abs(value) < _LARGEST else f"{value:,.0f} {units[-1]}"
 
 
+def several(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def cost(value: float, unit: str) -> str:
     return seconds(value) if unit == "seconds" else f"{count(value)} {unit}"
 
