@@ -29,6 +29,17 @@ def test_a_branch_that_does_not_fit_the_shapes_may_go_untaken():
         load(model).compile().run(True, floats(3))
 
 
+def test_pytorchs_squeeze_takes_one_plan_for_each_rank():
+    text = """(float[n, t] x) => (float[] y) {
+        extent = Shape<end = 1>(x)  is_one = Equal(extent, one)
+        y = If(is_one) <
+            then_branch = a () => (float[] less) { less = Squeeze(x, first) },
+            else_branch = b () => (float[] same) { same = Identity(x) }>
+    }"""
+    feeds = [floats(n, t) for n in (1, 2, 3) for t in (2, 5, 9)]
+    assert compare(parse(text, one=[1], first=[0]), *feeds) == 2
+
+
 def test_a_counted_loop_stacks_its_outputs():
     text = """(int64 count, float[n] x) => (float[n] last, float[?, n] each) {
         last, each = Loop(count, , x) <body = b (int64 i, bool go, float[n] old)

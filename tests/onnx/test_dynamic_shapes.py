@@ -52,6 +52,11 @@ def test_padding_from_data_may_crop(mode):
     assert compare(parse(text), *((floats(6), pads) for pads in amounts)) == 1
 
 
+def test_padding_from_data_on_many_axes():
+    model = parse("(float[2, 1, 2, 1, n, 2] x, int64[12] pads) => (float[] y) { y = Pad(x, pads) }")
+    assert compare(model, (floats(2, 1, 2, 1, 3, 2), np.arange(12) % 3)) == 1
+
+
 def test_pytorchs_expand_after_a_convolution_reads_no_sizes():
     text = """(float[1, 1, n] x) => (float[?, ?, ?] y) {
         c = Conv(x, w)  shape = Shape(c)  unknown = Equal(shape, minus)

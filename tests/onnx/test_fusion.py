@@ -85,6 +85,18 @@ def test_attention_is_two_products_and_a_softmax(scores):
     compare(model, (floats(2, 5, 64), floats(2, 1, 1, 5)))
 
 
+def test_the_scales_of_a_joint_projection_move_to_the_scores():
+    text = """(float[b, t, 32] x) => (float[b, 4, t, t] y) {
+        p = MatMul(x, w) r = Reshape(p, heads) u = Transpose<perm = [2, 0, 3, 1, 4]>(r)
+        q0, k0, v0 = Split<num_outputs = 3>(u) q = Squeeze(q0, first) k1 = Squeeze(k0, first)
+        k = Transpose<perm = [0, 1, 3, 2]>(k1)
+        qs = Mul(q, quarter_root) ks = Mul(k, quarter_root) y = MatMul(qs, ks)
+    }"""
+    model = model_of(text, w=floats(32, 96), heads=[0, 0, 3, 4, 8], first=[0])
+    assert operators(model)["mul"] == 1
+    compare(model, floats(2, 5, 32))
+
+
 def test_layer_normalization():
     text = """(float[n, 6] x) => (float[n, 6] y) {
         m = ReduceMean(x, last) c = Sub(x, m) s = Pow(c, two) v = ReduceMean(s, last)

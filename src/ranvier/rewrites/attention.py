@@ -77,8 +77,22 @@ def move_scales_to_scores(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | N
     """(q * a) @ (k * b) becomes (q @ k) * ab, so that q and k need no pass of their own."""
     if any(value.is_constant for value in node.inputs):
         return None
-    found = [_scaling(graph.private(value, ops.Binary)) for value in node.inputs]
+    found = [_unscaled(graph, value, _LONGEST_PATH) for value in node.inputs]
     if not any(found):
         return None
     (a, left), (b, right) = (s or (v, 1.0) for s, v in zip(found, node.inputs, strict=True))
     return graph.tensor(graph.add(node.op, a, b)) * (left * right)
+
+
+def _unscaled(graph: Rewriter, value: Value, reach: int) -> tuple[Value, float] | None:
+    """The value without a scale that was applied before it was moved, and that scale."""
+    move = graph.private(value, ops.Reshape) or graph.private(value, ops.Transpose)
+    if move is None or not reach:
+        scaling = _scaling(graph.private(value, ops.Binary))
+        # A projection's own weights will take this one.
+        return None if scaling and _is_projection(graph, scaling[0]) else scaling
+    found = _unscaled(graph, move.inputs[0], reach - 1)
+    if found is None:
+        return None
+    with graph.at(move.origin):
+        return graph.add(move.op, found[0]), found[1]

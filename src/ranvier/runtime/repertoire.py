@@ -163,7 +163,8 @@ class Repertoire:
         while True:
             general = variants.generalised(self.ports, arrays, resized, self._valued)
             exact = variants.concrete(arrays, self._valued)
-            ways = {way.key: way for way in (*_ways(general), *_ways(exact))}
+            with_ones = Variant(variants.with_ones_fixed(general, arrays))
+            ways = {way.key: way for way in (*_ways(general), with_ones, *_ways(exact))}
             try:
                 plan = _plan(self.planner, list(ways.values()), arrays)
             except NeedsValues as need:

@@ -102,6 +102,18 @@ def generalised(
     return tuple(arguments)
 
 
+def with_ones_fixed(arguments: Arguments, arrays: Arrays) -> Arguments:
+    """The arguments less the symbols that are 1, which a model may squeeze or branch on."""
+
+    def fixed(argument: Argument | None, array: Array | None) -> Argument | None:
+        if argument is None or array is None:
+            return None
+        pairs = zip(argument.shape, array.shape, strict=True)
+        return argument._replace(shape=tuple(1 if extent == 1 else dim for dim, extent in pairs))
+
+    return tuple(map(fixed, arguments, arrays))
+
+
 def concrete(arrays: Arrays, valued: Collection[int]) -> Arguments:
     return tuple(
         None

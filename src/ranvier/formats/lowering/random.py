@@ -50,7 +50,8 @@ class Generator:
 
     def normal(self, shape: Shape) -> Tensor:
         """Standard normal float32, by the Box-Muller transform."""
-        count, samples = dims.product(shape), []
+        count = dims.product(shape)
+        samples: list[Tensor] = []
         fractions = [_fraction(word) for word in self._draw(count)]
         for size, turn in (fractions[:2], fractions[2:]):
             radius = (size.binary("max", 1e-7).unary("log") * -2).unary("sqrt")

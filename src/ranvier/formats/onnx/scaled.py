@@ -36,7 +36,7 @@ class Scaled(NamedTuple):
 
     def varies_only_along(self, axis: int) -> bool:
         extents = (1,) * (self.integers.rank - self.scale.ndim) + self.scale.shape
-        return self.scale.size == extents[axis]
+        return bool(self.scale.size == extents[axis])
 
 
 def dequantized(call: Call, scaled: Scaled) -> Tensor:

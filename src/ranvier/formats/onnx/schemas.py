@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -26,7 +27,7 @@ def has_definition(name: str) -> bool:
     domain, _, type = name.rpartition(".")
     if not onnx.defs.has(type, domain) or type in _NOT_EXPANDED:
         return False
-    schema = onnx.defs.get_schema(type, domain)
+    schema: Any = onnx.defs.get_schema(type, domain)
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
@@ -42,7 +43,8 @@ def definition(
         )
     if not onnx.defs.has(operator.type, version, operator.domain):
         raise ModelError(f"there is no {operator.name} at opset {version}")
-    schema = onnx.defs.get_schema(operator.type, version, operator.domain)
+    # The package's type stubs leave out all that concerns functions.
+    schema: Any = onnx.defs.get_schema(operator.type, version, operator.domain)
     if not schema.min_input <= len(types) <= schema.max_input or None in types[: schema.min_input]:
         raise ModelError(f"the operator has the wrong number of inputs: {len(types)}")
     if schema.has_context_dependent_function:
@@ -68,10 +70,10 @@ def _nearest(versions: Sequence[int], wanted: int) -> int:
     return max((version for version in versions if version <= wanted), default=min(versions))
 
 
-def _node(operator: Operator, schema: onnx.defs.OpSchema) -> onnx.NodeProto:
+def _node(operator: Operator, schema: Any) -> onnx.NodeProto:
     node = onnx.helper.make_node(operator.type, operator.inputs, operator.outputs)
     for name, value in operator.attributes.items():
-        kind = int(schema.attributes[name].type)
+        kind: Any = int(schema.attributes[name].type)
         node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
     return node
 

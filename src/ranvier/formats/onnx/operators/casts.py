@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ranvier import ops
 from ranvier.formats.lowering.elementary import is_nan, widened
 from ranvier.formats.onnx.call import Call, lowers
@@ -53,7 +51,7 @@ def _exponent(call: Call) -> Tensor:
     x = convert(call[0], f32).unary("abs")
     carries = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}
     exponent = (x.apply(ops.Bitcast(i32)) + carries[call.choice("round_mode", *carries)]) >> 23
-    smallest, largest = np.float32(2.0**-127), np.float32(2.0**127)
+    smallest, largest = 2.0**-127, 2.0**127
     exponent = exponent.where(x.compare(">", smallest), 0).clamp(0, 254)
     if call.flag("saturate", True):
         return exponent.where(~is_nan(x), 255).cast(u8)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ranvier import ops
 from ranvier.formats.lowering import control
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
@@ -77,6 +78,8 @@ def _tensors(items: Sequence[Item]) -> list[Tensor]:
 @lowers("If")
 def branch(call: Call) -> list[Item]:
     closure, condition = _Closure(call, "then_branch", "else_branch"), call[0].reshape()
+    if _asks_for_an_extent_of_one(call[0]):
+        condition = call.constant(False)
     if condition.constant is not None:
         taken = "then_branch" if condition.constant else "else_branch"
         return closure.run(taken, call.builder, closure.tensors)
@@ -92,6 +95,17 @@ def branch(call: Call) -> list[Item]:
         with contextlib.suppress(UnsupportedError):
             call.builder.static(condition.value)
         raise
+
+
+def _asks_for_an_extent_of_one(condition: Tensor) -> bool:
+    """PyTorch's `squeeze` branches on that, with results of two ranks. It is assumed not to be."""
+    node = condition.value.produced_by(ops.Compare)
+    if node is None or node.op.relation != "==":
+        return False
+    match [sizes.known(Tensor(condition.builder, value)) for value in node.inputs]:
+        case [[extent], [1]]:
+            return sizes.assume(condition.builder, extent >= 2)
+    return False
 
 
 @lowers("Loop")

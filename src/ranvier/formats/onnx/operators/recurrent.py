@@ -81,7 +81,7 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
 
 
 def _product(x: Tensor, weights: list[Tensor]) -> Tensor:
-    return multiply(x, *weights[:1]) if len(weights) == 1 else dynamic_product(x, *weights)
+    return multiply(x, weights[0]) if len(weights) == 1 else dynamic_product(x, *weights)
 
 
 @lowers(*_DEFAULT_ACTIVATIONS)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ranvier.formats.lowering.control import scan
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.lowering.indexing import positions
@@ -32,7 +34,7 @@ def _taps(points: Tensor, mode: str = "linear") -> _Taps:
     points = points.unsqueeze(-1)
     if mode == "nearest":
         return _Taps(points.unary("round_even"), points.like(1).broadcast_to(*points.shape))
-    places = points.unary("floor") + points.like([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+    places = points.unary("floor") + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
     distances = (places - points).unary("abs")
     return _Taps(places, 1 - distances if mode == "linear" else cubic_weights(distances, -0.75))
 
@@ -42,7 +44,7 @@ def _terms(image: Tensor, items: Tensor, taps: Sequence[_Taps]) -> Tensor:
 
     `items` says which item of the batch each point reads.
     """
-    rows, weights = items.cast(i32).unsqueeze(-1), image.like([1])
+    rows, weights = items.cast(i32).unsqueeze(-1), image.like(np.ones(1))
     for (places, factors), extent in zip(taps, image.shape[1:-1], strict=True):
         inside = places.compare(">=", 0) & places.compare("<", extent)
         rows = (rows * extent).unsqueeze(-1) + places.cast(i32).where(inside, 0).unsqueeze(-2)

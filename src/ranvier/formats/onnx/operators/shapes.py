@@ -133,10 +133,9 @@ def flatten(call: Call) -> Tensor:
 def squeeze(call: Call) -> Tensor:
     x, axes = call[0], call.axes(1)
     if not axes:
-        for extent in x.shape:
-            # The rank depends on which extents are 1.
-            if isinstance(extent, Expr) and not sizes.assume(call.builder, extent >= 2):
-                call.builder.facts.require(extent >= 2, because="Squeeze is not given its axes")
+        # The rank depends on which extents are 1.
+        unknown = (extent >= 2 for extent in x.shape if isinstance(extent, Expr))
+        call.builder.facts.require(*unknown, because="Squeeze is not given its axes")
         axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
     return x.squeeze(*axes)
 

@@ -14,6 +14,7 @@ from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import ModelError, ShapeError
 from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.types import i64
+from ranvier.ops.elementwise import Relation
 from ranvier.ops.movement import PadMode
 from ranvier.ops.tensor import Tensor
 
@@ -61,7 +62,7 @@ def _position(builder: Builder, index: Dim, extent: Dim, low: int, high: Dim) ->
                 return high
             # A bound of 512 is meant to clamp. One as small as 1 seldom does.
             return _at_most(builder, index, high) if index <= 1 else dims.minimum(index, high)
-        usual = index == -1 and sizes.assume(builder, extent >= 1)
+        usual = index == -1 and (extent - 1 == high or sizes.assume(builder, extent >= 1))
         return extent + index if usual else dims.minimum(dims.maximum(extent + index, low), high)
     if index.range[1] <= 0 and sizes.assume(builder, index < 0):
         index = extent + index
@@ -108,23 +109,33 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
 
 @lowers("Pad")
 def pad(call: Call) -> Tensor:
-    x, given = call[0], call.listed("pads", 1)
+    x, given, fill = call[0], call.listed("pads", 1), call.listed("value", 2)
     amounts, axes = sizes.read(given or call[1]), call.axes(3) or range(x.rank)
     mode = cast(PadMode, call.choice("mode", "constant", "reflect", "edge", "wrap"))
+    fill = x.like(0) if fill is None or fill.type.size == 0 else fill.reshape().cast(x.dtype)
+    together = {}
+    for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
+        if given is None or sizes.known(given) or not dims.symbols_of([before, after]):
+            together[x.axis(axis)] = before, after
+        else:
+            # Several extents that are sums of sizes from data would make a huge polynomial.
+            x = _padded(x, {x.axis(axis): (before, after)}, fill, mode)
+            x = x.slice(axis, 0, sizes.named(call.builder, x.shape[axis]))
+    return _padded(x, together, fill, mode)
+
+
+def _padded(x: Tensor, amounts: dict[int, tuple[Dim, Dim]], fill: Tensor, mode: PadMode) -> Tensor:
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     crops = []
-    for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        before, after = widths[x.axis(axis)] = _growth(x, pair[0]), _growth(x, pair[1])
+    for axis, pair in amounts.items():
+        before, after = widths[axis] = _growth(x, pair[0]), _growth(x, pair[1])
         # A negative amount crops. Doing that last keeps the extent of the result a plain sum.
         start, extent = before - pair[0], x.shape[axis] + pair[0] + pair[1]
         if mode == "constant":
             crops.append((axis, start, extent))
         else:
             x = x.slice(axis, start, extent - before - after)
-    fill = call.listed("value", 2)
-    if fill is None or fill.type.size == 0:
-        fill = x.like(0)
-    x = x.pad(widths, fill.reshape().cast(x.dtype), mode)
+    x = x.pad(widths, fill, mode)
     for crop in crops:
         x = x.slice(*crop)
     return x
@@ -144,5 +155,5 @@ def _is_usually_natural(builder: Builder, dim: Dim) -> bool:
 def triangle(call: Call) -> Tensor:
     x, diagonal = call[0], call.optional(1)
     offsets = positions(x, -1, i64) - positions(x, -2, i64)
-    relation = ">=" if call.flag("upper", True) else "<="
+    relation: Relation = ">=" if call.flag("upper", True) else "<="
     return x.where(offsets.compare(relation, diagonal.reshape() if diagonal else 0), 0)
