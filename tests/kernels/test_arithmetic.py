@@ -122,7 +122,9 @@ def test_a_layers_requantization_is_exact_for_every_sum(rounding, low, target):
     # Halves and quarters make exact ties, and the last channel is far out of range.
     multipliers[:4] = 1 << 30, 3 << 29, 5 << 28, 2**31 - 1
     shifts = np.concatenate([[32, 33, 36], random.integers(32, 46, 36), [55]])
-    bias = (random.uniform(-100, 100, 40) * 2.0**shifts / multipliers).astype(i32) // 2
+    bias = (
+        (random.uniform(-50, 50, 40) * 2.0**shifts / multipliers).clip(-(2**30), 2**30).astype(i32)
+    )
 
     def compute(x):
         sums = x.apply(ops.MatMul(), x.like(np.ones((1, 40)), i8)) + bias

@@ -219,6 +219,13 @@ def rows(seed):
     return make.case((x * 5).apply(ops.Softmax()), x.apply(ops.Normalize(1e-3)) * 2 + 1)
 
 
+def table(seed):
+    make = Maker(seed)
+    x = make.input(make.pick(i8, u8, u8, i16), make.pick(*EXTENTS), make.pick(*CHANNELS), free=(0,))
+    dtype = make.pick(i8, u8, i8, f32)
+    return make.case(x.apply(ops.Table(), x.like(make.array(dtype, 256**x.dtype.itemsize), dtype)))
+
+
 def movement(seed):
     make = Maker(seed)
     shape = make.pick(*EXTENTS) + 1, make.pick(*CHANNELS), make.pick(*CHANNELS)
@@ -229,6 +236,8 @@ def movement(seed):
         x.concat([x.flip(2), x + x], make.pick(0, 1, 2)),
         x.pad([(1, 0), (0, 2), (3, 1)], 7, make.pick("constant", "reflect", "edge", "wrap")),
         x.gather(indices, 2),
+        x.transpose(0, 2, 1) * make.array(x.dtype, shape[0], 1, 1),
+        x * make.array(x.dtype, shape[2]),
         x.slice(2, 0, (shape[2] + 1) // 2, 2),
     )
 
@@ -245,6 +254,7 @@ CASES = {
         quantized_sum,
         reduction,
         rows,
+        table,
         movement,
     )
 }

@@ -54,6 +54,8 @@ class Target:
     finished_together = 1
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
     can_round_down = False
+    # Whether any short vector can be shuffled in an instruction or two.
+    shuffles_freely = False
     # Whether kernels gain by asking for memory before they need it.
     prefetches = False
     # Whether float16 converts to and from float32 in hardware.

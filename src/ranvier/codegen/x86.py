@@ -8,7 +8,7 @@ from typing import Literal
 
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Dot, Target
-from ranvier.codegen.values import Vec, concatenate
+from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u64
 
 _FLUSH_SUBNORMALS = 0x9FC0
@@ -24,6 +24,7 @@ class Avx2(Target):
     can_round_down = True
     converts_halves = True
     prefetches = True
+    shuffles_freely = True
     matrix_dots: tuple[Dot, ...] = (
         Dot(u8, i8, i32, group=4, temporaries=2, weight_range=(-64, 64)),
         Dot(i16, i16, i32, group=2, temporaries=1),
@@ -77,6 +78,31 @@ class Avx2(Target):
             return x.generic("rint").cast(i32)
         name = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256"}[x.lanes]
         return x.k.intrinsic(f"llvm.x86.{name}", i32, x.lanes, x)
+
+    def look_up(self, table: Ptr, indices: Vec) -> Vec:
+        if indices.bits != 8 or table.dtype not in (i8, u8) or indices.lanes < 8:
+            return super().look_up(table, indices)
+        lanes = 16 if indices.lanes <= 16 else 32
+        whole = indices.padded(-(-indices.lanes // lanes) * lanes)
+        found = [self._look_up_bytes(table, part) for part in whole.split(lanes)]
+        return concatenate(found).part(0, indices.lanes)
+
+    def _look_up_bytes(self, table: Ptr, indices: Vec) -> Vec:
+        """Shuffle each row of 16 entries by the low bits, then choose a row by the high ones."""
+        name = "llvm.x86." + ("ssse3.pshuf.b.128" if indices.lanes == 16 else "avx2.pshuf.b")
+        columns = indices & 15
+
+        def choose(first: int, bit: int) -> Vec:
+            if bit == 3:
+                row = (table + (first - 256 if indices.is_signed and first >= 128 else first)).load(
+                    16
+                )
+                repeated = row.shuffle(lane % 16 for lane in range(indices.lanes))
+                return table.k.intrinsic(name, table.dtype, indices.lanes, repeated, columns)
+            clear, raised = choose(first, bit - 1), choose(first + (1 << bit), bit - 1)
+            return ((indices.bitcast(i16) << 7 - bit).bitcast(i8) < 0).select(raised, clear)
+
+        return choose(0, 7)
 
     @contextmanager
     def float_mode(self, k: Kernel, *, round_down: bool = False) -> Iterator[None]:

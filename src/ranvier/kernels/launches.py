@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ranvier import ops
 from ranvier.codegen.target import Target
 from ranvier.graph import dims
@@ -30,6 +32,7 @@ from ranvier.kernels.families.gemm import GemmKernel
 from ranvier.kernels.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.kernels.families.reduce import Reduction
 from ranvier.kernels.families.stencil import StencilKernel
+from ranvier.kernels.families.turn import Turn
 from ranvier.kernels.families.winograd import WinogradKernel
 from ranvier.kernels.family import Family, generalised
 from ranvier.kernels.fusion import Fusion, Group
@@ -42,6 +45,8 @@ from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 _PRODUCTS_PER_NANOSECOND = 40
 _STEPS_PER_NANOSECOND = 12
 _BYTES_PER_NANOSECOND = 24
+_FEW_CHANNELS = 8
+_LONGEST_LINE = 2048
 
 
 def runs(
@@ -81,9 +86,7 @@ class Launcher:
         anchor, shape, target = group.anchor, group.result.shape, self._target
         if anchor is None:
             expression = self._expression(group, (1, *shape), destination)
-            return self._launch(
-                Loop.over(target, (1, *shape), expression), shape, len(expression.steps)
-            )
+            return self._launch(self._loop((1, *shape), expression), shape, len(expression.steps))
         self._origins[anchor.origin] = None
         op, x = anchor.op, anchor.inputs[0]
         if isinstance(op, Gemm | Stencil):
@@ -113,9 +116,7 @@ class Launcher:
         load, store = (
             self._access(view.broadcast_to(shape), dtype) for view in (source, destination)
         )
-        return self._launch(
-            Loop.over(self._target, shape, Expression((Load(load),), store)), shape, 2
-        )
+        return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
 
     def lone(self, node: Node[Op], extra: Sequence[Address] = ()) -> Launch:
         """A node whose operands and results are all dense."""
@@ -147,6 +148,10 @@ class Launcher:
         launch = self._launch(kernel, x.shape, 12)
         launch.size = node.outputs[0].type.size
         return launch
+
+    def _loop(self, shape: Shape, expression: Expression) -> Family:
+        target = self._target
+        return Turn.over(target, shape, expression) or Loop.over(target, shape, expression)
 
     def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
         op, shape = anchor.op, group.result.shape
@@ -219,6 +224,8 @@ class Launcher:
             return AnchorResult(value.dtype)
         if value.constant is not None and value.constant.size == 1:
             return Immediate(value.constant.tobytes(), value.dtype)
+        if group.anchor is None and (line := _along_line(value, shape)):
+            value = line
         return Load(self._access(self._fusion.view(value).broadcast_to(shape), value.dtype))
 
     def _access(self, view: View, dtype: DType) -> Access:
@@ -256,6 +263,17 @@ class Launcher:
             bytes_moved=self._bytes,
             fault=self._fault,
         )
+
+
+def _along_line(value: Value, shape: Shape) -> Value | None:
+    """A constant for a few channels, repeated for a line of pixels so that vectors can span them."""
+    line = dims.static_shape(shape[-2:])
+    if value.constant is None or line is None or value.shape[-1:] != (value.constant.size,):
+        return None
+    if line[-1] != value.constant.size or not line[-1] < _FEW_CHANNELS <= line[0] <= _LONGEST_LINE:
+        return None
+    repeated = np.broadcast_to(value.constant.ravel(), line)
+    return Value(value.type.with_shape(*line), constant=repeated)
 
 
 def _band(

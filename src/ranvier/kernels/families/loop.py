@@ -72,9 +72,13 @@ class Sweep(Family):
     def granule(self) -> int:
         return self.lanes if split_axis(self.shape) == len(self.shape) - 1 else 1
 
-    def places(self, call: Call) -> Iterator[tuple[list[Dim], int]]:
+    def ranges(self, call: Call) -> list[tuple[Dim, Dim]]:
         ranges: list[tuple[Dim, Dim]] = [(0, extent) for extent in self.shape]
         ranges[split_axis(self.shape)] = call.begin, call.end
+        return ranges
+
+    def places(self, call: Call) -> Iterator[tuple[list[Dim], int]]:
+        ranges = self.ranges(call)
         with nest(call.k, ranges[:-1]) as outer:
             for start, lanes in cover(call.k, *ranges[-1], self.shape[-1], self.lanes):
                 yield [*outer, start], lanes
