@@ -105,10 +105,10 @@ def sequence_shape(time_major, features=FEATURES):
     return (STEPS, BATCH, features) if time_major else (BATCH, STEPS, features)
 
 
-def lstm_form(form):
+def lstm_form(form, batch=BATCH):
     """The operator, the shape of its input, and the options that say so."""
     if form == "step":
-        return "LSTM", (BATCH, FEATURES), {}
+        return "LSTM", (batch, FEATURES), {}
     time_major = form == "time major"
     return "UNIDIRECTIONAL_SEQUENCE_LSTM", sequence_shape(time_major), {"timeMajor": time_major}
 
@@ -143,17 +143,17 @@ def test_lstm_options(kind, variant, form, options):
     check_float_lstm(kind, variant, form, **options)
 
 
-def check_integer_lstm(variant, form, cell_scale, steps, **options):
-    model, (name, shape, layout) = Layer("integer"), lstm_form(form)
+def check_integer_lstm(variant, form, cell_scale, steps, batch=BATCH, **options):
+    model, (name, shape, layout) = Layer("integer"), lstm_form(form, batch)
     output = {"dtype": np.int8, "scale": 0.011, "zero_point": -7}
     x = model.stream(shape, dtype=np.int8, scale=0.01, zero_point=5)
     state = [
-        model.state(BATCH, width(variant), **output),
-        model.state(BATCH, UNITS, dtype=np.int16, scale=cell_scale),
+        model.state(batch, width(variant), **output),
+        model.state(batch, UNITS, dtype=np.int16, scale=cell_scale),
     ]
     operands = [x, *model.lstm_weights(variant), *state, *model.norms(variant)]
     result = model.op(name, operands, Spec(**output), intermediates=steps, **layout, **options)
-    model.check(result)
+    model.check(result, state[1])
 
 
 def wide_steps():
@@ -179,7 +179,8 @@ def test_lstm_with_eight_bit_gates(clip):
         for i in range(12)
     ]
     variant = "coupled projection norm"
-    check_integer_lstm(variant, "step", 2.0**-15, steps, cellClip=clip, projClip=clip)
+    # A large batch meets the few values at which a tanh or a rounding could differ.
+    check_integer_lstm(variant, "step", 2.0**-15, steps, batch=500, cellClip=clip, projClip=clip)
 
 
 @pytest.mark.parametrize("kind", ["float", "integer"])
@@ -301,6 +302,16 @@ def test_svdf(kind, rank, memory, biased):
     ]
     options = {"rank": rank, "fusedActivationFunction": 1, "asymmetricQuantizeInputs": rank == 4}
     model.check(model.op("SVDF", operands, Spec(**bytes), **options))
+
+
+def test_svdf_multiplies_its_scales_in_float64():
+    """One last bit of a multiplier shows in only a few elements of a large state."""
+    model, batch = Layer("integer"), 4000
+    bytes = {"dtype": np.int8, "scale": 0.0173, "zero_point": -9}
+    state = model.state(batch, UNITS, dtype=np.int16, scale=1.37e-4)
+    weights = model.weights(UNITS, FEATURES), model.integers((UNITS, 1), np.int16, 9000, 1e-4)
+    operands = [model.stream((batch, FEATURES), **bytes), *weights, None, state]
+    model.check(model.op("SVDF", operands, Spec(**bytes), rank=1, fusedActivationFunction=1), state)
 
 
 def test_a_sequence_may_have_any_length():

@@ -1,12 +1,15 @@
 """Recurrent cells in integers, with LiteRT's arithmetic.
 
-Gates are Q3.12 going into their activation and Q0.15 coming out. Scales multiply in float32.
+Gates are Q3.12 going into their activation and Q0.15 coming out. An LSTM's scales multiply in
+float32, and an SVDF's in float64.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -86,7 +89,7 @@ def _clipped(x: Tensor, clip: float, scale: float) -> Tensor:
     return x.clamp(-steps, steps) if steps > 0 else x
 
 
-def _times(x: Tensor, transposed: Tensor, zero_point: int = 0) -> Tensor:
+def _times(x: Tensor, transposed: Tensor, zero_point: int) -> Tensor:
     return x.apply(ops.MatMul(input_zero_point=zero_point), transposed)
 
 
@@ -133,8 +136,11 @@ def _next_cell(
     return _clipped(total, lstm.cell_clip, affine(cell)[0]).quantized_as(cell.quantization)
 
 
-def _projected(lstm: Lstm, weights: Tensor, hidden: Tensor, scale: float, like: Tensor) -> Tensor:
-    sums = add_bias(_times(hidden, weights.transpose(1, 0)), lstm.projection_bias)
+def _projected(
+    lstm: Lstm, weights: Tensor, hidden: Tensor, scale: float, like: Tensor, wide: bool = False
+) -> Tensor:
+    products = hidden.apply(ops.MatMul(wide=wide), weights.transpose(1, 0))
+    sums = add_bias(products, lstm.projection_bias)
     result = rescale(sums, _ratio(affine(weights)[0], scale, affine(like)[0]), Encoding.of(like))
     return _clipped(result, lstm.projection_clip, affine(like)[0])
 
@@ -285,7 +291,7 @@ class NarrowGateCell(NamedTuple):
         )
         cell = _next_cell(lstm, cell, _real_logistic(forget), None, _real_tanh(news, _GATE_SCALE))
         hidden = _product(_real_logistic(emit), _real_tanh(cell, _UNIT_SCALE), 15)
-        return [_projected(lstm, self.projection, hidden, _UNIT_SCALE, output), cell]
+        return [_projected(lstm, self.projection, hidden, _UNIT_SCALE, output, wide=True), cell]
 
 
 def _normalized(sums: Tensor, gate: Gate) -> Tensor:
@@ -309,7 +315,15 @@ def _real_logistic(x: Tensor) -> Tensor:
 
 
 def _real_tanh(x: Tensor, scale: float) -> Tensor:
-    return tabulate(x, lambda v: ((v.cast(f32) * scale).unary("tanh") / _UNIT_SCALE).cast(i16))
+    return x.apply(ops.Table(), (x.like(_system_tanh(scale), f32) / _UNIT_SCALE).cast(i16))
+
+
+@functools.cache
+def _system_tanh(scale: float) -> Array:
+    """Of each int16 times the scale, by the C library, as in LiteRT: its last bit is its own."""
+    tanh = ctypes.CDLL("ucrtbase" if os.name == "nt" else None).tanhf
+    tanh.argtypes, tanh.restype = [ctypes.c_float], ctypes.c_float
+    return np.array([tanh(step * scale) for step in range(-(1 << 15), 1 << 15)], f32)
 
 
 def basic_lstm(
@@ -354,7 +368,9 @@ def svdf(layer: Svdf, x: Tensor, past: Tensor, output: Encoding) -> tuple[Tensor
     """The output, and the int16 memory. Only the output's range acts as an activation."""
     past.type.expect_dtype(i16)
     scale = affine(past)[0]
-    newest = _Stack.of(x, [layer.features], [scale])(x, output=_INT16)
+    (input_scale, zero_point), features = affine(x), layer.features
+    filtered = _times(x, features.transpose(1, 0), zero_point)
+    newest = rescale(filtered, input_scale * affine(features)[0] / scale, _INT16)
     memory = past.concat([newest.unsqueeze(2)], 2)
     sums = layer.units(memory.cast(i32) * layer.times.cast(i32))
-    return rescale(sums, _ratio(scale, affine(layer.times)[0], affine(output)[0]), output), memory
+    return rescale(sums, scale * affine(layer.times)[0] / affine(output)[0], output), memory
