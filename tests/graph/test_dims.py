@@ -125,3 +125,12 @@ def test_dimensions_pickle():
 def test_an_exploding_expression_is_refused():
     with pytest.raises(LimitError, match="terms"):
         dims.product(dims.symbol(f"x{i}") + 1 for i in range(40))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 2), (2, 2), (3, 2), (5, 3)])
+def test_same_padding_keeps_sizes_short_through_many_layers(size, stride):
+    extent = height = dims.symbol("height")
+    for _ in range(8):
+        total = dims.maximum((dims.ceil_divide(extent, stride) - 1) * stride + size - extent, 0)
+        extent = (extent + total - size) // stride + 1
+    assert extent == dims.ceil_divide(height, stride**8)

@@ -255,7 +255,9 @@ def static_shape(shape: Iterable[Dim]) -> tuple[int, ...] | None:
 
 
 def at_least(a: Dim, b: Dim) -> bool | Condition:
-    low, high = range_of(a - b)
+    low, high = range_of(difference := a - b)
+    if low < 0 <= high and isinstance(difference, Expr):
+        low, high = _range_with_remainders(difference)
     return True if low >= 0 else False if high < 0 else Condition(a, ">=", b)
 
 
@@ -436,6 +438,26 @@ def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
         term = _polynomial({tuple(factors): coefficient // scale})
         quotient, a = quotient + term, a - term * b
     return quotient
+
+
+def _range_with_remainders(dim: Expr) -> Range:
+    """A range that sees `2 * (x // 2) - x` to be small, by writing each quotient as `(x - r) / d`."""
+    quotients = [
+        (Expr({m: c}), c, *m[0].arguments)
+        for m, c in dim.terms.items()
+        if len(m) == 1 and m[0].function == "floordiv" and isinstance(m[0].arguments[1], int)
+    ]
+    if not quotients or len(dim.terms.keys() - {()}) < 2:
+        return dim.range
+    scale = math.lcm(*(typical(bottom) for *_, bottom in quotients))
+    scaled, low, high = dim * scale, 0, 0
+    for term, coefficient, top, bottom in quotients:
+        factor = coefficient * scale // typical(bottom)
+        scaled = scaled - term * scale + top * factor
+        remainder = -factor * (typical(bottom) - 1)
+        low, high = low + min(remainder, 0), high + max(remainder, 0)
+    least, most = range_of(scaled)
+    return max(-(-(least + low) // scale), dim.range[0]), min((most + high) // scale, dim.range[1])
 
 
 def _product_range(monomial: Monomial, coefficient: int) -> Range:
