@@ -9,7 +9,10 @@ from tests.support.dsp import run_on_dsp
 from tests.support.random_graphs import run
 from tests.support.tracing import graph_of, typed
 
-BINARY = ["add", "sub", "mul", "div", "max", "min", "and", "or", "xor", "shift_left", "shift_right", "floor_div"]
+BINARY = [
+    *("add", "sub", "mul", "div", "floor_div", "max", "min"),
+    *("and", "or", "xor", "shift_left", "shift_right"),
+]
 SPECIAL_FLOATS = [0.0, -0.0, 1.0, -1.0, 3.0, np.inf, -np.inf, np.nan, 1e-45, 1e-38, 3.4e38]
 
 

@@ -1,4 +1,4 @@
-"""A DSP that is killed, hangs or talks nonsense costs one run's speed, and leaves nothing behind."""
+"""A DSP that is killed, hangs or talks nonsense costs one run's speed, and leaves nothing."""
 
 import gc
 import os
@@ -15,11 +15,12 @@ import pytest
 import ranvier
 from ranvier.devices.hexagon import HexagonDevice, emulator, executable
 from ranvier.devices.hexagon.dsp import dsp_behind
-from ranvier.devices.hexagon.emulator import Emulator
+from ranvier.devices.hexagon.emulator import Emulator, Launcher
+from ranvier.devices.hexagon.server import server_program
 
 DIGITS = Path(ranvier.__file__).parent / "sample" / "digits.tflite"
 IMAGE = np.random.default_rng(0).integers(-128, 128, (1, 28, 28, 1), np.int8)
-DSP = dsp_behind(Emulator)
+DSP = dsp_behind(Launcher(server_program()))
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +145,9 @@ def test_a_deadline_ends_a_run_that_hangs(compute):
 class WrongAtFirst(Emulator):
     starts = 0
 
+    def __init__(self):
+        super().__init__(server_program())
+
     def version(self):
         WrongAtFirst.starts += 1
         return super().version() + (WrongAtFirst.starts == 1)
@@ -173,7 +177,6 @@ HOST = """
 import os, signal, sys
 import numpy as np, ranvier
 from ranvier.devices.hexagon.dsp import dsp_behind
-from ranvier.devices.hexagon.emulator import Emulator
 
 compiled = ranvier.load(sys.argv[1]).compile(["hexagon"], fallback=False)
 image = np.zeros((1, 28, 28, 1), np.int8)
@@ -181,14 +184,15 @@ image = np.zeros((1, 28, 28, 1), np.int8)
 if (child := os.fork()) == 0:
     sys.exit(int((compiled.run(image)[0] != first).any()))
 assert os.waitpid(child, 0)[1] == 0 and (compiled.run(image)[0] == first).all()
-dsp = dsp_behind(Emulator).session.transport.process
+assert "llvmlite" not in sys.modules
+dsp = dsp_behind(compiled.plan().steps[0].executable.connect).session.transport.process
 dsp.send_signal(signal.SIGSTOP)
 print(dsp.pid, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-def test_a_forked_child_gets_its_own_dsp_and_a_killed_host_leaves_none():
+def test_a_warm_host_needs_no_llvm_may_fork_and_leaves_no_dsp_when_killed():
     ranvier.load(DIGITS).compile(["hexagon"], fallback=False)
     host = subprocess.run([sys.executable, "-c", HOST, DIGITS], capture_output=True, text=True)
     assert host.returncode == -signal.SIGKILL, host.stderr

@@ -14,7 +14,11 @@ from tests.support.dsp import check_nnapi_case
 from tests.support.nnapi_cases import load_cases, operations_of, ports
 from tests.support.tracing import typed
 
-QUANTIZED_AND_FLOAT = ["ADD", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D", "CONCATENATION", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "LOGISTIC", "TANH", "RELU", "RELU1", "RELU6", "SOFTMAX", "RESHAPE", "RESIZE_BILINEAR", "PAD", "MEAN"]
+QUANTIZED_AND_FLOAT = [
+    *("ADD", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D", "CONCATENATION", "CONV_2D"),
+    *("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "LOGISTIC", "TANH", "RELU", "RELU1", "RELU6"),
+    *("SOFTMAX", "RESHAPE", "RESIZE_BILINEAR", "PAD", "MEAN"),
+]
 FORMS = [
     *((name, "TENSOR_QUANT8_ASYMM") for name in [*QUANTIZED_AND_FLOAT, "DEQUANTIZE"]),
     *((name, "TENSOR_FLOAT32") for name in QUANTIZED_AND_FLOAT),

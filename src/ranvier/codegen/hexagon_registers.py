@@ -187,7 +187,7 @@ class RegisterFile:
         ]
         if max(map(len, registers)) > _MOST_RUNS:
             return self._shuffle_in_memory(type, sources, picked)
-        parts = []
+        parts: list[Any] = []
         for runs in registers:
             for (operand, number, rotation), start in runs:
                 part = sources[operand].parts[number]

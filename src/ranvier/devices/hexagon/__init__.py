@@ -57,7 +57,9 @@ class HexagonDevice:
         return _CALL_SECONDS + nbytes / _BYTES_PER_SECOND
 
     def prepare(self, graph: Graph, options: Options) -> Executable:
-        from ranvier.devices.hexagon.emulator import Emulator
+        from ranvier.devices.hexagon.emulator import Launcher
         from ranvier.devices.hexagon.executable import HexagonExecutable
+        from ranvier.devices.hexagon.server import server_program
 
-        return HexagonExecutable(graph, self._connect or Emulator, options.profile)
+        connect: Connect = self._connect or Launcher(server_program())
+        return HexagonExecutable(graph, connect, options.profile)

@@ -82,7 +82,7 @@ def _nodes(
                 append(DspNode("constant", (), (type_of(buffer),)), buffer)
         sources = dict.fromkeys(writers[key(b)] for b in buffers if key(b) in writers)
         node = DspNode(
-            kind=launch.kernel.name.partition("_")[0],
+            kind=launch.kernel.name.partition("_")[0].removesuffix("kernel"),
             inputs=tuple(sources),
             outputs=(type_of(buffers[-1]),),
             origins=launch.origins,

@@ -50,7 +50,7 @@ class Dsp:
 
     @contextmanager
     def held(self, control: Control) -> Iterator[Session]:
-        """Sole use of a running DSP. Any exception leaves its state unknown, and so ends its life."""
+        """Sole use of a running DSP. An exception leaves its state unknown, so it is stopped."""
         while not self._lock.acquire(timeout=_WAIT_SECONDS):
             if control.stop:
                 raise stopped()

@@ -45,10 +45,17 @@ class _Pool(NamedTuple):
     address: int
 
 
-class Emulator:
-    def __init__(self) -> None:
-        from ranvier.devices.hexagon.server import server_program
+class Launcher(NamedTuple):
+    """Starts emulators. It is cached with a step, so a warm start need not compile a server."""
 
+    server: bytes
+
+    def __call__(self) -> Emulator:
+        return Emulator(self.server)
+
+
+class Emulator:
+    def __init__(self, server: bytes) -> None:
         self._owner, self._serials = os.getpid(), itertools.count(1)
         self._history: deque[str] = deque(maxlen=_LOGGED_REQUESTS)
         # The pages of the file that each pool has, and its mapping, by its address on the DSP.
@@ -56,7 +63,7 @@ class Emulator:
         with ExitStack() as kept, ExitStack() as passed:
             self._memory, self._errors = (_anonymous_file(kept, name) for name in ("pools", "log"))
             program = _anonymous_file(passed, "server")
-            os.write(program, server_program())
+            os.write(program, server)
             os.fchmod(program, 0o700)
             self._socket, theirs = socket.socketpair()
             kept.enter_context(self._socket).settimeout(_WATCH_SECONDS)

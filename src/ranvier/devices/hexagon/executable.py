@@ -58,7 +58,7 @@ class Image:
 
 
 class HexagonExecutable:
-    """The DSP takes known shapes only, so a graph with symbols has an image for each set of them."""
+    """The DSP takes known shapes only, so a graph with symbols has an image for each size."""
 
     def __init__(self, graph: Graph, connect: Connect, profile: bool) -> None:
         self.connect, self.profile = connect, profile

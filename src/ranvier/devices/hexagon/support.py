@@ -19,31 +19,34 @@ from ranvier.graph.types import DType, boolean, f32, f64, i8, i16, i32, i64, u8
 from ranvier.kernels.support import find_gap
 from ranvier.kernels.views import VIEW_OPS
 
-_BYTES_OR_FLOATS, _FLOATS = (u8, i8, f32), (f32,)
-# The types that each operator takes, under its names in TFLite and NNAPI, TOSA, and ONNX.
-_NAMES = {
-    "ADD Add": _BYTES_OR_FLOATS,
-    "MUL Mul": _BYTES_OR_FLOATS,
-    "AVERAGE_POOL_2D AVG_POOL2D AveragePool GlobalAveragePool": _BYTES_OR_FLOATS,
-    "MAX_POOL_2D MAX_POOL2D MaxPool GlobalMaxPool": _BYTES_OR_FLOATS,
-    "CONCATENATION CONCAT Concat": _BYTES_OR_FLOATS,
-    "CONV_2D CONV2D Conv QLinearConv": _BYTES_OR_FLOATS,
-    "DEPTHWISE_CONV_2D DEPTHWISE_CONV2D": _BYTES_OR_FLOATS,
-    "FULLY_CONNECTED Gemm MatMul QLinearMatMul": _BYTES_OR_FLOATS,
-    "LOGISTIC SIGMOID Sigmoid": _BYTES_OR_FLOATS,
-    "TANH Tanh": _BYTES_OR_FLOATS,
-    "RELU RELU1 RELU6 RELU_N1_TO_1 RELU_0_TO_1 CLAMP Relu Clip": _BYTES_OR_FLOATS,
-    "SOFTMAX Softmax": _BYTES_OR_FLOATS,
-    "RESHAPE SQUEEZE Reshape Flatten": _BYTES_OR_FLOATS,
-    "RESIZE_BILINEAR": _BYTES_OR_FLOATS,
-    "PAD PADV2 PAD_V2 Pad": _BYTES_OR_FLOATS,
-    "MEAN ReduceMean": _BYTES_OR_FLOATS,
-    "QUANTIZE RESCALE QuantizeLinear": _BYTES_OR_FLOATS,
-    "DEQUANTIZE DequantizeLinear": _BYTES_OR_FLOATS,
-    "LOCAL_RESPONSE_NORMALIZATION LRN": _FLOATS,
-    "L2_POOL_2D": _FLOATS,
+_BYTES_OR_FLOATS = u8, i8, f32
+# Each operator, under its names in TFLite and NNAPI, in TOSA, and in ONNX.
+_QUANTIZED_OR_FLOAT = (
+    ("ADD", "Add"),
+    ("MUL", "Mul"),
+    ("AVERAGE_POOL_2D", "AVG_POOL2D", "AveragePool", "GlobalAveragePool"),
+    ("MAX_POOL_2D", "MAX_POOL2D", "MaxPool", "GlobalMaxPool"),
+    ("CONCATENATION", "CONCAT", "Concat"),
+    ("CONV_2D", "CONV2D", "Conv", "QLinearConv"),
+    ("DEPTHWISE_CONV_2D", "DEPTHWISE_CONV2D"),
+    ("FULLY_CONNECTED", "Gemm", "MatMul", "QLinearMatMul"),
+    ("LOGISTIC", "SIGMOID", "Sigmoid"),
+    ("TANH", "Tanh"),
+    ("RELU", "RELU1", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "CLAMP", "Relu", "Clip"),
+    ("SOFTMAX", "Softmax"),
+    ("RESHAPE", "SQUEEZE", "Reshape", "Flatten"),
+    ("RESIZE_BILINEAR",),
+    ("PAD", "PADV2", "PAD_V2", "Pad"),
+    ("MEAN", "ReduceMean"),
+    ("QUANTIZE", "RESCALE", "QuantizeLinear"),
+    ("DEQUANTIZE", "DequantizeLinear"),
+)
+_FLOAT_ONLY = "LOCAL_RESPONSE_NORMALIZATION", "LRN", "L2_POOL_2D"
+# The types of operand that each takes.
+OPERATORS: dict[str, tuple[DType, ...]] = {
+    **{name: _BYTES_OR_FLOATS for names in _QUANTIZED_OR_FLOAT for name in names},
+    **dict.fromkeys(_FLOAT_ONLY, (f32,)),
 }
-OPERATORS = {name: dtypes for names, dtypes in _NAMES.items() for name in names.split()}
 
 _CORE = (
     *(ops.Elementwise, ops.Product, ops.Pool2d, ops.Reduce, ops.Softmax),
