@@ -10,8 +10,8 @@ from ranvier.codegen.compiler import assembly
 from ranvier.codegen.targets import target_named
 from ranvier.graph.types import i8
 from ranvier.kernels.entry import EntryOptions
+from ranvier.kernels.families.pipeline import Pipeline
 from ranvier.kernels.families.winograd import WinogradKernel
-from ranvier.kernels.pipeline import Pipeline
 from ranvier.kernels.program import build_program
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CASES, Maker

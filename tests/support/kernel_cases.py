@@ -168,7 +168,7 @@ def bottleneck(seed):
     """Layers large enough to run as a pipeline, with a residual sum."""
     make = Maker(seed)
     stride, size, wide = make.pick(1, 1, 2), make.pick(3, 3, 5), make.pick(72, 88)
-    x = make.input(make.pick(f32, i8, u8), 1, make.pick(29, 37), make.pick(23, 28), 8)
+    x = make.input(make.pick(f32, i8, u8), 1, make.pick(29, 37), make.pick(23, 28), 8, free=(1, 2))
     window = ops.Window((stride, stride), padding=((size // 2, size // 2),) * 2)
     y = x
     for kind, shape, attributes in (

@@ -11,7 +11,7 @@ from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, typical
+from ranvier.graph.dims import Condition, Dim, typical
 from ranvier.graph.errors import Error, LimitError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.limits import MAX_TENSOR_BYTES
@@ -157,14 +157,7 @@ class _Writer:
                 for position, dim in enumerate(contents):
                     (self._address(address).of(dtype) + position).store(k.index(dim).cast(dtype))
             case schedule.Require(condition, failure):
-                self._fail_if(
-                    ~(
-                        self._flag(condition)
-                        if isinstance(condition, Address)
-                        else k.holds(condition)
-                    ),
-                    failure,
-                )
+                self._fail_if(~self._flag(condition), failure)
             case schedule.Branch(flag, then, otherwise):
                 taken = self._flag(flag)
                 for condition_met, block in ((taken, then), (~taken, otherwise)):
@@ -278,8 +271,12 @@ class _Writer:
     def _slot(self, slot: Dim) -> Ptr:
         return (self.k.words + slot).load_pointer(u8)
 
-    def _flag(self, address: Address) -> Vec:
-        return self._address(address).of(boolean).load()
+    def _flag(self, flag: Address | Condition | bool) -> Vec:
+        return (
+            self._address(flag).of(boolean).load()
+            if isinstance(flag, Address)
+            else self.k.holds(flag)
+        )
 
     def _address(self, address: Address) -> Ptr:
         buffer, offset = address

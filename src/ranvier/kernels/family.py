@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -318,12 +318,13 @@ def _with_expressions(thing: Any, change: Callable[[Expr], Dim]) -> Any:
     """Nested tuples and dataclasses with each symbolic size changed."""
     if isinstance(thing, Expr):
         return change(thing)
-    if not isinstance(thing, tuple) and not is_dataclass(thing):
+    if not isinstance(thing, tuple) and not hasattr(thing, "__dataclass_fields__"):
         return thing
     old = thing if isinstance(thing, tuple) else [getattr(thing, f.name) for f in fields(thing)]
-    new = [_with_expressions(part, change) for part in old]
+    # A kernel that another calls has symbols of its own.
+    new = [p if isinstance(p, Family) else _with_expressions(p, change) for p in old]
     if all(map(operator.is_, old, new)):
         return thing
     if isinstance(thing, tuple):
         return getattr(thing, "_make", tuple)(new)
-    return type(thing)(**{f.name: part for f, part in zip(fields(thing), new, strict=True)})
+    return replace(thing, **{f.name: part for f, part in zip(fields(thing), new, strict=True)})

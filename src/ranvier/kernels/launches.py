@@ -36,7 +36,7 @@ from ranvier.kernels.families.turn import Turn
 from ranvier.kernels.families.winograd import WinogradKernel
 from ranvier.kernels.family import Family, generalised
 from ranvier.kernels.fusion import Fusion, Group
-from ranvier.kernels.machine_ops import Gemm, Stencil, Winograd
+from ranvier.kernels.machine_ops import Gemm, Stencil, Windows, Winograd
 from ranvier.kernels.schedule import Address, Band, Buffer, Launch, Storage
 from ranvier.kernels.views import View
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
@@ -178,9 +178,32 @@ class Launcher:
         launch.nanoseconds += products // (
             _PRODUCTS_PER_NANOSECOND // (1 if isinstance(op, Gemm) else 2)
         )
-        if len(shape) == 4 and shape[0] == 1 and not launch.sizes and not self._fault:
-            launch.band = _band(kernel, operands[0], accesses[0], destination, epilogue)
+        if len(shape) == 4 and shape[0] == 1 and not self._fault:
+            launch.band = self._band(anchor, destination, accesses[0].slot, epilogue)
         return launch
+
+    def _band(
+        self, anchor: Node[Op], destination: View, slot: int, epilogue: Expression
+    ) -> Band | None:
+        """None unless the layer reads rows of one stored image and writes rows of another."""
+        x, (_, height, width, channels) = anchor.inputs[0], destination.shape
+        reshape = x.produced_by(ops.Reshape)
+        windows = (reshape.inputs[0] if reshape else x).produced_by(Windows)
+        if not windows or x in self._fusion.copies or not epilogue.destination:
+            return None
+        if not _is_image(self._fusion.view(windows.inputs[0])) or not _is_image(destination):
+            return None
+        if height == 1 or (destination.strides[2] != channels and width != 1):
+            return None
+        window, itemsize = windows.op.window, epilogue.dtype.itemsize
+        reach = (windows.op.size[0] - 1) * window.dilation[0] + 1
+        work = width if isinstance(anchor.op, Gemm) else 1
+        written = (
+            epilogue.destination.slot,
+            destination.strides[1] * itemsize,
+            width * channels * itemsize,
+        )
+        return Band(height, work, slot, window.stride[0], reach, *written)
 
     def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
         shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
@@ -265,6 +288,16 @@ class Launcher:
         )
 
 
+def _is_image(view: View) -> bool:
+    """Whether the view is a stored image, or a rectangle in one."""
+    return (
+        view.base is not None
+        and view.is_plain
+        and view.strides == views.dense_strides(view.base.shape)
+        and view.base.shape[0] == 1
+    )
+
+
 def _along_line(value: Value, shape: Shape) -> Value | None:
     """A constant for a few channels, repeated for a line of pixels so that vectors can span them."""
     line = dims.static_shape(shape[-2:])
@@ -274,36 +307,3 @@ def _along_line(value: Value, shape: Shape) -> Value | None:
         return None
     repeated = np.broadcast_to(value.constant.ravel(), line)
     return Value(value.type.with_shape(*line), constant=repeated)
-
-
-def _band(
-    kernel: Family, x: View, read: Access, destination: View, epilogue: Expression
-) -> Band | None:
-    written = epilogue.destination
-    assert written is not None
-    if isinstance(kernel, GemmKernel) and (
-        kernel.batches or (destination.shape[2] < kernel.op.rows) is True
-    ):
-        return None
-
-    def row_span(view: View) -> Dim:
-        return views.dot([extent - 1 for extent in view.shape[2:]], view.strides[2:]) + 1
-
-    _, height, width, channels = destination.shape
-    if row_span(destination) != width * channels or any(
-        (stride < 0) is True for stride in x.strides
-    ):
-        return None
-    numbers = dims.static_shape(
-        (
-            height,
-            width if isinstance(kernel, GemmKernel) else 1,
-            read.slot,
-            x.strides[1] * read.dtype.itemsize,
-            row_span(x) * read.dtype.itemsize,
-            written.slot,
-            destination.strides[1] * written.dtype.itemsize,
-            width * channels * written.dtype.itemsize,
-        )
-    )
-    return Band(*numbers) if numbers else None

@@ -58,13 +58,6 @@ class _Shared(NamedTuple):
     counters: itertools.count[int]
 
 
-def _temporary(type: TensorType) -> Address:
-    nbytes = type.nbytes
-    if isinstance(nbytes, Expr):
-        return Address(Buffer(Storage.GROWING, type=type))
-    return Address(Buffer(Storage.ARENA, nbytes, type=type))
-
-
 class _Planner:
     def __init__(self, shared: _Shared, graph: Graph) -> None:
         self._shared, self._graph, self._fusion = shared, graph, Fusion(graph)
@@ -206,7 +199,7 @@ class _Planner:
         count = len(node.outputs)
         operands = self._carry_in(node, count)
         self._block.append(_assignment(op.varying, node.outputs, node.inputs[:count]))
-        flag = _temporary(op.condition.outputs[0].type)
+        flag = schedule.temporary(op.condition.outputs[0].type)
         condition = self._subgraph(op.condition, operands, [flag])
         body = self._iteration(node, op.body, operands, count, [])
         body.append(_assignment(op.varying, node.outputs, op.body.outputs))
@@ -251,7 +244,7 @@ class _Planner:
         stacks: list[Address],
     ) -> Block:
         # The body may read a carried tensor after it has made the next, so that goes aside first.
-        fresh = [_temporary(value.type) for value in body.outputs[:count]]
+        fresh = [schedule.temporary(value.type) for value in body.outputs[:count]]
         block = self._subgraph(body, operands, fresh + stacks)
         for new, home, value, old in zip(fresh, operands, body.outputs, body.inputs, strict=False):
             if home.buffer and home.buffer.storage is Storage.GROWING and value.shape != old.shape:
@@ -289,7 +282,7 @@ class _Planner:
             buffer = Buffer(Storage.CONSTANT, value.constant.nbytes, data=value.constant)
             return self._shared.constants.setdefault(value, Address(buffer))
         if value not in self._homes:
-            self._homes[value] = _temporary(value.type)
+            self._homes[value] = schedule.temporary(value.type)
         return self._homes[value]
 
     def _start(self, view: View) -> Address:

@@ -10,7 +10,7 @@ from ranvier.kernels.arena import Layout, lay_out
 from ranvier.kernels.entry import WATCH, Entry, EntryOptions, generate_entry
 from ranvier.kernels.family import Family
 from ranvier.kernels.lowering import lower_for
-from ranvier.kernels.pipeline import form_pipelines
+from ranvier.kernels.pipelining import form_pipelines
 from ranvier.kernels.planner import plan
 from ranvier.kernels.schedule import Buffer
 

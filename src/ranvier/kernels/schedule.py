@@ -47,21 +47,28 @@ class Address(NamedTuple):
         return Address(self.buffer, self.offset + nbytes)
 
 
+def temporary(type: TensorType) -> Address:
+    nbytes = type.nbytes
+    return Address(
+        Buffer(Storage.GROWING) if isinstance(nbytes, Expr) else Buffer(Storage.ARENA, nbytes)
+    )
+
+
 class Band(NamedTuple):
     """How a launch walks an image, so that a pipeline can run it a few rows at a time.
 
-    Each of `rows` rows is `work` units. It reads `reach` bytes from the input, `input_step`
-    further for each row, and writes `length` bytes, `output_step` further for each row.
+    Each of `rows` rows is `work` units. It reads `reach` rows of the input, `stride` further for
+    each, and writes `length` bytes, `pitch` further for each.
     """
 
-    rows: int
-    work: int
+    rows: Dim
+    work: Dim
     input_slot: int
-    input_step: int
+    stride: int
     reach: int
     output_slot: int
-    output_step: int
-    length: int
+    pitch: Dim
+    length: Dim
 
 
 @dataclass
@@ -116,7 +123,7 @@ class Require(NamedTuple):
 
 
 class Branch(NamedTuple):
-    flag: Address
+    flag: Address | Condition
     then: Block
     otherwise: Block
 

@@ -43,7 +43,9 @@ def plan_rescale(
         return None
 
     def exact(sums: Array) -> Array:
-        return np.asarray(op.reference(sums.astype(i32), multiplier, shift), i64) - op.zero_point
+        return np.asarray(
+            op.reference(sums.astype(i32), multiplier, shift).astype(i64) - op.zero_point
+        )
 
     scale = np.ldexp(multiplier.astype(float), -shift)
     overflows = np.maximum(-least, most) * np.maximum(2 * scale, 2.0 ** (31 - shift) - 1) >= 1 << 31

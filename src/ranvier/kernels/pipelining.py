@@ -1,0 +1,215 @@
+"""Finds the chains of launches that are worth running as a `Pipeline`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from ranvier.graph import dims
+from ranvier.graph.dims import Condition, Dim, typical
+from ranvier.graph.types import TensorType, u8
+from ranvier.kernels import schedule
+from ranvier.kernels.arena import ALIGNMENT
+from ranvier.kernels.families.gemm import GemmKernel
+from ranvier.kernels.families.loop import Runs
+from ranvier.kernels.families.pipeline import Link, Pipeline, Stage, capacities
+from ranvier.kernels.family import generalised
+from ranvier.kernels.schedule import (
+    Address,
+    Band,
+    Block,
+    Branch,
+    Buffer,
+    Launch,
+    Reserve,
+    Statement,
+    Storage,
+)
+
+# These suit a second-level cache of half a megabyte or more.
+_LEAST_TENSOR_BYTES = 96 << 10
+_WINDOW_BYTES = 192 << 10
+_MOST_WEIGHT_BYTES = 320 << 10
+# With threads a pipeline also saves waiting, and passing rows between caches.
+_LEAST_SHARED_BYTES = 8 << 10
+_MOST_LAYERS = 5
+
+
+class _Chain(NamedTuple):
+    """The layers found from one position of a block up to `end`, and what lies between them."""
+
+    layers: list[tuple[Launch, Band]]
+    links: list[Link]
+    fills: list[Address]
+    end: int
+
+    @property
+    def inner(self) -> set[Buffer | None]:
+        return {launch.addresses[band.output_slot - 1].buffer for launch, band in self.layers[:-1]}
+
+    def window_bytes(self, rows: Dim) -> list[Dim]:
+        return [
+            link.pitch * n for link, n in zip(self.links, capacities(self.links, rows), strict=True)
+        ]
+
+
+def form_pipelines(block: Block, threads: int) -> None:
+    """Replace chains of launches by pipelines, in place."""
+    statements = [*schedule.walk(block)]
+    uses = Counter(
+        b for s in statements if not isinstance(s, Reserve) for b in schedule.buffers_of(s)
+    )
+    for inner in [block, *(inner for s in statements for inner in schedule.blocks_of(s))]:
+        formed: list[Statement] = []
+        position = 0
+        while position < len(inner):
+            chain = _best_chain(inner, position, uses, threads)
+            end = chain.end if chain else position + 1
+            formed += (
+                _replacement(chain, inner[position:end], threads) if chain else [inner[position]]
+            )
+            position = end
+        inner[:] = formed
+
+
+def _best_chain(block: Block, position: int, uses: Counter[Buffer], threads: int) -> _Chain | None:
+    first = block[position]
+    if not isinstance(first, Launch) or not first.band:
+        return None
+    chains = [_Chain([(first, first.band)], [], [], position + 1)]
+    while len(chains) < _MOST_LAYERS and (longer := _extended(chains[-1], block, uses)):
+        if not _fits(longer) or _pays(longer, threads) is False:
+            break
+        chains.append(longer)
+
+    def stored_bytes(chain: _Chain) -> int:
+        band = chain.layers[-1][1]
+        return typical(band.rows * band.length)
+
+    # The chain's last tensor is stored whole, so it should be a narrow one.
+    return min(reversed(chains[1:]), key=stored_bytes, default=None)
+
+
+def _extended(chain: _Chain, block: Block, uses: Counter[Buffer]) -> _Chain | None:
+    """The chain with the next layer, if that is all that reads the last one's output."""
+    producer, band = chain.layers[-1]
+    written = producer.addresses[band.output_slot - 1]
+    border, fill, borders = None, Address(None), 0
+    for position in range(chain.end, len(block)):
+        launch = block[position]
+        if isinstance(launch, Reserve):
+            continue
+        if not isinstance(launch, Launch):
+            return None
+        if (
+            isinstance(launch.kernel, Runs)
+            and launch.kernel.fills
+            and launch.addresses[1].buffer is written.buffer
+        ):
+            border, fill, borders = launch.kernel, launch.addresses[0], borders + 1
+            continue
+        read = launch.addresses[launch.band.input_slot - 1] if launch.band else Address(None)
+        if not launch.band or not read.buffer or read.buffer is not written.buffer:
+            return None
+        if read.buffer.storage is Storage.CALLER or uses[read.buffer] != 2 + borders:
+            return None
+        link = Link(
+            band.pitch,
+            written.offset,
+            band.length,
+            read.offset,
+            launch.band.stride,
+            launch.band.reach,
+            border,
+        )
+        layers = [*chain.layers, (launch, launch.band)]
+        return _Chain(layers, [*chain.links, link], [*chain.fills, fill], position + 1)
+    return None
+
+
+def _fits(chain: _Chain) -> bool:
+    """Whether the weights and the windows can stay in cache together."""
+    buffers = {address.buffer for launch, _ in chain.layers for address in launch.addresses}
+    if sum(b.nbytes for b in buffers if b and b.storage is Storage.CONSTANT) > _MOST_WEIGHT_BYTES:
+        return False
+    least = sum(chain.window_bytes(1))
+    if sum(link.reach > 1 for link in chain.links) <= 1:
+        return (least > 2 * _WINDOW_BYTES) is not True
+    return isinstance(least, int) and least <= _WINDOW_BYTES // 2
+
+
+def _pays(chain: _Chain, threads: int) -> bool | Condition:
+    least = _LEAST_TENSOR_BYTES if threads == 1 else _LEAST_SHARED_BYTES
+    margins = [band.rows * band.length - least for _, band in chain.layers[:-1]]
+    # Each thread computes again the rows of the first layer that its strip shares with the next.
+    shared = capacities(chain.links, 1)[0] - dims.product(link.stride for link in chain.links)
+    margins.append(chain.layers[0][1].rows - 6 * (threads - 1) * shared)
+    # A tile reaches back to fill itself, which must not take it out of the window.
+    margins += (
+        band.work - launch.kernel.op.rows
+        for launch, band in chain.layers
+        if isinstance(launch.kernel, GemmKernel)
+    )
+    tightest: Dim = 0
+    for margin in margins:
+        if (margin < 0) is True:
+            return False
+        tightest = dims.minimum(tightest, margin)
+    return tightest >= 0
+
+
+def _replacement(chain: _Chain, statements: Block, threads: int) -> Block:
+    """The pipeline. Where sizes decide whether it pays, the statements stay as the alternative."""
+    stages = []
+    for launch, band in chain.layers:
+        if isinstance(launch.kernel, GemmKernel):
+            ragged = band.work % launch.kernel.op.rows != 0
+            launch.kernel = replace(launch.kernel, split="rows", ragged=ragged)
+        slots = len(launch.addresses), band.input_slot, band.output_slot
+        stages.append(Stage(launch.kernel, band.rows, band.work, *slots))
+    rows = _rows(chain, threads)
+    starts: list[Dim] = [0]
+    for nbytes in chain.window_bytes(rows):
+        starts.append(starts[-1] + dims.ceil_divide(nbytes, ALIGNMENT) * ALIGNMENT)
+    size = TensorType(u8, (threads * starts[-1],))
+    windows = schedule.temporary(size)
+    piped: Block = [s for s in statements if isinstance(s, Reserve) and s.buffer not in chain.inner]
+    assert windows.buffer is not None
+    piped.append(Reserve(windows.buffer, size))
+    piped.append(
+        _launch(chain, Pipeline(tuple(stages), tuple(chain.links), rows, tuple(starts)), windows)
+    )
+    pays = _pays(chain, threads)
+    return [Branch(pays, piped, statements)] if isinstance(pays, Condition) else piped
+
+
+def _rows(chain: _Chain, threads: int) -> Dim:
+    """As many of the last layer's rows as the windows have room for."""
+    strip = dims.ceil_divide(chain.layers[-1][1].rows, threads)
+    one, two = sum(chain.window_bytes(1)), sum(chain.window_bytes(2))
+    rows = dims.maximum(dims.minimum((_WINDOW_BYTES - one) // (two - one) + 1, strip), 1)
+    # Bands of equal height waste the least on partial tiles.
+    return dims.ceil_divide(strip, dims.ceil_divide(strip, rows)) if isinstance(rows, int) else rows
+
+
+def _launch(chain: _Chain, pipeline: Pipeline, windows: Address) -> Launch:
+    launches, inner, words = [launch for launch, _ in chain.layers], chain.inner, []
+    for launch in launches:
+        words += [Address(None, launch.sizes[name]) for name in reversed(launch.kernel.symbols)]
+        words += [
+            Address(None),
+            *(Address(None) if a.buffer in inner else a for a in launch.addresses),
+        ]
+    kernel, sizes = generalised(pipeline)
+    spared = sum(band.rows * band.length for _, band in chain.layers[:-1])
+    return Launch(
+        kernel,
+        [windows, *chain.fills, *words],
+        tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins)),
+        launches[-1].size,
+        sizes,
+        nanoseconds=sum(launch.nanoseconds for launch in launches),
+        multiply_accumulates=sum(launch.multiply_accumulates for launch in launches),
+        bytes_moved=sum(launch.bytes_moved for launch in launches) - 2 * spared,
+    )
