@@ -162,14 +162,9 @@ class Call:
         if len(expression.steps) == 1 and isinstance(first, Load):
             result = self.load(first.access, place, axis, lanes).splat(lanes)
         elif len(expression.steps) == 1 and isinstance(first, Immediate):
-            bits = self.k.constant(
-                int.from_bytes(first.data, "little"), narrow_floats.bits_type(first.dtype), lanes
-            )
-            result = (
-                bits.cast(boolean)
-                if first.dtype == boolean
-                else bits.bitcast(self.at(destination, place).dtype)
-            )
+            number, stored = int.from_bytes(first.data, "little"), self.at(destination, place).dtype
+            bits = self.k.constant(number, narrow_floats.bits_type(stored), lanes)
+            result = bits.cast(boolean) if stored == boolean else bits.bitcast(stored)
         else:
             result = self.compute(expression, place, axis, lanes, anchor)
             if narrow_floats.is_narrow(expression.dtype):
@@ -203,7 +198,7 @@ class Call:
             spilled.store(anchor.splat(lanes))
         with self.k.loop(0, lanes) as lane:
             one = [*place[:axis], place[axis] + lane, *place[axis + 1 :]]
-            self.write(expression, one, axis, 1, spilled and (spilled + lane).load())
+            self.write(expression, one, axis, 1, (spilled + lane).load() if spilled else None)
 
     def _offset(self, access: Access, place: Sequence[Dim]) -> Dim:
         offset = dot(access.strides, place)
