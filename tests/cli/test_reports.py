@@ -144,7 +144,7 @@ def test_explain_gives_refusals_and_the_bytes_that_cross(picky):
     }
     assert [o["refusals"] for o in found["operators"]] == [[], [], [refusal], []]
     shown = ranvier(*arguments).stdout
-    assert "picky refused Add (operator 2)" in shown
+    assert "picky refused Add: 2" in shown
     assert "remedy: subtract instead" in shown
     assert "subtract instead" in failure(*arguments, "--no-fallback")
 

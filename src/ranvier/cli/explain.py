@@ -59,7 +59,7 @@ def _show(found: tool.Explanation) -> None:
             refused.setdefault((operator.name, refusal), []).append(operator.position)
     terminal.heading("Refusals" if refused else "No device refused an operator.")
     for (name, refusal), positions in refused.items():
-        terminal.line(f"  {refusal.device} refused {name} (operator {terminal.ranges(positions)})")
+        terminal.line(f"  {refusal.device} refused {name}: {terminal.ranges(positions)}")
         for part in ("needs", "found", "remedy"):
             if text := getattr(refusal, part):
                 terminal.line(f"    {part + ':':7} {text}")

@@ -12,6 +12,8 @@ from ranvier.tools.plain import to_json
 
 Report = TypeVar("Report")
 
+_MOST_RANGES = 12
+
 
 def report(found: Report, as_json: bool, show: Callable[[Report], None]) -> None:
     if as_json:
@@ -46,13 +48,15 @@ def shortened(name: str, longest: int = 48) -> str:
 
 
 def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers as `0-3, 7`."""
+    """Ascending numbers as `0-3, 7`, or summed up if they are too scattered for that."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
+    if len(runs) > _MOST_RANGES:
+        return f"{len(numbers):,} from {numbers[0]} to {numbers[-1]}"
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 

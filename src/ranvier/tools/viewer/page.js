@@ -1,7 +1,8 @@
 "use strict";
 // Text from the model reaches the page only as text nodes, never as markup.
 
-const WIDTH = 200, HEIGHT = 38, ACROSS = 216, DOWN = 56, LANE = 18, GUTTER = 56, LETTERS = 30, ASPECT = 1.3;
+const WIDTH = 200, HEIGHT = 38, ACROSS = 216, DOWN = 56, LANE = 18, GUTTER = 56;
+const LETTERS = 30, WIDEST = 10, ASPECT = 1.3;
 const DEVICE_COLOURS = ["#bfdbfe", "#fde68a", "#bbf7d0", "#fbcfe8", "#ddd6fe", "#fed7aa"];
 
 const byId = (id) => document.getElementById(id);
@@ -36,15 +37,20 @@ function assignLayers() {
       box.layer = Math.max(box.layer, source.layer + 1);
     }
   }
-  // A box that feeds more than it reads moves down to its users, which shortens the edges.
+  // A box that feeds as many as it reads moves down to its users, so that side chains sit
+  // where they are needed.
   for (const box of [...boxes].reverse()) {
-    if (box.users.length > box.sources.length) {
+    if (box.users.length && box.users.length >= box.sources.length) {
       box.layer = box.users.reduce((least, user) => Math.min(least, user.layer), Infinity) - 1;
     }
   }
   const layers = [];
   for (const box of boxes) (layers[box.layer] ??= []).push(box);
-  return layers.filter(Boolean);
+  // One very wide layer would shrink all the rest, so it takes several rows.
+  return layers.flatMap((layer) => Array.from(
+    { length: Math.ceil(layer.length / WIDEST) },
+    (_, row) => layer.slice(row * WIDEST, (row + 1) * WIDEST),
+  ));
 }
 
 function placeAcross(layer) {
