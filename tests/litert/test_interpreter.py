@@ -118,6 +118,20 @@ def test_a_different_batch_for_every_call(api):
         assert_same(run(interpreter, x := features(batch, batch)), expected(x))
 
 
+def test_outputs_may_be_resized_along_with_inputs(api):
+    interpreter = allocated(api, DENSE)
+    interpreter.resize_tensor_input(OUTPUT, [3, 640])
+    assert_same(run(interpreter, features(3)), expected(features(3)))
+
+
+def test_a_view_follows_its_tensor_through_a_resize(api):
+    interpreter = allocated(api, DENSE)
+    view = interpreter.tensor(OUTPUT)
+    for batch in (1, 3, 1):
+        result = run(interpreter, features(batch))
+        assert_same(view().copy(), result)
+
+
 def test_an_input_may_change_its_rank(api):
     interpreter, x = allocated(api, DENSE), features(2)
     assert_same(run(interpreter, x.reshape(2, 1, 640)), expected(x))

@@ -15,6 +15,7 @@ import pytest
 
 import ranvier
 from ranvier import ResultCode
+from ranvier.graph.lazy import cached_property
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, accumulator, doubler, floats, looper, sketch
 
@@ -55,6 +56,26 @@ def test_each_compute_reads_the_bound_array_again(double):
         x[0] = n
         execution.compute()
         assert execution.output(0)[0] == execution.output("y0")[0] == 2 * n
+
+
+def test_a_mapping_is_read_by_its_keys_every_time():
+    compiled = sketch([("a", (1,)), ("b", (1,))], [("SUB", lambda t: t[0] - t[1])]).compile()
+    a, b = floats(5), floats(3)
+    for given in 2 * [{"a": a, "b": b}, {"b": b, "a": a}, {1: b, "a": a}]:
+        assert compiled.run(given)[0] == 2
+    for given in ({"a": a}, {"a": a, "c": b}, {"a": a, "b": b, "c": b}):
+        with pytest.raises(ranvier.InputError):
+            compiled.run(given)
+
+
+def test_a_stream_of_like_inputs_may_be_broken_by_an_unlike_one(double):
+    execution = double.execution()
+    for x in (X, X + 1, X + 2, X[::-1], X[:2], X[:2] + 1, X + 3):
+        execution.set_input(0, x)
+        execution.compute()
+        np.testing.assert_array_equal(execution.output(0), 2 * x)
+    with pytest.raises(ranvier.InputError, match="must be float32"):
+        execution.set_input(0, X.astype(np.int32))
 
 
 def test_an_input_that_keeps_being_replaced_is_not_bound_each_time():
@@ -128,6 +149,32 @@ def test_a_compiled_model_works_after_a_fork():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_compile_though_another_thread_was_compiling_at_the_fork():
+    entered, forked = threading.Event(), threading.Event()
+
+    class Pause:
+        @cached_property
+        def once(self):
+            if threading.current_thread().name == "compiling":
+                entered.set()
+                forked.wait()
+            return 2
+
+    compiled = sketch([("x", (4,))], [("MUL", lambda t: t[0] * Pause().once)]).compile()
+    thread = threading.Thread(target=compiled.run, args=[floats(1, 2)], name="compiling")
+    thread.start()
+    assert entered.wait(30)
+    process = multiprocessing.get_context("fork").Process(target=compiled.run, args=[floats(1)])
+    process.start()
+    forked.set()
+    thread.join()
+    process.join(30)
+    status = process.exitcode
+    process.kill()
+    assert status == 0
 
 
 def test_generated_code_runs_without_the_gil(double):

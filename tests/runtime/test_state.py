@@ -68,6 +68,18 @@ def test_executions_of_different_models_share_state_by_name():
         accumulator(size=5).compile().execution().share_state(add)
 
 
+def test_executions_that_share_state_may_take_turns_in_any_order():
+    compiled = accumulator().compile()
+    executions = [compiled.execution(), compiled.execution()]
+    executions[1].share_state(executions[0])
+    total = 1
+    for n, turn in enumerate(np.random.default_rng(0).integers(2, size=60)):
+        execution, total = executions[turn], total + n
+        execution.set_input(0, floats(n, n, n))
+        execution.compute()
+        assert execution.output(0)[0] == total
+
+
 def test_a_failed_run_leaves_the_state_alone():
     mock = MockDevice()
     execution = streaming(accumulator(POSITIVES).compile([mock], fallback=False))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ranvier.graph import dims
 from ranvier.graph.dims import Condition, Dim, Shape
 from ranvier.graph.facts import Requirement
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, DType, TensorType

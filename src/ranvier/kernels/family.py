@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -19,6 +18,7 @@ from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u64
 from ranvier.kernels import arithmetic

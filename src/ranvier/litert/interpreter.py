@@ -134,12 +134,18 @@ class Interpreter:
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view of the tensor. Keep the function, but not the view."""
+        views, forget = self._views, self._views.remove
+        array: Array | None = None
+        raw = memoryview(b"")
 
         def view() -> Array:
-            array = self._main.array(tensor_index)
+            nonlocal array, raw
+            if array is None or array is not self._arrays.get(tensor_index):
+                array = self._main.array(tensor_index)
+                raw = array.reshape(-1).view(u8).data
             # Slices of the view refer to this array too, so it lives for as long as any of them.
-            flat = np.frombuffer(array.reshape(-1).view(u8).data, array.dtype)
-            self._views.append(weakref.ref(flat, self._views.remove))
+            flat = np.frombuffer(raw, array.dtype)
+            views.append(weakref.ref(flat, forget))
             return flat.reshape(array.shape)
 
         return view

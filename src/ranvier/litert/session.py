@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
 from ranvier.devices.protocol import Options
@@ -12,10 +10,10 @@ from ranvier.formats.tflite import TfliteSource
 from ranvier.graph.dims import Expr
 from ranvier.graph.errors import Error
 from ranvier.graph.source import Argument, NeedsValues, Port
-from ranvier.graph.types import Array, DType
 from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.job import Job, declare_state
+from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.planner import Planner, resolve_devices
 from ranvier.runtime.repertoire import Repertoire
 from ranvier.runtime.state import State
@@ -32,12 +30,7 @@ class _Repertoires:
 
     def __init__(self) -> None:
         self._known: WeakValueDictionary[Hashable, Repertoire] = WeakValueDictionary()
-        self._renew_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew_lock)
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def find(self, source: TfliteSource, shapes: Shapes, threads: int) -> Repertoire:
         ports = tuple(map(_resized, source.inputs, shapes))
@@ -60,12 +53,6 @@ def _resized(port: Port, shape: tuple[int, ...]) -> Port:
 
 
 _REPERTOIRES = _Repertoires()
-
-
-def zeros(shape: Sequence[int], dtype: DType) -> Array:
-    array = memory.empty(shape, dtype)
-    array[...] = 0
-    return array
 
 
 class Session:
@@ -94,10 +81,10 @@ class Setup:
 
     def __init__(self, source: TfliteSource, engine: Engine, shapes: Shapes) -> None:
         self.source, self._engine = source, engine
-        self._inputs = list(map(zeros, shapes, (port.dtype for port in source.inputs)))
+        self._inputs = list(map(memory.zeros, shapes, (port.dtype for port in source.inputs)))
         self.inputs = dict(zip(source.input_indices, self._inputs, strict=True))
         self.arrays = dict(self.inputs)
-        # The native function, once calling it is all that a run takes.
+        # The job's shortcut, once calling it is all that a run takes.
         self.launch: Callable[[], int] | None = None
         self._job: Job | None = None
         self._outputs_move = False

@@ -23,8 +23,9 @@ from ranvier.litert.errors import (
     raising,
     recast,
 )
-from ranvier.litert.session import Session, Setup, Shapes, zeros
+from ranvier.litert.session import Session, Setup, Shapes
 from ranvier.model import Model
+from ranvier.runtime.memory import zeros
 from ranvier.runtime.state import Cell, State
 
 # Each intermediate tensor that is read costs a compile. After this many, one compile keeps all.
@@ -74,6 +75,9 @@ class Subgraph:
             raise InterpreterValueError(f"{size!r} is not a list of extents", where=self._name)
         shape = tuple(extents.tolist())
         if index not in self._shapes:
+            # Many programs resize the outputs too, though their shapes follow from the inputs'.
+            if index in self.graph.outputs:
+                return
             raise InterpreterRuntimeError(
                 f"tensor {index} is not an input",
                 where=self._name,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import stat
-import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port, Source
 from ranvier.runtime import cache
 from ranvier.runtime.guard import guarded
+from ranvier.runtime.locks import ForkSafeLock
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -91,7 +91,7 @@ class FileSource:
         self._key = cache.key(self._digest, name, signature)
         self._data: bytes | None = data
         self._copy: BinaryIO | None = None
-        self._opened, self._lock = opened, threading.Lock()
+        self._opened, self._lock = opened, ForkSafeLock()
         self._folder = str(path.parent) if path else ""
         known = self._recall() if opened is None else None
         self.is_remembered = known is not None

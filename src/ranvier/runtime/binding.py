@@ -72,16 +72,14 @@ class Binding:
         # These two also hold what the steps of the current run have produced.
         self._arrays, self.sizes = list(self._fixed), dict(sizes)
         self._calls: dict[int, _Bound] = {}
+        # Once it has run. For a plan of one step, this can be launched again directly.
+        self.first_call: Call
         self.driver_seconds = [0.0] * len(plan.steps)
         self.hardware_seconds: list[float | None] = [None] * len(plan.steps)
 
     @property
     def results(self) -> list[Array]:
         return cast("list[Array]", self._arrays[self.plan.outputs.start : self.plan.outputs.stop])
-
-    def call(self, number: int) -> Call:
-        """The call of a step that follows from no data."""
-        return self._bound(number).call
 
     def run_step(self, number: int) -> None:
         step = self.plan.steps[number]
@@ -162,6 +160,8 @@ class Binding:
         # A step that follows from data has other sizes and arrays in every run.
         if step.needs <= self._entry_sizes.keys():
             self._calls[number] = bound
+        if number == 0:
+            self.first_call = call
         return bound
 
 

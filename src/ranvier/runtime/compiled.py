@@ -116,9 +116,7 @@ class CompiledModel:
             raise InputError(
                 f"the size of {type} is not known", where=self.name, remedy="compile with `shapes`"
             )
-        array = memory.empty(shape, type.dtype, self._repertoire.planner.allocator(plan, slot))
-        array[...] = 0
-        return array
+        return memory.zeros(shape, type.dtype, self._repertoire.planner.allocator(plan, slot))
 
     def plan(self, arrays: Sequence[Any] | None = None) -> Plan:
         """For the project's own tools: the plan behind `placement`, or that for these inputs."""

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
+from numpy import ndarray
+
 from ranvier.devices.protocol import Sample
 from ranvier.devices.registry import CPU
 from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateError
@@ -63,9 +65,17 @@ class Execution:
         length: int | None = None,
     ) -> None:
         """Bind an array, or a region of a pool, which each run then reads. None omits the input."""
-        position = self._inputs.position(key)
+        position, job = self._inputs.position(key), self._job
+        is_whole = shape is None and not offset and length is None
+        # On a small model, a stream of arrays that are all alike would spend most of its time here.
+        if job and is_whole and type(data) is ndarray and self._idle:
+            bound = job.inputs[position]
+            is_alike = data.dtype is bound.dtype and data.shape == bound.shape
+            if is_alike and (data is bound or position in job.staging):
+                self._arrays[position] = job.given[position] = data
+                return
         port = self._inputs.all[position]
-        if shape is None and not offset and length is None:
+        if is_whole:
             array = ports.input_array(port, data, self._name)
         else:
             array = ports.input_region(port, data, shape, offset, length, self._name)
@@ -162,7 +172,10 @@ class Execution:
 
     def output(self, key: Key) -> Array:
         """An output of the last run, where it was written. The next run may overwrite it."""
-        return self._results("read an output").outputs[self._outputs.position(key)]
+        job = self._completed
+        if job is None or not self._idle:
+            job = self._results("read an output")
+        return job.outputs[self._outputs.position(key)]
 
     def output_shape(self, key: Key) -> tuple[int, ...]:
         """An output's shape in the last run, even if that failed for want of room."""
@@ -205,7 +218,7 @@ class Execution:
         mine, theirs = self.state.cells, other.state.cells
         for name in mine.keys() & theirs.keys():
             a, b = mine[name].initial, theirs[name].initial
-            if (a.dtype, a.shape) != (b.dtype, b.shape):
+            if not mine[name].holds(b):
                 raise InputError(
                     f"state {name!r} is {a.dtype}{list(a.shape)} here,"
                     f" but {b.dtype}{list(b.shape)} in {other._name}",

@@ -75,10 +75,14 @@ class Job:
         ]
         self._expect_apart()
         self.outputs = cast("list[Array]", list(self._targets))
+        # Those that have run, by the sides that the cells were on.
         self._bindings: dict[tuple[int, ...], Binding] = {}
         self._cells: list[Cell] = []
         self._state_version, self._keeps_state = -1, keeps_state
         self.finished: Binding
+        # The binding for the next run, provided that the state has had only this many turns.
+        self._upcoming: Binding | None = None
+        self._turns = -1
 
     def is_current(self) -> bool:
         """Whether the plan is still the one for the given arrays, whose values may have changed."""
@@ -90,7 +94,7 @@ class Job:
         for position, staging in self.staging.items():
             staging[...] = self.given[position]
         if not self.plan.state:
-            self._run(self._bindings.get(()) or self._bind(()))
+            self._run(())
             return
         state = self._engine.state
         with state.lock:
@@ -98,12 +102,13 @@ class Job:
                 planner = self._engine.repertoire.planner
                 self._cells = declare_state(state, planner, self.plan, self._sizes)
                 self._bindings, self._state_version = {}, state.version
-            sides = tuple([cell.side for cell in self._cells])
-            self._run(self._bindings.get(sides) or self._bind(sides))
+            self._upcoming = None
+            self._run(self._sides())
             if None in self._shapes:
                 self._keep_sized_state()
-            for cell in self._cells if self._keeps_state else ():
-                cell.side ^= 1
+            if self._keeps_state:
+                self._turn(state)
+                self._upcoming = self._bindings.get(self._sides())
 
     def shortcut(self) -> Callable[[], int] | None:
         """After a run of one step on the CPU: a quicker way to repeat it, which gives a status.
@@ -113,37 +118,50 @@ class Job:
         first, *others = self.plan.steps
         if others or first.device != CPU or first.binds or self._late or self._has_values:
             return None
-        if self.staging or (self._cells and self._keeps_state):
-            return self._repeat
-        return self.finished.call(0).launch
+        if self._cells and self._keeps_state:
+            return self._launch_and_turn
+        return self._stage_and_launch if self.staging else self.finished.first_call.launch
 
     def failure(self, status: int) -> BaseException:
         """The exception for a status from the shortcut."""
-        error = self.finished.call(0).failure(status)
-        is_interrupt = not isinstance(error, Exception)
-        return (
-            error
-            if is_interrupt
-            else attributed(cast("Exception", error), CPU, self.plan.steps[0].origins)
-        )
+        error = self.finished.first_call.failure(status)
+        if not isinstance(error, Exception):
+            return error
+        return attributed(error, CPU, self.plan.steps[0].origins)
 
-    def _repeat(self) -> int:
+    def _stage_and_launch(self) -> int:
+        for position, staging in self.staging.items():
+            staging[...] = self.given[position]
+        return self.finished.first_call.launch()
+
+    def _launch_and_turn(self) -> int:
+        """While nothing else runs on the state, two bindings take turns."""
         state = self._engine.state
         with state.lock:
-            binding = self._bindings.get(tuple([cell.side for cell in self._cells]))
-            if binding is None or (self._cells and self._state_version != state.version):
+            if self._upcoming is None or self._turns != state.turns:
                 self.run()
                 return 0
-            for position, staging in self.staging.items():
-                staging[...] = self.given[position]
-            self.finished = binding
-            status = binding.call(0).launch()
-            for cell in () if status else self._cells:
-                cell.side ^= 1
+            self._turns = -1
+            self.finished, self._upcoming = self._upcoming, self.finished
+            status = self._stage_and_launch() if self.staging else self.finished.first_call.launch()
+            if not status:
+                self._turn(state)
             return status
 
-    def _run(self, binding: Binding) -> None:
+    def _turn(self, state: State) -> None:
+        """Make what the run has written the present state."""
+        state.turns += 1
+        for cell in self._cells:
+            cell.side ^= 1
+        self._turns = state.turns
+
+    def _sides(self) -> tuple[int, ...]:
+        return tuple([cell.side for cell in self._cells])
+
+    def _run(self, sides: tuple[int, ...]) -> None:
+        binding = self._bindings.get(sides) or self._bind()
         self.finished = self._engine.run(binding)
+        self._bindings[sides] = binding
         if not self._late:
             return
         results = self.finished.results[: len(self._buffers)]
@@ -156,7 +174,7 @@ class Job:
                 self.outputs[position] = memory.typed(buffer, result.shape, result.dtype)
                 self.outputs[position][...] = result
 
-    def _bind(self, sides: tuple[int, ...]) -> Binding:
+    def _bind(self) -> Binding:
         if len(self._bindings) >= _MOST_BINDINGS:
             self._bindings.clear()
         inputs = self.inputs + [cell.current for cell in self._cells]
@@ -165,8 +183,7 @@ class Job:
             if shape is not None:
                 self._expect_same_shape(cell, shape)
             outputs.append(None if shape is None else cell.spare)
-        binding = self._bindings[sides] = self._engine.bind(self.plan, self._sizes, inputs, outputs)
-        return binding
+        return self._engine.bind(self.plan, self._sizes, inputs, outputs)
 
     def _keep_sized_state(self) -> None:
         results = self.finished.results[len(self._buffers) :]

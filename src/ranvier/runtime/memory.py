@@ -43,6 +43,12 @@ def empty(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes
     return typed(allocate(size_in_bytes(shape, dtype)), shape, dtype)
 
 
+def zeros(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes) -> Array:
+    array = empty(shape, dtype, allocate)
+    array[...] = 0
+    return array
+
+
 def native(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import show_shape
 from ranvier.runtime import variants
 from ranvier.runtime.failures import log_fallback
+from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.plan import Plan
 from ranvier.runtime.planner import Planner
 from ranvier.runtime.variants import Arguments, Arrays, Axis, Variant
@@ -41,7 +41,7 @@ class Repertoire:
         self.planner, self.ports, self.name = planner, tuple(ports), planner.source.name
         self.left_out: dict[str, Refusal] = {}
         self._hosts = planner.among(HOSTS)
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
         # Older plans are the more specific, and so the faster.
         self._plans: list[Plan] = []
         self._latest: Plan | None = None

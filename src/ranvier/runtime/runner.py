@@ -21,15 +21,21 @@ _MOST_JOBS = 32
 
 # Runs inputs just like the last ones, and gives None for any others.
 Repeat = Callable[[Sequence[Any]], "list[Array] | None"]
-_REPEAT = """
-def repeat(given):
-    if len(given) == {count} and {checks}:
+_ATTEMPT = """
+    if {form} and {checks}:
         {copies}
         if status := launch():
             raise failure(status)
         return [{results}]
 """
-_CHECK = "type(x{i} := given[{i}]) is ndarray and x{i}.shape == shape{i} and x{i}.dtype == dtype{i}"
+_CHECK = "type(x{i} := {value}) is ndarray and x{i}.shape == shape{i} and x{i}.dtype == dtype{i}"
+# How to recognise each way of giving the inputs, and how to find one input in it.
+_FORMS = {
+    "len(given) == {count}": "given[{i}]",
+    "len(given) == 1 and type(named := given[0]) is dict and len(named) == {count}": (
+        "named.get(key{i})"
+    ),
+}
 
 
 class Runner:
@@ -43,10 +49,6 @@ class Runner:
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """For inputs that `repeat` has declined."""
-        if len(given) == 1 and type(given[0]) is dict:
-            given = self._inputs.in_order(given[0])
-            if results := self.repeat(given):
-                return results
         try:
             return self._run(self._inputs.arrays(given))
         except MemoryError as error:
@@ -62,7 +64,7 @@ class Runner:
             job.run()
         elif repertoire.choose(arrays).nbytes <= _MOST_COPIED:
             job = self._first_run([None if a is None else memory.copy(a) for a in arrays])
-            repeat = _repeater(job)
+            repeat = _repeater(job, self._inputs)
             if len(self._jobs) >= _MOST_JOBS:
                 del self._jobs[next(iter(self._jobs))]
             self._jobs[repertoire.signature(arrays)] = job, repeat
@@ -81,7 +83,7 @@ def _decline(given: Sequence[Any]) -> None:
     return None
 
 
-def _repeater(job: Job) -> Repeat:
+def _repeater(job: Job, inputs: Ports) -> Repeat:
     """Written out for this job, since on a tiny model loops would be a third of a run."""
     launch = job.shortcut()
     if (
@@ -91,18 +93,19 @@ def _repeater(job: Job) -> Repeat:
     ):
         return _decline
     names: dict[str, Any] = {"ndarray": ndarray, "launch": launch, "failure": job.failure}
-    checks, copies = [], []
-    for i, bound in enumerate(job.inputs):
+    for i, (bound, port) in enumerate(zip(job.inputs, inputs.all, strict=True)):
         names |= {f"bound{i}": bound, f"shape{i}": bound.shape, f"dtype{i}": bound.dtype}
-        checks.append(_CHECK.format(i=i))
-        copies.append(f"bound{i}[...] = x{i}")
+        names[f"key{i}"] = port.name if inputs.position(port.name) == i else i
     names |= {f"output{i}": output for i, output in enumerate(job.outputs)}
-    source = _REPEAT.format(
-        count=len(job.inputs),
-        checks=" and ".join(checks),
-        copies="; ".join(copies),
-        results=", ".join(f"output{i}.copy()" for i in range(len(job.outputs))),
-    )
+    positions = range(len(job.inputs))
+    source = "def repeat(given):"
+    for form, value in _FORMS.items():
+        source += _ATTEMPT.format(
+            form=form.format(count=len(positions)),
+            checks=" and ".join(_CHECK.format(i=i, value=value.format(i=i)) for i in positions),
+            copies="; ".join(f"bound{i}[...] = x{i}" for i in positions),
+            results=", ".join(f"output{i}.copy()" for i in range(len(job.outputs))),
+        )
     exec(source, names)
     # Left among its own globals, the function would keep the job alive until a collection.
     repeat: Repeat = names.pop("repeat")

@@ -30,6 +30,10 @@ class Cell:
     def spare(self) -> Array:
         return self.buffers[1 - self.side]
 
+    def holds(self, array: Array) -> bool:
+        """Whether the array has this cell's type and shape."""
+        return (self.initial.dtype, self.initial.shape) == (array.dtype, array.shape)
+
 
 class State(Mapping[str, Array]):
     """State tensors by name. Reading gives a copy, and assigning copies in.
@@ -42,17 +46,17 @@ class State(Mapping[str, Array]):
         self.cells: dict[str, Cell] = {}
         # Changes whenever a cell is replaced, which calls bound to the old one must notice.
         self.version = 0
+        # Changes then too, and whenever any cell changes sides.
+        self.turns = 0
 
     def declare(self, name: str, initial: Array, allocate: memory.Allocate) -> Cell:
         """The cell of this name. If its type is no longer this one, it starts again."""
         with self.lock:
             cell = self.cells.get(name)
-            if not cell or (cell.initial.dtype, cell.initial.shape) != (
-                initial.dtype,
-                initial.shape,
-            ):
+            if not cell or not cell.holds(initial):
                 cell = self.cells[name] = Cell(initial, allocate)
                 self.version += 1
+                self.turns += 1
             return cell
 
     def reset(self) -> None:

@@ -46,13 +46,13 @@ class Generator:
     def uniform(self, shape: Shape) -> Tensor:
         """float32 in [0, 1)."""
         count = dims.product(shape)
-        return _interleaved([_fraction(word) for word in self._draw(count)], count).reshape(*shape)
+        return _interleaved([_fraction(word) for word in self.words(count)], count).reshape(*shape)
 
     def normal(self, shape: Shape) -> Tensor:
         """Standard normal float32, by the Box-Muller transform."""
         count = dims.product(shape)
         samples: list[Tensor] = []
-        fractions = [_fraction(word) for word in self._draw(count)]
+        fractions = [_fraction(word) for word in self.words(count)]
         for size, turn in (fractions[:2], fractions[2:]):
             radius = (size.binary("max", 1e-7).unary("log") * -2).unary("sqrt")
             angle = (turn.cast(f64) * (2 * math.pi)).cast(f32)
@@ -64,7 +64,7 @@ class Generator:
         batch, classes = logits.type.expect_rank(2)
         logits.builder.facts.require(classes >= 1, because="there must be a class to draw")
         start = self.counter
-        words = self._draw(2 * batch * samples)
+        words = self.words(2 * batch * samples)
         self.counter = start + batch * dims.ceil_divide(samples, 4) * 8 * _RESERVED_BLOCKS
         fractions = [_long_fraction(*words[:2]), _long_fraction(*words[2:])]
         draws = _interleaved(fractions, batch * samples).reshape(batch, samples)
@@ -76,16 +76,16 @@ class Generator:
         passed = totals.unsqueeze(1).compare("<=", targets.unsqueeze(2))
         return passed.cast(i32).reduce("add", [2], keep=False)
 
-    def _draw(self, count: Dim) -> list[Tensor]:
+    def words(self, count: Dim) -> list[Tensor]:
         """Four vectors of uint32 that hold at least `count` words between them."""
         blocks = dims.ceil_divide(count, 4)
         counters = self.counter + self.counter.iota(blocks, i32).cast(u64)
         self.counter = self.counter + blocks
-        streams = (half.broadcast_to(blocks) for half in _halves(self._unsigned(self.stream)))
+        streams = (half.broadcast_to(blocks) for half in halves(self._unsigned(self.stream)))
         rounds = self.counter.iota(_ROUNDS, u32)
-        seeds = _halves(self._unsigned(self.seed))
+        seeds = halves(self._unsigned(self.seed))
         keys = [seed + rounds * step for seed, step in zip(seeds, _KEY_STEPS, strict=True)]
-        return scan(_round, _ROUNDS, [*_halves(counters), *streams], keys)
+        return scan(_round, _ROUNDS, [*halves(counters), *streams], keys)
 
     def _unsigned(self, seed: Tensor | int) -> Tensor:
         return seed.cast(u64) if isinstance(seed, Tensor) else self.counter.like(seed % (1 << 64))
@@ -93,8 +93,8 @@ class Generator:
 
 def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
     *words, first_key, second_key = operands
-    first_low, first_high = _halves(words[0].cast(u64) * _MULTIPLIERS[0])
-    second_low, second_high = _halves(words[2].cast(u64) * _MULTIPLIERS[1])
+    first_low, first_high = halves(words[0].cast(u64) * _MULTIPLIERS[0])
+    second_low, second_high = halves(words[2].cast(u64) * _MULTIPLIERS[1])
     return [
         second_high.binary("xor", words[1]).binary("xor", first_key),
         second_low,
@@ -103,7 +103,8 @@ def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The low and the high word of a uint64."""
     return x.cast(u32), (x >> 32).cast(u32)
 
 

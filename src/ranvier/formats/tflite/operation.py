@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -14,6 +13,7 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.ir import Value
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import is_integer
 from ranvier.ops.tensor import Tensor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +13,7 @@ from ranvier.formats.flatbuffer import Buffer, Table
 from ranvier.formats.tflite import schema
 from ranvier.graph import types
 from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, DType, Quantization, boolean, f32, i8, i32, i64, u8, u32, u64

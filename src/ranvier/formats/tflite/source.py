@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ranvier.formats.tflite.reader import OPAQUE_TYPES, ModelFile, Subgraph, TensorInfo
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, InputError
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port
 

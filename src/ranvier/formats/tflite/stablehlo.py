@@ -221,23 +221,15 @@ def random_bits(op: Operation) -> list[Tensor]:
     count = dims.product(declared.shape) * width
     blocks = dims.ceil_divide(count, 2 if is_threefry else 4)
     if is_threefry:
-        words = _threefry(_halves(counter + state.iota(blocks).cast(u64)), _halves(key))
+        counters = counter + state.iota(blocks).cast(u64)
+        words = _threefry(random.halves(counters), random.halves(key))
     else:
         stream = state.slice(0, 2, 1) if state.shape == (3,) else key
-        words = _Philox(counter, key, stream).words(count)
+        words = random.Generator(counter, key, stream).words(count)
     bits = movement.stack(words, 1).reshape(-1).slice(0, 0, count)
     result = bits.reshape(*declared.shape, *((2,) if width == 2 else ()))
     advanced = state.apply(ops.UpdateSlice((1,)), counter + blocks)
     return [advanced, result.apply(ops.Bitcast(declared.dtype))]
-
-
-class _Philox(random.Generator):
-    def words(self, count: Dim) -> list[Tensor]:
-        return self._draw(count)
-
-
-def _halves(x: Tensor) -> list[Tensor]:
-    return [x.cast(u32), (x >> 32).cast(u32)]
 
 
 def _threefry(counter: Sequence[Tensor], key: Sequence[Tensor]) -> list[Tensor]:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from ranvier.codegen.values import Ptr, Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, f32
 from ranvier.kernels.expression import Access, AnchorResult, Expression
 from ranvier.kernels.families.gemm import GemmKernel
