@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ranvier.devices import reference
 from tests.support import needs
 from tests.support.commands import (
     DIGITS,
@@ -171,6 +172,22 @@ def test_profile_counts_the_work_of_one_run(device):
     row = max(found["rows"], key=lambda row: row["multiply_accumulates"])
     assert row["floor_seconds"] >= row["multiply_accumulates"] / found["roofline"]["int8_macs"]
     assert "1 CONV_2D" in ranvier(*arguments).stdout
+
+
+def test_what_an_emulated_device_counts_is_not_shown_as_time(monkeypatch):
+    def samples(workspace):
+        return [s._replace(cost=1000.0 * s.executions, unit="packets") for s in counted(workspace)]
+
+    counted = reference._Workspace.samples
+    monkeypatch.setattr(reference._Workspace, "samples", samples)
+    options = "--device", "reference", "--seconds", 0, "--trace", "trace.json"
+    shown = ranvier("profile", network(), *options).stdout
+    assert "under emulation" in shown
+    assert "k packets" in shown
+    assert {e["ph"] for e in json.loads(Path("trace.json").read_text())["traceEvents"]} == {
+        "M",
+        "i",
+    }
 
 
 def test_bench_times_the_peers_that_can_run_the_model():

@@ -47,8 +47,7 @@ def profile(
 
 
 def _show(found: tool.Profile) -> None:
-    runs = f"{units.seconds(found.seconds)} a run, the median of {found.runs:,}"
-    terminal.line(f"{found.model}: {runs}, on {units.several(found.threads, 'thread')}", bold=True)
+    terminal.line(f"{found.model}: {found.summary} (the median of {found.runs:,})", bold=True)
     terminal.line(
         f"One core of {found.processor} peaks at "
         f"{units.count(found.roofline.float_macs)}MAC/s in float32, "

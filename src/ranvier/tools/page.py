@@ -49,8 +49,7 @@ def page(
     summary = explanation.summary
     if profile:
         _add_costs(drawn, profile)
-        threads = units.several(profile.threads, "thread")
-        summary += f"; a run takes {units.seconds(profile.seconds)} on {threads}"
+        summary += f"; {profile.summary}"
     data = {
         "model": explanation.model,
         "summary": summary,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
 from ranvier.runtime.execution import Execution
-from ranvier.tools import machine
+from ranvier.tools import machine, units
 from ranvier.tools.operators import Operator, operators, shapes_of
 from ranvier.tools.subject import Subject
 
@@ -50,6 +50,14 @@ class Profile(NamedTuple):
     seconds: float
     rows: list[Row]
     operators: list[Operator]
+
+    @property
+    def summary(self) -> str:
+        took = (
+            f"a run takes {units.seconds(self.seconds)} on {units.several(self.threads, 'thread')}"
+        )
+        is_emulated = any(row.unit != SECONDS for row in self.rows)
+        return took + " under emulation, which says nothing of real hardware" * is_emulated
 
 
 class _Key(NamedTuple):
