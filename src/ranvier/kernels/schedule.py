@@ -49,9 +49,9 @@ class Address(NamedTuple):
 
 def temporary(type: TensorType) -> Address:
     nbytes = type.nbytes
-    return Address(
-        Buffer(Storage.GROWING) if isinstance(nbytes, Expr) else Buffer(Storage.ARENA, nbytes)
-    )
+    if isinstance(nbytes, Expr):
+        return Address(Buffer(Storage.GROWING, type=type))
+    return Address(Buffer(Storage.ARENA, nbytes, type=type))
 
 
 class Band(NamedTuple):

@@ -11,7 +11,7 @@ from ranvier.devices.hexagon.nodes import DspNode, Source, four_dimensional
 from ranvier.graph.dims import typical
 from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.ir import Graph
-from ranvier.graph.types import TensorType
+from ranvier.graph.types import TensorType, u8
 from ranvier.kernels.entry import ENTRY, EntryOptions
 from ranvier.kernels.objects import compile_kernels
 from ranvier.kernels.program import build_program
@@ -65,7 +65,9 @@ def _nodes(
     def type_of(buffer: Buffer) -> TensorType:
         if buffer.data is not None:
             return TensorType(buffer.data.dtype, buffer.data.shape)
-        return buffer.type or tensors[buffer.place]
+        if buffer.storage is Storage.CALLER:
+            return tensors[buffer.place]
+        return buffer.type or TensorType(u8, (buffer.nbytes,))
 
     def append(node: DspNode, written: Buffer | int) -> None:
         outputs = tuple(type.with_shape(*four_dimensional(type.shape)) for type in node.outputs)

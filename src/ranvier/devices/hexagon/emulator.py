@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.devices.hexagon.messages import ANSWER, FAILED, REQUEST, SEAL, Command
-from ranvier.devices.hexagon.transport import Pool
+from ranvier.devices.hexagon.transport import Pool, Transport
 from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.types import Array, u8
 from ranvier.native.hexagon import PAGE_BYTES
@@ -50,7 +50,7 @@ class Launcher(NamedTuple):
 
     server: bytes
 
-    def __call__(self) -> Emulator:
+    def __call__(self) -> Transport:
         return Emulator(self.server)
 
 
