@@ -10,6 +10,7 @@ from tests.support import onnx_nodes
 NAMES = list(onnx_nodes.cases())
 BATCHES = 8
 CPU_SAMPLE = 120
+DELICATE = ["test_pow_types_int64_float32", "test_constant_pad"]
 REFUSALS = re.compile(
     r"not supported: (ai\.onnx\.(ml|preview)\.|ImageDecoder|TfIdf|DequantizePacked)"
     r"|Dropout in training mode|but is 'mean'"
@@ -35,7 +36,7 @@ def test_every_case_on_the_reference(batch):
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_a_sample_on_the_cpu(batch):
-    sample = random.Random(0).sample(NAMES, CPU_SAMPLE)
+    sample = [*random.Random(0).sample(NAMES, CPU_SAMPLE), *DELICATE]
     assert list(faults(sample[batch::BATCHES], "cpu")) == []
 
 

@@ -101,7 +101,12 @@ def power(call: Call) -> Tensor:
             case 3 if x.dtype.itemsize >= 4:
                 return x * x * x
     if is_integer(x.dtype) and is_float(exponent.dtype):
-        return x.cast(f64).binary("pow", exponent.cast(f64)).cast(x.dtype)
+        # Truncating would turn the last bit of a float power into a whole step.
+        whole = exponent.cast(x.dtype)
+        real = x.cast(f64).binary("pow", exponent.cast(f64)).cast(x.dtype)
+        return x.binary("pow", whole).where(
+            whole.cast(exponent.dtype).compare("==", exponent), real
+        )
     wide = widened(x)
     return wide.binary("pow", exponent.cast(wide.dtype)).cast(x.dtype)
 
