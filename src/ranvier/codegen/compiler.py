@@ -32,6 +32,17 @@ def assembly(target: Target, modules: Sequence[str]) -> str:
         return str(machine.emit_assembly(_tidied(machine, modules)))
 
 
+def compile_library(target: Target, modules: Sequence[str], public: str) -> bytes:
+    """An object that shows a linker only one name, so that a program can hold several."""
+    with _lock:
+        machine = _machine(target, False)
+        module = _tidied(machine, modules)
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != public:
+                value.linkage = "internal"
+        return bytes(machine.emit_object(module))
+
+
 @cache
 def _machine(target: Target, quick: bool) -> Any:
     binding.initialize_all_targets()

@@ -50,6 +50,8 @@ class Target:
     registers = 16
     # Whether a scalar may be loaded from any address. If not, kernels keep track of alignment.
     unaligned_scalars = True
+    # How many steps of a product `repeat_groups` serves with one load.
+    steps_per_load = 1
     # How many vectors of sums go through a product's epilogue as one.
     finished_together = 1
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
@@ -100,6 +102,11 @@ class Target:
         """An operand of `dot` with the same group of neighbours in every lane."""
         word = np.dtype(f"i{group * first.dtype.itemsize}")
         return first.of(word).load().splat(lanes).bitcast(first.dtype)
+
+    def repeat_groups(self, first: Ptr, group: int, lanes: int, count: int) -> Iterator[Vec]:
+        """`repeat_group` for each of `count` steps in turn, emitted only as it is asked for."""
+        for start in (first + step * group for step in range(count)):
+            yield self.repeat_group(start, group, lanes) if group > 1 else start.load().splat(lanes)
 
     def pair_order(self, lanes: int) -> list[int]:
         """Which of `2 * lanes` channels each lane of a pair of sums holds.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import cache
 
+from ranvier.codegen.arm import Neon, NeonDot
 from ranvier.codegen.target import Target
 from ranvier.codegen.x86 import Avx2, Avx512, Avx512Vnni, AvxVnni
 
-TARGETS = {kind.name: kind for kind in (Target, Avx2, AvxVnni, Avx512, Avx512Vnni)}
+TARGETS = {kind.name: kind for kind in (Target, Avx2, AvxVnni, Avx512, Avx512Vnni, Neon, NeonDot)}
 
 
 @cache

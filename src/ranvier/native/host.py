@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from functools import cache
 
@@ -13,8 +14,12 @@ _NEEDS = {
     "avx-vnni": _AVX2 | {"avx_vnni"},
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon-dot": {"asimd", "asimddp"},
+    "neon": {"asimd"},
     "portable": set(),
 }
+_AT_HWCAP = 16
+_ARM_FEATURE_BITS = {"asimd": 1, "asimddp": 20}
 
 
 def architecture() -> str:
@@ -29,6 +34,10 @@ def host_targets() -> tuple[str, ...]:
 
 
 def _features() -> set[str]:
+    if architecture() == "aarch64":
+        # Unlike /proc/cpuinfo, which LLVM reads, this is also right under an emulator.
+        bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+        return {name for name, bit in _ARM_FEATURE_BITS.items() if bits >> bit & 1}
     # The kernel lists only the features whose registers it also saves.
     try:
         with open("/proc/cpuinfo") as lines:

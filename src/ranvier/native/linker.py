@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ranvier.native import hexagon
+from ranvier.native import aarch64, hexagon
 from ranvier.native.elf import read_object
 
 
@@ -31,6 +31,7 @@ def _x86_relative(image: bytearray, place: int, destination: int) -> None:
 # By ELF machine, then by kind of relocation.
 _PATCHES: dict[int, dict[int, Patch]] = {
     62: {2: _x86_relative, 4: _x86_relative},
+    aarch64.MACHINE: aarch64.PATCHES,
     hexagon.MACHINE: hexagon.PATCHES,
 }
 

@@ -6,6 +6,8 @@ import contextlib
 import ctypes
 import mmap
 
+from ranvier.native.host import architecture
+
 libc = ctypes.CDLL(None, use_errno=True)
 _LEAST_FOR_HUGE_PAGES = 4 << 20
 
@@ -38,3 +40,7 @@ class Code:
         start, size = ctypes.c_void_p(self.address), ctypes.c_size_t(len(code))
         if libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(ctypes.get_errno(), "cannot make generated code executable")
+        if architecture() == "aarch64":
+            # Arm's instruction cache does not see writes. NumPy has already loaded this library.
+            clear_cache = ctypes.CDLL("libgcc_s.so.1")["__clear_cache"]
+            clear_cache(start, ctypes.c_void_p(self.address + len(code)))

@@ -195,7 +195,7 @@ class GemmKernel(Family):
         if self.parameters:
             bias = call.at(self.parameters, [panel, 0, 0])
             start = [(bias + v * self.lanes).load(self.lanes) for v in range(vectors)]
-        products = len(places) * vectors
+        products, group = len(places) * vectors, op.dot.group
         chains = max(_CHAINS // products, 1) if op.dot.is_slow_to_sum else 1
         starts = [start, *[[start[0].like(0)] * vectors] * (chains - 1)]
         sums = [[[k.variable(v) for v in first] for _ in places] for first in starts]
@@ -203,13 +203,16 @@ class GemmKernel(Family):
             run = dot(taps, dense_strides(self.depth[:-1]))
             inputs = [call.at(self.x, [*place, *taps, 0]) for place in places]
             weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
-            for first, count in sweep(k, self._steps, self._unrolling(products, chains)):
+            for first, count in sweep(k, self._steps, self._unrolling(k.target, products, chains)):
                 if ahead:
                     self._prefetch(call, ahead, count)
+                rows = [
+                    k.target.repeat_groups(x + first * group, group, self.lanes, count)
+                    for x in inputs
+                ]
                 for i in range(count):
                     step = first + i
-                    moved = [x + step * op.dot.group for x in inputs]
-                    self._step(sums[i % chains], moved, weights + step * self.weights.strides[-1])
+                    self._step(sums[i % chains], rows, weights + step * self.weights.strides[-1])
         for row, place in enumerate(places):
             totals = [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             self._finish(call, totals, place, panel, columns)
@@ -218,13 +221,15 @@ class GemmKernel(Family):
     def _steps(self) -> Dim:
         return dims.ceil_divide(self.depth[-1], self.op.dot.group)
 
-    def _unrolling(self, products: int, chains: int) -> int:
+    def _unrolling(self, target: Target, products: int, chains: int) -> int:
         """The steps in one turn of the innermost loop, if possible with none left over."""
+        if target.steps_per_load > 1:
+            return max(chains, target.steps_per_load)
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
         return next(even, most)
 
-    def _step(self, sums: list[list[Variable]], inputs: list[Ptr], weights: Ptr) -> None:
+    def _step(self, sums: list[list[Variable]], rows: list[Iterator[Vec]], weights: Ptr) -> None:
         group, target = self.op.dot.group, weights.k.target
         size = self.lanes * group
 
@@ -233,20 +238,16 @@ class GemmKernel(Family):
                 (weights + v * size).load(size), self.weights.dtype, self.op.dot.weights
             )
 
-        def row(r: int) -> Vec:
-            if group == 1:
-                return inputs[r].load().splat(self.lanes)
-            return target.repeat_group(inputs[r], group, self.lanes)
-
-        # Whichever side is shorter waits in registers while the other streams past.
-        if len(sums[0]) <= len(sums):
+        # One side waits in registers while the other streams past: the shorter, or else the rows
+        # if they are there already.
+        if len(sums[0]) <= len(sums) and target.steps_per_load == 1:
             held = [column(v) for v in range(len(sums[0]))]
-            for r, totals in enumerate(sums):
-                x = row(r)
+            for row, totals in zip(rows, sums, strict=True):
+                x = next(row)
                 for total, w in zip(totals, held, strict=True):
                     total.value = target.dot(total.value, x, w)
         else:
-            held = [row(r) for r in range(len(sums))]
+            held = [next(row) for row in rows]
             for v in range(len(sums[0])):
                 w = column(v)
                 for totals, x in zip(sums, held, strict=True):
