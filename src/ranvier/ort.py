@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from ranvier.graph.errors import InputError, ModelError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
 from ranvier.model import load
+from ranvier.runtime.locks import ForkSafeLock
 
 __all__ = [
     "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "ModelMetadata", "NodeArg",
@@ -160,7 +160,7 @@ class InferenceSession:
         self._accepted_shapes: list[object] = []
         # Random numbers must go on from one run to the next, which takes an execution's state.
         self._execution = compiled.execution(None) if self._metadata["is_random"] else None
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def run(
         self,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, DType
 
 OLDEST_OPSET = 7

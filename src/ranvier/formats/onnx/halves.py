@@ -15,10 +15,17 @@ from ranvier.ops.tensor import Tensor
 _ARITHMETIC = (elementwise.__name__, reductions.__name__)
 
 
+def _is_arithmetic(call: Call) -> bool:
+    """A layer's weights stay narrow; attention's products have none."""
+    if call.name == "MatMul":
+        return all(x.constant is None for x in call)
+    return LOWERINGS[call.name].__module__ in _ARITHMETIC
+
+
 def lower_in_float32(call: Call) -> list[Tensor] | None:
     """The operator's results, if it is arithmetic on float16."""
     dtypes = {x.dtype for x in call.operands if isinstance(x, Tensor)}
-    if f16 not in dtypes or f32 in dtypes or LOWERINGS[call.name].__module__ not in _ARITHMETIC:
+    if f16 not in dtypes or f32 in dtypes or not _is_arithmetic(call):
         return None
     unrounded = call.scope.unrounded
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port
 
