@@ -4,6 +4,7 @@ import json
 import random
 import re
 import subprocess
+import sys
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -72,7 +73,12 @@ def cases(folder, operator, each, *, most=None, seed=1, negative=False, large=Fa
     chosen = list(groups.values())
     for group in chooser.sample(chosen, min(most or len(chosen), len(chosen))):
         for case in chooser.sample(group, min(each, len(group))):
-            assert generator.serializeTest(case)
+            try:
+                assert generator.serializeTest(case)
+            except needs.module("jsonschema", "tosa-tools").ValidationError:
+                # It sometimes splits a small tensor into parts of which one is empty.
+                print(f"the generator could not write {case.name()}", file=sys.stderr)
+                continue
             yield Path(folder, generator.testPath)
 
 

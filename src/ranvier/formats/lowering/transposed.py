@@ -2,7 +2,8 @@
 
 With stride `s`, output `q * s + p` sees only the taps `p`, `p + s`, `p + 2 * s` and so on. So each
 phase `p` is a convolution of stride 1 with its own taps. All phases are computed as extra output
-channels and then interleaved, and no zero is ever put between the input's pixels.
+channels and then interleaved, and no zero is ever put between the input's pixels. Phases with
+fewer taps are filled up with zero weights, which turn an infinite input into NaN.
 """
 
 from __future__ import annotations
