@@ -37,8 +37,8 @@ def sample(cases, operation, accept=lambda case: True):
     return copy.deepcopy(chosen)
 
 
-def run(case, inputs):
-    return build(case).compile(["reference"]).run(*inputs)
+def run(case, inputs, device="reference"):
+    return build(case).compile([device]).run(*inputs)
 
 
 def forget_shapes(case, keep_rank):
@@ -106,7 +106,8 @@ def test_the_other_float_type(cases, operation, old, new):
 
     for case in sample(cases, operation, has_old_type):
         case = retyped(case, old, new)
-        check_outputs(case, run(case, inputs_of(case)))
+        for device in ("reference", "cpu"):
+            check_outputs(case, run(case, inputs_of(case), device))
 
 
 def operand(type, dims, lifetime, like=None, **more):
@@ -114,8 +115,9 @@ def operand(type, dims, lifetime, like=None, **more):
     return {"type": type, "dims": dims, "lifetime": lifetime, **scaling, **more}
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("operation", EMPTY_BATCH)
-def test_a_batch_may_turn_out_empty(cases, operation):
+def test_a_batch_may_turn_out_empty(cases, operation, device):
     """A slice whose size is computed by the model takes none of the first input, or all of it."""
 
     def has_plain_batch(case):
@@ -152,7 +154,7 @@ def test_a_batch_may_turn_out_empty(cases, operation):
             {"type": "SLICE", "inputs": [step["inputs"][0], zeros, computed], "outputs": [part]},
         ]
         step["inputs"][0] = part
-        compiled = build(case, unknown_outputs=True).compile(["reference"])
+        compiled = build(case, unknown_outputs=True).compile([device], fallback=False)
         (empty,) = compiled.run(*inputs, np.array([0, *shape[1:]], np.int32))
         assert empty.shape == (0, *expected.shape[1:])
         check_outputs(case, compiled.run(*inputs, np.array(shape, np.int32)))
