@@ -61,5 +61,5 @@ class HexagonDevice:
         from ranvier.devices.hexagon.executable import HexagonExecutable
         from ranvier.devices.hexagon.server import server_program
 
-        connect: Connect = self._connect or Launcher(server_program())
+        connect = self._connect or Launcher(server_program())
         return HexagonExecutable(graph, connect, options.profile)

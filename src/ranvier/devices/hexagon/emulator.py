@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ class _Pool(NamedTuple):
     address: int
 
 
-class Launcher(NamedTuple):
+@dataclass(frozen=True)
+class Launcher:
     """Starts emulators. It is cached with a step, so a warm start need not compile a server."""
 
     server: bytes
