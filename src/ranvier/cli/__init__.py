@@ -11,7 +11,10 @@ import click
 
 from ranvier.graph.errors import Error, LimitError
 
-COMMANDS = ("run", "inspect", "explain", "bench", "profile", "compare", "batch", "devices", "cache")
+COMMANDS = (
+    *("run", "inspect", "explain", "bench", "profile", "compare", "batch", "export"),
+    *("devices", "cache"),
+)
 
 
 class _Commands(click.Group):

@@ -1,0 +1,148 @@
+"""A graph as one object file that needs nothing else: its kernels, its weights and a C function.
+
+The caller's arena has the step's own arena at its end. If the model has state, a word and two
+copies of the state come first. A run reads one copy and writes the other, so a failed run changes
+nothing. The word says which is current, or is zero while the initial state in the weights is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from ranvier.codegen.compiler import compile_library
+from ranvier.codegen.kernel import Kernel
+from ranvier.codegen.values import Vec
+from ranvier.devices.cpu import CpuDevice
+from ranvier.devices.hexagon.support import refusal as dsp_refusal
+from ranvier.devices.protocol import Refusal
+from ranvier.graph.dims import typical
+from ranvier.graph.errors import Error, LimitError, UnsupportedError
+from ranvier.graph.facts import Requirement
+from ranvier.graph.ir import Graph, Node
+from ranvier.graph.op import Op
+from ranvier.graph.types import u8
+from ranvier.kernels.arena import ALIGNMENT, SLACK
+from ranvier.kernels.entry import ENTRY, EntryOptions, Failure
+from ranvier.kernels.program import Program, build_program
+from ranvier.native.elf import read_object
+from ranvier.native.frame import Slot, Status
+from ranvier.tools.export.machines import Machine
+
+# Code must reach the weights with 32-bit offsets, and a DSP's addresses have no more.
+MOST_BYTES = 1 << 30
+_WEIGHTS = "ranvier_weights"
+_OWN_STATUSES = "ok", "a buffer is not aligned"
+_MISALIGNED = 1
+
+
+class Library(NamedTuple):
+    code: bytes
+    function: str
+    arena_bytes: int
+    # How much of the arena's start says where the state is, and holds it.
+    state_bytes: int
+    # What each status that the function returns means.
+    statuses: list[str]
+
+
+def build_library(machine: Machine, graph: Graph, function: str) -> Library:
+    for node in graph.walk():
+        for refusal in _refusals(machine, node):
+            raise UnsupportedError(
+                f"export for {machine.architecture} needs {refusal.needs}, not {refusal.found}",
+                where=node.origin,
+                remedy=refusal.remedy or "run the model from Python, or leave this operator out",
+            )
+    target = machine.target
+    program = build_program(target, graph, EntryOptions(hosted=False), pipelines=not machine.is_dsp)
+    assert not program.layout.growing_buffers
+    states = [_padded(state.initial.tobytes()) for state in graph.state]
+    state_bytes = ALIGNMENT + 2 * sum(map(len, states)) if states else 0
+    weights = b"".join([*states, program.layout.constants.tobytes()])
+    arena_bytes = state_bytes + program.layout.arena_bytes
+    tensor_bytes = sum(typical(value.type.nbytes) for value in graph.inputs + graph.outputs)
+    _check_size(len(weights) + (arena_bytes + tensor_bytes if machine.is_dsp else 0))
+    k = Kernel(target, function, integers=2)
+    _emit_run(k, graph, program, [*map(len, states)], needs_alignment=machine.is_dsp)
+    modules = [
+        str(k.finish()),
+        program.entry.module,
+        *(kernel.generate(target) for kernel in program.kernels),
+        _data_module(weights),
+    ]
+    code = compile_library(target, modules, public=function)
+    if missing := [s.name for s in read_object(code).symbols if s.is_global and not s.section]:
+        cause = f"the generated code would need {missing[0]} from a library"
+        raise UnsupportedError(cause, remedy="report this, and run the model from Python")
+    statuses = [*_OWN_STATUSES, *map(_describe, program.entry.failures)]
+    return Library(code, function, arena_bytes, state_bytes, statuses)
+
+
+def _refusals(machine: Machine, node: Node[Op]) -> Iterator[Refusal]:
+    verdict = dsp_refusal(node) if machine.is_dsp else CpuDevice().assess(node)
+    if isinstance(verdict, Refusal):
+        yield verdict
+    for value in node.outputs:
+        if not value.type.is_static:
+            yield Refusal("sizes that do not depend on data, for it has no heap", str(value.type))
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MOST_BYTES:
+        raise LimitError(f"the model needs {nbytes:,} bytes, and export allows {MOST_BYTES:,}")
+
+
+def _padded(data: bytes) -> bytes:
+    return data + bytes(-len(data) % ALIGNMENT + SLACK)
+
+
+def _emit_run(
+    k: Kernel, graph: Graph, program: Program, states: Sequence[int], *, needs_alignment: bool
+) -> None:
+    """`run(arena, inputs, outputs)`. `states` has the bytes that each state tensor takes."""
+    arena, weights, size = k.words.as_word(), k.function(_WEIGHTS).as_word(), sum(states)
+    inputs, outputs = (
+        [(k.pointer(array).of(k.word) + i).load() for i in range(len(values) - len(states))]
+        for array, values in zip(k.integers, (graph.inputs, graph.outputs), strict=True)
+    )
+    for address in (arena, *inputs, *outputs) if needs_alignment else ():
+        with k.when((address & ALIGNMENT - 1).compare("!=", 0)):
+            k.leave(_MISALIGNED)
+    if states:
+        current = k.words.of(u8).load().cast(k.word)
+        following = current.compare("==", 1).select(current.like(2), 1)
+
+        def copy(number: Vec) -> Vec:
+            return arena + number.compare("==", 1).select(number.like(ALIGNMENT), ALIGNMENT + size)
+
+        source, destination = (
+            current.compare("==", 0).select(weights, copy(current)),
+            copy(following),
+        )
+        for offset in accumulate(states[:-1], initial=0):
+            inputs.append(source + offset)
+            outputs.append(destination + offset)
+    tensors = inputs + outputs
+    frame = k.stack(k.word, Slot.FIRST_TENSOR + len(tensors) + len(program.entry.symbols))
+    (frame + Slot.CONSTANTS).store(weights + size)
+    (frame + Slot.ARENA).store(arena + (ALIGNMENT + 2 * size if states else 0))
+    for slot, address in enumerate(tensors, Slot.FIRST_TENSOR):
+        (frame + slot).store(address)
+    status = k.call(k.function(ENTRY), frame)
+    with k.when(status.compare("!=", Status.OK)):
+        k.leave(status + (len(_OWN_STATUSES) - Status.FIRST_FAILURE))
+    if states:
+        k.words.of(u8).store(following.cast(u8))
+
+
+def _data_module(data: bytes) -> str:
+    escaped = "\\" + data.hex("\\")
+    return f'@{_WEIGHTS} = hidden constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}'
+
+
+def _describe(failure: Failure) -> str:
+    if isinstance(failure, Requirement):
+        return f"{failure.origin}: {failure.because}"
+    return f"{failure.where}: {failure.cause}" if isinstance(failure, Error) else str(failure)
