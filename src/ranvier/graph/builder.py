@@ -22,6 +22,8 @@ from ranvier.graph.types import Array, DType, TensorType, boolean, i64, is_integ
 
 # Folding a broadcast or a fill past this size would cost more memory than it saves time.
 _LARGEST_EXPANSION = 1 << 18
+# Larger results may outgrow their operands by this much in all, so doublings cannot fill memory.
+_MOST_GROWTH = 1 << 24
 _LARGEST_FOLDED_WORK = 1 << 26
 # Integer tensors up to this size carry symbolic contents.
 _MOST_SYMBOLIC_ELEMENTS = 64
@@ -40,6 +42,7 @@ class Builder:
             parent._symbol_numbers if parent else itertools.count()
         )
         self._node_numbers: Iterator[int] = parent._node_numbers if parent else itertools.count()
+        self.growth_left: float = _MOST_GROWTH
         self._read_sizes: dict[Value, Shape] = {}
         # For an input of a subgraph, the outer value that it always equals.
         self._outer: dict[Value, Value] = {}
@@ -181,14 +184,24 @@ class Builder:
     def _fold(self, node: Node[Op]) -> tuple[Value, ...] | None:
         arrays = [value.constant for value in node.inputs if value.constant is not None]
         if len(arrays) == len(node.inputs) and not node.op.symbols:
-            made = sum(dims.range_of(value.type.size)[1] for value in node.outputs)
-            small = made <= max(_LARGEST_EXPANSION, 4 * sum(array.size for array in arrays))
-            if small and dims.range_of(node.multiply_accumulates)[1] <= _LARGEST_FOLDED_WORK:
+            is_quick = dims.range_of(node.multiply_accumulates)[1] <= _LARGEST_FOLDED_WORK
+            if is_quick and self._make_room(node):
                 with np.errstate(all="ignore"):
                     return tuple(map(self.constant, node.op.run(Context(), *arrays)))
         elif any(value.produced_by(Sizes) for value in node.inputs) and len(node.outputs) == 1:
             return self._fold_sizes(node)
         return None
+
+    def _make_room(self, node: Node[Op]) -> bool:
+        """Whether the node's results are worth keeping as constants."""
+        made = sum(dims.range_of(value.type.size)[1] for value in node.outputs)
+        if made <= _LARGEST_EXPANSION:
+            return True
+        given = sum(dims.range_of(value.type.size)[1] for value in set(node.inputs))
+        if made > min(4 * given, given + self.growth_left):
+            return False
+        self.growth_left -= max(made - given, 0)
+        return True
 
     def _fold_sizes(self, node: Node[Op]) -> tuple[Value] | None:
         """Carry symbolic contents through the node, so that shape arithmetic needs no kernel."""

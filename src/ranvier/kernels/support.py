@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.graph.dims import static_shape
+from ranvier.graph.dims import static_shape, typical
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
 from ranvier.graph.types import DType, f64
@@ -12,6 +12,10 @@ _FAMILIES = tuple(getattr(ops, name) for name in ops.__all__ if issubclass(getat
 _MOVES = ops.Reshape, ops.Transpose, ops.Slice, ops.BroadcastTo, ops.Concat, ops.Gather, ops.Bitcast
 _NARROW_FLOATS = "bfloat16", "float8_e5m2", "float8_e4m3fn"
 _LARGEST_PRIME_TRANSFORM = 2048
+# The factors of a transform are constants as long as it is.
+_LONGEST_TRANSFORM = 1 << 20
+# So is the order of depthwise weights, even of those that arrive at run time.
+_MOST_DEPTHWISE_WEIGHTS = 1 << 22
 _FIX_SHAPES = "compile with fixed input shapes"
 
 # What is needed, what was found, and a remedy.
@@ -36,10 +40,19 @@ def find_gap(node: Node[Op]) -> Gap | None:
             return "float32 for this function", "float64", "convert the model to float32"
         case ops.Conv2d() | ops.DepthwiseConv2d() if static_shape(operands[1].shape) is None:
             return "weights of a fixed shape", str(operands[1].type), _FIX_SHAPES
+        case ops.DepthwiseConv2d() if typical(operands[1].type.size) > _MOST_DEPTHWISE_WEIGHTS:
+            needs = f"at most {_MOST_DEPTHWISE_WEIGHTS:,} weights"
+            return needs, str(operands[1].type), "use a smaller window"
         case ops.Fourier():
             length = operands[0].shape[-1]
             if not isinstance(length, int):
                 return "a transform of fixed length", str(length), _FIX_SHAPES
+            if length > _LONGEST_TRANSFORM:
+                return (
+                    f"a length of at most {_LONGEST_TRANSFORM:,}",
+                    str(length),
+                    "split the signal",
+                )
             if _has_large_factor(length):
                 return (
                     f"a length with no prime factor over {_LARGEST_PRIME_TRANSFORM}",

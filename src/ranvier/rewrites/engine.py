@@ -18,7 +18,7 @@ from ranvier.graph.errors import DataError, Error, LimitError
 from ranvier.graph.ir import Graph, Node, Value, WantedOp
 from ranvier.graph.op import Op, Sizes
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import TensorType
+from ranvier.graph.types import Array, TensorType
 from ranvier.ops.tensor import Tensor
 
 # A later pass catches what the first could not: a value that lost its other users meanwhile.
@@ -168,10 +168,9 @@ class _Pass:
     def _current(self, value: Value) -> Value:
         while value in self.replacements:
             value = self.replacements[value]
-        data = value.constant
-        if data is None or data.nbytes > LARGEST_MERGED_CONSTANT_BYTES or value in self.distinct:
+        if value.constant is None or value in self.distinct:
             return value
-        first = self.constants.setdefault((value.type, data.tobytes()), value)
+        first = self.constants.setdefault(constant_key(value.constant), value)
         self.distinct.add(first)
         if first is not value:
             self._redirect(value, first)
@@ -250,6 +249,12 @@ class _Pass:
             if self.readings[value]:
                 return False
         return _is_expression(node.op)
+
+
+def constant_key(data: Array) -> Hashable:
+    """Equal for small arrays of equal contents, and for like views of the same live memory."""
+    is_small = data.nbytes <= LARGEST_MERGED_CONSTANT_BYTES
+    return data.dtype, data.shape, data.tobytes() if is_small else (data.ctypes.data, data.strides)
 
 
 def _is_expression(op: Op) -> bool:

@@ -25,6 +25,10 @@ PACKED_TYPES = {"int4": (4, i8), "uint4": (4, u8), "int2": (2, i8)}
 OPAQUE_TYPES = ("string", "resource", "variant")
 _BLOCKWISE = 2
 _INDEX_TYPES = {1: i32, 2: types.u16, 3: u8}
+_VECTOR_SLOTS = {
+    tag: [slot for slot, field in enumerate(fields.split()) if field.endswith(("[]", ":text"))]
+    for tag, fields in schema.OPTIONS.values()
+}
 
 
 class Level(NamedTuple):
@@ -261,6 +265,10 @@ class ModelFile:
         tag, options = table.scalar(3, u8), table.table(4)
         if second_tag := table.scalar(11, u8):
             tag, options = schema.SECOND_UNION + second_tag, table.table(12)
+        custom_options = self._bytes(table, inline=5, outside=9)
+        # Options are decoded later, once for each operator, however many share them.
+        vectors = [options.bytes(slot) for slot in _VECTOR_SLOTS.get(tag, ())] if options else []
+        self._buffer.charge(sum(map(len, (custom_options, *vectors))))
         return OperatorInfo(
             name=name,
             is_custom=is_custom,
@@ -270,7 +278,7 @@ class ModelFile:
             intermediates=table.numbers(8, i32),
             options_tag=tag,
             options=options,
-            custom_options=self._bytes(table, inline=5, outside=9),
+            custom_options=custom_options,
         )
 
     def _read_signature(self, table: Table) -> Signature:

@@ -63,13 +63,19 @@ def _reachable(file: ModelFile, main: int) -> Iterator[OperatorInfo]:
     while pending:
         for operator in file.subgraph(pending.pop()).operators:
             yield operator
-            layout = RULES[operator.name].options if _is_supported(operator) else ""
-            if layout and "subgraph" in schema.OPTIONS[layout][1]:
-                options = vars(operator.read_options(layout))
-                fields = (value for name, value in options.items() if "subgraph" in name)
-                called = {i for v in fields for i in (v if isinstance(v, tuple) else [v])} - seen
-                pending += called
-                seen |= called
+            called = set(callees(operator)) - seen
+            pending += called
+            seen |= called
+
+
+def callees(operator: OperatorInfo) -> list[int]:
+    """The subgraphs that the operator names."""
+    layout = RULES[operator.name].options if _is_supported(operator) else ""
+    if not layout or "subgraph" not in schema.OPTIONS[layout][1]:
+        return []
+    options = vars(operator.read_options(layout))
+    fields = (value for name, value in options.items() if "subgraph" in name)
+    return [index for field in fields for index in (field if isinstance(field, tuple) else [field])]
 
 
 def _show_places(places: list[str]) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ranvier.formats.calls import check_calls
 from ranvier.formats.tflite.frame import Complex, Frame, Held, Program, Resource, held
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
-from ranvier.formats.tflite.registry import check_supported
+from ranvier.formats.tflite.registry import callees, check_supported
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.evaluate import evaluate
@@ -24,14 +25,23 @@ def lower_graph(
     file: ModelFile, index: int, arguments: Sequence[Argument | None], outputs: Sequence[int]
 ) -> Graph:
     """The graph that computes these tensors of a subgraph."""
-    check_supported(file, index)
+    _check(file, index)
     initial: dict[str, Array] = {}
     for initializer in _initializers(file, index):
-        check_supported(file, initializer)
+        _check(file, initializer)
         graph = _lower(file, initializer, (), (), initial)
         values = evaluate(graph, [state.initial for state in graph.state], Context())
         initial.update(zip((state.name for state in graph.state), values, strict=True))
     return _lower(file, index, arguments, outputs, initial)
+
+
+def _check(file: ModelFile, main: int) -> None:
+    def contents(index: int) -> tuple[int, list[int]]:
+        operators = file.subgraph(index).operators
+        return len(operators), [callee for operator in operators for callee in callees(operator)]
+
+    check_supported(file, main)
+    check_calls(main, contents)
 
 
 def _initializers(file: ModelFile, main: int) -> list[int]:

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from ranvier import ops
 from ranvier.codegen.target import Target
-from ranvier.graph.builder import Builder
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import f64
 from ranvier.kernels.lowering import affine, decompose, integral
 from ranvier.kernels.lowering.layers import Layer, find_layer
+from ranvier.kernels.lowering.packing import Packer
 from ranvier.kernels.lowering.products import lower_product
 from ranvier.kernels.lowering.staging import Stager
 from ranvier.kernels.lowering.stencils import lower_stencil
@@ -38,13 +38,14 @@ def _lower_layers(target: Target, graph: Graph) -> Graph:
     # A layer is built where its last node stood.
     ends: dict[Node[Op], Layer] = {layer.nodes[-1]: layer for layer in layers}
     absorbed = {node for layer in layers for node in layer.nodes}
-    builder = Builder()
+    builder = Packer()
     values: dict[Value, Value] = {}
     stager = Stager(builder, graph, layers, values)
     for node in graph.nodes:
         if node in ends:
             layer = ends[node]
             anchor = layer.nodes[0]
+            builder.is_sharing = any(len(graph.users[value]) > 1 for value in anchor.inputs[1:])
             with builder.at(anchor.origin):
                 weights = [Tensor(builder, values.get(value, value)) for value in anchor.inputs[1:]]
                 lower = (

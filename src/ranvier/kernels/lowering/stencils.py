@@ -55,18 +55,8 @@ def lower_stencil(target: Target, layer: Layer, x: Tensor, weights: Tensor | Non
 def _tap_numbers(height: int, width: int, group: int) -> Array:
     """Each tap's row-major number, by block, group and member."""
     taps = arrange_taps(height, width, group)
-    corners = [
-        (row * taps.block[0], column * taps.block[1]) for row, column in np.ndindex(taps.blocks)
-    ]
-    return np.array(
-        [
-            [
-                [
-                    (top + y) * width + left + x if counts else height * width
-                    for (y, x), counts in members
-                ]
-                for members in taps.groups
-            ]
-            for top, left in corners
-        ]
-    )
+    tops, lefts = np.arange(0, height, taps.block[0]), np.arange(0, width, taps.block[1])
+    corners = np.add.outer(tops * width, lefts).reshape(-1, 1, 1)
+    offsets = [[y * width + x for (y, x), _ in members] for members in taps.groups]
+    counting = [[counts for _, counts in members] for members in taps.groups]
+    return np.where(counting, corners + offsets, height * width)
