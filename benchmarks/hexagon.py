@@ -5,6 +5,7 @@ import numpy as np
 import ranvier
 from benchmarks.cases import matching, tflite_case
 from benchmarks.tables import CHECK, Column, Table, text
+from ranvier.model import internals
 
 MODELS = r"mlperf_(ad|kws|resnet8|vww)_int8|mobilenet.*int8|yamnet_int8"
 TABLE = Table(
@@ -28,15 +29,16 @@ def measure(settings):
 
 
 def _count(model, inputs):
-    compiled = model.compile(["hexagon", "cpu"], fallback=False).profiled()
+    compiled = internals.profiled(model.compile(["hexagon", "cpu"], fallback=False))
     execution = compiled.execution()
     for position, array in enumerate(inputs):
         execution.set_input(position, array)
     execution.compute()
     expected = model.compile(["cpu"]).run(*inputs)
-    samples = [sample for device, sample in execution.samples() if device == "hexagon"]
+    samples = [sample for device, sample in internals.samples(execution) if device == "hexagon"]
     # The model's own products count, not those that fill up vectors or that pad its windows.
-    graphs = zip(compiled.plan(inputs).steps, compiled.plan(inputs).step_graphs, strict=True)
+    plan = internals.plan(compiled, inputs)
+    graphs = zip(plan.steps, plan.step_graphs, strict=True)
     nodes = [
         node
         for step, graph in graphs

@@ -19,7 +19,7 @@ from ranvier.formats.nnapi.source import NnapiSource
 from ranvier.graph.errors import InputError, LimitError, ResultCode, StateError
 from ranvier.graph.limits import MAX_OPERATORS
 from ranvier.graph.origin import Origin
-from ranvier.model import Model
+from ranvier.model import Model, internals
 
 __all__ = ["ModelBuilder", "OperandType", "OperationType"]
 
@@ -67,7 +67,8 @@ class ModelBuilder:
         with self._changing(operand_place(index)):
             if isinstance(model, ModelBuilder):
                 raise StateError("a builder is not a model", remedy="pass what its finish returns")
-            source = _present(model, "a model").source if isinstance(model, Model | None) else None
+            _present(model, "a model")
+            source = internals.source(model) if isinstance(model, Model) else None
             if not isinstance(source, NnapiSource):
                 raise InputError("only a model from a ModelBuilder can be referred to")
             operand = self._operand(index)

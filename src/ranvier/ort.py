@@ -12,7 +12,7 @@ from typing import Any
 from ranvier.graph.errors import InputError, ModelError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
-from ranvier.model import load
+from ranvier.model import internals, load
 from ranvier.runtime.locks import ForkSafeLock
 
 __all__ = [
@@ -141,7 +141,7 @@ class InferenceSession:
         self._options = options = sess_options or SessionOptions()
         self.set_providers(providers, provider_options)
         model = load(path_or_bytes)
-        self._name, self._metadata = model.name, model.metadata
+        self._name, self._metadata = model.name, internals.metadata(model)
         if "properties" not in self._metadata:
             raise ModelError(
                 "this is not an ONNX model", where=model.name, remedy="open it with ranvier.load"
@@ -154,7 +154,7 @@ class InferenceSession:
                 described.shape = [options._dimensions.get(str(d), d) for d in described.shape]
         threads = options.intra_op_num_threads
         compiled = model.compile(devices, threads if threads > 0 else None, shapes=shapes or None)
-        self._compiled = compiled.with_loop_timeout(None)
+        self._compiled = internals.with_loop_timeout(compiled, None)
         self._input_names = [described.name for described in self._inputs]
         self._output_places = {x["name"]: i for i, x in enumerate(self._metadata["outputs"])}
         self._accepted_shapes: list[object] = []

@@ -33,8 +33,6 @@ MEMBERS = {
         set_operand_channel_quantization set_operand_value set_operand_value_from_model
     """,
 }
-# The project's own tools and faces use these. The manual leaves them out, and they may change.
-INTERNAL = {"lower", "metadata", "plan", "profiled", "samples", "source", "with_loop_timeout"}
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -47,7 +45,7 @@ def test_modules(name):
 @pytest.mark.parametrize("kind", MEMBERS)
 def test_classes(kind):
     public = {name for name in dir(kind) if not name.startswith("_")}
-    assert sorted(public - INTERNAL) == MEMBERS[kind].split()
+    assert sorted(public) == MEMBERS[kind].split()
 
 
 def test_parameters():

@@ -8,12 +8,12 @@ import ranvier
 from ranvier.graph import evaluate
 from ranvier.graph.op import Context
 from ranvier.kernels import entry
+from ranvier.model import internals
 from ranvier.rewrites import simplify
 from tests.support import onnx_text, tosa_text
 from tests.support.native import Fenced
 from tests.tflite import test_layers, test_movement
 from tests.tflite.cases import Operand, case, given, x
-from ranvier.model import internals
 
 TRIALS = 60
 INTEGERS = (*range(-7, 8), 65536, 2**31 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1)

@@ -8,8 +8,8 @@ import numpy as np
 import ranvier
 from ranvier import ops
 from ranvier.graph import dims
-from tests.support.native import guarded
 from ranvier.model import internals
+from tests.support.native import guarded
 
 STAGES = ("tried", "loaded", "lowered", "distinct", "compiled", "ran", "compared")
 # A valid model that would take more steps than this is compiled, but not run.

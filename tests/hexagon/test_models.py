@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier.model import internals
 from ranvier.tools.samples import random_array
 from tests.support import commands
 
@@ -27,14 +28,16 @@ def check_against_the_cpu(name, devices, batch=1):
     model, rng = ranvier.load(commands.tflite(name)), np.random.default_rng(0)
     shapes = ([n if isinstance(n, int) else batch for n in port.shape] for port in model.inputs)
     inputs = [random_array(rng, p.dtype, s) for p, s in zip(model.inputs, shapes, strict=True)]
-    compiled = model.compile(devices, fallback=False).profiled()
+    compiled = internals.profiled(model.compile(devices, fallback=False))
     execution = compiled.execution()
     for position, array in enumerate(inputs):
         execution.set_input(position, array)
     execution.compute()
     for position, expected in enumerate(model.compile(["cpu"]).run(*inputs)):
         np.testing.assert_array_equal(execution.output(position), expected, strict=True)
-    return compiled.placement, [s for device, s in execution.samples() if device == "hexagon"]
+    return compiled.placement, [
+        s for device, s in internals.samples(execution) if device == "hexagon"
+    ]
 
 
 @pytest.mark.parametrize("name", WHOLLY_ON_THE_DSP)

@@ -177,6 +177,7 @@ HOST = """
 import os, signal, sys
 import numpy as np, ranvier
 from ranvier.devices.hexagon.dsp import dsp_behind
+from ranvier.model import internals
 
 compiled = ranvier.load(sys.argv[1]).compile(["hexagon"], fallback=False)
 image = np.zeros((1, 28, 28, 1), np.int8)
@@ -185,7 +186,7 @@ if (child := os.fork()) == 0:
     sys.exit(int((compiled.run(image)[0] != first).any()))
 assert os.waitpid(child, 0)[1] == 0 and (compiled.run(image)[0] == first).all()
 assert "llvmlite" not in sys.modules
-dsp = dsp_behind(compiled.plan().steps[0].executable.connect).session.transport.process
+dsp = dsp_behind(internals.plan(compiled).steps[0].executable.connect).session.transport.process
 dsp.send_signal(signal.SIGSTOP)
 print(dsp.pid, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)

@@ -86,6 +86,12 @@ def test_details_are_litert_s(name):
         assert_identical(found.get_tensor_details(subgraph), wanted.get_tensor_details(subgraph))
 
 
+@pytest.mark.parametrize("name", [DENSE, "mnist_lstm_f32", "ssd_mobilenet_v1_uint8"])
+def test_operators_details_are_litert_s(name):
+    found, expected = (create(api, name)._get_ops_details() for api in (ours, litert))
+    assert repr(found) == repr(expected)
+
+
 def test_details_follow_a_resize(api):
     interpreter = allocated(api, DENSE)
     interpreter.resize_tensor_input(INPUT, [3, 640], strict=True)

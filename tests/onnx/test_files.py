@@ -10,6 +10,7 @@ import pytest
 
 import ranvier
 from ranvier.formats.onnx import open_source
+from ranvier.model import internals
 from ranvier.tools.operators import operators
 from tests.support.onnx_text import floats, load, onnx, parse
 
@@ -132,7 +133,7 @@ def test_a_damaged_file_loads_or_gives_an_error():
         damaged[chance.randrange(len(data))] = chance.choice([0, 1, 2, 7, 127, 255])
         try:
             open_source(bytes(damaged), "model", None)
-            ranvier.load(damaged).lower()
+            internals.lower(ranvier.load(damaged))
         except ranvier.Error as error:
             assert "could not be understood" not in str(error)
             refused += 1

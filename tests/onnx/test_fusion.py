@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from ranvier.model import internals
 from tests.support.onnx_text import compare, floats, load, parse
 
 NUMBERS = {
@@ -20,7 +21,7 @@ def model_of(text, **constants):
 
 
 def operators(model):
-    graph = load(model).compile(["reference"]).plan().graph
+    graph = internals.plan(load(model).compile(["reference"])).graph
     return Counter(getattr(node.op, "function", node.op.name) for node in graph.nodes)
 
 

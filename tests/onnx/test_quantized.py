@@ -6,6 +6,7 @@ import pytest
 import ranvier
 from ranvier import ops
 from ranvier.graph.types import is_integer
+from ranvier.model import internals
 from tests.support import needs
 from tests.support.onnx_text import compare, floats, load, onnx, oracle, parse
 
@@ -48,7 +49,7 @@ def quantized(folder, text, quantize, *arguments, weights=WEIGHTS, **options):
 
 
 def products(model):
-    graph = load(model).compile(["reference"]).plan().graph
+    graph = internals.plan(load(model).compile(["reference"])).graph
     return [node for node in graph.walk() if isinstance(node.op, ops.Product)]
 
 

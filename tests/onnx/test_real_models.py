@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import ranvier
 import ranvier.ort
+from ranvier.model import internals
 from tests.support import needs
 from tests.support.onnx_models import MODELS
 from tests.support.onnx_text import assert_agree, onnxruntime, oracle
@@ -21,10 +22,10 @@ def test_every_size_runs_on_the_cpu_from_one_plan(name):
     model = MODELS[name]
     path = model.locate()
     compiled, session = ranvier.load(path).compile(["cpu"], 1, fallback=False), oracle(path)
-    plan = compiled.plan()
+    plan = internals.plan(compiled)
     for feed in map(model.feed, model.sizes):
         assert_agree(compiled.run(feed), session.run(None, feed), model.tolerance)
-        assert compiled.plan([feed]) is plan
+        assert internals.plan(compiled, [feed]) is plan
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 import ranvier
 from ranvier import ops
 from ranvier.devices import registry
+from ranvier.model import internals
 from ranvier.runtime import cache, memory
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, Sketch, floats
@@ -111,12 +112,13 @@ def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch, tro
     )
     for _ in range(2):
         compiled = ranvier.load(DIGITS).compile(["reference"])
-        assert (compiled.run(PICTURE)[0].shape, compiled.plan().cached) == ((1, 10), False)
+        assert (compiled.run(PICTURE)[0].shape, internals.plan(compiled).cached) == ((1, 10), False)
 
 
 def test_the_key_has_the_content_the_options_and_the_processor(tmp_path, monkeypatch):
     def is_cached(devices=("reference",), **options):
-        return ranvier.load(path).compile(devices, **{"threads": 1} | options).plan().cached
+        compiled = ranvier.load(path).compile(devices, **{"threads": 1} | options)
+        return internals.plan(compiled).cached
 
     path = Path(shutil.copy(DIGITS, tmp_path))
     assert [is_cached(), is_cached()] == [False, True]
@@ -139,7 +141,7 @@ def test_a_damaged_plan_is_rebuilt(folder):
         path.write_bytes(path.read_bytes()[:-500])
     for cached in (False, True):
         compiled = ranvier.load(DIGITS).compile()
-        assert compiled.plan().cached == cached
+        assert internals.plan(compiled).cached == cached
         np.testing.assert_array_equal(compiled.run(PICTURE), expected)
 
 
@@ -169,16 +171,16 @@ def test_a_cached_plan_falls_back_by_lowering_again(same_graph):
     model, devices = ranvier.Model(source), [PartialReference(["SIN"], transfer=0)]
     model.compile(devices)
     compiled = model.compile(devices)
-    assert (compiled.plan().cached, source.lowerings) == (True, 1)
-    compiled.plan().steps[0].executable.workspace = None
+    assert (internals.plan(compiled).cached, source.lowerings) == (True, 1)
+    internals.plan(compiled).steps[0].executable.workspace = None
     if not same_graph:
-        compiled.plan().outline = "of another graph"
+        internals.plan(compiled).outline = "of another graph"
     execution = compiled.execution()
     execution.set_input(0, x)
     execution.compute()
     np.testing.assert_allclose(execution.output(0), np.cos(np.sin(x)), atol=1e-6)
     assert execution.fallbacks[-1].kind == ("partial" if same_graph else "full")
-    assert compiled.plan().graph.nodes[0].op == ops.Unary("sin")
+    assert internals.plan(compiled).graph.nodes[0].op == ops.Unary("sin")
 
 
 WRITER = """

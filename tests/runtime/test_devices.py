@@ -38,7 +38,8 @@ def test_the_documented_plug_in_installs_and_runs(tmp_path):
     check = """
 import json
 from ranvier.devices.registry import survey
-print(json.dumps([compiled.plan().cached, execution.fallbacks, survey()[-1]]))
+from ranvier.model import internals
+print(json.dumps([internals.plan(compiled).cached, execution.fallbacks, survey()[-1]]))
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "RANVIER_CACHE": str(tmp_path / "c")}
     command = [sys.executable, "-c", block("py") + check]

@@ -16,6 +16,7 @@ import pytest
 import ranvier
 from ranvier import ResultCode
 from ranvier.graph.lazy import cached_property
+from ranvier.model import internals
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, accumulator, doubler, floats, looper, sketch
 
@@ -317,7 +318,7 @@ def test_a_loop_times_out(device):
     compiled = looper().compile([device])
     with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
         bound(compiled, 1, loop_timeout=0.02).compute()
-    hasty = compiled.with_loop_timeout(0.02)
+    hasty = internals.with_loop_timeout(compiled, 0.02)
     assert hasty.run(np.array(4, np.int32))[0] == 4
     with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
         hasty.run(np.array(1, np.int32))
@@ -370,7 +371,7 @@ def test_dropping_a_compiled_model_frees_its_plan_at_once():
     execution = bound(compiled, floats(1, 2, 3))
     execution.compute()
     compiled.run(floats(1, 2, 3))
-    plan = weakref.ref(compiled.plan())
+    plan = weakref.ref(internals.plan(compiled))
     gc.disable()
     try:
         del compiled, execution
@@ -381,11 +382,11 @@ def test_dropping_a_compiled_model_frees_its_plan_at_once():
 
 def test_profiles_speak_of_the_models_operators():
     compiled = sketch([("x", (4,))], [SIN, COS]).compile(["reference"])
-    execution = bound(compiled.profiled())
+    execution = bound(internals.profiled(compiled))
     execution.compute()
     execution.compute()
     found = [
         (device, s.origins[0].operator, s.executions, s.bytes_moved)
-        for device, s in execution.samples()
+        for device, s in internals.samples(execution)
     ]
     assert found == [("reference", "SIN", 2, 32), ("reference", "COS", 2, 32)]

@@ -8,6 +8,7 @@ import pytest
 import ranvier
 from ranvier import ResultCode
 from ranvier.devices.protocol import stopped
+from ranvier.model import internals
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import (
     COS,
@@ -195,7 +196,7 @@ def test_a_failed_simple_plan_on_the_cpu_is_an_error():
 
 def test_a_step_that_cannot_be_set_up_falls_back():
     mock, _, compiled, execution = setup()
-    compiled.plan().steps[2].executable.workspace = foreign_error
+    internals.plan(compiled).steps[2].executable.workspace = foreign_error
     execution.compute()
     np.testing.assert_allclose(execution.output(0), EXPECTED, rtol=1e-6)
     assert (kinds(execution), mock.launches) == ([("partial", "mock", 2)], 2)

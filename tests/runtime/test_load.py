@@ -12,6 +12,7 @@ import ranvier
 from ranvier.devices import registry
 from ranvier.formats import format_of
 from ranvier.graph.limits import MAX_FILE_BYTES
+from ranvier.model import internals
 from ranvier.runtime import cache
 from tests.support import needs
 from tests.support.sketches import sketch
@@ -217,10 +218,10 @@ def test_a_pickled_compiled_model_compiles_for_the_processor_that_it_finds(tmp_p
     compiled = ranvier.load(path).compile(["reference"], 3, shapes={0: (2, 28, 28, 1)})
     pickled, pictures = pickle.dumps(compiled), PICTURE.repeat(2, 0)
     os.remove(path)
-    assert pickle.loads(pickled).plan().cached
+    assert internals.plan(pickle.loads(pickled)).cached
     monkeypatch.setattr(registry.find("reference"), "version", "another processor")
     twin = pickle.loads(pickled)
-    assert (twin.plan().cached, twin.threads, twin.inputs) == (False, 3, compiled.inputs)
+    assert (internals.plan(twin).cached, twin.threads, twin.inputs) == (False, 3, compiled.inputs)
     np.testing.assert_array_equal(twin.run(pictures), compiled.run(pictures))
 
 
@@ -228,7 +229,7 @@ def test_a_signature_is_picked_by_name():
     path = needs.shared("models", "tflite", "lyra_quantizer_f32.tflite")
     encode, decode = (ranvier.load(path, signature=name) for name in ("encode", "decode"))
     assert encode.inputs != decode.inputs
-    assert len(decode.compile(["reference"]).placement) == len(decode.source.operators)
+    assert len(decode.compile(["reference"]).placement) == len(internals.source(decode).operators)
     assert ranvier.load(path, signature="decode").inputs == decode.inputs
     with pytest.raises(ranvier.Error, match="encode"):
         ranvier.load(path, signature="nonsense")
@@ -260,7 +261,7 @@ def test_the_cache_notices_when_external_weights_change(tmp_path):
     save(2)
     assert ranvier.load(path).compile().run([1])[0] == 2
     warm, pickled = ranvier.load(path), pickle.dumps(ranvier.load(path))
-    assert warm.compile().plan().cached
+    assert internals.plan(warm.compile()).cached
     save(3)
     assert ranvier.load(path).compile().run([1])[0] == 3
     assert pickle.loads(pickled).compile(threads=5).run([1])[0] == 2

@@ -10,6 +10,7 @@ from ranvier.devices import registry
 from ranvier.graph.builder import Builder
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, f32
+from ranvier.model import internals
 from ranvier.runtime import memory
 from ranvier.runtime.mincut import worth_taking
 from ranvier.runtime.partition import partition
@@ -43,7 +44,7 @@ def test_one_cheap_operator_does_not_bounce_but_a_stretch_of_them_goes():
     mock = MockDevice(["SIN"], seconds=1e-4, transfer=1e-3)
     compiled = chain(COS, SIN, COS, *[SIN] * 5, COS).compile([mock, host()])
     assert devices_of(compiled) == ["cpu"] * 3 + ["mock"] * 5 + ["cpu"]
-    assert [step.device for step in compiled.plan().steps] == ["cpu", "mock", "cpu"]
+    assert [step.device for step in internals.plan(compiled).steps] == ["cpu", "mock", "cpu"]
     assert compiled.placement[0].refusals["mock"] == (
         "an operator that it knows",
         "COS",
@@ -102,7 +103,7 @@ def test_an_operator_is_never_split():
     compiled = chain(SIN, ("BOTH", lambda t: t[-1].unary("sin").unary("cos"))).compile(
         [mock, host()]
     )
-    assert [len(step.nodes) for step in compiled.plan().steps] == [1, 2]
+    assert [len(step.nodes) for step in internals.plan(compiled).steps] == [1, 2]
 
 
 def test_operators_that_need_each_other_stay_together():
@@ -123,13 +124,13 @@ def test_interleaved_branches_make_few_steps():
     operators += [(n, lambda t, n=n: t[-2].unary(n.lower())) for n in ("SIN", "COS") * 5]
     join = ("SIN", lambda t: t[-1] + t[-2])
     compiled = chain(*operators, join).compile([MockDevice(["SIN"]), host()])
-    assert [step.device for step in compiled.plan().steps] == ["cpu", "mock"]
+    assert [step.device for step in internals.plan(compiled).steps] == ["cpu", "mock"]
 
 
 def test_a_size_from_data_orders_steps_as_a_tensor_does():
     size = ("SIZE", lambda t: t[0] + t[0].like(t[1].shape[0]))
     compiled = chain(POSITIVES, size).compile([MockDevice(["SIZE"]), host()])
-    assert [step.device for step in compiled.plan().steps] == ["cpu", "mock"]
+    assert [step.device for step in internals.plan(compiled).steps] == ["cpu", "mock"]
     np.testing.assert_array_equal(compiled.run(X)[0], X + 3)
 
 

@@ -6,6 +6,7 @@ import pytest
 import ranvier
 from ranvier import ResultCode, ops
 from ranvier.graph.types import f32, i32
+from ranvier.model import internals
 from tests.support import needs
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import DOUBLE, POSITIVES, SIN, accumulator, doubler, floats, sketch
@@ -54,7 +55,8 @@ def test_a_new_shape_does_not_compile_again(declared, compiles):
 
 def test_the_declared_shape_keeps_its_own_plan():
     compiled = doubler((2, 2)).compile()
-    assert compiled.plan([ramp(3, 2)]) is not compiled.plan() is compiled.plan([ramp(2, 2)])
+    assert internals.plan(compiled, [ramp(3, 2)]) is not internals.plan(compiled)
+    assert internals.plan(compiled, [ramp(2, 2)]) is internals.plan(compiled)
 
 
 def test_an_unknown_rank_costs_a_compile_for_each_rank():
@@ -164,7 +166,7 @@ def test_a_baked_batch_gives_the_results_of_each_item_alone(operators, shapes):
         x = np.cos(ramp(batch, 2, 3))
         expected = np.concatenate([alone.run(item[None])[0] for item in x])
         np.testing.assert_allclose(compiled.run(x)[0], expected, atol=1e-6)
-    assert compiled.plan([ramp(7, 2, 3)]) is compiled.plan([ramp(9, 2, 3)])
+    assert internals.plan(compiled, [ramp(7, 2, 3)]) is internals.plan(compiled, [ramp(9, 2, 3)])
     assert {entry.device for entry in compiled.placement} == {"cpu"}
 
 

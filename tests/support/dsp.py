@@ -5,6 +5,7 @@ import numpy as np
 from ranvier.devices.hexagon import HexagonDevice
 from ranvier.devices.protocol import Control, Options
 from ranvier.graph import dims
+from ranvier.model import internals
 from tests.support.nnapi_cases import build, check_outputs, inputs_of, signed_twin
 
 
@@ -24,7 +25,7 @@ def check_nnapi_case(case):
     for variant in filter(None, (case, signed_twin(case))):
         compiled = build(variant).compile(["hexagon", "reference"], fallback=False)
         inputs = inputs_of(variant)
-        placement = compiled.plan(inputs).placement
+        placement = internals.plan(compiled, inputs).placement
         refusals += [place.refusals["hexagon"] for place in placement if place.refusals]
         try:
             check_outputs(variant, compiled.run(*inputs))

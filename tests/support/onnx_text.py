@@ -3,6 +3,7 @@
 import numpy as np
 
 import ranvier
+from ranvier.model import internals
 from tests.support import needs
 
 onnx = needs.module("onnx", "onnx")
@@ -56,5 +57,5 @@ def compare(model, *feeds, device="cpu", tolerance=1e-5):
         arrays = list(map(np.asarray, feed)) if isinstance(feed, tuple) else [feed]
         expected = session.run(None, dict(zip(names, arrays, strict=True)))
         assert_agree(compiled.run(*arrays), expected, tolerance)
-        plans.add(id(compiled.plan(arrays)))
+        plans.add(id(internals.plan(compiled, arrays)))
     return len(plans)

@@ -5,6 +5,7 @@ import pytest
 
 import ranvier
 from ranvier.formats.tosa import emit_mlir
+from ranvier.model import internals
 from tests.support import tosa_oracle
 from tests.support.tosa_text import load, run
 
@@ -125,7 +126,7 @@ def test_a_loop_is_inferred_to_a_fixed_point(device):
 
 @pytest.mark.parametrize("text", [GROWING, *map(branching, BRANCHES), ACCUMULATOR])
 def test_mlir_accepts_the_refined_program(text):
-    refined = emit_mlir(load(text).source)
+    refined = emit_mlir(internals.source(load(text)))
     assert "*x" not in refined
     printed = tosa_oracle.call("tosa-opt", input=refined.encode())
     assert str(ranvier.load(printed).outputs) == str(load(text).outputs)
@@ -137,7 +138,9 @@ def test_mlir_accepts_the_refined_program(text):
         str.encode,
         tosa_oracle.serialized,
         lambda text: tosa_oracle.call("tosa-opt", "--mlir-print-op-generic", input=text.encode()),
-        lambda text: emit_mlir(ranvier.load(tosa_oracle.serialized(text)).source).encode(),
+        lambda text: emit_mlir(
+            internals.source(ranvier.load(tosa_oracle.serialized(text)))
+        ).encode(),
     ],
     ids=["custom", "flatbuffer", "generic", "emitted"],
 )

@@ -8,6 +8,7 @@ import pytest
 import ranvier
 from ranvier.formats.tosa import emit_mlir
 from ranvier.graph import dims
+from ranvier.model import internals
 from tests.support import tosa_oracle
 from tests.support.tosa_text import Function, array, load, run, tensor
 
@@ -20,7 +21,7 @@ def test_an_extent_is_an_expression_with_its_conditions():
     shapes = {"x": ("batch", "height", 224, 3)}
     (port,) = model.compile(["reference"], shapes=shapes).outputs
     assert str(port.shape) == "(batch, (height - 5) // 2, 224, 3)"
-    conditions = {str(r.condition) for r in model.lower(shapes).requirements}
+    conditions = {str(r.condition) for r in internals.lower(model, shapes).requirements}
     assert conditions == {"height % 2 == 1", "height >= 7"}
     with pytest.raises(ranvier.ShapeError, match="must end at the edge"):
         model.compile(["reference"]).run(np.zeros((1, 8, 1, 3), np.float32))
@@ -149,6 +150,6 @@ def test_symbolic_shapes_equal_those_of_a_run(seed):
     assert [dims.evaluate(port.shape, sizes) for port in model.outputs] == real
 
     # With fixed shapes MLIR's verifier checks every result type that we inferred.
-    refined = emit_mlir(model.source, {"x": image.shape})
+    refined = emit_mlir(internals.source(model), {"x": image.shape})
     assert "?" not in refined
     tosa_oracle.call("tosa-opt", input=refined.encode())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ranvier.formats.tosa import emit_mlir
+from ranvier.model import internals
 from tests.support import tosa_oracle
 from tests.support.tosa_text import Function, array, load, run, tensor
 
@@ -143,7 +144,7 @@ def written(case, is_old):
 def test_an_old_operator_means_what_the_new_one_does(case):
     (expected,) = tosa_oracle.run_text(written(case, is_old=False), IMAGE)
     old = written(case, is_old=True)
-    for text in (old, emit_mlir(load(old).source)):
+    for text in (old, emit_mlir(internals.source(load(old)))):
         assert run(text, IMAGE)[0].tobytes() == expected.tobytes()
 
 

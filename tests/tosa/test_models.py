@@ -6,6 +6,7 @@ import pytest
 import ranvier
 from ranvier import ops
 from ranvier.formats.tosa import emit_mlir
+from ranvier.model import internals
 from tests.support import needs, tosa_oracle
 
 FOLDER = needs.shared("models", "tosa")
@@ -30,21 +31,21 @@ def test_the_cpu_gives_the_reference_models_output(name):
 
 @pytest.mark.parametrize("suffix", [".tosa", ".mlir"])
 def test_emitted_text_is_the_same_network_to_arms_tools(suffix):
-    text = emit_mlir(ranvier.load(FOLDER / f"{SMALL}{suffix}").source)
+    text = emit_mlir(internals.source(ranvier.load(FOLDER / f"{SMALL}{suffix}")))
     example = np.load(FOLDER / f"{SMALL}.npz")
     assert tosa_oracle.run_text(text, example["input"])[0].tobytes() == example["output"].tobytes()
 
 
 def test_a_layer_lowers_to_the_form_that_devices_fuse():
-    graph = ranvier.load(FOLDER / f"{SMALL}.tosa").lower()
+    graph = internals.lower(ranvier.load(FOLDER / f"{SMALL}.tosa"))
     layer = [ops.Conv2d, ops.Binary, ops.Requantize, ops.Clamp]
     assert [type(node.op) for node in graph.nodes[:4]] == layer
 
 
 def test_tapping_gives_every_operators_result():
     model = ranvier.load(FOLDER / f"{SMALL}.tosa")
-    source, positions = model.source.tapped()
+    source, positions = internals.source(model).tapped()
     example = np.load(FOLDER / f"{SMALL}.npz")
     results = ranvier.Model(source).compile(["reference"]).run(example["input"])
-    assert positions == tuple(origin.position for origin in model.source.operators)
+    assert positions == tuple(origin.position for origin in internals.source(model).operators)
     np.testing.assert_array_equal(results[-1], example["output"])

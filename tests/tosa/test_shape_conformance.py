@@ -6,6 +6,7 @@ import pytest
 
 import ranvier
 from ranvier.graph import dims
+from ranvier.model import internals
 from tests.support import needs
 
 FOLDER = needs.shared("conformance", "tosa-shapes")
@@ -38,7 +39,7 @@ def test_shapes_are_at_least_as_precise_as_mlirs(case):
     wanted = [tuple(shape) for shape in case["concrete"]["result_shapes"]]
     sizes = {
         str(dim): extent
-        for port, shape in zip(model.source.inputs, given, strict=True)
+        for port, shape in zip(internals.source(model).inputs, given, strict=True)
         for dim, extent in zip(port.shape or (), shape, strict=port.shape is not None)
     }
     for shape, concrete in zip(found, wanted, strict=True):

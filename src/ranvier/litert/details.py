@@ -1,4 +1,4 @@
-"""The dictionaries in which LiteRT describes a tensor."""
+"""The dictionaries in which LiteRT describes tensors and operators."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ranvier.formats.tflite.reader import OPAQUE_TYPES, Level, Sparsity, TensorInfo
+from ranvier.formats.tflite.reader import OPAQUE_TYPES, Level, Sparsity, Subgraph, TensorInfo
 from ranvier.graph.types import f32, i32
 
 Details: TypeAlias = dict[str, Any]
@@ -32,6 +32,18 @@ def tensor_details(
             "block_size": tensor.blocks.size if tensor.blocks else 0,
         },
         "sparsity_parameters": _sparsity_details(tensor.sparsity) if tensor.sparsity else {},
+    }
+
+
+def operator_details(graph: Subgraph, index: int) -> Details:
+    operator = graph.operators[index]
+    return {
+        "index": index,
+        "op_name": operator.name,
+        "inputs": np.array(operator.inputs, i32),
+        "outputs": np.array(operator.outputs, i32),
+        "operand_types": [_scalar_type(graph.tensors[i]) for i in operator.inputs if i >= 0],
+        "result_types": [_scalar_type(graph.tensors[i]) for i in operator.outputs if i >= 0],
     }
 
 

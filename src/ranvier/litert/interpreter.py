@@ -16,7 +16,7 @@ from ranvier.formats import format_of
 from ranvier.formats.tflite.reader import ModelFile
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import Array, u8
-from ranvier.litert.details import Details
+from ranvier.litert.details import Details, operator_details
 from ranvier.litert.errors import (
     DelegateError,
     InterpreterRuntimeError,
@@ -177,6 +177,11 @@ class Interpreter:
         if signature_key is None and len(self._file.signatures) == 1:
             (signature_key,) = self._file.signatures
         return SignatureRunner(self, signature_key)
+
+    def _get_ops_details(self) -> list[Details]:
+        """Private in LiteRT too, but it is how programs find a layer's tensor."""
+        graph = self._main.graph
+        return [operator_details(graph, index) for index in range(len(graph.operators))]
 
     def _subgraph(self, index: int) -> Subgraph:
         count = len(self._subgraphs)

@@ -24,7 +24,7 @@ from ranvier.litert.errors import (
     recast,
 )
 from ranvier.litert.session import Session, Setup, Shapes
-from ranvier.model import Model
+from ranvier.model import Model, internals
 from ranvier.runtime.memory import zeros
 from ranvier.runtime.state import Cell, State
 
@@ -195,7 +195,7 @@ class Subgraph:
             return {}
         source = _with_every_tensor(self._ready.source)
         try:
-            graph = Model(source).lower(dict(enumerate(self._input_shapes())))
+            graph = internals.lower(Model(source), dict(enumerate(self._input_shapes())))
         except Error:
             # The shapes depend on the inputs' values, so the file's own are as good as any.
             return {}

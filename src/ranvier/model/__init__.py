@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranvier.graph.errors import Error, UnsupportedError
-from ranvier.graph.source import Argument, NeedsValues, Port, Source
+from ranvier.graph.source import Argument, Port, Source
 from ranvier.model.files import FileSource, read
 from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.ports import Ports, Shapes
-from ranvier.runtime.variants import Variant
-
-if TYPE_CHECKING:
-    from ranvier.graph.ir import Graph
 
 
 def load(
@@ -65,47 +61,15 @@ class Model:
             self._file.remember(self._outputs)
         return compiled
 
-    @property
-    def source(self) -> Source:
-        """For the project's own tools: the model in its own format."""
-        return self._file.opened if self._file else self._source
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        """For the project's own tools: what the file says about itself."""
-        return self._file.summary.metadata if self._file else getattr(self._source, "metadata", {})
-
-    def lower(self, shapes: Shapes | None = None) -> Graph:
-        """For the project's own tools: the graph, not yet simplified, for these input shapes."""
-        from ranvier.runtime.lowering import lower
-
-        inputs = self._reshaped(shapes)
-        unknown = [port.name for port in inputs if port.shape is None]
-        if unknown:
-            cause = f"the rank of input {unknown[0]!r} is unknown"
-            raise UnsupportedError(cause, where=self.name, remedy="give its shape")
-        arguments = tuple(Argument(port.shape or ()) for port in inputs)
-        try:
-            try:
-                return lower(self._source, Variant(arguments))
-            except Error as error:
-                try:
-                    return lower(self._source, Variant(arguments, per_item=True))
-                except Error:
-                    raise error from error.__cause__
-        except NeedsValues as need:
-            cause = f"the graph depends on the values of input {inputs[min(need.positions)].name!r}"
-            raise UnsupportedError(cause, where=self.name, remedy="run the model") from None
-
     def _reshaped(self, shapes: Shapes | None) -> tuple[Port, ...]:
         return Ports(self.inputs, "input", self.name).reshaped(shapes)
 
     def _infer_outputs(self) -> tuple[Port, ...]:
-        from ranvier.runtime.lowering import is_hopeless
+        from ranvier.runtime.lowering import is_hopeless, lower_ports
 
         declared = tuple(self._source.outputs)
         try:
-            values = self.lower().outputs
+            values = lower_ports(self._source, self.inputs).outputs
         except UnsupportedError:
             return declared
         except Error as error:

@@ -101,7 +101,7 @@ class CompiledModel:
 
         Bound to one execution's output and another's input, the tensor stays on the device.
         """
-        plan = self.plan()
+        plan = self._principal_plan()
         if input is not None and output is None:
             slot = plan.inputs[self._inputs.position(input)]
         elif output is not None and input is None:
@@ -118,10 +118,7 @@ class CompiledModel:
             )
         return memory.zeros(shape, type.dtype, self._repertoire.planner.allocator(plan, slot))
 
-    def plan(self, arrays: Sequence[Any] | None = None) -> Plan:
-        """For the project's own tools: the plan behind `placement`, or that for these inputs."""
-        if arrays is not None:
-            return self._repertoire.choose(self._inputs.arrays(arrays)).plan
+    def _principal_plan(self) -> Plan:
         plan = self._repertoire.principal()
         if plan is None:
             raise StateError(
@@ -130,17 +127,6 @@ class CompiledModel:
                 remedy="give fixed shapes, or run it first",
             )
         return plan
-
-    def profiled(self) -> CompiledModel:
-        """For the project's own tools: a twin whose executions have `samples`."""
-        return CompiledModel(self._source, self._settings._replace(profile=True))
-
-    def with_loop_timeout(self, seconds: float | None) -> CompiledModel:
-        """For the drop-in faces: a twin, sharing all code, whose `run` gives loops this long."""
-        twin = object.__new__(CompiledModel)
-        settings = self._settings._replace(loop_timeout=seconds)
-        vars(twin).update(vars(self), _settings=settings, _runners=deque())
-        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Code is made for one processor, so the receiver compiles for its own, or finds it cached.

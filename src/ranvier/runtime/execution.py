@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy import ndarray
 
-from ranvier.devices.protocol import Sample
 from ranvier.devices.registry import CPU
 from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateError
 from ranvier.graph.types import Array
@@ -228,10 +227,6 @@ class Execution:
         self._claim("share state")
         self._engine.state, self._job, self._launch = other._engine.state, None, None
         self._idle.append(None)
-
-    def samples(self) -> list[tuple[str, Sample]]:
-        """If the model was compiled to be profiled: each kernel's cost so far, with its device."""
-        return self._engine.samples()
 
     def close(self) -> None:
         """Wait for a run that was started, then let go of all memory, so that pools can close."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument, NeedsValues, Source
+from ranvier.graph.source import Argument, NeedsValues, Port, Source
 from ranvier.ops.tensor import Tensor
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.variants import Admission, Arguments, Variant, axis_symbol
@@ -32,6 +32,26 @@ def lower(source: Source, variant: Variant) -> Graph:
         if not graph.state:
             _refuse_baked_batch(source, variant.arguments, batched, graph)
         return graph
+
+
+def lower_ports(source: Source, inputs: Sequence[Port]) -> Graph:
+    """The graph for inputs of which only the shapes are known."""
+    unknown = [port.name for port in inputs if port.shape is None]
+    if unknown:
+        cause = f"the rank of input {unknown[0]!r} is unknown"
+        raise UnsupportedError(cause, where=source.name, remedy="give its shape")
+    arguments = tuple(Argument(port.shape or ()) for port in inputs)
+    try:
+        try:
+            return lower(source, Variant(arguments))
+        except Error as error:
+            try:
+                return lower(source, Variant(arguments, per_item=True))
+            except Error:
+                raise error from error.__cause__
+    except NeedsValues as need:
+        cause = f"the graph depends on the values of input {inputs[min(need.positions)].name!r}"
+        raise UnsupportedError(cause, where=source.name, remedy="run the model") from None
 
 
 def admission(variant: Variant, *graphs: Graph) -> Admission:

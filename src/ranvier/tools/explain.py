@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import Array
+from ranvier.model import internals
 from ranvier.tools.operators import total
 from ranvier.tools.subject import Subject
 from ranvier.tools.units import several
@@ -54,7 +55,7 @@ def explain(
 ) -> Explanation:
     """The plan for these inputs, or else for the shapes that the model was compiled with."""
     compiled = subject.compile()
-    plan = compiled.plan(inputs)
+    plan = internals.plan(compiled, inputs)
     steps = []
     for number, step in enumerate(plan.steps):
         listing = None

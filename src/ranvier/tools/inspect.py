@@ -10,6 +10,7 @@ from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
+from ranvier.model import internals
 from ranvier.ops import If, While
 from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, total, weight_bytes
 from ranvier.tools.subject import Subject
@@ -42,22 +43,22 @@ class Inspection(NamedTuple):
 
 
 def inspect(subject: Subject) -> Inspection:
-    model = subject.model
+    model, source = subject.model, internals.source(subject.model)
     declared = Inspection(
         model=model.name,
         file_bytes=subject.path.stat().st_size,
-        signatures=getattr(model.source, "signatures", ()),
+        signatures=getattr(source, "signatures", ()),
         inputs=list(map(Tensor.of, subject.ports)),
-        outputs=list(map(Tensor.of, model.source.outputs)),
+        outputs=list(map(Tensor.of, source.outputs)),
         operators=bare_operators(model),
     )
     try:
-        graph = model.lower(subject.given_shapes or None)
+        graph = internals.lower(model, subject.given_shapes or None)
     except UnsupportedError as problem:
         return _surveyed(subject, declared._replace(problem=problem))
     return declared._replace(
         inputs=list(map(Tensor.of, subject.ports, graph.inputs)),
-        outputs=list(map(Tensor.of, model.source.outputs, graph.outputs)),
+        outputs=list(map(Tensor.of, source.outputs, graph.outputs)),
         operators=operators(model, subject.given_shapes),
         state=tuple(state.name for state in graph.state),
         conditions=_conditions(graph),
@@ -71,7 +72,7 @@ def _surveyed(subject: Subject, declared: Inspection) -> Inspection:
     """TOSA has shapes even for a model that cannot run, such as one with inputs of unknown rank."""
     from ranvier.formats.tosa.source import TosaSource
 
-    source = subject.model.source
+    source = internals.source(subject.model)
     if not isinstance(source, TosaSource):
         return declared
     exposed, positions = source.tapped()
@@ -138,7 +139,7 @@ def _only_grows(dim: Dim) -> bool:
 def emit_mlir(subject: Subject) -> str:
     from ranvier.formats import tosa
 
-    return tosa.emit_mlir(subject.model.source, _named_shapes(subject))
+    return tosa.emit_mlir(internals.source(subject.model), _named_shapes(subject))
 
 
 def _named_shapes(subject: Subject) -> dict[str, Shape]:

@@ -12,7 +12,7 @@ from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.source import Port, Source
 from ranvier.graph.types import Array, DType, Quantization, is_integer, show_shape
-from ranvier.model import Model
+from ranvier.model import Model, internals
 from ranvier.ops import Scan, Sizes
 from ranvier.runtime.ports import Shapes
 
@@ -59,28 +59,30 @@ class Operator(NamedTuple):
 
 
 def tapped(model: Model) -> tuple[Model, tuple[int, ...]]:
-    if not isinstance(model.source, Tappable):
+    source = internals.source(model)
+    if not isinstance(source, Tappable):
         raise UnsupportedError("the model's format does not show its tensors", where=model.name)
-    source, positions = model.source.tapped()
-    return Model(source), positions
+    exposed, positions = source.tapped()
+    return Model(exposed), positions
 
 
 def bare_operators(model: Model) -> list[Operator]:
     """As much as is known without lowering."""
-    return [Operator(o.position, o.operator, o.label) for o in model.source.operators]
+    return [Operator(o.position, o.operator, o.label) for o in internals.source(model).operators]
 
 
 def operators(model: Model, shapes: Shapes | None) -> list[Operator]:
     try:
         exposed, positions = tapped(model)
-        whole = exposed.lower(shapes or None)
+        whole = internals.lower(exposed, shapes or None)
     except UnsupportedError:
         # The graph may depend on an input's values, and then there is no one graph to show.
         return bare_operators(model)
     graph, items, entries = _for_one_item(whole)
     tensors: dict[int, list[Tensor]] = defaultdict(list)
     results: dict[int, list[Value]] = defaultdict(list)
-    for number, (position, port) in enumerate(zip(positions, exposed.source.outputs, strict=True)):
+    ports = internals.source(exposed).outputs
+    for number, (position, port) in enumerate(zip(positions, ports, strict=True)):
         tensors[position].append(Tensor.of(port, whole.outputs[number]))
         results[position].append(graph.outputs[number])
     nodes: dict[int, list[Node[Op]]] = defaultdict(list)

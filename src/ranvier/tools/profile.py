@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
+from ranvier.model import internals
 from ranvier.runtime.execution import Execution
 from ranvier.tools import machine, units
 from ranvier.tools.operators import Operator, operators, shapes_of
@@ -68,7 +69,7 @@ class _Key(NamedTuple):
 
 def profile(subject: Subject, seconds: float) -> Profile:
     inputs = subject.arrays()
-    compiled = subject.compile().profiled()
+    compiled = internals.profiled(subject.compile())
     execution = compiled.execution()
     for position, array in enumerate(inputs):
         execution.set_input(position, array)
@@ -130,7 +131,7 @@ def _measure(execution: Execution, seconds: float) -> tuple[int, float, dict[_Ke
 
 def _grouped(execution: Execution) -> dict[_Key, list[Sample]]:
     groups: dict[_Key, list[Sample]] = defaultdict(list)
-    for device, sample in execution.samples():
+    for device, sample in internals.samples(execution):
         groups[_Key(device, sample.unit, sample.origins)].append(sample)
     return groups
 

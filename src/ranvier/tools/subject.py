@@ -13,7 +13,7 @@ import numpy as np
 from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
-from ranvier.model import Model, load
+from ranvier.model import Model, internals, load
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.ports import Ports, Shapes
 from ranvier.tools.answers import Answerer
@@ -80,7 +80,7 @@ class Subject:
         with self.path.open("rb") as file:
             is_tflite = file.read(8)[4:] == b"TFL3"
         # Asking for the source opens it, which for ONNX takes longer than a warm start does.
-        source = self.model.source if is_tflite else None
+        source = internals.source(self.model) if is_tflite else None
         if not isinstance(source, TfliteSource) or source.subgraph_index:
             return Metadata({}, {}, {})
         # The metadata follows the graph's order of outputs, and a signature has its own.

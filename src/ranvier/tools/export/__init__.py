@@ -11,7 +11,7 @@ from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.source import Port
 from ranvier.graph.types import show_shape
-from ranvier.model import Model
+from ranvier.model import Model, internals
 from ranvier.rewrites import simplify
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.ports import Ports, Shapes
@@ -58,7 +58,7 @@ def identifier(text: str) -> str:
 def fixed_graph(model: Model, shapes: Shapes | None = None) -> Graph:
     """The simplified graph, for inputs of fixed shapes. A batch that is left open is one."""
     ports = Ports(model.inputs, "input", model.name).reshaped(shapes)
-    return simplify(model.lower({i: _fixed_shape(port) for i, port in enumerate(ports)}))
+    return simplify(internals.lower(model, {i: _fixed_shape(port) for i, port in enumerate(ports)}))
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...]:
