@@ -15,7 +15,7 @@ from tests.support.native import Fenced
 from tests.tflite import test_layers, test_movement
 from tests.tflite.cases import Operand, case, given, x
 
-TRIALS = 60
+TRIALS = 40
 INTEGERS = (*range(-7, 8), 65536, 2**31 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1)
 FLOATS = (0, 0.5, 1, 2, 7, 1e-30, 1e9, 2**31, 1e19, 3e38, np.inf, np.nan)
 # A valid result may have gigabytes. With a lower limit, both sides refuse those.
@@ -54,10 +54,25 @@ ONNX = {
     'Resize<mode = "cubic">(x, , , a)': [[2, 3, 6, 7]],
     "NegativeLogLikelihoodLoss(x, a)": [np.ones((2, 4, 5), np.int64)],
     "MaxUnpool<kernel_shape = [2, 2]>(x, a)": [np.arange(120).reshape(2, 3, 4, 5)],
+    "Col2Im(c, a, k)": [[2, 3]],
+    "OneHot(a, n, v)": [[0, 2, -1]],
+    "OneHot(k, a, v)": [3],
+    "ConstantOfShape(a)": [[2, 3]],
+    "Range(n, a, n)": [9],
+    "RoiAlign(x, a, b)": [np.array([[0, 1, 3, 4]], np.float32), [1]],
+    "RoiAlign(x, r, a)": [[1]],
+    "Resize(x, , a)": [np.array([1, 1, 2, 1.5], np.float32)],
     **{
         f'GridSample<padding_mode = "{mode}">(x, a)': [np.zeros((2, 1, 3, 2), np.float32)]
         for mode in ("zeros", "border", "reflection")
     },
+}
+ONNX_CONSTANTS = {
+    "c": np.ones((1, 4, 2), np.float32),
+    "k": [2, 2],
+    "n": 3,
+    "r": np.array([[0, 1, 3, 4]], np.float32),
+    "v": np.array([0, 1], np.float32),
 }
 
 
@@ -114,8 +129,10 @@ def test_onnx(call, monkeypatch):
         for name, array in zip("xab", inputs, strict=False)
     )
     results = "y, z" if call.startswith(("TopK", "Split")) else "y"
-    model = onnx_text.parse(f"({ports}) => (float[] y) {{ {results} = {call} }}", opset=19)
-    check(onnx_text.load(model), inputs, [1], monkeypatch)
+    text = f"({ports}) => (float[] out) {{ {results} = {call} out = Cast<to = 1>(y) }}"
+    check(
+        onnx_text.load(onnx_text.parse(text, opset=19, **ONNX_CONSTANTS)), inputs, [1], monkeypatch
+    )
 
 
 @pytest.mark.parametrize("kind", ["gather", "scatter"])

@@ -24,6 +24,8 @@ from ranvier.graph.types import Array, DType, boolean, i32, u8, u32
 if TYPE_CHECKING:
     from ranvier.codegen.target import Target
 
+_LONGEST_ORDERED_SUM = 16
+
 
 class Variable:
     """A value that changes across loops and branches. LLVM keeps it in a register."""
@@ -300,6 +302,12 @@ class Kernel:
         def age(atom: Atom) -> int:
             return max(self._bound[name].number for name in atom.symbols)
 
+        # Taking atoms first, and long sums by halves, keeps the recursion shallow.
+        for atom in itertools.chain(*dim.terms):
+            self._atom(atom)
+        if len(dim.terms) > _LONGEST_ORDERED_SUM:
+            half = Expr(dict(itertools.islice(dim.terms.items(), len(dim.terms) // 2)))
+            return self.index(half) + self.index(dim - half)
         terms = dict(dim.terms)
         newest = max(terms, key=lambda monomial: max(map(age, monomial), default=-1))
         coefficient = terms.pop(newest)

@@ -12,8 +12,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from ranvier.graph.errors import LimitError, UndecidedError
-from ranvier.graph.limits import MAX_EXPRESSION_TERMS, MAX_EXTENT
+from ranvier.graph.errors import ExpressionError, UndecidedError
+from ranvier.graph.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_TERMS, MAX_EXTENT
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -25,12 +25,16 @@ _TYPICAL_EXTENT = 64
 class Atom:
     """A symbol, or a function of two dimensions that a polynomial cannot express."""
 
-    __slots__ = ("arguments", "function", "key", "name", "range", "symbols", "weight")
+    __slots__ = ("arguments", "depth", "function", "key", "name", "range", "symbols", "weight")
 
     def __init__(self, function: Function, arguments: Shape, bounds: Range, name: str = "") -> None:
         self.function, self.arguments, self.range, self.name = function, arguments, bounds, name
         self.symbols: frozenset[str] = symbols_of(arguments) if arguments else frozenset([name])
         self.weight: int = 1 + sum(a.weight for a in arguments if isinstance(a, Expr))
+        inner = (atom.depth for a in arguments for monomial in _terms(a) for atom in monomial)
+        self.depth: int = max(inner, default=-1) + 1
+        if self.depth > MAX_EXPRESSION_DEPTH:
+            raise ExpressionError(f"a symbolic size nests more than {MAX_EXPRESSION_DEPTH} deep")
         parts = ",".join(a.key if isinstance(a, Expr) else str(a) for a in arguments)
         self.key: str = f"{function}({parts})" if arguments else repr(name)
 
@@ -62,10 +66,7 @@ class Expr:
         self.terms = {m: terms[m] for m in sorted(terms, key=lambda m: (not m, keys[m]))}
         self.weight: int = sum(atom.weight for monomial in terms for atom in monomial)
         if self.weight > MAX_EXPRESSION_TERMS:
-            raise LimitError(
-                f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms",
-                remedy="give the inputs fixed shapes",
-            )
+            raise ExpressionError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
         self.key: str = "+".join(f"{c}*{keys[m]}" for m, c in self.terms.items())
         self.symbols: frozenset[str] = frozenset().union(*(a.symbols for m in terms for a in m))
         ranges = [_product_range(m, c) for m, c in terms.items()]
@@ -129,7 +130,7 @@ class Expr:
         if isinstance(other, int) and other:
             return self._scaled(other)
         if len(self.terms) * len(_terms(other)) > MAX_EXPRESSION_TERMS:
-            raise LimitError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
+            raise ExpressionError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():

@@ -103,6 +103,12 @@ class LimitError(Error):
     default_remedy = "use a smaller model or input"
 
 
+class ExpressionError(LimitError):
+    """A symbolic size has grown too complex. Concrete shapes would make it a number."""
+
+    default_remedy = "give the inputs fixed shapes"
+
+
 class StateError(Error):
     """A call came at the wrong moment."""
 

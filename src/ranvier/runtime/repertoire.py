@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ranvier.devices.protocol import Refusal
 from ranvier.devices.registry import HOSTS
 from ranvier.graph import dims
-from ranvier.graph.errors import Error, InputError, ShapeError
+from ranvier.graph.errors import Error, ExpressionError, InputError, ShapeError
 from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import show_shape
 from ranvier.runtime import variants
@@ -248,5 +248,8 @@ def _plan(planner: Planner, ways: Sequence[Variant], arrays: Arrays | None) -> P
             if not way.per_item:
                 (errors if lowered is None else violations).append(error)
         else:
-            return planner.compile(way, lowered)
+            try:
+                return planner.compile(way, lowered)
+            except ExpressionError as error:
+                errors.append(error)
     raise _Unlowerable(violations[0] if violations else errors[-1])
