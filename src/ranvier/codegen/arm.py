@@ -12,8 +12,10 @@ from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import i8, i16, i32, u8
 
 _WORDS = 4
-# Registers for the weights that stream past a tile's rows.
-_STREAMING_REGISTERS = 4
+# For the weights that stream past a tile's rows, and the epilogue's constants.
+_SPARE_REGISTERS = 8
+# A lane of 16 bits must be in the first 16 registers, and more rows than this spill from those.
+_MOST_ROWS = 8
 # One instruction looks in a table of four registers.
 _TABLE_BYTES = 64
 _FULL_SYSTEM = 15
@@ -27,13 +29,15 @@ class Neon(Target):
     features = "-aes,-sha2,-crc,+fix-cortex-a53-835769"
     registers = 32
     steps_per_load = 4
+    multiplies_halves = True
+    paired_pixels = 3
     finished_together = 2
     converts_halves = True
     shuffles_freely = True
 
     def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
         """In instructions, because the smaller cores overlap few loads with products."""
-        if rows * vectors + rows + _STREAMING_REGISTERS > self.registers:
+        if rows > _MOST_ROWS or rows * vectors + rows + _SPARE_REGISTERS > self.registers:
             return math.inf
         step = rows * vectors + vectors + (rows + 3) / self.steps_per_load
         return steps * step + rows * (3 * vectors + 4 * (vectors % 2)) + 16
@@ -60,6 +64,11 @@ class Neon(Target):
             return super().multiply_high(x, multiplier, rounded=rounded)
         name = "sqrdmulh.v4i32" if rounded else "sqdmulh.v4i32"
         return _by_register(lambda a, b: _instruction(name, a, a, b), x, multiplier)
+
+    def shift_rounding(self, x: Vec, count: Vec) -> Vec:
+        if x.lanes == 1:
+            return super().shift_rounding(x, count)
+        return _by_register(lambda a, n: _instruction("srshl.v4i32", a, a, n), x, x.like(-count))
 
     def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
         return x.generic(mode)

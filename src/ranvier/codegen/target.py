@@ -52,6 +52,10 @@ class Target:
     unaligned_scalars = True
     # How many steps of a product `repeat_groups` serves with one load.
     steps_per_load = 1
+    # Whether a widening product can read either half of a register.
+    multiplies_halves = False
+    # The most pixels in a depthwise tile of narrow integers, which have a pair of sums each.
+    paired_pixels = 4
     # How many vectors of sums go through a product's epilogue as one.
     finished_together = 1
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
@@ -135,6 +139,11 @@ class Target:
     def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
         """The low 32 bits of `x * multiplier / 2**31`, rounded half up or else down."""
         return (x.cast(i64) * multiplier.cast(i64) + (rounded << 30) >> 31).cast(i32)
+
+    def shift_rounding(self, x: Vec, count: Vec) -> Vec:
+        """int32 shifted right by 1 to 31 bits, rounded half up, without overflow."""
+        doubled = x >> count - 1
+        return doubled - (doubled >> 1)
 
     def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
         # Adding this leaves no bits for a fraction.

@@ -194,8 +194,7 @@ def _requantize(op: ops.Requantize, x: Element, multiplier: Element, shift: Elem
         high_half, count = target.multiply_high(value, factor, rounded=twice), shift.exact - 31
         # Ties go away from zero the second time, which matters only if negatives survive.
         high_half = high_half + (high_half >> 31) if twice and low < 0 else high_half
-        scaled = high_half >> count - 1
-        scaled = scaled - (scaled >> 1)
+        scaled = target.shift_rounding(high_half, count)
     elif value.dtype == i32 and (op.rounding is Rounding.DOUBLE or shift.constant == 31):
         raised = value << (31 - count).maximum(0)
         scaled = target.multiply_high(raised, factor, rounded=True)

@@ -24,7 +24,6 @@ from ranvier.ops.reduction import identity
 Tap = tuple[int, int]
 _UNROLLED_TAPS = 9
 _MOST_PIXELS = 8
-_MOST_PAIRED_PIXELS = 4
 
 
 class Taps(NamedTuple):
@@ -80,7 +79,7 @@ class StencilKernel(Family):
         assert x is not None
         is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
         most, width = (
-            _MOST_PAIRED_PIXELS if is_paired else _MOST_PIXELS,
+            target.paired_pixels if is_paired else _MOST_PIXELS,
             typical(shape[2]) // op.fold,
         )
         # Each tile also pays to load its weights and its first columns.
@@ -180,9 +179,11 @@ class StencilKernel(Family):
     def _accumulate(
         self, call: Call, totals: list[Variable], operands: Sequence[Vec], place: list[Dim]
     ) -> None:
+        together = len(totals) if call.k.target.multiplies_halves else 1
         for part, (total, x) in enumerate(zip(totals, operands, strict=True)):
             if self.weights:
-                weights = call.at(self.weights, [*place, part * x.lanes]).load(x.lanes)
+                start = call.at(self.weights, [*place, (part - part % together) * x.lanes])
+                weights = start.load(together * x.lanes).part(part % together * x.lanes, x.lanes)
                 total.value = call.k.target.dot(total.value, x, weights)
             else:
                 total.value = arithmetic.combine(str(self.op.combine), total.value, x)
