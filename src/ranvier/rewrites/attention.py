@@ -86,8 +86,8 @@ def move_scales_to_scores(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | N
 
 def _unscaled(graph: Rewriter, value: Value, reach: int) -> tuple[Value, float] | None:
     """The value without a scale that was applied before it was moved, and that scale."""
-    move = graph.private(value, ops.Reshape) or graph.private(value, ops.Transpose)
-    if move is None or not reach:
+    move = graph.private(value, Op)
+    if move is None or not reach or not isinstance(move.op, ops.Reshape | ops.Transpose):
         scaling = _scaling(graph.private(value, ops.Binary))
         # A projection's own weights will take this one.
         return None if scaling and _is_projection(graph, scaling[0]) else scaling
