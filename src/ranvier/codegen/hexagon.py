@@ -30,7 +30,7 @@ class Hvx(Target):
     matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i8, i16, i32, group=2))
     depthwise_dots = (Dot(i16, i16, i32, group=2, temporaries=1),)
 
-    def __init__(self, triple: str = "") -> None:
+    def __init__(self) -> None:
         # For any other environment, LLVM saves registers by calling a library.
         super().__init__("hexagon-unknown-linux-musl")
 

@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 from ranvier.devices.hexagon.transport import VERSION, Pool, Transport
 from ranvier.devices.protocol import Control, stopped
@@ -93,11 +92,9 @@ class Dsp:
         self.shut_down()
 
 
-_creating = threading.Lock()
-_dsp = cache(Dsp)
+_dsps: dict[Connect, Dsp] = {}
 
 
 def dsp_behind(connect: Connect) -> Dsp:
     """The process's one DSP on this transport."""
-    with _creating:
-        return _dsp(connect)
+    return _dsps.get(connect) or _dsps.setdefault(connect, Dsp(connect))

@@ -11,7 +11,6 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +20,7 @@ from ranvier.devices.hexagon.nodes import DspNode, listing
 from ranvier.devices.hexagon.transport import Pool, Transport
 from ranvier.devices.protocol import Control, Sample, stopped
 from ranvier.graph.errors import DeviceError, Error
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, u8, u32, u64
 from ranvier.native.frame import Slot, Status
 
