@@ -1,0 +1,117 @@
+"""The NEON targets' machine code, run by QEMU through Ranvier's own loader and thread pool."""
+
+import re
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier.codegen.compiler import assembly
+from ranvier.codegen.targets import target_named
+from ranvier.kernels.entry import EntryOptions
+from ranvier.kernels.families.gemm import GemmKernel
+from ranvier.kernels.families.stencil import StencilKernel
+from ranvier.kernels.program import build_program
+from ranvier.tools.export import fixed_graph
+from ranvier.tools.samples import random_array
+from tests.support.arm import TARGETS, arm_python, compile_for, run_on
+from tests.support.commands import DIGITS, tflite
+from tests.support.kernel_cases import CASES
+from tests.support.random_graphs import assert_same, random_graph, run
+
+SEEDS = {"convolution": 12, "depthwise": 9, "matrix_product": 9, "bottleneck": 2, "winograd": 1}
+MODELS = (
+    *(f"mlperf_{name}_int8" for name in ("ad", "kws", "resnet8", "vww")),
+    *("mobilenet_v1_025_128_uint8", "mobilenet_v2_224_int8", "mobilenet_v2_224_uint8"),
+)
+# A Raspberry Pi 5 has pages of 16 KiB, and some servers of 64.
+PAGE_BYTES = {"cortex-a53": 4096, "cortex-a76": 65536}
+
+
+def cases(first_seed):
+    for family, make in CASES.items():
+        for seed in range(first_seed, first_seed + SEEDS.get(family, 3)):
+            yield f"{family} {seed}", *make(seed)
+    for seed in range(first_seed, first_seed + 8):
+        case = random_graph(seed)
+        yield f"random graph {seed}", case.graph, *case.sample(0)
+
+
+@pytest.mark.parametrize(("processor", "first_seed"), [("cortex-a53", 0), ("cortex-a76", 30)])
+def test_kernels_equal_the_reference(processor, first_seed):
+    chosen = list(cases(first_seed))
+    jobs = [
+        (compile_for(processor, graph, threads=1 + number % 3), inputs, sizes)
+        for number, (_, graph, sizes, inputs) in enumerate(chosen)
+    ]
+    results = run_on(processor, jobs, PAGE_BYTES[processor])
+    for (name, graph, sizes, inputs), found in zip(chosen, results, strict=True):
+        print(name)
+        assert_same(found, run(graph, inputs, sizes))
+
+
+@pytest.fixture(scope="module")
+def models():
+    """Each model's graph, inputs, and outputs on this machine."""
+    found, rng = [], np.random.default_rng(0)
+    for name in MODELS:
+        model = ranvier.load(tflite(name))
+        graph = fixed_graph(model)
+        inputs = [random_array(rng, value.dtype, value.shape) for value in graph.inputs]
+        found.append((graph, inputs, model.compile(threads=1).run(*inputs)))
+    return found
+
+
+@pytest.mark.parametrize("processor", TARGETS)
+def test_quantized_models_give_the_same_bits(processor, models):
+    jobs = [(compile_for(processor, graph), inputs, {}) for graph, inputs, _ in models]
+    for name, found, (*_, expected) in zip(MODELS, run_on(processor, jobs), models, strict=True):
+        np.testing.assert_equal(found, expected, err_msg=name)
+
+
+def inner_loops(text):
+    blocks = re.findall(r"(\.LBB\w+):.*\n((?:\t.*\n)+)", text)
+    return [body[: body.index(label + "\n")] for label, body in blocks if label + "\n" in body]
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "product"),
+    [
+        ("neon", "mlperf_kws_int8", r"smlal\t.*\.h\[3\]"),
+        ("neon-dot", "mlperf_vww_int8", r"sdot\t.*\.4b\[3\]"),
+        ("neon", "mlperf_resnet8_f32", r"fmla\t.*\.s\[3\]"),
+    ],
+)
+def test_inner_loops_multiply_by_lane_and_do_not_spill(name, model, product):
+    target = target_named(name, "aarch64")
+    graph = fixed_graph(ranvier.load(tflite(model)))
+    kernels = build_program(target, graph, EntryOptions()).kernels
+    modules = [k.generate(target) for k in kernels if isinstance(k, GemmKernel | StencilKernel)]
+    loops = inner_loops(assembly(target, modules))
+    assert any(re.search(product, loop) for loop in loops)
+    assert not [loop for loop in loops if re.search(r"\t(ld|st)\w+\t[qds]\d+.*\[sp", loop)]
+
+
+WHOLE_PACKAGE = """
+import sys
+import numpy as np
+import ranvier
+from ranvier.native.host import host_targets
+
+compiled = ranvier.load(sys.argv[1]).compile(threads=2, fallback=False)
+(scores,) = compiled.run(np.frombuffer(sys.stdin.buffer.read(), np.int8).reshape(1, 28, 28, 1))
+print(host_targets()[0], "llvmlite" in sys.modules, *scores[0])
+"""
+
+
+def test_the_package_compiles_caches_and_runs_on_an_arm_python():
+    image = random_array(np.random.default_rng(1), np.dtype(np.int8), (1, 28, 28, 1))
+    (expected,) = ranvier.load(DIGITS).compile(devices=["reference"]).run(image)
+    for compiles in (True, False):
+        printed = arm_python("cortex-a76", "-c", WHOLE_PACKAGE, DIGITS, given=image.tobytes())
+        assert printed.decode().split() == ["neon-dot", str(compiles), *map(str, expected[0])]
+
+
+def test_a_processor_without_dot_product_is_not_given_it():
+    script = "from ranvier.native.host import host_targets; print(*host_targets())"
+    assert arm_python("cortex-a53", "-c", script).split() == [b"neon", b"portable"]
