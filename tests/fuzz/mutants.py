@@ -24,6 +24,7 @@ _LONGEST_MUTATED_VECTOR = 64
 _LARGEST_GENERATED_MODEL = 8192
 _EXTENTS = (0, 0, 1, 1, 2, 3, 17, 65, 257)
 _MOST_ELEMENTS = 1 << 16
+_EXTENT = re.compile(r"(?:(?<=tensor<)|(?<=[\d?]x))\d+(?=x)")
 _NUMBER = re.compile(r"(?<![\w%.])-?\d+(?=[x ,\])>}])|(?<=\dx)\d+(?=x)")
 
 
@@ -69,8 +70,10 @@ class Mutants:
 
     def _text(self, rng):
         text = rng.choice(self._texts)
-        if rng.random() < 0.3:
-            text = _loosened(text, rng)
+        if rng.random() < 0.4:
+            text = rng.choice([_loosened, _reshaped])(text, rng)
+            if rng.random() < 0.5:
+                return "MLIR", text.encode()
         return "MLIR", test_damage.damaged_text(text, rng)
 
 
@@ -95,6 +98,12 @@ def _resized(case, rng):
         return replace(operand, spec=replace(operand.spec, shape=shape)) if is_small else operand
 
     return replace(case, operands=list(map(resize, case.operands)))
+
+
+def _reshaped(text, rng):
+    """One extent changes in every type at once."""
+    old, new = rng.choice(_EXTENT.findall(text) or [""]), str(rng.choice([*_EXTENTS, "?", "?"]))
+    return _EXTENT.sub(lambda found: new if found[0] == old else found[0], text)
 
 
 def _loosened(text, rng):
