@@ -114,6 +114,12 @@ def test_mistakes_with_several_inputs_and_outputs(subtraction):
     assert "cannot be written" in failure("run", subtraction, "named.npz", "-o", "no/y.npz")
 
 
+@pytest.mark.parametrize("first", ["a.npy", "a=./a.npy"])
+def test_an_input_is_never_overwritten(subtraction, first):
+    assert "overwrite an input" in failure("run", subtraction, first, "b.npy", "-o", "a.npy")
+    assert np.load("a.npy").tolist() == [5, 7]
+
+
 def test_real_values_are_quantized_only_when_asked():
     picture = Image.open(SEVEN).resize((28, 28), Image.BILINEAR)
     np.save("real.npy", np.asarray(picture)[None, ..., None] / 127.5 - 1)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 from ranvier.cli import options, terminal
+from ranvier.graph.errors import InputError
 from ranvier.graph.types import show_shape
 from ranvier.tools.answers import Detection, Summary
 from ranvier.tools.files import save_arrays
@@ -56,6 +59,8 @@ def run(
         model, files = SAMPLE / "digits.tflite", (str(model or SAMPLE / "seven.png"), *files)
     if model is None:
         raise click.UsageError("Give a MODEL and its INPUTS, or --demo.")
+    if output:
+        _expect_apart(output, files)
     subject = options.subject_of(model, files=files, **settings)
     answerer, feeds = subject.answerer(labels, top), subject.feeds()
     outputs = subject.compile().run(*(feed.array for feed in feeds))
@@ -66,6 +71,16 @@ def run(
         for port, feed in zip(subject.ports, feeds, strict=True)
     ]
     terminal.report(Result(given, *answerer.answer(outputs)), as_json, _show)
+
+
+def _expect_apart(output: Path, files: Sequence[str]) -> None:
+    """Each of the files is FILE or NAME=FILE."""
+    for argument in files:
+        for path in (argument, argument.partition("=")[2]):
+            with suppress(OSError):
+                if path and output.samefile(path):
+                    cause = "saving the outputs here would overwrite an input"
+                    raise InputError(cause, where=output, remedy="give --output another name")
 
 
 def _show(result: Result) -> None:
