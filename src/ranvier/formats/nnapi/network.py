@@ -7,12 +7,12 @@ import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from ranvier.formats.nnapi.codes import OperandType, OperationType
 from ranvier.formats.nnapi.operands import Lifetime, Operand, check_quantization
 from ranvier.graph.errors import Error, InputError, LimitError
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS
 from ranvier.graph.origin import Origin
 

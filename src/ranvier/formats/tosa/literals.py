@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ranvier.formats.tosa import dense
 from ranvier.formats.tosa.program import Elided, Extents, Type
 from ranvier.formats.tosa.scanner import STRING, WORD, Item, Scanner
 from ranvier.graph.errors import LimitError
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import Array, Quantization
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, Quantization
 
