@@ -95,6 +95,12 @@ class Document(NamedTuple):
     properties: Mapping[str, Any]
     external_files: tuple[Path, ...]
 
+    def contents(self, body: Body) -> tuple[int, list[Body]]:
+        """How many operators the body has, and the subgraphs and functions that they call."""
+        functions = (self.functions.get(operator.name) for operator in body.operators)
+        subgraphs = [inner for operator in body.operators for inner in operator.bodies]
+        return len(body.operators), subgraphs + [f.body for f in functions if f]
+
     def used_operators(self) -> set[str]:
         """The operators that the main graph reaches, apart from the model's own functions."""
         used, pending = set(), [self.graph]

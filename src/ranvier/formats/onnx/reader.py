@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -113,12 +113,12 @@ class Reader:
     def attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
         return {_text(attribute.name): self._attribute(attribute) for attribute in attributes}
 
-    def _operators(self, nodes: Iterable[onnx.NodeProto]) -> tuple[Operator, ...]:
+    def _operators(self, nodes: Sequence[onnx.NodeProto]) -> tuple[Operator, ...]:
+        self._operator_count += len(nodes)
+        if self._operator_count > MAX_OPERATORS:
+            raise LimitError(f"the model has more than {MAX_OPERATORS:,} operators")
         operators = []
         for node in nodes:
-            self._operator_count += 1
-            if self._operator_count > MAX_OPERATORS:
-                raise LimitError(f"the model has more than {MAX_OPERATORS:,} operators")
             operator = Operator(
                 _domain(node.domain),
                 _function_name("", node.op_type, node.overload),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ranvier.formats.calls import check_calls
 from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
 from ranvier.formats.onnx import schemas
 from ranvier.formats.onnx.call import LOWERINGS, Call, Item
@@ -77,6 +78,7 @@ def run_main_graph(
             f"these operators are not supported: {', '.join(unknown)}",
             remedy="export the model without them",
         )
+    check_calls(document.graph, document.contents)
     inputs = _inputs(builder, document, arguments)
     scope = Scope(name, document.functions, builder, document.opsets)
     if not used.isdisjoint(RANDOM_OPERATORS):

@@ -16,7 +16,7 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import LimitError, ShapeError, UnsupportedError
-from ranvier.graph.limits import MAX_OPERATORS
+from ranvier.graph.limits import MAX_SEQUENCE
 from ranvier.graph.types import TensorType, i64, u64
 from ranvier.ops.tensor import Tensor
 
@@ -204,15 +204,15 @@ class _Loop:
     def unrolled(self) -> list[Item]:
         """For a loop that carries a sequence, whose length must be known at every step."""
         call, carried = self.call, list(self.call.operands[2:])
-        limit = call.static(0, "a trip count").item() if self.limit else MAX_OPERATORS + 1
+        limit = call.static(0, "a trip count").item() if self.limit else MAX_SEQUENCE + 1
         going, rows = self.going, []
         for index in range(limit):
             if not call.builder.static(
                 going.value, "the condition of a loop over a sequence"
             ).all():
                 break
-            if index == MAX_OPERATORS:
-                raise LimitError(f"a loop over a sequence has more than {MAX_OPERATORS:,} steps")
+            if index == MAX_SEQUENCE:
+                raise LimitError(f"a loop over a sequence has more than {MAX_SEQUENCE:,} steps")
             number = call.constant(index, i64)
             inputs = [number, going, *carried]
             flag, *results = self.closure.run(

@@ -8,7 +8,7 @@ from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
 from ranvier.graph.errors import LimitError, ModelError, ShapeError, UnsupportedError
-from ranvier.graph.limits import MAX_OPERATORS
+from ranvier.graph.limits import MAX_SEQUENCE
 from ranvier.graph.types import i64
 from ranvier.ops.tensor import Tensor
 
@@ -83,8 +83,8 @@ def split(call: Call) -> Items:
             f"the length of a sequence must be known before the model runs, but is {count}",
             remedy="export the model with Split",
         )
-    if count > MAX_OPERATORS:
-        raise LimitError(f"a sequence has more than {MAX_OPERATORS:,} items")
+    if count > MAX_SEQUENCE:
+        raise LimitError(f"a sequence has more than {MAX_SEQUENCE:,} items")
     parts = pieces(x, axis, [dims.minimum(each, extent - i * each) for i in range(count)])
     keeps = given is not None or call.flag("keepdims", True)
     return tuple(part if keeps else part.squeeze(axis) for part in parts)
