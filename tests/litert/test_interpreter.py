@@ -163,6 +163,17 @@ def test_a_held_view_blocks_the_interpreter(api):
     interpreter.invoke()
 
 
+def test_a_held_view_blocks_the_interpreter_until_it_is_dropped(api):
+    interpreter = allocated(api, DENSE)
+    row = interpreter.tensor(INPUT)()[0].view(np.uint8)[::2]
+    for _ in range(2):
+        interpreter.tensor(INPUT)().fill(0)
+        with pytest.raises(RuntimeError, match="reference to internal data"):
+            interpreter.invoke()
+    del row
+    interpreter.invoke()
+
+
 def test_all_tensors_are_preserved(api):
     interpreter, x = create(api, DENSE, experimental_preserve_all_tensors=True), features(2)
     run(interpreter, x)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy import ndarray
 from ranvier.formats import format_of
 from ranvier.formats.tflite.reader import ModelFile
 from ranvier.graph.errors import ModelError
-from ranvier.graph.types import Array, u8
+from ranvier.graph.types import Array
 from ranvier.litert.details import Details, operator_details
 from ranvier.litert.errors import (
     DelegateError,
@@ -23,6 +23,7 @@ from ranvier.litert.errors import (
     InterpreterValueError,
     raising,
 )
+from ranvier.litert.loans import Loan
 from ranvier.litert.subgraph import Shared, Subgraph, checked_index
 from ranvier.model.files import read
 from ranvier.runtime.guard import guarded
@@ -85,8 +86,9 @@ class Interpreter:
         )
         self._subgraphs = [Subgraph(self._shared, i) for i in range(len(self._file.subgraphs))]
         self._main, self._arrays = self._subgraphs[0], self._subgraphs[0].arrays
-        # One for each array from `tensor` that is still alive.
-        self._views: list[weakref.ref[Array]] = []
+        self._loans: dict[int, Loan] = {}
+        # The loans that have given a view since they were last checked.
+        self._lent: set[Loan] = set()
 
     @property
     def experimental_compress_quantization_zero_points(self) -> bool:
@@ -94,14 +96,14 @@ class Interpreter:
 
     def allocate_tensors(self) -> None:
         """Compile the model, unless the code for an earlier shape serves this one."""
-        if self._views:
-            raise self._view_is_held()
+        if self._lent:
+            self._expect_no_views()
         self._main.allocate()
 
     def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
         """With `strict`, only the extents that are -1 in the shape signature may change."""
-        if self._views:
-            raise self._view_is_held()
+        if self._lent:
+            self._expect_no_views()
         self._main.resize(input_index, tensor_size, strict)
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
@@ -118,8 +120,8 @@ class Interpreter:
         self._main.assign(tensor_index, value)
 
     def invoke(self) -> None:
-        if self._views:
-            raise self._view_is_held()
+        if self._lent:
+            self._expect_no_views()
         self._main.invoke()
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
@@ -134,21 +136,7 @@ class Interpreter:
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view of the tensor. Keep the function, but not the view."""
-        views, forget = self._views, self._views.remove
-        array: Array | None = None
-        raw = memoryview(b"")
-
-        def view() -> Array:
-            nonlocal array, raw
-            if array is None or array is not self._arrays.get(tensor_index):
-                array = self._main.array(tensor_index)
-                raw = array.reshape(-1).view(u8).data
-            # Slices of the view refer to this array too, so it lives for as long as any of them.
-            flat = np.frombuffer(raw, array.dtype)
-            views.append(weakref.ref(flat, forget))
-            return flat.reshape(array.shape)
-
-        return view
+        return partial(self._view, tensor_index)
 
     def reset_all_variables(self) -> None:
         """Put the variable tensors, such as a recurrent cell's, back to zero."""
@@ -187,12 +175,26 @@ class Interpreter:
         count = len(self._subgraphs)
         return self._subgraphs[checked_index(index, count, "subgraph", self._file.name)]
 
-    def _view_is_held(self) -> InterpreterRuntimeError:
-        return InterpreterRuntimeError(
-            "there is at least 1 reference to internal data, in an array from tensor()",
-            where=self._file.name,
-            remedy="keep the function that tensor() gives and not its result, or use get_tensor()",
-        )
+    def _view(self, index: int) -> Array:
+        try:
+            array = self._arrays[index]
+        except (KeyError, TypeError):
+            array = self._main.array(index)
+        loan = self._loans.get(index)
+        if loan is None or loan.array is not array:
+            loan = self._loans[index] = Loan(array)
+        self._lent.add(loan)
+        return loan.view()
+
+    def _expect_no_views(self) -> None:
+        for loan in self._lent:
+            if loan.is_out():
+                raise InterpreterRuntimeError(
+                    "there is at least 1 reference to internal data, in an array from tensor()",
+                    where=self._file.name,
+                    remedy="keep tensor()'s function and not its result, or use get_tensor()",
+                )
+        self._lent.clear()
 
 
 class SignatureRunner:
