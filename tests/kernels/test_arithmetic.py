@@ -139,3 +139,17 @@ def test_quantized_sums_usually_lose_their_requantizations():
     graphs = [lower_for(target, CASES["quantized_sum"](seed).graph) for seed in range(8)]
     cheap = [not any(isinstance(node.op, ops.Requantize) for node in g.nodes) for g in graphs]
     assert sum(cheap) >= 6
+
+
+@every_target
+def test_whole_powers_of_whole_float64_numbers_are_exact(target):
+    bases, exponents = np.arange(-9.0, 10)[:, None], np.arange(16.0)
+    ((found, expected),) = both_ways(target, lambda a, b: [a.binary("pow", b)], bases, exponents)
+    np.testing.assert_array_equal(found, expected)
+
+
+@every_target
+def test_the_tails_of_erf_are_good_enough_for_gelu(target):
+    x = np.linspace(-5, -2.51, 5000, dtype=f32)
+    ((found, expected),) = both_ways(target, lambda x: [x.unary("erf")], x)
+    assert (found != expected).mean() < 0.02

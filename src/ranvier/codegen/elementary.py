@@ -18,16 +18,10 @@ from ranvier.graph.types import DType, f32, f64, i32, i64
 # Each constant is split so that a whole multiple of the first parts is exact.
 _LN2 = {f32: (0.693359375, -2.1219444005469e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605716316238e-14)
-# A minimax fit of erf(x) / x as a ratio of polynomials in x * x, for |x| up to 4.
-_ERF_TOP = (
-    1.128379139,
-    0.1935460026,
-    0.05310187649,
-    3.883386954e-3,
-    2.845673264e-4,
-    1.986780661e-6,
-)
-_ERF_BOTTOM = (1.0, 0.5048582341, 0.1153503949, 0.01520733552, 1.18558249e-3, 3.742023302e-5)
+# Minimax fits in x * x: erf(x) / x as a ratio up to 2.5, then (1 - erf(x)) ** (-1 / 16) up to 4.
+_ERF_TOP = (1.128379143, 0.3259882439, 0.06426999558, 7.841863256e-3, 1.478495942e-4)
+_ERF_BOTTOM = (1.0, 0.6222320188, 0.1643742796, 0.02331248281, 1.669717336e-3)
+_ERF_TAIL = (1.047450493, 0.0807152998, 1.390730542e-3, 9.292843461e-5)
 # (exp(r) - 1 - r) / r**2 for |r| up to ln(2) / 2: a fit for float32, the series for float64.
 _EXP_TAIL = {
     f32: (0.499999981, 0.166665432, 0.0416672018, 0.00836658059, 0.00138825102),
@@ -72,10 +66,15 @@ def tanh(x: Vec) -> Vec:
 
 
 def erf(x: Vec) -> Vec:
-    """For float32 only."""
-    x = x.clamp(-4, 4)
-    square = x * x
-    return (x * polynomial(square, _ERF_TOP) / polynomial(square, _ERF_BOTTOM)).clamp(-1, 1)
+    """For float32 only. The tails are rounded correctly, because GELU adds 1 and sees every bit."""
+    size = abs(x).minimum(4)
+    square, is_tail = size * size, size > 2.5
+    tail = polynomial(square, _ERF_TAIL)
+    for _ in range(4):
+        tail = tail * tail
+    top = is_tail.select(1, size * polynomial(square, _ERF_TOP))
+    ratio = top / is_tail.select(tail, polynomial(square, _ERF_BOTTOM))
+    return is_tail.select(1 - ratio, ratio).generic("copysign", x)
 
 
 def log(x: Vec) -> Vec:
@@ -107,6 +106,9 @@ def power(base: Vec, exponent: Vec) -> Vec:
     x, y, target = base.cast(f64), exponent.cast(f64), base.k.target
     size = abs(x).compare("==", 1).select(y.is_nan().select(y, 1), exp(y * log(abs(x))))
     is_whole = target.round(y, "trunc").compare("==", y)
+    if base.dtype == f64:
+        # With no wider type to round from, only multiplying keeps 3 ** 6 a whole number.
+        size = (is_whole & (y > 0) & (y < 64)).select(_small_power(abs(x), y), size)
     is_odd = is_whole & target.round(y * 0.5, "trunc").compare("!=", y * 0.5)
     result = is_odd.select(size.generic("copysign", x), size)
     result = ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, result)
@@ -142,6 +144,13 @@ def remainder(a: Vec, b: Vec) -> Vec:
         )
         step.value = step.value * 2.0**-24
     return rest.value.cast(f32).generic("copysign", a)
+
+
+def _small_power(x: Vec, exponent: Vec) -> Vec:
+    bits, result = exponent.is_nan().select(0, exponent.clamp(0, 63)).cast(i32), x.like(1)
+    for bit in range(6):
+        result, x = (bits & 1 << bit).compare("!=", 0).select(result * x, result), x * x
+    return result
 
 
 def _integer(dtype: DType) -> DType:
