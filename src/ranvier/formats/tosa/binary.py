@@ -63,6 +63,9 @@ class _Reader:
     def _block(self, table: Table, title: str, depth: int) -> Block:
         if depth > MAX_NESTING:
             raise LimitError(f"control flow nests more than {MAX_NESTING} deep")
+        self._count += len(table.array(BlockField.OPERATORS, u32))
+        if self._count > MAX_OPERATORS:
+            raise LimitError(f"there are over {MAX_OPERATORS:,} operators")
         names = self._names(table)
 
         def find(texts: Sequence[str]) -> tuple[Name, ...]:
@@ -78,9 +81,6 @@ class _Reader:
             parameter.contents = None
         operations = []
         for position, entry in enumerate(table.tables(BlockField.OPERATORS)):
-            self._count += 1
-            if self._count > MAX_OPERATORS:
-                raise LimitError(f"there are over {MAX_OPERATORS:,} operators")
             code = entry.scalar(OperatorField.CODE, u32)
             kind = schema.OPERATORS[code] if code < len(schema.OPERATORS) else f"operator {code}"
             outputs = entry.texts(OperatorField.OUTPUTS)

@@ -4,50 +4,47 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ranvier.formats.calls import check_calls
 from ranvier.formats.tosa.operators.table import invalid
 from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program
-from ranvier.graph.errors import LimitError
-from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS
 
 
 def inlined(program: Program, function: Function) -> Block:
     if all(operation.kind != "call" for operation in function.body.walk()):
         return function.body
-    return _Inliner(program).block(function.body, {}, "", depth=0)
+    inliner = _Inliner(program)
+    check_calls(function.body, inliner.contents)
+    return inliner.block(function.body, {}, "")
 
 
 class _Inliner:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._count = 0
 
-    def block(self, block: Block, copies: dict[Name, Name], title: str, depth: int) -> Block:
+    def contents(self, block: Block) -> tuple[int, list[Block]]:
+        regions = [region for operation in block.operations for region in operation.regions]
+        callees = [self._callee(call)[1] for call in block.operations if call.kind == "call"]
+        return len(block.operations), regions + callees
+
+    def block(self, block: Block, copies: dict[Name, Name], title: str) -> Block:
         copies.update((name, replace(name)) for name in block.parameters)
         parameters = tuple(copies[name] for name in block.parameters)
         operations: list[Operation] = []
-        results = self._copy(block, copies, operations, title, depth)
+        results = self._copy(block, copies, operations, title)
         return Block(parameters, tuple(operations), results)
 
     def _copy(
-        self, block: Block, copies: dict[Name, Name], into: list[Operation], title: str, depth: int
+        self, block: Block, copies: dict[Name, Name], into: list[Operation], title: str
     ) -> tuple[Name, ...]:
-        if depth > MAX_NESTING:
-            raise LimitError(
-                f"calls and regions nest more than {MAX_NESTING} deep in {title or 'the function'}",
-                remedy="TOSA has no recursion: use a loop",
-            )
         for operation in block.operations:
-            self._count += 1
-            if self._count > MAX_OPERATORS:
-                raise LimitError(f"with calls expanded there are over {MAX_OPERATORS:,} operators")
             operands = tuple(copies[name] for name in operation.operands)
             if operation.kind == "call":
                 name, callee = self._callee(operation)
                 arguments = dict(zip(callee.parameters, operands, strict=True))
-                results = self._copy(callee, arguments, into, f"@{name}", depth + 1)
+                results = self._copy(callee, arguments, into, f"@{name}")
             else:
                 results = tuple(map(replace, operation.results))
-                regions = (self.block(r, copies, title, depth + 1) for r in operation.regions)
+                regions = (self.block(r, copies, title) for r in operation.regions)
                 inside = " of ".join(filter(None, (operation.origin.subgraph, title)))
                 origin = operation.origin._replace(subgraph=inside)
                 into.append(

@@ -59,6 +59,9 @@ class Parser(Literals):
         self.alias_definitions: list[str] = []
         self._scope: ChainMap[str, Sequence[Name]] = ChainMap()
         self._count = 0
+        # Parsing up to the limit takes seconds. Counting the lines that begin an operator does not.
+        is_long = text.count("\n") > MAX_OPERATORS
+        self._least_count = len(re.findall(r"\n *%\w+ = [^%]", text)) if is_long else 0
         self._subgraph = ""
 
     def file(self) -> list[Operation]:
@@ -87,7 +90,7 @@ class Parser(Literals):
 
     def _operation(self, position: int) -> Operation:
         self._count += 1
-        if self._count > MAX_OPERATORS:
+        if max(self._count, self._least_count) > MAX_OPERATORS:
             raise LimitError(f"there are over {MAX_OPERATORS:,} operators", where=self.place())
         start, definitions = self.position, []
         if self.sees("%"):
