@@ -78,7 +78,7 @@ def inner_loops(text):
     ("name", "model", "product"),
     [
         ("neon", "mlperf_kws_int8", r"smlal\t.*\.h\[3\]"),
-        ("neon-dot", "mlperf_vww_int8", r"sdot\t.*\.4b\[3\]"),
+        ("neon-dot", "mobilenet_v2_224_int8", r"sdot\t.*\.4b\[3\]"),
         ("neon", "mlperf_resnet8_f32", r"fmla\t.*\.s\[3\]"),
     ],
 )
@@ -110,6 +110,11 @@ def test_the_package_compiles_caches_and_runs_on_an_arm_python():
     for compiles in (True, False):
         printed = arm_python("cortex-a76", "-c", WHOLE_PACKAGE, DIGITS, given=image.tobytes())
         assert printed.decode().split() == ["neon-dot", str(compiles), *map(str, expected[0])]
+
+
+def test_the_emulator_gives_the_page_size_that_the_tests_ask_for():
+    script = "import mmap; print(mmap.PAGESIZE)"
+    assert int(arm_python("cortex-a76", "-c", script, page_bytes=65536)) == 65536
 
 
 def test_a_processor_without_dot_product_is_not_given_it():

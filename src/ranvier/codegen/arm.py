@@ -44,14 +44,12 @@ class Neon(Target):
 
     def repeat_groups(self, first: Ptr, group: int, lanes: int, count: int) -> Iterator[Vec]:
         """A product can take one operand from a lane, so that one load serves several steps."""
-        size = self.steps_per_load
-        whole = count - count % size
-        for start in range(0, whole, size):
+        for start in range(0, count, self.steps_per_load):
+            size = min(self.steps_per_load, count - start)
             held = (first + start * group).load(size * group)
             held = held.bitcast(i32) if group > 1 else held
             for lane in range(size):
                 yield held.shuffle([lane] * lanes).bitcast(first.dtype)
-        yield from super().repeat_groups(first + whole * group, group, lanes, count - whole)
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
         if (total.dtype, a.dtype, b.dtype, a.lanes, total.lanes) != (i32, i16, i16, _WORDS, _WORDS):

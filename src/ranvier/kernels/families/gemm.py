@@ -223,8 +223,10 @@ class GemmKernel(Family):
 
     def _unrolling(self, target: Target, products: int, chains: int) -> int:
         """The steps in one turn of the innermost loop, if possible with none left over."""
-        if target.steps_per_load > 1:
-            return max(chains, target.steps_per_load)
+        if (loaded := target.steps_per_load) > 1:
+            # One turn and a rest would make no loop, and LLVM would then hold too much at once.
+            is_short = self._steps in range(loaded + 1, 2 * loaded)
+            return max(chains, loaded // 2 if is_short else loaded)
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
         return next(even, most)

@@ -49,7 +49,7 @@ class Library(NamedTuple):
 
 def build_library(machine: Machine, graph: Graph, function: str) -> Library:
     for node in graph.walk():
-        for refusal in _refusals(machine, node):
+        if refusal := next(_refusals(machine, node), None):
             raise UnsupportedError(
                 f"export for {machine.architecture} needs {refusal.needs}, not {refusal.found}",
                 where=node.origin,
