@@ -29,7 +29,8 @@ def test_every_operator_gives_the_types_that_it_promised():
             assert (array.dtype, array.shape) == promised, value.producer
         seen.update(type(node.op) for node in case.graph.nodes)
     exported = (getattr(ops, name) for name in ops.__all__)
-    assert seen == {kind for kind in exported if issubclass(kind, Op) and not kind.__subclasses__()}
+    abstract = {ops.Elementwise, ops.Product}
+    assert seen == {kind for kind in exported if issubclass(kind, Op)} - abstract
 
 
 IMAGE = typed(1, 4, 4, 3)

@@ -442,20 +442,21 @@ def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
 
 
 def _range_with_remainders(dim: Expr) -> Range:
-    """A range that sees `2 * (x // 2) - x` to be small, by writing each quotient as `(x - r) / d`."""
+    """A range that sees `2 * (x // 2) - x` is small, by writing a quotient as `(x - r) / d`."""
     quotients = [
-        (Expr({m: c}), c, *m[0].arguments)
+        (Expr({m: c}), c, m[0].arguments[0], bottom)
         for m, c in dim.terms.items()
-        if len(m) == 1 and m[0].function == "floordiv" and isinstance(m[0].arguments[1], int)
+        if len(m) == 1 and m[0].function == "floordiv"
+        if isinstance(bottom := m[0].arguments[1], int)
     ]
     if not quotients or len(dim.terms.keys() - {()}) < 2:
         return dim.range
-    scale = math.lcm(*(typical(bottom) for *_, bottom in quotients))
+    scale = math.lcm(*(bottom for *_, bottom in quotients))
     scaled, low, high = dim * scale, 0, 0
     for term, coefficient, top, bottom in quotients:
-        factor = coefficient * scale // typical(bottom)
+        factor = coefficient * scale // bottom
         scaled = scaled - term * scale + top * factor
-        remainder = -factor * (typical(bottom) - 1)
+        remainder = -factor * (bottom - 1)
         low, high = low + min(remainder, 0), high + max(remainder, 0)
     least, most = range_of(scaled)
     return max(-(-(least + low) // scale), dim.range[0]), min((most + high) // scale, dim.range[1])

@@ -299,7 +299,7 @@ def _is_image(view: View) -> bool:
 
 
 def _along_line(value: Value, shape: Shape) -> Value | None:
-    """A constant for a few channels, repeated for a line of pixels so that vectors can span them."""
+    """A constant for a few channels, repeated along a line of pixels so that vectors span them."""
     line = dims.static_shape(shape[-2:])
     if value.constant is None or line is None or value.shape[-1:] != (value.constant.size,):
         return None

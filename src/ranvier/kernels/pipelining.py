@@ -34,6 +34,9 @@ _MOST_WEIGHT_BYTES = 320 << 10
 # With threads a pipeline also saves waiting, and passing rows between caches.
 _LEAST_SHARED_BYTES = 8 << 10
 _MOST_LAYERS = 5
+# What it costs to slide the windows, and the share of time lost when they are twice too large.
+_BAND_NANOSECONDS = 500
+_OVERFLOW_COST = 0.03
 
 
 class _Chain(NamedTuple):
@@ -185,12 +188,35 @@ def _replacement(chain: _Chain, statements: Block, threads: int) -> Block:
 
 
 def _rows(chain: _Chain, threads: int) -> Dim:
-    """As many of the last layer's rows as the windows have room for."""
+    """How many of the last layer's rows to take at a time."""
     strip = dims.ceil_divide(chain.layers[-1][1].rows, threads)
     one, two = sum(chain.window_bytes(1)), sum(chain.window_bytes(2))
-    rows = dims.maximum(dims.minimum((_WINDOW_BYTES - one) // (two - one) + 1, strip), 1)
-    # Bands of equal height waste the least on partial tiles.
-    return dims.ceil_divide(strip, dims.ceil_divide(strip, rows)) if isinstance(rows, int) else rows
+    room = dims.maximum(dims.minimum((_WINDOW_BYTES - one) // (two - one) + 1, strip), 1)
+    if not isinstance(room, int) or not isinstance(strip, int) or not isinstance(one, int):
+        return room
+
+    def cost(rows: int) -> float:
+        bands, rest = divmod(strip, rows)
+        overflow = max(typical(sum(chain.window_bytes(rows))) / _WINDOW_BYTES - 1, 0)
+        return (bands * _band_cost(chain, rows) + _band_cost(chain, rest)) * (
+            1 + _OVERFLOW_COST * overflow
+        )
+
+    return min(range(min(2 * room + 1, strip), 0, -1), key=cost)
+
+
+def _band_cost(chain: _Chain, rows: int) -> float:
+    """The time for one band, in which a tile that is partly filled costs as much as a full one."""
+    total = _BAND_NANOSECONDS if rows else 0.0
+    for launch, band in reversed(chain.layers):
+        work, granule = (
+            typical(band.work),
+            launch.kernel.op.rows if isinstance(launch.kernel, GemmKernel) else 1,
+        )
+        done = -(-rows * work // granule) * granule
+        total += typical(launch.nanoseconds) * done / (work * typical(band.rows))
+        rows *= band.stride
+    return total
 
 
 def _launch(chain: _Chain, pipeline: Pipeline, windows: Address) -> Launch:

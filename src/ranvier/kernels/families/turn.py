@@ -18,7 +18,7 @@ _TYPES = "float32", "int32", "int16", "int8", "uint8"
 
 @dataclass(frozen=True)
 class Turn(Sweep):
-    """Square tiles over the last two axes: `x` runs along the first, the result along the second."""
+    """Square tiles over the last two axes: `x` runs along one, the result along the other."""
 
     x: Access
     expression: Expression
