@@ -25,7 +25,7 @@ from ranvier.native.frame import Slot, Status
 
 ENTRY = "ranvier_entry"
 # A thread is worth waking for a share that takes this long.
-_LEAST_SHARE_NANOSECONDS = 1500
+_LEAST_SHARE_NANOSECONDS = 2500
 # After about this much work, the step looks at whether it should stop.
 _WATCH_NANOSECONDS = 200_000
 _POLL_NANOSECONDS = 100_000_000

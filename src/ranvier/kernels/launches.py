@@ -234,7 +234,8 @@ class Launcher:
             self._origins[node.origin] = None
             table = None
             if isinstance(node.op, ops.Table):
-                table = self._access(self._fusion.view(node.inputs[1]), node.output.dtype).slot
+                self._addresses.append(self._start(self._fusion.view(node.inputs[1])))
+                table = len(self._addresses)
             operands = tuple(map(number, node.inputs if table is None else node.inputs[:1]))
             numbers[node.output] = len(steps)
             steps.append(Apply(node.op, operands, node.output.dtype, table))
@@ -251,11 +252,15 @@ class Launcher:
             value = line
         return Load(self._access(self._fusion.view(value).broadcast_to(shape), value.dtype))
 
+    def _start(self, view: View) -> Address:
+        assert view.base is not None
+        return self._locate(view.base).plus(view.offset * view.base.dtype.itemsize)
+
     def _access(self, view: View, dtype: DType) -> Access:
         if view.base is None:
             self._addresses.append(Address(None, view.offset))
         else:
-            self._addresses.append(self._locate(view.base).plus(view.offset * dtype.itemsize))
+            self._addresses.append(self._start(view))
             self._bytes += (
                 dims.minimum(view.base.type.size, dims.product(view.shape)) * dtype.itemsize
             )

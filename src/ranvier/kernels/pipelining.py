@@ -34,6 +34,8 @@ _MOST_WEIGHT_BYTES = 320 << 10
 # With threads a pipeline also saves waiting, and passing rows between caches.
 _LEAST_SHARED_BYTES = 8 << 10
 _MOST_LAYERS = 5
+# Each thread has the same memory for its windows in every pipeline, so no other cache holds it.
+_DESK_BYTES = 512 << 10
 # What it costs to slide the windows, and the share of time lost when they are twice too large.
 _BAND_NANOSECONDS = 500
 _OVERFLOW_COST = 0.03
@@ -63,6 +65,7 @@ def form_pipelines(block: Block, threads: int) -> None:
     uses = Counter(
         b for s in statements if not isinstance(s, Reserve) for b in schedule.buffers_of(s)
     )
+    desks = schedule.temporary(TensorType(u8, (threads * _DESK_BYTES,)))
     for inner in [block, *(inner for s in statements for inner in schedule.blocks_of(s))]:
         formed: list[Statement] = []
         position = 0
@@ -70,7 +73,9 @@ def form_pipelines(block: Block, threads: int) -> None:
             chain = _best_chain(inner, position, uses, threads)
             end = chain.end if chain else position + 1
             formed += (
-                _replacement(chain, inner[position:end], threads) if chain else [inner[position]]
+                _replacement(chain, inner[position:end], threads, desks)
+                if chain
+                else [inner[position]]
             )
             position = end
         inner[:] = formed
@@ -162,7 +167,7 @@ def _pays(chain: _Chain, threads: int) -> bool | Condition:
     return tightest >= 0
 
 
-def _replacement(chain: _Chain, statements: Block, threads: int) -> Block:
+def _replacement(chain: _Chain, statements: Block, threads: int, desks: Address) -> Block:
     """The pipeline. Where sizes decide whether it pays, the statements stay as the alternative."""
     stages = []
     for launch, band in chain.layers:
@@ -175,8 +180,10 @@ def _replacement(chain: _Chain, statements: Block, threads: int) -> Block:
     starts: list[Dim] = [0]
     for nbytes in chain.window_bytes(rows):
         starts.append(starts[-1] + dims.ceil_divide(nbytes, ALIGNMENT) * ALIGNMENT)
+    has_desk = threads > 1 and (starts[-1] <= _DESK_BYTES) is True
+    starts[-1] = _DESK_BYTES if has_desk else starts[-1]
     size = TensorType(u8, (threads * starts[-1],))
-    windows = schedule.temporary(size)
+    windows = desks if has_desk else schedule.temporary(size)
     piped: Block = [s for s in statements if isinstance(s, Reserve) and s.buffer not in chain.inner]
     assert windows.buffer is not None
     piped.append(Reserve(windows.buffer, size))

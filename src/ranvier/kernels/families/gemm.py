@@ -78,7 +78,8 @@ class GemmKernel(Family):
         lanes = target.lanes(op.dot.sums)
         # Threads that split the rows keep their part of the image from one layer to the next, which
         # is worth each reading all the weights unless those are far larger.
-        by_panels = 6 * height < typical(op.columns) >= 4 * op.vectors * lanes
+        margin = 24 if dims.static_shape(rows.values()) is not None else 6
+        by_panels = margin * height < typical(op.columns) >= 4 * op.vectors * lanes
         return cls(
             op,
             lanes,
