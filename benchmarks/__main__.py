@@ -95,7 +95,8 @@ def show(table, rows):
 def write_docs(sentence, sections, speeds):
     """Replace what stands between the page's two markers, and leave its prose alone."""
     page = DOCS / "performance.md"
-    parts = [f"Measured with `python -m benchmarks {' '.join(sys.argv[1:])}` on {sentence}"]
+    options = re.sub(r" --json[ =]\S+", "", " ".join(["", *sys.argv[1:]])).strip()
+    parts = [f"Measured with `python -m benchmarks {options}` on {sentence}"]
     if timed := [row for row in speeds if "runtimes" in row]:
         first = [row for row in timed if row["threads"] == timed[0]["threads"]]
         (DOCS / "performance.svg").write_text(chart.svg(first), "utf-8")

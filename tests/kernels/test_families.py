@@ -59,7 +59,9 @@ def test_kernels_for_wider_processors_equal_the_reference(family, target, monkey
         check(family, seed, imitation)
 
 
-@pytest.mark.parametrize("family", ["convolution", "depthwise", "bottleneck", "winograd"])
+@pytest.mark.parametrize(
+    "family", ["convolution", "depthwise", "bottleneck", "attention", "winograd"]
+)
 def test_results_do_not_depend_on_the_thread_count(family):
     for seed in range(4):
         graph, sizes, inputs = CASES[family](seed)
@@ -99,3 +101,13 @@ def test_integer_products_use_the_targets_instruction_and_keep_sums_in_registers
     assert any(re.search(instruction, loop) for loop in loops)
     # A tile that takes every register may keep one sum on the stack.
     assert all(len(re.findall(r"mm\d+, -?\d*\(%rsp\)", loop)) <= 1 for loop in loops)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_attention_runs_as_one_kernel(seed):
+    graph, sizes, inputs = CASES["attention"](seed)
+    native = Native(graph, profile=True)
+    native(*inputs, sizes=sizes)
+    ran = [sample.kernel for sample in native.workspace.samples() if sample.executions]
+    assert ran.count("pipeline") == 1
+    assert not {"gemmkernel", "softmax"} & set(ran)

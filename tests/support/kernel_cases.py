@@ -180,6 +180,25 @@ def bottleneck(seed):
     return make.case(y + x if stride == 1 else y)
 
 
+def attention(seed):
+    """Scores large enough that the heads are taken one by one."""
+    make = Maker(seed)
+    batch, heads, length, size = (
+        make.pick(1, 2),
+        make.pick(5, 7),
+        make.pick(71, 80),
+        make.pick(8, 20),
+    )
+    x = make.input(f32, batch, length, heads * size, free=(0, 1))
+    split = (*x.shape[:2], heads, size)
+    q, k, v = (
+        (x * make.array(f32, heads * size)).reshape(*split).transpose(0, 2, 1, 3) for _ in range(3)
+    )
+    mask = x.slice(2, 0, 1).reshape(x.shape[0], 1, 1, x.shape[1])
+    scores = q.apply(ops.MatMul(), k.move_axis(2, 3)) * size**-0.5 + mask
+    return make.case(scores.apply(ops.Softmax()).apply(ops.MatMul(), v).transpose(0, 2, 1, 3))
+
+
 def quantized_sum(seed):
     """Every pair of bytes, through the arithmetic of TFLite's ADD."""
     make = Maker(seed)
@@ -251,6 +270,7 @@ CASES = {
         pool,
         matrix_product,
         bottleneck,
+        attention,
         quantized_sum,
         reduction,
         rows,

@@ -147,6 +147,10 @@ class Launcher:
         self._addresses += extra
         launch = self._launch(kernel, x.shape, 12)
         launch.size = node.outputs[0].type.size
+        if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
+            launch.band = _stack_band(
+                self._fusion.view(x), 1, View.whole(node.output), 2, x.shape[-2]
+            )
         return launch
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
@@ -178,7 +182,16 @@ class Launcher:
         launch.nanoseconds += products // (
             _PRODUCTS_PER_NANOSECOND // (1 if isinstance(op, Gemm) else 2)
         )
-        if len(shape) == 4 and shape[0] == 1 and not self._fault:
+        if self._fault or not epilogue.destination:
+            return launch
+        if isinstance(kernel, GemmKernel) and kernel.batches:
+            if kernel.op.depth_axes == 1 and dims.product(kernel.batches) == dims.product(
+                shape[:-2]
+            ):
+                launch.band = _stack_band(
+                    operands[0], accesses[0].slot, destination, epilogue.destination.slot, 1
+                )
+        elif len(shape) == 4 and shape[0] == 1:
             launch.band = self._band(anchor, destination, accesses[0].slot, epilogue)
         return launch
 
@@ -291,6 +304,35 @@ class Launcher:
             bytes_moved=self._bytes,
             fault=self._fault,
         )
+
+
+def _stack_band(x: View, input_slot: int, result: View, output_slot: int, work: Dim) -> Band | None:
+    """A launch that takes a stack of matrices one by one. Only a whole input has a slot."""
+
+    def is_whole(view: View) -> bool:
+        return (
+            view.is_dense
+            and view.base is not None
+            and view.base.type.size == dims.product(view.shape)
+        )
+
+    if result.base is None or not is_whole(result):
+        return None
+    count, nbytes = (
+        dims.product(result.shape[:-2]),
+        dims.product(result.shape[-2:]) * result.base.dtype.itemsize,
+    )
+    return Band(
+        count,
+        work,
+        input_slot if is_whole(x) else 0,
+        1,
+        1,
+        output_slot,
+        nbytes,
+        nbytes,
+        stacked=True,
+    )
 
 
 def _is_image(view: View) -> bool:

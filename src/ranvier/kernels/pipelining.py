@@ -34,6 +34,7 @@ _MOST_WEIGHT_BYTES = 320 << 10
 # With threads a pipeline also saves waiting, and passing rows between caches.
 _LEAST_SHARED_BYTES = 8 << 10
 _MOST_LAYERS = 5
+_LOOKAHEAD = 16
 # Each thread has the same memory for its windows in every pipeline, so no other cache holds it.
 _DESK_BYTES = 512 << 10
 # What it costs to slide the windows, and the share of time lost when they are twice too large.
@@ -104,7 +105,7 @@ def _extended(chain: _Chain, block: Block, uses: Counter[Buffer]) -> _Chain | No
     producer, band = chain.layers[-1]
     written = producer.addresses[band.output_slot - 1]
     border, fill, borders = None, Address(None), 0
-    for position in range(chain.end, len(block)):
+    for position in range(chain.end, min(chain.end + _LOOKAHEAD, len(block))):
         launch = block[position]
         if isinstance(launch, Reserve):
             continue
@@ -117,8 +118,15 @@ def _extended(chain: _Chain, block: Block, uses: Counter[Buffer]) -> _Chain | No
         ):
             border, fill, borders = launch.kernel, launch.addresses[0], borders + 1
             continue
-        read = launch.addresses[launch.band.input_slot - 1] if launch.band else Address(None)
-        if not launch.band or not read.buffer or read.buffer is not written.buffer:
+        # Attention packs its values between its two products. That can as well come first.
+        if band.stacked and written.buffer not in schedule.buffers_of(launch):
+            continue
+        if not launch.band or not launch.band.input_slot or launch.band.stacked != band.stacked:
+            return None
+        read = launch.addresses[launch.band.input_slot - 1]
+        if not read.buffer or read.buffer is not written.buffer:
+            return None
+        if band.stacked and launch.band.rows != band.rows:
             return None
         if read.buffer.storage is Storage.CALLER or uses[read.buffer] != 2 + borders:
             return None
@@ -157,7 +165,7 @@ def _pays(chain: _Chain, threads: int) -> bool | Condition:
     margins += (
         band.work - launch.kernel.op.rows
         for launch, band in chain.layers
-        if isinstance(launch.kernel, GemmKernel)
+        if isinstance(launch.kernel, GemmKernel) and not band.stacked
     )
     tightest: Dim = 0
     for margin in margins:
@@ -171,7 +179,7 @@ def _replacement(chain: _Chain, statements: Block, threads: int, desks: Address)
     """The pipeline. Where sizes decide whether it pays, the statements stay as the alternative."""
     stages = []
     for launch, band in chain.layers:
-        if isinstance(launch.kernel, GemmKernel):
+        if isinstance(launch.kernel, GemmKernel) and not band.stacked:
             ragged = band.work % launch.kernel.op.rows != 0
             launch.kernel = replace(launch.kernel, split="rows", ragged=ragged)
         slots = len(launch.addresses), band.input_slot, band.output_slot
@@ -184,7 +192,7 @@ def _replacement(chain: _Chain, statements: Block, threads: int, desks: Address)
     starts[-1] = _DESK_BYTES if has_desk else starts[-1]
     size = TensorType(u8, (threads * starts[-1],))
     windows = desks if has_desk else schedule.temporary(size)
-    piped: Block = [s for s in statements if isinstance(s, Reserve) and s.buffer not in chain.inner]
+    piped: Block = [s for s in statements if chain.inner.isdisjoint(schedule.buffers_of(s))]
     assert windows.buffer is not None
     piped.append(Reserve(windows.buffer, size))
     piped.append(
@@ -216,9 +224,11 @@ def _band_cost(chain: _Chain, rows: int) -> float:
     """The time for one band, in which a tile that is partly filled costs as much as a full one."""
     total = _BAND_NANOSECONDS if rows else 0.0
     for launch, band in reversed(chain.layers):
-        work, granule = (
-            typical(band.work),
-            launch.kernel.op.rows if isinstance(launch.kernel, GemmKernel) else 1,
+        work = typical(band.work)
+        granule = (
+            launch.kernel.op.rows
+            if isinstance(launch.kernel, GemmKernel) and not band.stacked
+            else 1
         )
         done = -(-rows * work // granule) * granule
         total += typical(launch.nanoseconds) * done / (work * typical(band.rows))

@@ -55,7 +55,7 @@ def temporary(type: TensorType) -> Address:
 
 
 class Band(NamedTuple):
-    """How a launch walks an image, so that a pipeline can run it a few rows at a time.
+    """How a launch walks its tensors, so that a pipeline can run it a few rows at a time.
 
     Each of `rows` rows is `work` units. It reads `reach` rows of the input, `stride` further for
     each, and writes `length` bytes, `pitch` further for each.
@@ -69,6 +69,8 @@ class Band(NamedTuple):
     output_slot: int
     pitch: Dim
     length: Dim
+    # Whether the rows are whole matrices of a stack, such as attention's heads.
+    stacked: bool = False
 
 
 @dataclass

@@ -3,6 +3,7 @@
 Each tensor in between shrinks to a window of rows that slides down the image. The layers' kernels
 know nothing of this: they get a range of rows, and addresses moved so that those rows fall inside
 the window. Each thread takes a strip of the last layer's rows, with windows of its own.
+A "row" may also be one matrix of a stack, which makes attention run head by head.
 """
 
 from __future__ import annotations
