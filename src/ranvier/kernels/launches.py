@@ -72,6 +72,12 @@ def runs(
     )
 
 
+def start_of(locate: Callable[[Value], Address], view: View) -> Address:
+    """The address of a view's first element."""
+    assert view.base is not None
+    return locate(view.base).plus(view.offset * view.base.dtype.itemsize)
+
+
 class Launcher:
     """Collects the arguments of one launch. `locate` gives the address of a stored value."""
 
@@ -247,7 +253,7 @@ class Launcher:
             self._origins[node.origin] = None
             table = None
             if isinstance(node.op, ops.Table):
-                self._addresses.append(self._start(self._fusion.view(node.inputs[1])))
+                self._addresses.append(start_of(self._locate, self._fusion.view(node.inputs[1])))
                 table = len(self._addresses)
             operands = tuple(map(number, node.inputs if table is None else node.inputs[:1]))
             numbers[node.output] = len(steps)
@@ -265,15 +271,11 @@ class Launcher:
             value = line
         return Load(self._access(self._fusion.view(value).broadcast_to(shape), value.dtype))
 
-    def _start(self, view: View) -> Address:
-        assert view.base is not None
-        return self._locate(view.base).plus(view.offset * view.base.dtype.itemsize)
-
     def _access(self, view: View, dtype: DType) -> Access:
         if view.base is None:
             self._addresses.append(Address(None, view.offset))
         else:
-            self._addresses.append(self._start(view))
+            self._addresses.append(start_of(self._locate, view))
             self._bytes += (
                 dims.minimum(view.base.type.size, dims.product(view.shape)) * dtype.itemsize
             )

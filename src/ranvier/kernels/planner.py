@@ -17,7 +17,7 @@ from ranvier.graph.origin import NO_ORIGIN, Origin
 from ranvier.graph.types import TensorType, i32, u8
 from ranvier.kernels import schedule
 from ranvier.kernels.fusion import ANCHORS, ASSEMBLIES, Fusion
-from ranvier.kernels.launches import Launcher, runs
+from ranvier.kernels.launches import Launcher, runs, start_of
 from ranvier.kernels.schedule import (
     Address,
     Assign,
@@ -261,7 +261,9 @@ class _Planner:
         assert destination.base is not None
         type = destination.base.type.with_shape(*destination.shape)
         if source.is_dense and destination.is_dense:
-            self._move(self._start(source), self._start(destination), type, origin)
+            self._move(
+                start_of(self._locate, source), start_of(self._locate, destination), type, origin
+            )
         else:
             self._add(self._launcher().copy(source, destination, type.dtype, origin))
 
@@ -285,15 +287,11 @@ class _Planner:
             self._homes[value] = schedule.temporary(value.type)
         return self._homes[value]
 
-    def _start(self, view: View) -> Address:
-        assert view.base is not None
-        return self._locate(view.base).plus(view.offset * view.base.dtype.itemsize)
-
     def _dense(self, value: Value) -> Address:
-        return self._start(self._fusion.view(value))
+        return start_of(self._locate, self._fusion.view(value))
 
     def _result(self, value: Value) -> Address:
-        return self._start(self._writable(View.whole(value)))
+        return start_of(self._locate, self._writable(View.whole(value)))
 
     def _writable(self, view: View) -> View:
         assert view.base is not None
