@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ranvier.graph import dims
-from ranvier.graph.errors import Error, LimitError
+from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph, Node, Value
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.op import Context, Op
 from ranvier.graph.types import Array
 
@@ -41,7 +40,9 @@ def evaluate(
         try:
             context.poll()
             if not node.op.binds:
-                _check_size(node, context)
+                for value in node.outputs:
+                    shape = dims.evaluate(value.shape, context.sizes) or ()
+                    check_tensor_size(shape, value.dtype.itemsize)
             with np.errstate(all="ignore"):
                 results = node.op.run(context, *map(read, node.inputs))
         except Error as error:
@@ -56,10 +57,3 @@ def evaluate(
             if not readings[value] and value not in kept:
                 arrays.pop(value, None)
     return [read(value) for value in graph.outputs]
-
-
-def _check_size(node: Node[Op], context: Context) -> None:
-    for value in node.outputs:
-        shape = dims.evaluate(value.shape, context.sizes) or ()
-        if math.prod(max(n, 1) for n in shape) * value.dtype.itemsize > MAX_TENSOR_BYTES:
-            raise LimitError(f"a tensor of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")

@@ -11,11 +11,10 @@ import numpy as np
 
 from ranvier.graph.types import Array, u8
 from ranvier.kernels.schedule import Block, Branch, Buffer, Storage, blocks_of, buffers_of
+from ranvier.native.frame import SLACK
 
 # Every buffer starts on a cache line or a vector, whichever is larger.
 ALIGNMENT = 128
-# A kernel may read this far past a buffer, to fill a group whose other weights are zero.
-SLACK = 128
 _STATEMENTS_PER_BUCKET = 32
 
 Lifetimes = dict[Buffer, tuple[int, int]]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+# A kernel may read this far past a buffer, to fill a group whose other weights are zero.
+SLACK = 128
+
 
 class Slot(IntEnum):
     """The fixed words. The addresses of the inputs and outputs follow, and then the symbols."""

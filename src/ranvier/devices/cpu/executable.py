@@ -17,7 +17,7 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.errors import DeadlineError, DeviceError, Error, ResultCode, loop_timed_out
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, TensorType
-from ranvier.native.frame import Slot, Status
+from ranvier.native.frame import SLACK, Slot, Status
 from ranvier.native.memory import Code, address_of, function_address, libc, pages
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 _GROW = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int)
 _CLOCK = function_address(libc.clock_gettime)
-# Kernels may read a little past a buffer.
-_SLACK = 128
 
 
 class Output(NamedTuple):
@@ -181,9 +179,9 @@ def _grow(
     buffers: dict[int, mmap.mmap], table: ctypes.Array[ctypes.c_int64], number: int, nbytes: int
 ) -> None:
     # Untouched pages are free, so room to spare costs nothing and saves growing again.
-    capacity = 2 * nbytes + mmap.PAGESIZE - _SLACK
+    capacity = 2 * nbytes + mmap.PAGESIZE - SLACK
     try:
-        buffers[number] = pages(capacity + _SLACK)
+        buffers[number] = pages(capacity + SLACK)
     except OSError:
         return
     table[2 * number : 2 * number + 2] = [address_of(buffers[number]), capacity]

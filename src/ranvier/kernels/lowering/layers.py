@@ -86,7 +86,7 @@ def _suits_winograd(target: Target, conv: Node[Op]) -> bool:
     is_large = (dims.product(conv.output.shape[1:3]) < _LEAST_WINOGRAD_PIXELS) is not True
     is_plain = op.window.stride == op.window.dilation == (1, 1)
     is_wide = channels >= max(_LEAST_WINOGRAD_CHANNELS, target.lanes(f32))
-    return is_plain and is_large and is_wide and target.has_vectors_of([f32])
+    return is_plain and is_large and is_wide
 
 
 def _by_channel(anchor: Node[Op]) -> Array | None:
