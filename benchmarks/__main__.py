@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import batch, cases, chart, hexagon, overhead, scaling, speed, tables, tosa
-from ranvier.tools import machine
+from ranvier.tools.measuring import machine
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PACKAGES = ("ranvier", "llvmlite", "ai-edge-litert", "openvino", "onnxruntime")

@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.cases import MODELS, SEED, litert_oracle
 from benchmarks.processes import median_runs
 from ranvier.runtime.threads import default_threads
-from ranvier.tools.peers import Job
-from ranvier.tools.startup import empty_cache
+from ranvier.tools.measuring.peers import Job
+from ranvier.tools.measuring.startup import empty_cache
 
 MODEL = MODELS / "tflite" / "mobilenet_v2_224_int8.tflite"
 PICTURES, SIZE = 600, (500, 375)

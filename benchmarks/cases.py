@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier import DeviceError, load
-from ranvier.tools import peers
+from ranvier.tools.measuring import peers
 from ranvier.tools.samples import random_array
 
 MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"

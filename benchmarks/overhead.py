@@ -11,8 +11,8 @@ import numpy as np
 import ranvier
 from benchmarks.cases import MODELS
 from benchmarks.processes import median_runs
-from ranvier.tools.startup import empty_cache
-from ranvier.tools.timing import interleave
+from ranvier.tools.measuring.startup import empty_cache
+from ranvier.tools.measuring.timing import interleave
 
 CALLS_A_SAMPLE = 100
 RUNS, LOADS = 1_000_000, 1000

@@ -7,8 +7,8 @@ import numpy as np
 import ranvier
 from benchmarks.cases import litert_oracle, matching, tflite_case
 from ranvier.tools.difference import worst
-from ranvier.tools.peers import Job
-from ranvier.tools.timing import interleave
+from ranvier.tools.measuring.peers import Job
+from ranvier.tools.measuring.timing import interleave
 
 BATCH = 10
 STRETCH = (2, 5)

@@ -6,11 +6,11 @@ from functools import partial
 
 import ranvier
 from benchmarks.cases import GROUPS
-from ranvier.tools import peers
 from ranvier.tools.difference import worst
-from ranvier.tools.startup import empty_cache, start
+from ranvier.tools.measuring import peers
+from ranvier.tools.measuring.startup import empty_cache, start
+from ranvier.tools.measuring.timing import interleave
 from ranvier.tools.subject import Subject
-from ranvier.tools.timing import interleave
 
 
 def measure(case, against, settings):

@@ -7,8 +7,8 @@ import numpy as np
 
 import ranvier
 from benchmarks.cases import MODELS, matching, tflite_case
-from ranvier.tools.startup import empty_cache
-from ranvier.tools.timing import interleave
+from ranvier.tools.measuring.startup import empty_cache
+from ranvier.tools.measuring.timing import interleave
 
 TEXT_BYTES, CHAIN = 50_000_000, 10_000
 

@@ -6,8 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from ranvier.tools import timing, units
+from ranvier.tools import units
 from ranvier.tools.difference import difference, worst
+from ranvier.tools.measuring import timing
 
 
 class Clock:

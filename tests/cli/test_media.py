@@ -12,8 +12,8 @@ from ranvier import InputError
 from ranvier.graph.dims import symbol
 from ranvier.graph.source import Port
 from ranvier.graph.types import Quantization
-from ranvier.tools.hints import Hints, Normalization
-from ranvier.tools.inputs import Reader
+from ranvier.tools.media.hints import Hints, Normalization
+from ranvier.tools.media.inputs import Reader
 from tests.support.commands import failure, identity_model, ranvier, report
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ranvier.tools import peers
+from ranvier.tools.measuring import peers
 from tests.support import needs
 from tests.support.commands import (
     DIGITS,

@@ -9,8 +9,8 @@ import click
 
 from ranvier.cli import options, terminal
 from ranvier.graph.types import show_shape
-from ranvier.tools import bench as tool
 from ranvier.tools import units
+from ranvier.tools.reports import bench as tool
 
 
 @click.command()

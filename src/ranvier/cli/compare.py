@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.tools import compare as tool
 from ranvier.tools import units
 from ranvier.tools.difference import FLOAT_TOLERANCE
+from ranvier.tools.reports import compare as tool
 
 
 @click.command()

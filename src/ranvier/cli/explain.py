@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.tools import explain as tool
 from ranvier.tools import units
 from ranvier.tools.files import write_text
 from ranvier.tools.operators import operators, shapes_of
-from ranvier.tools.page import page
+from ranvier.tools.reports import explain as tool
+from ranvier.tools.reports.page import page
 
 
 @click.command()

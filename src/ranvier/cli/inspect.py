@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.tools import inspect as tool
 from ranvier.tools import units
 from ranvier.tools.operators import Operator, total
+from ranvier.tools.reports import inspect as tool
 
 
 @click.command()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ranvier.tools.hints import Hints, Normalization
+from ranvier.tools.media.hints import Hints, Normalization
 from ranvier.tools.subject import Subject
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.tools import profile as tool
 from ranvier.tools import units
-from ranvier.tools.explain import explain
 from ranvier.tools.files import write_text
-from ranvier.tools.page import page
 from ranvier.tools.plain import to_json
+from ranvier.tools.reports import profile as tool
+from ranvier.tools.reports.explain import explain
+from ranvier.tools.reports.page import page
 
 
 @click.command()

@@ -12,8 +12,8 @@ import click
 from ranvier.cli import options, terminal
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import show_shape
-from ranvier.tools.answers import Detection, Summary
 from ranvier.tools.files import save_arrays
+from ranvier.tools.media.answers import Detection, Summary
 
 SAMPLE = Path(__file__).resolve().parents[1] / "sample"
 _MOST_ITEMS_SHOWN = 8

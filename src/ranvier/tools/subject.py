@@ -16,9 +16,9 @@ from ranvier.graph.types import Array
 from ranvier.model import Model, internals, load
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.ports import Ports, Shapes
-from ranvier.tools.answers import Answerer
-from ranvier.tools.hints import Hints, Normalization, read_labels
-from ranvier.tools.inputs import Feed, Reader
+from ranvier.tools.media.answers import Answerer
+from ranvier.tools.media.hints import Hints, Normalization, read_labels
+from ranvier.tools.media.inputs import Feed, Reader
 from ranvier.tools.samples import random_array
 
 if TYPE_CHECKING:

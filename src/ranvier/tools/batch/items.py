@@ -13,7 +13,7 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
-from ranvier.tools.inputs import damage_to_arrays
+from ranvier.tools.media.inputs import damage_to_arrays
 
 _WINDOW_BYTES = 1 << 23
 

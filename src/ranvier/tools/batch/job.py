@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ranvier.graph.source import Port
 from ranvier.runtime.threads import default_threads
-from ranvier.tools.answers import Answerer
 from ranvier.tools.batch import items, work
 from ranvier.tools.batch.store import JOURNAL, TABLE, Store
+from ranvier.tools.media.answers import Answerer
 from ranvier.tools.subject import Subject
 
 # A chunk is large enough to hide the cost of handing it over, and small enough to bound memory.

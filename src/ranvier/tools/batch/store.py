@@ -23,7 +23,7 @@ from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
 from ranvier.tools.batch.work import Outcome
 from ranvier.tools.files import replacing, save_arrays, storable, write_text
-from ranvier.tools.inputs import damage_to_arrays
+from ranvier.tools.media.inputs import damage_to_arrays
 from ranvier.tools.plain import to_json
 
 JOURNAL, TABLE, JOB, ARRAYS = "results.jsonl", "results.csv", "job.json", "arrays"

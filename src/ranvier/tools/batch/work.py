@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ranvier.graph.errors import DeviceError, Error, InputError
 from ranvier.graph.types import Array
 from ranvier.runtime.compiled import CompiledModel
-from ranvier.tools.answers import Answerer, Class, Detection
 from ranvier.tools.batch.items import Item
-from ranvier.tools.inputs import Reader
+from ranvier.tools.media.answers import Answerer, Class, Detection
+from ranvier.tools.media.inputs import Reader
 
 _CONNECT_SECONDS = 10
 

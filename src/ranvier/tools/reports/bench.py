@@ -7,11 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ranvier.graph.errors import DeviceError
-from ranvier.tools import machine, peers
 from ranvier.tools.difference import Difference, worst
-from ranvier.tools.startup import Start, empty_cache, start
+from ranvier.tools.measuring import machine, peers
+from ranvier.tools.measuring.startup import Start, empty_cache, start
+from ranvier.tools.measuring.timing import Latency, interleave
 from ranvier.tools.subject import Subject
-from ranvier.tools.timing import Latency, interleave
 
 
 class Runtime(NamedTuple):

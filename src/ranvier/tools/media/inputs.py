@@ -13,7 +13,7 @@ import numpy as np
 from ranvier.graph.errors import Error, InputError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, is_float, is_integer, show_shape
-from ranvier.tools.hints import Hints
+from ranvier.tools.media.hints import Hints
 from ranvier.tools.quantized import is_quantized, to_stored
 from ranvier.tools.units import several
 
@@ -76,10 +76,10 @@ class Reader(NamedTuple):
                 array = np.load(file)
             return self.from_arrays([array])
         if header.startswith(_SOUNDS) or header[8:] == b"WAVE":
-            from ranvier.tools import sounds
+            from ranvier.tools.media import sounds
 
             return [Feed(*sounds.fit(file, port, hints.rate, hints.normalization))]
-        from ranvier.tools import pictures
+        from ranvier.tools.media import pictures
 
         return [Feed(*pictures.fit(pictures.decode(file), port, hints.normalization))]
 
@@ -158,7 +158,7 @@ def _fit_array(array: Array, port: Port, hints: Hints) -> Feed:
 def _as_picture(pixels: Array, port: Port, hints: Hints) -> Feed | None:
     from PIL import Image
 
-    from ranvier.tools import pictures
+    from ranvier.tools.media import pictures
 
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]

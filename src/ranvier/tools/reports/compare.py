@@ -13,8 +13,8 @@ from ranvier.devices import registry
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
-from ranvier.tools import peers
 from ranvier.tools.difference import Difference, difference
+from ranvier.tools.measuring import peers
 from ranvier.tools.operators import operators, shapes_of, tapped
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
 from ranvier.tools.subject import Subject

@@ -12,7 +12,8 @@ from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
 from ranvier.model import internals
 from ranvier.runtime.execution import Execution
-from ranvier.tools import machine, units
+from ranvier.tools import units
+from ranvier.tools.measuring import machine
 from ranvier.tools.operators import Operator, operators, shapes_of
 from ranvier.tools.subject import Subject
 

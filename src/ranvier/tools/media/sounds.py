@@ -10,7 +10,7 @@ import soundfile
 from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, integer_range, is_integer, show_shape
-from ranvier.tools.hints import Normalization
+from ranvier.tools.media.hints import Normalization
 from ranvier.tools.quantized import is_quantized, to_stored
 
 _USUAL_RATE = 16000

@@ -7,10 +7,10 @@ from importlib import resources
 from typing import NamedTuple
 
 from ranvier.tools import units
-from ranvier.tools.explain import Explanation, Refused
 from ranvier.tools.operators import Operator, Tensor
 from ranvier.tools.plain import to_json
-from ranvier.tools.profile import SECONDS, Profile
+from ranvier.tools.reports.explain import Explanation, Refused
+from ranvier.tools.reports.profile import SECONDS, Profile
 from ranvier.tools.subject import Subject
 
 
@@ -56,7 +56,7 @@ def page(
         "timed": profile is not None,
         "boxes": [*boxes, *drawn.values()],
     }
-    assets = resources.files("ranvier.tools") / "viewer"
+    assets = resources.files("ranvier.tools.reports") / "viewer"
     html, style, script = (
         (assets / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
     )

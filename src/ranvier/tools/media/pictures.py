@@ -13,7 +13,7 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, integer_range, is_integer, show_shape
-from ranvier.tools.hints import Normalization
+from ranvier.tools.media.hints import Normalization
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

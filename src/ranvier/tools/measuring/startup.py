@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.types import Array
-from ranvier.tools.machine import peak_resident_bytes
+from ranvier.tools.measuring.machine import peak_resident_bytes
 from ranvier.tools.subject import Subject
 
 
