@@ -8,7 +8,7 @@ import pytest
 
 import ranvier
 from ranvier import litert as ours
-from ranvier.runtime.planner import Planner
+from ranvier.runtime.plans.planner import Planner
 from tests.support import needs
 from tests.support.random_moves import random_array
 from tests.support.tflite_models import Model, Spec, assert_same, litert

@@ -12,8 +12,8 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, f32
 from ranvier.model import internals
 from ranvier.runtime import memory
-from ranvier.runtime.mincut import worth_taking
-from ranvier.runtime.partition import partition
+from ranvier.runtime.partitioning.assignment import partition
+from ranvier.runtime.partitioning.mincut import worth_taking
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, DOUBLE, POSITIVES, SIN, floats, sketch
 

@@ -14,8 +14,8 @@ from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.job import Job, declare_state
 from ranvier.runtime.locks import ForkSafeLock
-from ranvier.runtime.planner import Planner, resolve_devices
-from ranvier.runtime.repertoire import Repertoire
+from ranvier.runtime.plans.planner import Planner, resolve_devices
+from ranvier.runtime.plans.repertoire import Repertoire
 from ranvier.runtime.state import State
 
 Shapes = tuple[tuple[int, ...], ...]

@@ -65,7 +65,7 @@ class Model:
         return Ports(self.inputs, "input", self.name).reshaped(shapes)
 
     def _infer_outputs(self) -> tuple[Port, ...]:
-        from ranvier.runtime.lowering import is_hopeless, lower_ports
+        from ranvier.runtime.plans.lowering import is_hopeless, lower_ports
 
         declared = tuple(self._source.outputs)
         try:

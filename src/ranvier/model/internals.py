@@ -14,7 +14,7 @@ from ranvier.devices.protocol import Sample
 from ranvier.model import Model
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.execution import Execution
-from ranvier.runtime.plan import Plan
+from ranvier.runtime.plans.plan import Plan
 from ranvier.runtime.ports import Shapes
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def metadata(model: Model) -> dict[str, Any]:
 
 def lower(model: Model, shapes: Shapes | None = None) -> Graph:
     """The graph, not yet simplified, for these input shapes."""
-    from ranvier.runtime.lowering import lower_ports
+    from ranvier.runtime.plans.lowering import lower_ports
 
     return lower_ports(model._source, model._reshaped(shapes))
 

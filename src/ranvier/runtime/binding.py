@@ -15,7 +15,7 @@ from ranvier.graph.errors import DeviceError
 from ranvier.graph.types import Array, show_shape
 from ranvier.runtime import memory
 from ranvier.runtime.failures import attributed, is_device_fault
-from ranvier.runtime.plan import Plan
+from ranvier.runtime.plans.plan import Plan
 
 
 class Scratch:

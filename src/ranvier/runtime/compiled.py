@@ -14,10 +14,10 @@ from ranvier.graph.types import Array
 from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.execution import Execution
-from ranvier.runtime.plan import Placement, Plan
-from ranvier.runtime.planner import Planner, resolve_devices
+from ranvier.runtime.plans.plan import Placement, Plan
+from ranvier.runtime.plans.planner import Planner, resolve_devices
+from ranvier.runtime.plans.repertoire import Repertoire
 from ranvier.runtime.ports import Key, Ports, expect_seconds
-from ranvier.runtime.repertoire import Repertoire
 from ranvier.runtime.runner import Runner
 from ranvier.runtime.threads import default_threads
 

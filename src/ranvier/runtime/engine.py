@@ -20,8 +20,8 @@ from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
 from ranvier.runtime.binding import Binding, Scratch
 from ranvier.runtime.failures import Fallback, is_device_fault, log_fallback
-from ranvier.runtime.plan import Plan
-from ranvier.runtime.repertoire import Repertoire
+from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.repertoire import Repertoire
 from ranvier.runtime.state import State
 
 

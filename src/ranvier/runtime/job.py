@@ -15,10 +15,10 @@ from ranvier.runtime import memory
 from ranvier.runtime.binding import Binding
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.failures import OutputShape, OutputSizeError, attributed
-from ranvier.runtime.plan import Plan
-from ranvier.runtime.planner import Planner
+from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.planner import Planner
+from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.state import Cell, State
-from ranvier.runtime.variants import Arrays
 
 # Cells that are shared with other executions can be found in any combination of sides.
 _MOST_BINDINGS = 8

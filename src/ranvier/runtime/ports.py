@@ -14,7 +14,7 @@ from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, show_shape, u8
 from ranvier.runtime import memory
-from ranvier.runtime.variants import axis_symbol
+from ranvier.runtime.plans.variants import axis_symbol
 
 Key = int | str
 Shapes = Mapping[Any, Sequence[Any]]

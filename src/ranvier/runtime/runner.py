@@ -12,8 +12,8 @@ from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.job import Job
+from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.ports import Ports
-from ranvier.runtime.variants import Arrays
 
 # Up to this many bytes in and out, copying through bound arrays is quicker than binding again.
 _MOST_COPIED = 1 << 20

@@ -15,8 +15,8 @@ from ranvier.graph.types import Array
 from ranvier.runtime import cache, memory
 from ranvier.runtime.failures import attributed, log_fallback
 from ranvier.runtime.guard import guarded
-from ranvier.runtime.plan import Plan
-from ranvier.runtime.variants import Admission, Variant
+from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.variants import Admission, Variant
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -54,7 +54,7 @@ class Planner:
 
     def compile(self, variant: Variant, lowered: Graph) -> Plan:
         from ranvier.rewrites import simplify
-        from ranvier.runtime.lowering import admission
+        from ranvier.runtime.plans.lowering import admission
 
         excluded: dict[str, Refusal] = {}
         with guarded(self.source.name):
@@ -67,7 +67,7 @@ class Planner:
         return self._keep(key, plan)
 
     def plan_graph(self, graph: Graph, admission: Admission, excluded: dict[str, Refusal]) -> Plan:
-        from ranvier.runtime.planning import make_plan
+        from ranvier.runtime.plans.preparation import make_plan
 
         operators = self.source.operators
         return make_plan(
@@ -131,7 +131,7 @@ def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> lis
 
 def _simplified(source: Source, variant: Variant) -> Graph:
     from ranvier.rewrites import simplify
-    from ranvier.runtime.lowering import lower
+    from ranvier.runtime.plans.lowering import lower
 
     with guarded(source.name):
         return simplify(lower(source, variant))

@@ -12,7 +12,7 @@ from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.runtime import cache
-from ranvier.runtime.plan import Plan, Tensor
+from ranvier.runtime.plans.plan import Plan, Tensor
 
 
 class Piece(NamedTuple):

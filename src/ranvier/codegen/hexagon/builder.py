@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ranvier.codegen import hexagon_scalars as scalars
-from ranvier.codegen.hexagon_registers import (
+from ranvier.codegen.hexagon import scalars
+from ranvier.codegen.hexagon.registers import (
     BIT,
     BYTE,
     BYTES,

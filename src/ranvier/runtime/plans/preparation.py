@@ -9,11 +9,11 @@ from ranvier.devices.registry import HOSTS
 from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
-from ranvier.runtime.cutting import Piece, cut, outline
 from ranvier.runtime.failures import attributed, is_device_fault, log_fallback
-from ranvier.runtime.partition import Part, origins_of, partition, placement
-from ranvier.runtime.plan import Plan, Step
-from ranvier.runtime.variants import Admission
+from ranvier.runtime.partitioning.assignment import Part, origins_of, partition, placement
+from ranvier.runtime.partitioning.extraction import Piece, cut, outline
+from ranvier.runtime.plans.plan import Plan, Step
+from ranvier.runtime.plans.variants import Admission
 
 
 def make_plan(

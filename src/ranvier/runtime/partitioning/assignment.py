@@ -15,9 +15,9 @@ from ranvier.graph import dims
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.origin import Origin
-from ranvier.runtime.mincut import worth_taking
-from ranvier.runtime.plan import Placement
-from ranvier.runtime.units import Unit, units_of
+from ranvier.runtime.partitioning.mincut import worth_taking
+from ranvier.runtime.partitioning.units import Unit, units_of
+from ranvier.runtime.plans.plan import Placement
 
 # A later device counts as at least this much slower, or an order of preference would mean nothing.
 _PREFERENCE = 2.0

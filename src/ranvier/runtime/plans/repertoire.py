@@ -12,12 +12,12 @@ from ranvier.graph import dims
 from ranvier.graph.errors import Error, ExpressionError, InputError, ShapeError
 from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import show_shape
-from ranvier.runtime import variants
 from ranvier.runtime.failures import log_fallback
 from ranvier.runtime.locks import ForkSafeLock
-from ranvier.runtime.plan import Plan
-from ranvier.runtime.planner import Planner
-from ranvier.runtime.variants import Arguments, Arrays, Axis, Variant
+from ranvier.runtime.plans import variants
+from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.planner import Planner
+from ranvier.runtime.plans.variants import Arguments, Arrays, Axis, Variant
 
 _MOST_PLANS = 64
 _MOST_CHOICES = 1024
@@ -131,7 +131,7 @@ class Repertoire:
             self._valued |= need.positions
             return None
         except _Unlowerable as failure:
-            from ranvier.runtime.lowering import is_hopeless
+            from ranvier.runtime.plans.lowering import is_hopeless
 
             if is_hopeless(self.planner.source, arguments, failure.error):
                 error = _blamed(failure.error, arguments, self.planner.source.inputs)
@@ -230,7 +230,7 @@ def _plan(planner: Planner, ways: Sequence[Variant], arrays: Arrays | None) -> P
         if isinstance(found, frozenset) and (found or arrays is None):
             raise NeedsValues(found)
 
-    from ranvier.runtime.lowering import admission, lower
+    from ranvier.runtime.plans.lowering import admission, lower
 
     # A broken requirement says what would do; failing that, real extents explain most.
     violations: list[Error] = []

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ranvier.codegen.hexagon_builder import HvxBuilder
-from ranvier.codegen.hexagon_registers import BYTES, RegisterFile
+from ranvier.codegen.hexagon.builder import HvxBuilder
+from ranvier.codegen.hexagon.registers import BYTES, RegisterFile
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Dot, Target
 from ranvier.codegen.values import Ptr, Vec, llvm_type

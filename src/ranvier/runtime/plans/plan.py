@@ -13,7 +13,7 @@ from ranvier.devices.registry import HOSTS
 from ranvier.graph.dims import Expr
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, TensorType
-from ranvier.runtime.variants import Admission
+from ranvier.runtime.plans.variants import Admission
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -88,7 +88,7 @@ class Plan:
 
     @property
     def step_graphs(self) -> list[Graph]:
-        from ranvier.runtime.cutting import cut_again
+        from ranvier.runtime.partitioning.extraction import cut_again
 
         return cut_again(self)
 

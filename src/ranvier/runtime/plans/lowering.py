@@ -18,7 +18,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, NeedsValues, Port, Source
 from ranvier.ops.tensor import Tensor
 from ranvier.runtime.guard import guarded
-from ranvier.runtime.variants import Admission, Arguments, Variant, axis_symbol
+from ranvier.runtime.plans.variants import Admission, Arguments, Variant, axis_symbol
 
 _TRIAL_EXTENTS = (1, 64)
 

@@ -1,0 +1,1 @@
+"""Splits a graph between devices: `assignment` decides, and `extraction` makes the graphs."""
