@@ -1,10 +1,11 @@
 import operator
 import pickle
 import random
+from unittest import mock
 
 import pytest
 
-from ranvier.graph import dims
+from ranvier.graph import dims, notation
 from ranvier.graph.dims import Condition
 from ranvier.graph.errors import LimitError, ShapeError
 
@@ -115,6 +116,26 @@ def test_evaluation_waits_for_every_symbol():
 def test_dimensions_read_as_people_write_them():
     assert str((H - 3) // 2) == "(h - 3) // 2"
     assert str(2 * H * W - 1) == "2 * h * w - 1"
+    assert str((H + 2) % 3) == "(h + 2) % 3"
+
+
+def test_python_gives_the_value_of_what_is_written():
+    for rng, sizes in samples(1000):
+        dim, value = random_dim(rng, sizes, 3)
+        assert eval(str(dim), dict(sizes)) == value, dim
+
+
+def test_a_part_that_repeats_is_worked_out_once(monkeypatch):
+    dim, value, depth = H, 1000, 9
+    for _ in range(depth):
+        dim, value = dims.maximum(dim, 3 * dim - 2001), max(value, 3 * value - 2001)
+    assert dim.weight > 2**depth
+    maximum, spell = mock.Mock(wraps=dims.maximum), mock.Mock(wraps=notation.spell_atom)
+    monkeypatch.setitem(dims._FUNCTIONS, "max", maximum)
+    monkeypatch.setattr(notation, "spell_atom", spell)
+    assert dims.substitute(dim, {"h": 1000}) == eval(str(dim), {"h": 1000}) == value
+    assert maximum.call_count == depth
+    assert spell.call_count <= depth + 1
 
 
 def test_dimensions_pickle():

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -39,6 +40,18 @@ def test_equalities_solve_input_symbols(facts):
     assert facts.resolve(A) == facts.resolve(B)
     facts.equal(2 * B + 1, 9, because="the weights say so")
     assert facts.resolve(A * B) == 16
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_long_chain_of_equal_symbols_is_solved_link_by_link(facts, order, monkeypatch):
+    chain = [dims.symbol(f"x{i:03}") for i in range(200)][::order]
+    facts.solvable = set(map(str, chain))
+    substitute = mock.Mock(wraps=dims.substitute)
+    monkeypatch.setattr(dims, "substitute", substitute)
+    for a, b in itertools.pairwise([*chain, 7]):
+        facts.equal(a, b, because="they are added")
+    assert substitute.call_count < 10 * len(chain)
+    assert set(map(facts.resolve, chain)) == {7}
 
 
 def test_a_size_from_data_is_never_solved(facts):

@@ -12,7 +12,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
+from ranvier.graph import notation
 from ranvier.graph.errors import ExpressionError, UndecidedError
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_TERMS, MAX_EXTENT
 
 Dim: TypeAlias = "int | Expr"
@@ -24,8 +26,6 @@ _TYPICAL_EXTENT = 64
 
 class Atom:
     """A symbol, or a function of two dimensions that a polynomial cannot express."""
-
-    __slots__ = ("arguments", "depth", "function", "key", "name", "range", "symbols", "weight")
 
     def __init__(self, function: Function, arguments: Shape, bounds: Range, name: str = "") -> None:
         self.function, self.arguments, self.range, self.name = function, arguments, bounds, name
@@ -45,12 +45,12 @@ class Atom:
         return hash(self.key)
 
     def __str__(self) -> str:
-        if self.function == "symbol":
-            return self.name
-        a, b = self.arguments
-        if self.function == "floordiv":
-            return f"{_bracketed(a)} // {_bracketed(b)}"
-        return f"{self.function}({a}, {b})"
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Kept, because each operator of a chain spells the same nested size for its messages."""
+        return notation.spell_atom(self)
 
 
 Monomial = tuple[Atom, ...]
@@ -75,13 +75,16 @@ class Expr:
     @property
     def atom(self) -> Atom | None:
         """The atom, if the expression is nothing more."""
-        (monomial, coefficient), *others = self.terms.items()
-        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+        if len(self.terms) > 1:
+            return None
+        ((monomial, coefficient),) = self.terms.items()
+        return monomial[0] if coefficient == len(monomial) == 1 else None
 
     @property
     def name(self) -> str | None:
         """The symbol's name, if the expression is one symbol."""
-        return self.atom.name if self.atom and self.atom.function == "symbol" else None
+        atom = self.atom
+        return atom.name if atom and atom.function == "symbol" else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -138,17 +141,14 @@ class Expr:
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return _polynomial(terms)
 
-    def __radd__(self, other: int) -> Dim:
-        return self + other
-
-    def __rmul__(self, other: int) -> Dim:
-        return self * other
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + other * -1
+        return self + -other if isinstance(other, Expr) else self._shifted(-int(other))
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -178,30 +178,7 @@ class Expr:
         return at_least(other, self + 1)
 
     def __repr__(self) -> str:
-        if name := self.name:
-            return name
-        first = next(iter(self.terms))
-        if self.terms.keys() == {first, ()} and self.terms[first] == len(first) == 1:
-            # Division keeps its offset outside, but people read it more easily inside.
-            quotient, offset = first[0], self.terms[()]
-            if quotient.function == "floordiv" and offset < 0:
-                top, bottom = quotient.arguments
-                return f"{_bracketed(top + offset * bottom)} // {_bracketed(bottom)}"
-        for monomial, coefficient in self.terms.items():
-            if coefficient < -1 and len(monomial) == 1 and monomial[0].function == "floordiv":
-                rest = self - Expr({monomial: coefficient})
-                if rest % -coefficient == self:
-                    return f"{_bracketed(rest)} % {-coefficient}"
-        text = ""
-        for monomial, coefficient in self.terms.items():
-            alone = coefficient == 1 and len(monomial) == 1
-            factors = [
-                f"({a})" if a.function == "floordiv" and not alone else str(a) for a in monomial
-            ]
-            if abs(coefficient) != 1 or not monomial:
-                factors.insert(0, str(abs(coefficient)))
-            text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
-        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+        return notation.spell(self)
 
 
 class Condition(NamedTuple):
@@ -217,7 +194,7 @@ class Condition(NamedTuple):
 
     def given(self, sizes: Mapping[str, Dim]) -> bool | Condition:
         """What remains of the condition once these symbols are known."""
-        decide = {">=": at_least, "==": equals, "is 1 or": one_or_equals}[self.relation]
+        decide = _RELATIONS[self.relation]
         return decide(substitute(self.left, sizes), substitute(self.right, sizes))
 
     def __bool__(self) -> bool:
@@ -233,7 +210,8 @@ def symbol(name: str, low: int = 0, high: int = MAX_EXTENT) -> Expr:
 
 
 def symbols_of(dims: Iterable[Dim]) -> frozenset[str]:
-    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    sets = [dim.symbols for dim in dims if isinstance(dim, Expr)]
+    return sets[0] if len(sets) == 1 else frozenset().union(*sets)
 
 
 def range_of(dim: Dim) -> Range:
@@ -256,10 +234,12 @@ def static_shape(shape: Iterable[Dim]) -> tuple[int, ...] | None:
 
 
 def at_least(a: Dim, b: Dim) -> bool | Condition:
-    low, high = range_of(difference := a - b)
-    if low < 0 <= high and isinstance(difference, Expr):
+    # Most comparisons are with a number, which need not be subtracted.
+    difference, least = (a - b, 0) if isinstance(b, Expr) else (a, b)
+    low, high = range_of(difference)
+    if low < least <= high and isinstance(difference, Expr):
         low, high = _range_with_remainders(difference)
-    return True if low >= 0 else False if high < 0 else Condition(a, ">=", b)
+    return True if low >= least else False if high < least else Condition(a, ">=", b)
 
 
 def equals(a: Dim, b: Dim) -> bool | Condition:
@@ -353,7 +333,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return _apply("broadcast", *_ordered(a, b), bounds)
 
 
-FUNCTIONS: dict[Function, Callable[[Dim, Dim], Dim]] = {
+_RELATIONS = {">=": at_least, "==": equals, "is 1 or": one_or_equals}
+_FUNCTIONS: dict[Function, Callable[[Dim, Dim], Dim]] = {
     "floordiv": floor_divide,
     "min": minimum,
     "max": maximum,
@@ -365,17 +346,7 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """The dimension with these symbols replaced."""
     if not isinstance(dim, Expr) or sizes.keys().isdisjoint(dim.symbols):
         return dim
-    total: Dim = 0
-    for monomial, coefficient in dim.terms.items():
-        term: Dim = coefficient
-        for atom in monomial:
-            if atom.function != "symbol":
-                a, b = atom.arguments
-                term = term * FUNCTIONS[atom.function](substitute(a, sizes), substitute(b, sizes))
-            else:
-                term = term * (sizes[atom.name] if atom.name in sizes else Expr({(atom,): 1}))
-        total = total + term
-    return total
+    return _substituted(dim, sizes, {})
 
 
 def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] | None:
@@ -395,6 +366,25 @@ def typical(dim: Dim) -> int:
     guess = substitute(dim, dict.fromkeys(dim.symbols, _TYPICAL_EXTENT))
     assert isinstance(guess, int)
     return max(guess, 1)
+
+
+def _substituted(dim: Dim, sizes: Mapping[str, Dim], done: dict[Atom, Dim]) -> Dim:
+    """`done` has the atoms met so far: a nested size may hold the same one thousands of times."""
+    total: Dim = 0
+    for monomial, coefficient in _terms(dim).items():
+        term: Dim = coefficient
+        for atom in monomial:
+            if atom.function == "symbol" and atom.name in sizes:
+                term *= sizes[atom.name]
+            elif sizes.keys().isdisjoint(atom.symbols):
+                term *= Expr({(atom,): 1})
+            else:
+                if atom not in done:
+                    a, b = (_substituted(argument, sizes, done) for argument in atom.arguments)
+                    done[atom] = _FUNCTIONS[atom.function](a, b)
+                term *= done[atom]
+        total += term
+    return total
 
 
 def _terms(dim: Dim) -> dict[Monomial, int]:
@@ -443,13 +433,15 @@ def _exact_quotient(a: Dim, b: Expr) -> Dim | None:
 
 def _range_with_remainders(dim: Expr) -> Range:
     """A range that sees `2 * (x // 2) - x` is small, by writing a quotient as `(x - r) / d`."""
+    if len(dim.terms) - (() in dim.terms) < 2:
+        return dim.range
     quotients = [
         (Expr({m: c}), c, m[0].arguments[0], bottom)
         for m, c in dim.terms.items()
         if len(m) == 1 and m[0].function == "floordiv"
         if isinstance(bottom := m[0].arguments[1], int)
     ]
-    if not quotients or len(dim.terms.keys() - {()}) < 2:
+    if not quotients:
         return dim.range
     scale = math.lcm(*(bottom for *_, bottom in quotients))
     scaled, low, high = dim * scale, 0, 0
@@ -468,8 +460,3 @@ def _product_range(monomial: Monomial, coefficient: int) -> Range:
         corners = [x * y for x in (low, high) for y in atom.range]
         low, high = min(corners), max(corners)
     return low, high
-
-
-def _bracketed(dim: Dim) -> str:
-    plain = not isinstance(dim, Expr) or (dim.atom and dim.atom.function != "floordiv")
-    return str(dim) if plain else f"({dim})"

@@ -19,6 +19,13 @@ class Requirement(NamedTuple):
     because: str
     origin: Origin
 
+    @property
+    def demand(self) -> str:
+        return f"{self.because}: it needs {self.condition}"
+
+    def __str__(self) -> str:
+        return f"{self.origin} needs {self.condition} ({self.because})"
+
     def check(self, sizes: Mapping[str, int]) -> None:
         if self.condition.given(sizes) is False:
             raise self.violation(sizes)
@@ -26,9 +33,7 @@ class Requirement(NamedTuple):
     def violation(self, sizes: Mapping[str, int]) -> ShapeError:
         names = sorted(self.condition.symbols & sizes.keys())
         found = " and ".join(f"{name} is {sizes[name]}" for name in names)
-        return ShapeError(
-            f"{self.because}: it needs {self.condition}, but {found}", where=self.origin
-        )
+        return ShapeError(f"{self.demand}, but {found}", where=self.origin)
 
 
 class Facts:
@@ -44,7 +49,9 @@ class Facts:
         self.solvable: set[str] = set()
         self.solved: dict[str, Dim] = {}
         self._solved_by: dict[str, Requirement] = {}
+        # For each symbol that is still free: its open requirements, and the symbols that equal it.
         self._about: dict[str, list[Requirement]] = {}
+        self._twins: dict[str, list[str]] = {}
 
     def resolve(self, dim: Dim) -> Dim:
         return dims.substitute(dim, self.solved)
@@ -94,10 +101,9 @@ class Facts:
     def _record(self, requirement: Requirement) -> None:
         remaining = requirement.condition.given(self.solved)
         if remaining is False:
-            causes = [
-                self._solved_by[name] for name in requirement.condition.symbols & self.solved.keys()
-            ]
-            self._contradict(f"{requirement.because}: it needs {requirement.condition}", causes)
+            names = sorted(requirement.condition.symbols & self.solved.keys())
+            causes = [self._solved_by[name] for name in names]
+            self._contradict(requirement.demand, causes)
         if not isinstance(remaining, Condition):
             return
         self.requirements[requirement.condition] = requirement
@@ -119,22 +125,24 @@ class Facts:
                 self._learn(unknown.name, kept, requirement)
 
     def _learn(self, name: str, value: Dim, requirement: Requirement) -> None:
-        self.solved = {k: dims.substitute(v, {name: value}) for k, v in self.solved.items()}
-        self.solved[name], self._solved_by[name] = value, requirement
-        earlier = self._about.pop(name)
-        for other in earlier:
-            if other.condition.given(self.solved) is False:
-                self._contradict(
-                    f"{requirement.because}: it needs {requirement.condition}", [other]
-                )
+        names = [name, *self._twins.pop(name, ())]
+        self.solved.update(dict.fromkeys(names, value))
+        self._solved_by[name] = requirement
+        still_open = []
+        for other in self._about.pop(name):
+            remaining = other.condition.given(self.solved)
+            if remaining is False:
+                self._contradict(requirement.demand, [other])
+            if remaining is not True:
+                still_open.append(other)
         for heir in dims.symbols_of([value]):
-            self._about[heir] += earlier
+            self._about[heir] += still_open
+            self._twins.setdefault(heir, []).extend(names)
 
     def _solvers_of(self, *values: Dim) -> list[Requirement]:
         """The requirements that may have fixed these constants."""
         return [self._solved_by[name] for name, dim in self.solved.items() if dim in values]
 
     def _contradict(self, cause: str, others: list[Requirement]) -> None:
-        for other in others:
-            cause += f", while {other.origin} needs {other.condition} ({other.because})"
+        cause += "".join(f", while {other}" for other in others)
         raise ShapeError(cause, where=self.origin)
