@@ -60,9 +60,8 @@ class Kernel:
         self.module = module or ir.Module()
         self.module.triple = target.triple
         word = llvm_type(self.word)
-        function = ir.Function(
-            self.module, ir.FunctionType(word, [POINTER, *[word] * integers]), name
-        )
+        signature = ir.FunctionType(word, [POINTER, *[word] * integers])
+        function = ir.Function(self.module, signature, name)
         function.attributes.add("nounwind")
         function.linkage = "internal" if module else ""
         self._entry = target.builder(self, ir.IRBuilder(function.append_basic_block()))
@@ -111,12 +110,8 @@ class Kernel:
         lanes = [self.constant(number, numbers.dtype).llvm for number in numbers.tolist()]
         if len(lanes) == 1:
             return Vec(self, lanes[0], numbers.dtype)
-        return Vec(
-            self,
-            ir.Constant(llvm_type(numbers.dtype, len(lanes)), lanes),
-            numbers.dtype,
-            len(lanes),
-        )
+        llvm = ir.Constant(llvm_type(numbers.dtype, len(lanes)), lanes)
+        return Vec(self, llvm, numbers.dtype, len(lanes))
 
     def variable(self, initial: Vec) -> Variable:
         return Variable(self, initial)
@@ -178,9 +173,9 @@ class Kernel:
                 moved = self.llvm.gep(base, [self.index(offset - fixed).llvm], source_etype=element)
                 self._known[key] = moved
             base = self._known[key]
-        return (
-            self.llvm.gep(base, [self.index(fixed).llvm], source_etype=element) if fixed else base
-        )
+        if not fixed:
+            return base
+        return self.llvm.gep(base, [self.index(fixed).llvm], source_etype=element)
 
     @contextmanager
     def loop(self, start: Dim, stop: Dim, step: Dim = 1, *, runs: bool = False) -> Iterator[Dim]:

@@ -27,11 +27,8 @@ class Format(NamedTuple):
 
     @property
     def first_special(self) -> int:
-        return (
-            self.all_ones >> self.fraction_bits << self.fraction_bits
-            if self.has_infinity
-            else self.all_ones
-        )
+        infinity = self.all_ones >> self.fraction_bits << self.fraction_bits
+        return infinity if self.has_infinity else self.all_ones
 
 
 FORMATS = {
@@ -71,9 +68,8 @@ def narrow(x: Vec, dtype: DType) -> Vec:
         return x.cast(f16).bitcast(bits_type(dtype))
     layout, size = FORMATS[dtype.name], abs(x).bitcast(u32)
     dropped = 23 - layout.fraction_bits
-    result = (
-        size - (layout.rebias << 23) + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
-    )
+    to_even = (1 << dropped - 1) - 1 + (size >> dropped & 1)
+    result = size - (layout.rebias << 23) + to_even >> dropped
     if layout.rebias:
         # Adding this lines a subnormal's bits up at the bottom, rounded.
         magic = x.like(2.0 ** (layout.rebias - 126 + dropped))

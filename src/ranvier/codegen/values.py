@@ -74,9 +74,8 @@ class Vec:
 
     def __truediv__(self, other: Operand) -> Vec:
         """Integers truncate, and the divisor must be neither zero nor an overflowing -1."""
-        return self._binary(
-            "fdiv" if self.is_float else "sdiv" if self.is_signed else "udiv", other
-        )
+        for_integers = "sdiv" if self.is_signed else "udiv"
+        return self._binary("fdiv" if self.is_float else for_integers, other)
 
     def __and__(self, other: Operand) -> Vec:
         return self._binary("and_", other)
@@ -210,9 +209,8 @@ class Vec:
             lane = llvm.extract_element(source, self.k.constant(picked[0] % self.lanes, i32).llvm)
             return Vec(self.k, lane, self.dtype)
         second = ir.Constant(first.type, ir.Undefined) if other is None else other._as_vector()
-        return Vec(
-            self.k, llvm.shuffle_vector(first, second, _mask(picked)), self.dtype, len(picked)
-        )
+        shuffled = llvm.shuffle_vector(first, second, _mask(picked))
+        return Vec(self.k, shuffled, self.dtype, len(picked))
 
     def part(self, start: int, count: int = 1) -> Vec:
         return self.shuffle(range(start, start + count))
@@ -295,15 +293,31 @@ class Ptr:
         return Vec(self.k, loaded, dtype)
 
     def load(self, lanes: int = 1) -> Vec:
-        loaded = self.k.llvm.load(
-            self.llvm, align=self._alignment(), typ=llvm_type(self._stored, lanes)
-        )
+        type = llvm_type(self._stored, lanes)
+        loaded = self.k.llvm.load(self.llvm, align=self._alignment(), typ=type)
         return Vec(self.k, loaded, self._stored, lanes).cast(self.dtype)
 
     def store(self, value: Operand) -> None:
         vector = value if isinstance(value, Vec) else self.k.constant(value, self.dtype)
         assert vector.dtype == self.dtype, (vector.dtype, self.dtype)
         self.k.llvm.store(vector.cast(self._stored).llvm, self.llvm, align=self._alignment())
+
+    def load_atomic(self) -> Vec:
+        """One element, together with all that its writer stored before it."""
+        size, type = self.dtype.itemsize, llvm_type(self.dtype)
+        loaded = self.k.llvm.load_atomic(self.llvm, "acquire", size, typ=type)
+        return Vec(self.k, loaded, self.dtype)
+
+    def exchange(self, number: int) -> Vec:
+        """Store atomically, and give what was here."""
+        new = self.k.constant(number, self.dtype).llvm
+        return Vec(self.k, self.k.llvm.atomic_rmw("xchg", self.llvm, new, "seq_cst"), self.dtype)
+
+    def replace(self, old: int, new: int) -> Vec:
+        """Whether this held `old`, and so now holds `new`, in one atomic step."""
+        operands = (self.k.constant(number, self.dtype).llvm for number in (old, new))
+        outcome = self.k.llvm.cmpxchg(self.llvm, *operands, "acq_rel", "acquire")
+        return Vec(self.k, self.k.llvm.extract_value(outcome, 0), self.dtype).compare("==", old)
 
     def load_pointer(self, dtype: DType) -> Ptr:
         """The address that is stored here."""

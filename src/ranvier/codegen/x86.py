@@ -13,6 +13,22 @@ from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u64
 
 _FLUSH_SUBNORMALS = 0x9FC0
 _ROUND_DOWN = 0x2000
+# Each instruction by the 32-bit lanes of its registers.
+_MULTIPLY_BYTES = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
+}
+_MULTIPLY_HALVES = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+_PACK = {
+    4: "llvm.x86.sse2.packssdw.128",
+    8: "llvm.x86.avx2.packssdw",
+    16: "llvm.x86.avx512.packssdw.512",
+}
 
 
 class Avx2(Target):
@@ -35,13 +51,9 @@ class Avx2(Target):
         if not self._has_dot(total, a):
             return super().dot(total, a, b)
         if a.dtype == u8:
-            name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[
-                total.lanes
-            ]
-            a = total.k.intrinsic(f"llvm.x86.{name}", i16, 2 * total.lanes, a, b)
+            a = total.k.intrinsic(_MULTIPLY_BYTES[total.lanes], i16, 2 * total.lanes, a, b)
             b = a.like(1)
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
-        return total + total.k.intrinsic(f"llvm.x86.{name}", i32, total.lanes, a, b)
+        return total + total.k.intrinsic(_MULTIPLY_HALVES[total.lanes], i32, total.lanes, a, b)
 
     def pair_order(self, lanes: int) -> list[int]:
         # Packing and unpacking work inside each 128 bits.
@@ -52,8 +64,7 @@ class Avx2(Target):
     def narrow(self, first: Vec, second: Vec) -> Vec:
         if not self._is_register(first):
             return super().narrow(first, second)
-        name = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}[first.lanes]
-        return first.k.intrinsic(f"llvm.x86.{name}", i16, 2 * first.lanes, first, second)
+        return first.k.intrinsic(_PACK[first.lanes], i16, 2 * first.lanes, first, second)
 
     def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
         if x.lanes % 2:
@@ -94,9 +105,8 @@ class Avx2(Target):
 
         def choose(first: int, bit: int) -> Vec:
             if bit == 3:
-                row = (table + (first - 256 if indices.is_signed and first >= 128 else first)).load(
-                    16
-                )
+                start = first - 256 if indices.is_signed and first >= 128 else first
+                row = (table + start).load(16)
                 repeated = row.shuffle(lane % 16 for lane in range(indices.lanes))
                 return table.k.intrinsic(name, table.dtype, indices.lanes, repeated, columns)
             clear, raised = choose(first, bit - 1), choose(first + (1 << bit), bit - 1)
@@ -117,11 +127,8 @@ class Avx2(Target):
         k.effect("llvm.x86.sse2.pause")
 
     def _has_dot(self, total: Vec, a: Vec) -> bool:
-        return (
-            a.dtype in (u8, i16)
-            and a.lanes * a.bits == total.lanes * 32
-            and self._is_register(total)
-        )
+        fills_lanes = a.lanes * a.bits == total.lanes * 32
+        return a.dtype in (u8, i16) and fills_lanes and self._is_register(total)
 
     def _is_register(self, words: Vec) -> bool:
         return words.dtype == i32 and words.lanes in (4, 8, self.lanes(i32))

@@ -17,6 +17,8 @@ from ranvier.graph.types import Array, DType, TensorType, is_integer
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
 
+SIZE_OUT_OF_RANGE = "a size or position read from a tensor is out of range"
+
 
 @dataclass
 class Context:
@@ -118,7 +120,7 @@ class ReadSizes(Op):
     def run(self, context: Context, *arrays: Array) -> tuple[Array, ...]:
         for target, value in zip(self.targets, arrays[0].ravel().tolist(), strict=True):
             if not target.range[0] <= value <= target.range[1]:
-                raise DataError(f"a size or position read from a tensor is out of range: {value}")
+                raise DataError(f"{SIZE_OUT_OF_RANGE}: {value}")
             context.sizes[str(target)] = value
         return ()
 

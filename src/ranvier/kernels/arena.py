@@ -28,19 +28,17 @@ class Layout(NamedTuple):
     growing_buffers: int
 
 
-def lay_out(block: Block, outputs: Sequence[Buffer], threads: int) -> Layout:
+def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
     """Set every buffer's `place`."""
     lifetimes: Lifetimes = {}
     end = _trace(block, 0, lifetimes)
     for buffer in outputs:
         lifetimes[buffer] = lifetimes.get(buffer, (0, 0))[0], end
-    kinds = {
-        storage: {b: span for b, span in lifetimes.items() if b.storage is storage}
-        for storage in Storage
-    }
+    kinds: dict[Storage, Lifetimes] = {storage: {} for storage in Storage}
+    for buffer, span in lifetimes.items():
+        kinds[buffer.storage][buffer] = span
     live = np.zeros(end + 2, np.int64)
     for buffer, (first, last) in kinds[Storage.ARENA].items():
-        buffer.nbytes *= threads if buffer.per_thread else 1
         live[[first, last + 1]] += buffer.nbytes, -buffer.nbytes
     return Layout(
         _gather_constants([*kinds[Storage.CONSTANT]]),
@@ -94,13 +92,9 @@ def _pack(lifetimes: Lifetimes) -> int:
         first, last = lifetimes[buffer]
         buckets = range(first // _STATEMENTS_PER_BUCKET, last // _STATEMENTS_PER_BUCKET + 1)
         nearby = {other for bucket in buckets for other in placed[bucket]}
-        taken = [
-            (b.place, b.nbytes)
-            for b in nearby
-            if lifetimes[b][0] <= last and first <= lifetimes[b][1]
-        ]
+        rivals = (b for b in nearby if lifetimes[b][0] <= last and first <= lifetimes[b][1])
         buffer.place = 0
-        for start, nbytes in sorted(taken):
+        for start, nbytes in sorted((b.place, b.nbytes) for b in rivals):
             if buffer.place + buffer.nbytes <= start:
                 break
             buffer.place = max(buffer.place, start + _aligned(nbytes))

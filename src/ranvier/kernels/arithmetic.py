@@ -94,9 +94,8 @@ def _integer_power(base: Vec, exponent: Vec) -> Vec:
     rest = k.variable((exponent < 0).select(exponent & 1, exponent))
     with k.forever() as leave_if:
         leave_if(~k.target.any(rest.value > 0))
-        result.value = (
-            (rest.value & 1).compare("==", 1).select(result.value * square.value, result.value)
-        )
+        is_odd = (rest.value & 1).compare("==", 1)
+        result.value = is_odd.select(result.value * square.value, result.value)
         square.value, rest.value = square.value * square.value, rest.value >> 1
     return ((exponent < 0) & abs(base).compare("!=", 1)).select(0, result.value)
 
@@ -156,11 +155,8 @@ def _binary(function: str, left: Element, right: Element) -> Vec:
     lanes = max(left.carried.lanes, right.carried.lanes)
     a, b = left.exact.splat(lanes), right.exact.splat(lanes)
     result = _BINARY[function](a, b)
-    if (
-        function in ("max", "min")
-        and a.is_float
-        and (right.constant is None or np.isnan(right.constant))
-    ):
+    may_be_nan = a.is_float and (right.constant is None or np.isnan(right.constant))
+    if function in ("max", "min") and may_be_nan:
         return b.is_nan().select(b, result)
     return result
 
@@ -209,9 +205,8 @@ def _requantize(op: ops.Requantize, x: Element, multiplier: Element, shift: Elem
         count = count.cast(i64).splat(lanes)
         nudge = count.like(1) << count >> 1
         if op.rounding is Rounding.TOSA_DOUBLE:
-            nudge = (count > 31).select(
-                (value >= 0).select(nudge + (1 << 30), nudge - (1 << 30)), nudge
-            )
+            away = (value >= 0).select(nudge + (1 << 30), nudge - (1 << 30))
+            nudge = (count > 31).select(away, nudge)
         scaled = value.cast(i64) * factor.cast(i64) + nudge >> count
     least, most = integer_range(scaled.dtype)
     return scaled.clamp(max(low, least), min(high, most)).cast(i32) + op.zero_point

@@ -18,7 +18,8 @@ from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
 from ranvier.kernels import schedule
-from ranvier.kernels.family import FAULT_SLOT, Call, Family
+from ranvier.kernels.call import FAULT_SLOT, Call
+from ranvier.kernels.family import Family
 from ranvier.kernels.parallel import SHARE_OUT
 from ranvier.kernels.schedule import Address, Block, Launch, Statement, Storage
 from ranvier.native.frame import Slot, Status
@@ -148,10 +149,8 @@ class _Writer:
                 for position, target in enumerate(targets):
                     value = (self._address(address).of(dtype) + position).load().cast(i64)
                     low, high = target.range
-                    self._fail_if(
-                        (value < (low if dtype.kind == "i" else max(low, 0))) | (value > high),
-                        error,
-                    )
+                    low = low if dtype.kind == "i" else max(low, 0)
+                    self._fail_if((value < low) | (value > high), error)
                     self.symbol(str(target)).store(value.cast(k.word))
             case schedule.WriteSizes(contents, address, dtype):
                 for position, dim in enumerate(contents):
@@ -176,9 +175,8 @@ class _Writer:
     def _launch(self, launch: Launch) -> None:
         k, kernel, arguments = self.k, launch.kernel, self._arguments
         for slot, address in enumerate(launch.addresses, 1):
-            (arguments + slot).store(
-                self._address(address).as_word() if address.buffer else k.index(address.offset)
-            )
+            word = self._address(address).as_word() if address.buffer else k.index(address.offset)
+            (arguments + slot).store(word)
         for position, name in enumerate(kernel.symbols):
             (arguments + (-1 - position)).store(k.index(launch.sizes[name]))
         if launch.fault:
@@ -187,9 +185,7 @@ class _Writer:
         started = self._now() if self._options.profile else None
         self._call(launch)
         if started is not None:
-            counters = (self._slot(Slot.TABLE).of(k.word) + 2 * self._growing).of(i64) + 2 * len(
-                self.launches
-            )
+            counters = self._table_row(self._growing).of(i64) + 2 * len(self.launches)
             counters.store(counters.load() + 1)
             (counters + 1).store((counters + 1).load() + self._now() - started)
         self.launches.append(launch)
@@ -203,10 +199,8 @@ class _Writer:
         k, kernel = self.k, launch.kernel
         function, work = k.function(kernel.name), dims.substitute(kernel.work, launch.sizes)
         worth = launch.nanoseconds // _LEAST_SHARE_NANOSECONDS
-        shares = dims.minimum(
-            dims.minimum(worth, self._options.threads),
-            dims.ceil_divide(work, kernel.granule),
-        )
+        granules = dims.ceil_divide(work, kernel.granule)
+        shares = dims.minimum(dims.minimum(worth, self._options.threads), granules)
         alone = partial(k.call, function, self._arguments, 0, work, 0)
         if (shares <= 1) is True:
             alone()
@@ -225,10 +219,7 @@ class _Writer:
         if type.nbytes not in self._reserved:
             self._check_size(type)
         self._reserved.update([type.nbytes, (buffer.place, type.nbytes)])
-        capacity, needed = (
-            self._slot(Slot.TABLE).of(k.word) + (2 * buffer.place + 1),
-            k.index(type.nbytes),
-        )
+        capacity, needed = self._table_row(buffer.place) + 1, k.index(type.nbytes)
         with k.when(capacity.load() <= needed):
             k.call(self._slot(Slot.GROW), buffer.place, needed)
             with k.when(capacity.load() <= needed):
@@ -271,12 +262,14 @@ class _Writer:
     def _slot(self, slot: Dim) -> Ptr:
         return (self.k.words + slot).load_pointer(u8)
 
+    def _table_row(self, number: int) -> Ptr:
+        """A growing buffer's address, then its capacity."""
+        return self._slot(Slot.TABLE).of(self.k.word) + 2 * number
+
     def _flag(self, flag: Address | Condition | bool) -> Vec:
-        return (
-            self._address(flag).of(boolean).load()
-            if isinstance(flag, Address)
-            else self.k.holds(flag)
-        )
+        if isinstance(flag, Address):
+            return self._address(flag).of(boolean).load()
+        return self.k.holds(flag)
 
     def _address(self, address: Address) -> Ptr:
         buffer, offset = address
@@ -284,9 +277,6 @@ class _Writer:
         if buffer.storage is Storage.CALLER:
             return self._slot(Slot.FIRST_TENSOR + buffer.place) + offset
         if buffer.storage is Storage.GROWING:
-            return (self._slot(Slot.TABLE).of(self.k.word) + 2 * buffer.place).load_pointer(
-                u8
-            ) + offset
-        return self._slot(Slot.ARENA if buffer.storage is Storage.ARENA else Slot.CONSTANTS) + (
-            buffer.place + offset
-        )
+            return self._table_row(buffer.place).load_pointer(u8) + offset
+        start = self._slot(Slot.ARENA if buffer.storage is Storage.ARENA else Slot.CONSTANTS)
+        return start + (buffer.place + offset)

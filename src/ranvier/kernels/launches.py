@@ -16,8 +16,8 @@ from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import DType
-from ranvier.kernels import views
 from ranvier.kernels.arena import ALIGNMENT
+from ranvier.kernels.bands import image_band, stack_band
 from ranvier.kernels.expression import (
     Access,
     AnchorResult,
@@ -36,8 +36,8 @@ from ranvier.kernels.families.turn import Turn
 from ranvier.kernels.families.winograd import WinogradKernel
 from ranvier.kernels.family import Family, generalised
 from ranvier.kernels.fusion import Fusion, Group
-from ranvier.kernels.machine_ops import Gemm, Stencil, Windows, Winograd
-from ranvier.kernels.schedule import Address, Band, Buffer, Launch, Storage
+from ranvier.kernels.machine_ops import Gemm, Stencil, Winograd
+from ranvier.kernels.schedule import Address, Launch, temporary
 from ranvier.kernels.views import View
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 
@@ -45,6 +45,8 @@ from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 _PRODUCTS_PER_NANOSECOND = 40
 _STEPS_PER_NANOSECOND = 12
 _BYTES_PER_NANOSECOND = 24
+_NORMALIZE_STEPS = 8
+_LONE_STEPS = 12
 _FEW_CHANNELS = 8
 _LONGEST_LINE = 2048
 
@@ -62,14 +64,8 @@ def runs(
 ) -> Launch:
     sizes = {str(COUNT): count, str(RUN): run, str(PITCH): pitch}
     moved = count * run * dtype.itemsize
-    return Launch(
-        Runs(dtype, fills),
-        [source, destination],
-        (origin,),
-        count * run,
-        sizes,
-        bytes_moved=2 * moved,
-    )
+    kernel, addresses = Runs(dtype, fills), [source, destination]
+    return Launch(kernel, addresses, (origin,), count * run, sizes, bytes_moved=2 * moved)
 
 
 def start_of(locate: Callable[[Value], Address], view: View) -> Address:
@@ -81,8 +77,10 @@ def start_of(locate: Callable[[Value], Address], view: View) -> Address:
 class Launcher:
     """Collects the arguments of one launch. `locate` gives the address of a stored value."""
 
-    def __init__(self, target: Target, fusion: Fusion, locate: Callable[[Value], Address]) -> None:
-        self._target, self._fusion, self._locate = target, fusion, locate
+    def __init__(
+        self, target: Target, threads: int, fusion: Fusion, locate: Callable[[Value], Address]
+    ) -> None:
+        self._target, self._threads, self._fusion, self._locate = target, threads, fusion, locate
         self._addresses: list[Address] = []
         self._origins: dict[Origin, None] = {}
         self._fault: DataError | None = None
@@ -102,26 +100,21 @@ class Launcher:
         if isinstance(op, ops.Normalize):
             slot = self._access(self._fusion.view(x), x.dtype).slot
             epilogue = self._expression(group, shape, destination)
-            return self._launch(
-                rows.Normalize.over(target, shape, x.dtype, op.epsilon, slot, epilogue), shape, 8
-            )
+            normalize = rows.Normalize.over(shape, x.dtype, op.epsilon, slot, epilogue)
+            return self._launch(normalize, shape, _NORMALIZE_STEPS)
         assert isinstance(op, ops.Reduce | ops.ArgReduce)
         prologue = self._expression(self._fusion.prologues[anchor], (1, *x.shape))
         epilogue = self._expression(group, (1, *shape), destination)
-        launch = self._launch(
-            Reduction.over(target, op, (1, *x.shape), prologue, epilogue),
-            x.shape,
-            len(prologue.steps),
-        )
+        reduction = Reduction.over(target, op, (1, *x.shape), prologue, epilogue)
+        launch = self._launch(reduction, x.shape, len(prologue.steps))
         launch.size = group.result.type.size
         return launch
 
     def copy(self, source: View, destination: View, dtype: DType, origin: Origin) -> Launch:
         self._origins[origin] = None
         shape = (1, *destination.shape)
-        load, store = (
-            self._access(view.broadcast_to(shape), dtype) for view in (source, destination)
-        )
+        load = self._access(source.broadcast_to(shape), dtype)
+        store = self._access(destination.broadcast_to(shape), dtype)
         return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
 
     def lone(self, node: Node[Op], extra: Sequence[Address] = ()) -> Launch:
@@ -151,12 +144,11 @@ class Launcher:
         for value in (*operands, *node.outputs):
             self._access(self._fusion.view(value), value.dtype)
         self._addresses += extra
-        launch = self._launch(kernel, x.shape, 12)
+        launch = self._launch(kernel, x.shape, _LONE_STEPS)
         launch.size = node.outputs[0].type.size
         if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
-            launch.band = _stack_band(
-                self._fusion.view(x), 1, View.whole(node.output), 2, x.shape[-2]
-            )
+            result = View.whole(node.output)
+            launch.band = stack_band(self._fusion.view(x), result, (1, 2), work=x.shape[-2])
         return launch
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
@@ -165,73 +157,41 @@ class Launcher:
 
     def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
         op, shape = anchor.op, group.result.shape
+        assert isinstance(op, Gemm | Stencil)
         operands = [self._fusion.view(value) for value in anchor.inputs]
-        depth = (
-            operands[0].shape[-op.depth_axes :] if isinstance(op, Gemm) else operands[0].shape[3:5]
-        )
+        depth, rate = operands[0].shape[3:5], _PRODUCTS_PER_NANOSECOND // 2
         if isinstance(op, Gemm):
+            depth, rate = operands[0].shape[-op.depth_axes :], _PRODUCTS_PER_NANOSECOND
             operands[0] = operands[0].broadcast_to((*shape[:-1], *depth))
             operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
-        accesses = [
-            self._access(view, v.dtype) for view, v in zip(operands, anchor.inputs, strict=True)
-        ]
+        accesses = [*map(self._access, operands, (value.dtype for value in anchor.inputs))]
         epilogue = self._expression(group, shape, destination)
-        kernel: Family
-        if isinstance(op, Gemm):
-            kernel = GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
-        else:
-            assert isinstance(op, Stencil)
-            kernel = StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        kernel = (
+            GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+            if isinstance(op, Gemm)
+            else StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        )
         launch = self._launch(kernel, shape, len(epilogue.steps))
         products = dims.product(shape) * dims.product(depth)
         launch.multiply_accumulates = products if len(operands) > 1 else 0
-        launch.nanoseconds += products // (
-            _PRODUCTS_PER_NANOSECOND // (1 if isinstance(op, Gemm) else 2)
-        )
+        launch.nanoseconds += products // rate
         if self._fault or not epilogue.destination:
             return launch
-        if isinstance(kernel, GemmKernel) and kernel.batches:
-            if kernel.op.depth_axes == 1 and dims.product(kernel.batches) == dims.product(
-                shape[:-2]
-            ):
-                launch.band = _stack_band(
-                    operands[0], accesses[0].slot, destination, epilogue.destination.slot, 1
-                )
-        elif len(shape) == 4 and shape[0] == 1:
-            launch.band = self._band(anchor, destination, accesses[0].slot, epilogue)
+        slots = accesses[0].slot, epilogue.destination.slot
+        if not isinstance(kernel, GemmKernel) or not kernel.batches:
+            launch.band = image_band(self._fusion, anchor, destination, slots)
+        elif len(depth) == 1 and dims.product(kernel.batches) == dims.product(shape[:-2]):
+            launch.band = stack_band(operands[0], destination, slots, work=1)
         return launch
 
-    def _band(
-        self, anchor: Node[Op], destination: View, slot: int, epilogue: Expression
-    ) -> Band | None:
-        """None unless the layer reads rows of one stored image and writes rows of another."""
-        x, (_, height, width, channels) = anchor.inputs[0], destination.shape
-        reshape = x.produced_by(ops.Reshape)
-        windows = (reshape.inputs[0] if reshape else x).produced_by(Windows)
-        if not windows or x in self._fusion.copies or not epilogue.destination:
-            return None
-        if not _is_image(self._fusion.view(windows.inputs[0])) or not _is_image(destination):
-            return None
-        if height == 1 or (destination.strides[2] != channels and width != 1):
-            return None
-        window, itemsize = windows.op.window, epilogue.dtype.itemsize
-        reach = (windows.op.size[0] - 1) * window.dilation[0] + 1
-        work = width if isinstance(anchor.op, Gemm) else 1
-        written = (
-            epilogue.destination.slot,
-            destination.strides[1] * itemsize,
-            width * channels * itemsize,
-        )
-        return Band(height, work, slot, window.stride[0], reach, *written)
-
     def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
-        shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
+        shape, x_type = group.result.shape, anchor.inputs[0].type
+        channels = dims.typical(x_type.shape[3])
         x, weights, bias = (self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs)
         epilogue, slot = self._expression(group, shape, destination), len(self._addresses) + 1
         lanes = self._target.lanes(x.dtype)
         kernel = WinogradKernel(op, lanes, shape, channels, x, weights, bias, epilogue, slot)
-        scratch = Buffer(Storage.ARENA, kernel.scratch * x.dtype.itemsize, per_thread=True)
-        self._addresses.append(Address(scratch))
+        self._addresses.append(temporary(x_type.with_shape(self._threads, kernel.scratch)))
         launch = self._launch(kernel, shape, len(epilogue.steps))
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
         launch.nanoseconds += launch.multiply_accumulates // (2 * _PRODUCTS_PER_NANOSECOND)
@@ -276,14 +236,12 @@ class Launcher:
             self._addresses.append(Address(None, view.offset))
         else:
             self._addresses.append(start_of(self._locate, view))
-            self._bytes += (
-                dims.minimum(view.base.type.size, dims.product(view.shape)) * dtype.itemsize
-            )
+            elements = dims.minimum(view.base.type.size, dims.product(view.shape))
+            self._bytes += elements * dtype.itemsize
         slot, lookups = len(self._addresses), []
         for lookup in view.lookups:
-            lookups.append(
-                (self._access(lookup.indices, lookup.dtype), lookup.stride, lookup.extent)
-            )
+            index = self._access(lookup.indices, lookup.dtype)
+            lookups.append((index, lookup.stride, lookup.extent))
             if lookup.extent is not None:
                 self._fault = self._fault or DataError(INDEX_OUT_OF_RANGE, where=lookup.origin)
         access = Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)
@@ -306,45 +264,6 @@ class Launcher:
             bytes_moved=self._bytes,
             fault=self._fault,
         )
-
-
-def _stack_band(x: View, input_slot: int, result: View, output_slot: int, work: Dim) -> Band | None:
-    """A launch that takes a stack of matrices one by one. Only a whole input has a slot."""
-
-    def is_whole(view: View) -> bool:
-        return (
-            view.is_dense
-            and view.base is not None
-            and view.base.type.size == dims.product(view.shape)
-        )
-
-    if result.base is None or not is_whole(result):
-        return None
-    count, nbytes = (
-        dims.product(result.shape[:-2]),
-        dims.product(result.shape[-2:]) * result.base.dtype.itemsize,
-    )
-    return Band(
-        count,
-        work,
-        input_slot if is_whole(x) else 0,
-        1,
-        1,
-        output_slot,
-        nbytes,
-        nbytes,
-        stacked=True,
-    )
-
-
-def _is_image(view: View) -> bool:
-    """Whether the view is a stored image, or a rectangle in one."""
-    return (
-        view.base is not None
-        and view.is_plain
-        and view.strides == views.dense_strides(view.base.shape)
-        and view.base.shape[0] == 1
-    )
 
 
 def _along_line(value: Value, shape: Shape) -> Value | None:

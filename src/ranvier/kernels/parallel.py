@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Target
-from ranvier.codegen.values import Ptr, Vec
+from ranvier.codegen.values import Ptr
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32, u8
@@ -40,35 +40,32 @@ def _share_out(target: Target) -> str:
     k = Kernel(target, SHARE_OUT, integers=5)
     pool, (kernel, arguments, work, _, shares) = k.words, k.integers
     # Another execution has the workers, and with them the processors.
-    with k.when(~_replace((pool + Word.BUSY).of(i32), 0, 1)):
+    with k.when(~(pool + Word.BUSY).of(i32).replace(0, 1)):
         k.call(k.pointer(kernel), arguments, 0, work, 0)
         k.leave(0)
     for word, value in enumerate(k.integers, Word.KERNEL):
         (pool + word).store(value)
     with k.loop(1, k.symbol(shares)) as share:
         mailbox = _mailbox(k, share)
-        before = k.llvm.atomic_rmw(
-            "xchg", mailbox.llvm, k.constant(_Mail.OPEN, i32).llvm, "seq_cst"
-        )
-        with k.when(Vec(k, before, i32).compare("==", _Mail.ASLEEP)):
+        with k.when(mailbox.exchange(_Mail.OPEN).compare("==", _Mail.ASLEEP)):
             _futex(k, mailbox, _WAKE, 1)
     _run(k, 0)
     with k.loop(1, k.symbol(shares)) as share:
         mailbox = _mailbox(k, share)
         with (
-            k.when(_read(mailbox).compare("==", _Mail.OPEN)),
-            k.when(_replace(mailbox, _Mail.OPEN, _Mail.IDLE)),
+            k.when(mailbox.load_atomic().compare("==", _Mail.OPEN)),
+            k.when(mailbox.replace(_Mail.OPEN, _Mail.IDLE)),
         ):
             _run(k, share)
     with k.loop(1, k.symbol(shares)) as share:
         spins = k.variable(k.index(0))
         with k.forever() as leave_if:
-            leave_if(_read(_mailbox(k, share)).compare("!=", _Mail.RUNNING))
+            leave_if(_mailbox(k, share).load_atomic().compare("!=", _Mail.RUNNING))
             target.pause(k)
             spins.value = spins.value + 1
             with k.when(spins.value > _SPINS):
                 k.call((pool + Word.YIELD).load_pointer(u8))
-    _write((pool + Word.BUSY).of(i32), 0)
+    (pool + Word.BUSY).of(i32).exchange(0)
     return str(k.finish())
 
 
@@ -78,15 +75,15 @@ def _worker(target: Target) -> str:
     share = k.symbol(k.integers[0])
     mailbox, spins = _mailbox(k, share), k.variable(k.index(0))
     with k.forever():
-        with k.when(_read(mailbox).compare("==", _Mail.OPEN)):
+        with k.when(mailbox.load_atomic().compare("==", _Mail.OPEN)):
             spins.value = 0
-            with k.when(_replace(mailbox, _Mail.OPEN, _Mail.RUNNING)):
+            with k.when(mailbox.replace(_Mail.OPEN, _Mail.RUNNING)):
                 _run(k, share)
-                _write(mailbox, _Mail.IDLE)
+                mailbox.exchange(_Mail.IDLE)
         target.pause(k)
         spins.value = spins.value + 1
         with k.when(spins.value > _SPINS):
-            _replace(mailbox, _Mail.IDLE, _Mail.ASLEEP)
+            mailbox.replace(_Mail.IDLE, _Mail.ASLEEP)
             _futex(k, mailbox, _WAIT, _Mail.ASLEEP)
             spins.value = 0
     return str(k.finish())
@@ -99,38 +96,12 @@ def _run(k: Kernel, share: Dim) -> None:
     granules = dims.ceil_divide(work, granule)
     begin, end = (dims.minimum(granules * n // shares * granule, work) for n in (share, share + 1))
     with k.when(begin < end):
-        k.call(
-            (k.words + Word.KERNEL).load_pointer(u8),
-            (k.words + Word.ARGUMENTS).load(),
-            begin,
-            end,
-            share,
-        )
+        kernel = (k.words + Word.KERNEL).load_pointer(u8)
+        k.call(kernel, (k.words + Word.ARGUMENTS).load(), begin, end, share)
 
 
 def _mailbox(k: Kernel, share: Dim) -> Ptr:
     return (k.words + share * MAILBOX_WORDS).of(i32)
-
-
-def _read(place: Ptr) -> Vec:
-    return Vec(
-        place.k,
-        place.k.llvm.load_atomic(place.llvm, "acquire", 4, typ=place.k.constant(0, i32).llvm.type),
-        i32,
-    )
-
-
-def _write(place: Ptr, value: int) -> None:
-    place.k.llvm.atomic_rmw("xchg", place.llvm, place.k.constant(value, i32).llvm, "release")
-
-
-def _replace(place: Ptr, old: int, new: int) -> Vec:
-    """Whether the place held `old`, and so now holds `new`."""
-    k = place.k
-    outcome = k.llvm.cmpxchg(
-        place.llvm, k.constant(old, i32).llvm, k.constant(new, i32).llvm, "acq_rel", "acquire"
-    )
-    return Vec(k, k.llvm.extract_value(outcome, 0), i32).compare("==", old)
 
 
 def _futex(k: Kernel, place: Ptr, operation: int, value: int) -> None:

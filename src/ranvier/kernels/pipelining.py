@@ -55,30 +55,26 @@ class _Chain(NamedTuple):
         return {launch.addresses[band.output_slot - 1].buffer for launch, band in self.layers[:-1]}
 
     def window_bytes(self, rows: Dim) -> list[Dim]:
-        return [
-            link.pitch * n for link, n in zip(self.links, capacities(self.links, rows), strict=True)
-        ]
+        held = capacities(self.links, rows)
+        return [link.pitch * count for link, count in zip(self.links, held, strict=True)]
 
 
 def form_pipelines(block: Block, threads: int) -> None:
     """Replace chains of launches by pipelines, in place."""
     statements = [*schedule.walk(block)]
-    uses = Counter(
-        b for s in statements if not isinstance(s, Reserve) for b in schedule.buffers_of(s)
-    )
+    working = (statement for statement in statements if not isinstance(statement, Reserve))
+    uses = Counter(buffer for statement in working for buffer in schedule.buffers_of(statement))
     desks = schedule.temporary(TensorType(u8, (threads * _DESK_BYTES,)))
     for inner in [block, *(inner for s in statements for inner in schedule.blocks_of(s))]:
         formed: list[Statement] = []
         position = 0
         while position < len(inner):
-            chain = _best_chain(inner, position, uses, threads)
-            end = chain.end if chain else position + 1
-            formed += (
-                _replacement(chain, inner[position:end], threads, desks)
-                if chain
-                else [inner[position]]
-            )
-            position = end
+            if chain := _best_chain(inner, position, uses, threads):
+                formed += _replacement(chain, inner[position : chain.end], threads, desks)
+                position = chain.end
+            else:
+                formed.append(inner[position])
+                position += 1
         inner[:] = formed
 
 
@@ -111,35 +107,29 @@ def _extended(chain: _Chain, block: Block, uses: Counter[Buffer]) -> _Chain | No
             continue
         if not isinstance(launch, Launch):
             return None
+        kernel, reader = launch.kernel, launch.band
         if (
-            isinstance(launch.kernel, Runs)
-            and launch.kernel.fills
+            isinstance(kernel, Runs)
+            and kernel.fills
             and launch.addresses[1].buffer is written.buffer
         ):
-            border, fill, borders = launch.kernel, launch.addresses[0], borders + 1
+            border, fill, borders = kernel, launch.addresses[0], borders + 1
             continue
         # Attention packs its values between its two products. That can as well come first.
         if band.stacked and written.buffer not in schedule.buffers_of(launch):
             continue
-        if not launch.band or not launch.band.input_slot or launch.band.stacked != band.stacked:
+        if not reader or not reader.input_slot or reader.stacked != band.stacked:
             return None
-        read = launch.addresses[launch.band.input_slot - 1]
+        read = launch.addresses[reader.input_slot - 1]
         if not read.buffer or read.buffer is not written.buffer:
             return None
-        if band.stacked and launch.band.rows != band.rows:
+        if band.stacked and reader.rows != band.rows:
             return None
         if read.buffer.storage is Storage.CALLER or uses[read.buffer] != 2 + borders:
             return None
-        link = Link(
-            band.pitch,
-            written.offset,
-            band.length,
-            read.offset,
-            launch.band.stride,
-            launch.band.reach,
-            border,
-        )
-        layers = [*chain.layers, (launch, launch.band)]
+        reading = read.offset, reader.stride, reader.reach
+        link = Link(band.pitch, written.offset, band.length, *reading, border)
+        layers = [*chain.layers, (launch, reader)]
         return _Chain(layers, [*chain.links, link], [*chain.fills, fill], position + 1)
     return None
 
@@ -162,11 +152,7 @@ def _pays(chain: _Chain, threads: int) -> bool | Condition:
     shared = capacities(chain.links, 1)[0] - dims.product(link.stride for link in chain.links)
     margins.append(chain.layers[0][1].rows - 6 * (threads - 1) * shared)
     # A tile reaches back to fill itself, which must not take it out of the window.
-    margins += (
-        band.work - launch.kernel.op.rows
-        for launch, band in chain.layers
-        if isinstance(launch.kernel, GemmKernel) and not band.stacked
-    )
+    margins += (band.work - _tile_rows(launch, band) for launch, band in chain.layers)
     tightest: Dim = 0
     for margin in margins:
         if (margin < 0) is True:
@@ -195,9 +181,8 @@ def _replacement(chain: _Chain, statements: Block, threads: int, desks: Address)
     piped: Block = [s for s in statements if chain.inner.isdisjoint(schedule.buffers_of(s))]
     assert windows.buffer is not None
     piped.append(Reserve(windows.buffer, size))
-    piped.append(
-        _launch(chain, Pipeline(tuple(stages), tuple(chain.links), rows, tuple(starts)), windows)
-    )
+    pipeline = Pipeline(tuple(stages), tuple(chain.links), rows, tuple(starts))
+    piped.append(_launch(chain, pipeline, windows))
     pays = _pays(chain, threads)
     return [Branch(pays, piped, statements)] if isinstance(pays, Condition) else piped
 
@@ -213,9 +198,8 @@ def _rows(chain: _Chain, threads: int) -> Dim:
     def cost(rows: int) -> float:
         bands, rest = divmod(strip, rows)
         overflow = max(typical(sum(chain.window_bytes(rows))) / _WINDOW_BYTES - 1, 0)
-        return (bands * _band_cost(chain, rows) + _band_cost(chain, rest)) * (
-            1 + _OVERFLOW_COST * overflow
-        )
+        nanoseconds = bands * _band_cost(chain, rows) + _band_cost(chain, rest)
+        return nanoseconds * (1 + _OVERFLOW_COST * overflow)
 
     return min(range(min(2 * room + 1, strip), 0, -1), key=cost)
 
@@ -224,26 +208,26 @@ def _band_cost(chain: _Chain, rows: int) -> float:
     """The time for one band, in which a tile that is partly filled costs as much as a full one."""
     total = _BAND_NANOSECONDS if rows else 0.0
     for launch, band in reversed(chain.layers):
-        work = typical(band.work)
-        granule = (
-            launch.kernel.op.rows
-            if isinstance(launch.kernel, GemmKernel) and not band.stacked
-            else 1
-        )
+        work, granule = typical(band.work), _tile_rows(launch, band)
         done = -(-rows * work // granule) * granule
         total += typical(launch.nanoseconds) * done / (work * typical(band.rows))
         rows *= band.stride
     return total
 
 
+def _tile_rows(launch: Launch, band: Band) -> int:
+    """The units of a row's work that the kernel does at once."""
+    kernel = launch.kernel
+    return kernel.op.rows if isinstance(kernel, GemmKernel) and not band.stacked else 1
+
+
 def _launch(chain: _Chain, pipeline: Pipeline, windows: Address) -> Launch:
     launches, inner, words = [launch for launch, _ in chain.layers], chain.inner, []
     for launch in launches:
         words += [Address(None, launch.sizes[name]) for name in reversed(launch.kernel.symbols)]
-        words += [
-            Address(None),
-            *(Address(None) if a.buffer in inner else a for a in launch.addresses),
-        ]
+        # The place of the fault flag, which no stage raises.
+        words.append(Address(None))
+        words += (Address(None) if a.buffer in inner else a for a in launch.addresses)
     kernel, sizes = generalised(pipeline)
     spared = sum(band.rows * band.length for _, band in chain.layers[:-1])
     return Launch(

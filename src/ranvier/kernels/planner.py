@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ranvier import ops
@@ -12,7 +13,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import DataError
 from ranvier.graph.ir import Graph, Node, Value
-from ranvier.graph.op import Op
+from ranvier.graph.op import SIZE_OUT_OF_RANGE, Op
 from ranvier.graph.origin import NO_ORIGIN, Origin
 from ranvier.graph.types import TensorType, i32, u8
 from ranvier.kernels import schedule
@@ -38,14 +39,14 @@ class Plan(NamedTuple):
     outputs: list[Buffer]
 
 
-def plan(target: Target, graph: Graph) -> Plan:
+def plan(target: Target, graph: Graph, threads: int) -> Plan:
     tensors = itertools.count()
     inputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.inputs]
     outputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.outputs]
     for buffer, value in zip(outputs, graph.outputs, strict=True):
         if not dims.symbols_of(value.shape) <= graph.free_symbols:
             buffer.storage = Storage.GROWING
-    planner = _Planner(_Shared(target, {}, set(), itertools.count()), graph)
+    planner = _Planner(_Shared(target, threads, {}, set(), itertools.count()), graph)
     return Plan(planner.run([*map(Address, inputs)], [*map(Address, outputs)]), outputs)
 
 
@@ -53,6 +54,7 @@ class _Shared(NamedTuple):
     """What the planners of a graph and of its subgraphs have in common."""
 
     target: Target
+    threads: int
     constants: dict[Value, Address]
     reserved: set[Buffer]
     counters: itertools.count[int]
@@ -68,9 +70,8 @@ class _Planner:
         """The statements that compute the outputs, densely, at these addresses."""
         graph = self._graph
         self._homes.update(zip(graph.inputs, inputs, strict=True))
-        left_over = [
-            (v, a) for v, a in zip(graph.outputs, outputs, strict=True) if not self._claim(v, a)
-        ]
+        wanted = zip(graph.outputs, outputs, strict=True)
+        left_over = [(value, place) for value, place in wanted if not self._claim(value, place)]
         self._check(None)
         for node in graph.nodes:
             self._node(node)
@@ -99,16 +100,13 @@ class _Planner:
     def _node(self, node: Node[Op]) -> None:
         op, fusion = node.op, self._fusion
         if isinstance(op, ops.Gather | ops.Scatter):
-            self._require_an_element(
-                node, node.inputs[0].shape[op.axis if isinstance(op, ops.Gather) else 0]
-            )
+            self._require_an_element(node, op.axis if isinstance(op, ops.Gather) else 0)
         if isinstance(op, ops.Bitcast):
             self._homes[node.output] = self._dense(node.inputs[0])
         elif isinstance(op, VIEW_OPS):
             if node.output in fusion.copies:
-                self._copy(
-                    fusion.copies[node.output], self._writable(View.whole(node.output)), node.origin
-                )
+                destination = self._writable(View.whole(node.output))
+                self._copy(fusion.copies[node.output], destination, node.origin)
         elif isinstance(op, (ops.Elementwise, *ANCHORS)):
             if node.output in fusion.groups:
                 destination = self._writable(fusion.destination(node.output))
@@ -122,28 +120,21 @@ class _Planner:
         elif isinstance(op, ops.Scan):
             self._scan(node, op)
         elif isinstance(op, ops.Sizes):
-            self._block.append(
-                schedule.WriteSizes(op.contents, self._result(node.output), op.dtype)
-            )
+            result = self._result(node.output)
+            self._block.append(schedule.WriteSizes(op.contents, result, op.dtype))
         elif isinstance(op, ops.ReadSizes):
-            error = DataError(
-                "a size or position read from a tensor is out of range", where=node.origin
-            )
-            self._block.append(
-                schedule.ReadSizes(
-                    op.targets, self._dense(node.inputs[0]), node.inputs[0].dtype, error
-                )
-            )
+            x, error = node.inputs[0], DataError(SIZE_OUT_OF_RANGE, where=node.origin)
+            self._block.append(schedule.ReadSizes(op.targets, self._dense(x), x.dtype, error))
         elif isinstance(op, ops.Check):
-            self._block.append(
-                Require(self._dense(node.inputs[0]), DataError(op.message, where=node.origin))
-            )
+            error = DataError(op.message, where=node.origin)
+            self._block.append(Require(self._dense(node.inputs[0]), error))
         else:
             self._lone(node)
 
-    def _require_an_element(self, node: Node[Op], extent: Dim) -> None:
+    def _require_an_element(self, node: Node[Op], axis: int) -> None:
         """Kernels replace a bad index by zero, which an empty axis does not have either."""
-        safe = dims.equals(node.inputs[1].type.size * (1 - dims.minimum(extent, 1)), 0)
+        extent, count = node.inputs[0].shape[axis], node.inputs[1].type.size
+        safe = dims.equals(count * (1 - dims.minimum(extent, 1)), 0)
         if safe is not True:
             self._block.append(Require(safe, DataError(INDEX_OUT_OF_RANGE, where=node.origin)))
 
@@ -169,20 +160,10 @@ class _Planner:
         fill, start = self._dense(node.inputs[1]), self._locate(node.output)
         for axis, (before, after) in enumerate(widths):
             outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
+            border = partial(runs, count=outer, pitch=shape[axis] * inner, fills=True)
             for first, width in ((0, before), (shape[axis] - after, after)):
                 place = start.plus(first * inner * dtype.itemsize)
-                self._add(
-                    runs(
-                        dtype,
-                        fill,
-                        place,
-                        width * inner,
-                        node.origin,
-                        count=outer,
-                        pitch=shape[axis] * inner,
-                        fills=True,
-                    )
-                )
+                self._add(border(dtype, fill, place, width * inner, node.origin))
 
     def _branch(self, node: Node[Op], op: ops.If) -> None:
         flag, *operands = map(self._dense, node.inputs)
@@ -219,11 +200,8 @@ class _Planner:
             if home.buffer and home.buffer.storage is Storage.ARENA:
                 self._block.append(Reserve(home.buffer, stack.type))
             stacks.append(home.plus(step * item.type.nbytes))
-        self._block.append(
-            schedule.Count(
-                counter, op.steps, self._iteration(node, op.body, operands, op.carried, stacks)
-            )
-        )
+        body = self._iteration(node, op.body, operands, op.carried, stacks)
+        self._block.append(schedule.Count(counter, op.steps, body))
 
     def _carry_in(self, node: Node[Op], count: int) -> list[Address]:
         """The addresses of a loop's operands. The first `count` are carried in its results."""
@@ -261,9 +239,8 @@ class _Planner:
         assert destination.base is not None
         type = destination.base.type.with_shape(*destination.shape)
         if source.is_dense and destination.is_dense:
-            self._move(
-                start_of(self._locate, source), start_of(self._locate, destination), type, origin
-            )
+            read, written = start_of(self._locate, source), start_of(self._locate, destination)
+            self._move(read, written, type, origin)
         else:
             self._add(self._launcher().copy(source, destination, type.dtype, origin))
 
@@ -277,7 +254,7 @@ class _Planner:
             self._block.append(launch)
 
     def _launcher(self) -> Launcher:
-        return Launcher(self._shared.target, self._fusion, self._locate)
+        return Launcher(self._shared.target, self._shared.threads, self._fusion, self._locate)
 
     def _locate(self, value: Value) -> Address:
         if value.constant is not None:
@@ -307,11 +284,9 @@ class _Planner:
 
 def _assignment(varying: Shape, results: Sequence[Value], values: Sequence[Value]) -> Assign:
     """Give the varying symbols in the results' shapes the extents that the values have."""
-    pairs = (
-        pair
-        for result, value in zip(results, values, strict=True)
-        for pair in zip(result.shape, value.shape, strict=True)
-    )
-    return Assign(
-        {dim: extent for dim, extent in pairs if isinstance(dim, Expr) and dim in varying}
-    )
+    sizes: dict[Expr, Dim] = {}
+    for result, value in zip(results, values, strict=True):
+        for dim, extent in zip(result.shape, value.shape, strict=True):
+            if isinstance(dim, Expr) and dim in varying:
+                sizes[dim] = extent
+    return Assign(sizes)

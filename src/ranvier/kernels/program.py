@@ -26,17 +26,16 @@ class Program(NamedTuple):
 def build_program(
     target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
 ) -> Program:
-    block, outputs = plan(target, lower_for(target, graph))
+    block, outputs = plan(target, lower_for(target, graph), options.threads)
     if pipelines:
         form_pipelines(block, options.threads)
-    layout = lay_out(block, outputs, options.threads)
+    layout = lay_out(block, outputs)
     tensors = len(graph.inputs) + len(graph.outputs)
     entry = generate_entry(
         target, block, tensors, graph.free_symbols, layout.growing_buffers, options
     )
-    kernels = {
-        k.name: k for launch in entry.launches for k in (launch.kernel, *launch.kernel.callees)
-    }
-    return Program(
-        entry, [*kernels.values(), *([WATCH] if options.hosted else [])], layout, outputs
-    )
+    launched = (launch.kernel for launch in entry.launches)
+    kernels = {k.name: k for kernel in launched for k in (kernel, *kernel.callees)}
+    if options.hosted:
+        kernels[WATCH.name] = WATCH
+    return Program(entry, [*kernels.values()], layout, outputs)

@@ -31,8 +31,6 @@ class Buffer:
     # An offset among the constants or in the arena; for the other kinds, a number.
     place: int = 0
     data: Array | None = None
-    # Whether `nbytes` is only what each thread needs.
-    per_thread: bool = False
     # What a temporary holds, for listings.
     type: TensorType | None = None
 

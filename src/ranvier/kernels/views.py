@@ -97,8 +97,9 @@ class View(NamedTuple):
         """None if the elements would have to move."""
         return self.restrided(shape, lambda old: _reshape(self.shape, old, shape))
 
-    def gathered(self, op: ops.Gather, indices: View, shape: Shape, lookup: Lookup) -> View:
-        axis, shared = op.axis, op.batch_dims
+    def gathered(self, op: ops.Gather, shape: Shape, lookup: Lookup) -> View:
+        """The lookup has the operator's own indices, and no stride yet."""
+        axis, shared, indices = op.axis, op.batch_dims, lookup.indices
         picked = len(indices.shape) - shared
         after = (0,) * (len(shape) - axis - picked)
         index = indices.mapped(
@@ -134,12 +135,10 @@ def view_through(node: Node[Op], inputs: Sequence[View]) -> View | None:
         return View(None, shape, dense_strides(shape))
     x = inputs[0]
     match op:
+        case ops.Reshape() if x.is_dense:
+            return x._replace(shape=shape, strides=dense_strides(shape))
         case ops.Reshape():
-            return (
-                x._replace(shape=shape, strides=dense_strides(shape))
-                if x.is_dense
-                else x.reshaped(shape)
-            )
+            return x.reshaped(shape)
         case ops.Transpose(permutation):
             return x.mapped(shape, lambda old: (0, tuple(old[axis] for axis in permutation)))
         case ops.Slice(starts, _, steps):
@@ -150,18 +149,9 @@ def view_through(node: Node[Op], inputs: Sequence[View]) -> View | None:
             # Deeper nests would repeat their indices' loads without end.
             if len(x.bases) + len(inputs[1].bases) > 6 and x.lookups:
                 return None
-            extent, known = x.shape[axis], node.inputs[1].constant
-            safe = (
-                known is not None
-                and isinstance(extent, int)
-                and ((known >= 0) & (known < extent)).all()
-            )
-            return x.gathered(
-                op,
-                inputs[1],
-                shape,
-                Lookup(x, node.inputs[1].dtype, 0, None if safe else extent, node.origin),
-            )
+            extent, indices = x.shape[axis], node.inputs[1]
+            checked = None if _are_within(indices, extent) else extent
+            return x.gathered(op, shape, Lookup(inputs[1], indices.dtype, 0, checked, node.origin))
         case Windows(_, window):
             steps = (*window.stride, *window.dilation)
             return x.mapped(shape, lambda s: (0, (s[0], *_scaled(s[1:3] * 2, steps), s[3])))
@@ -201,6 +191,13 @@ def coalesce(shape: Shape, layouts: Sequence[Shape], axes: Sequence[int]) -> dic
             extent = merged.pop(outer) * extent
         merged[axis], outer = extent, axis
     return merged
+
+
+def _are_within(indices: Value, extent: Dim) -> bool:
+    known = indices.constant
+    if known is None or not isinstance(extent, int):
+        return False
+    return bool(((known >= 0) & (known < extent)).all())
 
 
 def _scaled(strides: Shape, factors: Sequence[Dim]) -> Shape:

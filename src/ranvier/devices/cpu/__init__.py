@@ -33,9 +33,9 @@ class CpuDevice:
     def unavailable(self) -> str | None:
         if architecture() not in ("x86_64", "aarch64"):
             return f"there is no code generator for {architecture()} processors"
-        return (
-            None if self.target in host_targets() else f"this processor does not have {self.target}"
-        )
+        if self.target not in host_targets():
+            return f"this processor does not have {self.target}"
+        return None
 
     def assess(self, node: Node[Op]) -> Refusal | float:
         from ranvier.graph.dims import typical
@@ -44,9 +44,8 @@ class CpuDevice:
         if gap := find_gap(node):
             return Refusal(*gap)
         written = sum(typical(value.type.nbytes) for value in node.outputs)
-        return (
-            typical(node.multiply_accumulates) / _PRODUCTS_PER_SECOND + written / _BYTES_PER_SECOND
-        )
+        products = typical(node.multiply_accumulates)
+        return products / _PRODUCTS_PER_SECOND + written / _BYTES_PER_SECOND
 
     def transfer_seconds(self, nbytes: int) -> float:
         return 0.0

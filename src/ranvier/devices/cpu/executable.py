@@ -69,9 +69,8 @@ class CpuWorkspace:
         self.buffers: dict[int, mmap.mmap] = {}
         self.interruptions: list[BaseException] = []
         self._code, self._arena = Code(executable.code), pages(executable.arena_bytes)
-        self._table = (
-            ctypes.c_int64 * (2 * executable.growing_buffers + 2 * len(executable.probes))
-        )()
+        rows = executable.growing_buffers + len(executable.probes)
+        self._table = (ctypes.c_int64 * (2 * rows))()
         self._sizes: dict[str, int] = {}
         signals = _signals(self.interruptions)
         next(signals)
@@ -100,16 +99,11 @@ class CpuWorkspace:
     def samples(self) -> list[Sample]:
         counters = self._table[2 * self.executable.growing_buffers :]
         samples = []
-        for probe, runs, nanoseconds in zip(
-            self.executable.probes, counters[::2], counters[1::2], strict=True
-        ):
-            work = dims.evaluate((probe.multiply_accumulates, probe.bytes_moved), self._sizes) or (
-                0,
-                0,
-            )
-            samples.append(
-                Sample(probe.kernel, probe.origins, runs, nanoseconds / 1e9, "seconds", *work)
-            )
+        for number, probe in enumerate(self.executable.probes):
+            runs, nanoseconds = counters[2 * number : 2 * number + 2]
+            work = dims.evaluate((probe.multiply_accumulates, probe.bytes_moved), self._sizes)
+            cost = runs, nanoseconds / 1e9, "seconds"
+            samples.append(Sample(probe.kernel, probe.origins, *cost, *(work or (0, 0))))
         return samples
 
 
@@ -121,12 +115,8 @@ class CpuCall:
         outputs: Sequence[Array | None],
         sizes: dict[str, int],
     ) -> None:
-        self._workspace, self._inputs, self._outputs, self._sizes = (
-            workspace,
-            [*inputs],
-            [*outputs],
-            sizes,
-        )
+        self._workspace, self._sizes = workspace, sizes
+        self._inputs, self._outputs = [*inputs], [*outputs]
         words = workspace.words + [0 if a is None else a.ctypes.data for a in (*inputs, *outputs)]
         words += [sizes.get(name, 0) for name in workspace.executable.symbols]
         self._frame = (ctypes.c_int64 * len(words))(*words)
@@ -147,11 +137,9 @@ class CpuCall:
         failure = workspace.executable.failures[status - Status.FIRST_FAILURE]
         if isinstance(failure, Origin):
             return loop_timed_out(workspace.control.loop_timeout_ns / 1e9, failure)
-        return (
-            copy.copy(failure)
-            if isinstance(failure, Error)
-            else failure.violation(self._all_sizes())
-        )
+        if isinstance(failure, Error):
+            return copy.copy(failure)
+        return failure.violation(self._all_sizes())
 
     def results(self) -> list[Array]:
         executable, results = self._workspace.executable, []

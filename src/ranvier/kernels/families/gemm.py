@@ -15,10 +15,12 @@ from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape, typical
-from ranvier.graph.types import DType, is_float
+from ranvier.graph.types import is_float
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Access, Expression
 from ranvier.kernels.families.rescale import rescale
-from ranvier.kernels.family import Call, Family, cover, nest, sweep, unflatten
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import cover, nest, sweep, unflatten
 from ranvier.kernels.machine_ops import Gemm
 from ranvier.kernels.views import coalesce, dense_strides, dot
 
@@ -116,9 +118,7 @@ class GemmKernel(Family):
 
     def emit(self, call: Call) -> None:
         k, op = call.k, self.op
-        ranges: dict[str, tuple[Dim, Dim]] = {
-            name: (0, extent) for name, extent in self.extents.items()
-        }
+        ranges: dict[str, tuple[Dim, Dim]] = {name: (0, n) for name, n in self.extents.items()}
         batches, rows, panels = (ranges | {self.split: (call.begin, call.end)}).values()
         full, block = op.columns // self.width, self._block()
         tail, pace = op.columns - full * self.width, self._pace(call, rows[1] - rows[0])
@@ -128,11 +128,9 @@ class GemmKernel(Family):
             batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
             first = scopes.enter_context(k.loop(*panels, block, runs=True))
             last = dims.minimum(first + block, panels[1])
-            ahead = (
-                None
-                if pace == 0
-                else Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
-            )
+            ahead = None
+            if pace != 0:
+                ahead = Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
             for tile in self._row_tiles(call, *rows):
                 places = [[*batch, *row] for row in tile]
                 if full != 0:
@@ -145,9 +143,8 @@ class GemmKernel(Family):
     def _block(self) -> int:
         depth, rows = typical(dims.product(self.depth)), self.extents["rows"]
         panel_bytes = max(depth, 1) * self.width * self.weights.dtype.itemsize
-        input_stays = (
-            isinstance(rows, int) and rows * depth * self.x.dtype.itemsize <= 2 * _L2_BLOCK_BYTES
-        )
+        input_bytes = rows * depth * self.x.dtype.itemsize
+        input_stays = isinstance(input_bytes, int) and input_bytes <= 2 * _L2_BLOCK_BYTES
         return max((_L1_BLOCK_BYTES if input_stays else _L2_BLOCK_BYTES) // panel_bytes, 1)
 
     def _pace(self, call: Call, rows: Dim) -> Dim:
@@ -169,12 +166,10 @@ class GemmKernel(Family):
 
     def _prefetch(self, call: Call, ahead: Ahead, steps: int) -> None:
         position, count = ahead.position, steps * ahead.pace
-        weights = call.pointer(self.weights.slot, self.weights.dtype) + call.k.symbol(
-            position.value
-        )
-        for offset in range(
-            0, count if isinstance(count, int) else 1, _LINE_BYTES // self.weights.dtype.itemsize
-        ):
+        dtype = self.weights.dtype
+        weights = call.pointer(self.weights.slot, dtype) + call.k.symbol(position.value)
+        reach = count if isinstance(count, int) else 1
+        for offset in range(0, reach, _LINE_BYTES // dtype.itemsize):
             call.k.prefetch(weights + offset)
         position.value = position.value + call.k.index(count)
 
@@ -237,9 +232,10 @@ class GemmKernel(Family):
         size = self.lanes * group
 
         def column(v: int) -> Vec:
-            return _widened(
-                (weights + v * size).load(size), self.weights.dtype, self.op.dot.weights
-            )
+            stored = (weights + v * size).load(size)
+            if narrow_floats.is_narrow(self.weights.dtype):
+                return narrow_floats.widen(stored, self.weights.dtype)
+            return stored.cast(self.op.dot.weights)
 
         # One side waits in registers while the other streams past: the shorter, or else the rows
         # if they are there already.
@@ -265,13 +261,8 @@ class GemmKernel(Family):
             for v, total in enumerate(totals):
                 (spilled + v * self.lanes).store(total)
             with k.loop(0, columns) as column:
-                call.write(
-                    self.epilogue,
-                    [*place, first + column],
-                    len(place),
-                    1,
-                    (spilled + column).load(),
-                )
+                total = (spilled + column).load()
+                call.write(self.epilogue, [*place, first + column], len(place), 1, total)
             return
         together = k.target.finished_together if self.lanes > 1 else 1
         for v in range(0, len(totals), 2 if self.op.rescale else together):
@@ -280,14 +271,5 @@ class GemmKernel(Family):
                 parameters = call.at(self.parameters, [panel, 0, done])
                 result = rescale(self.op.rescale, totals[v : v + 2], parameters, self.width)
             lanes = min(result.lanes, columns - done)
-            call.write(
-                self.epilogue, [*place, first + done], len(place), lanes, result.part(0, lanes)
-            )
-
-
-def _widened(weights: Vec, stored: DType, wanted: DType) -> Vec:
-    return (
-        narrow_floats.widen(weights, stored)
-        if narrow_floats.is_narrow(stored)
-        else weights.cast(wanted)
-    )
+            result = result.part(0, lanes)
+            call.write(self.epilogue, [*place, first + done], len(place), lanes, result)

@@ -9,8 +9,10 @@ from ranvier.codegen.target import Target
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.graph.types import DType
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Access, Expression, Load
-from ranvier.kernels.family import Call, Family, cover, nest
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import cover, nest
 from ranvier.kernels.views import coalesce
 
 _LONG_ROW = 4096
@@ -25,14 +27,11 @@ def best_vector(
         return max(extents), 1
 
     def lanes(axis: int) -> int:
-        extent, scattered = (
-            typical(extents[axis]),
-            any(a.is_scattered(axis) for e in expressions for a in e.accesses),
-        )
+        extent = typical(extents[axis])
         if extent < most:
             # Vectors of odd sizes load in pieces, so two that overlap do better.
             return 1 << max(extent, 1).bit_length() - 1
-        if scattered:
+        if any(access.is_scattered(axis) for e in expressions for access in e.accesses):
             return min(most, 8)
         short = sum(len(expression.steps) for expression in expressions) < 12
         return 2 * most if short and isinstance(extents[axis], int) and extent >= 8 * most else most

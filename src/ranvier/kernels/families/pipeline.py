@@ -16,8 +16,9 @@ from ranvier.codegen.values import Ptr
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import u8
+from ranvier.kernels.call import Call
 from ranvier.kernels.families.loop import COUNT, PITCH, RUN, Runs
-from ranvier.kernels.family import Call, Family
+from ranvier.kernels.family import Family
 
 _COPY = Runs(u8, fills=False)
 
@@ -82,14 +83,12 @@ class Pipeline(Family):
         k, (*starts, size) = call.k, self.starts
         windows = [call.pointer(1, u8) + (call.share * size + start) for start in starts]
         arguments = self._copy_arguments(call)
-        for i, (link, rows) in enumerate(
-            zip(self.links, capacities(self.links, self.rows), strict=True)
-        ):
+        for i, rows in enumerate(capacities(self.links, self.rows)):
+            link = self.links[i]
             left = k.let(link.written - _row(link, link.written) * link.pitch)
+            right = left + link.length
             self._fill(call, i, windows[i], left, rows)
-            self._fill(
-                call, i, windows[i] + (left + link.length), link.pitch - left - link.length, rows
-            )
+            self._fill(call, i, windows[i] + right, link.pitch - right, rows)
         # The rows of the whole tensor that each window holds.
         tops, bottoms = ([k.variable(k.index(0)) for _ in self.links] for _ in range(2))
         with k.loop(call.begin, call.end, self.rows, runs=True) as first:
@@ -98,10 +97,8 @@ class Pipeline(Family):
                 begin, end = wanted[0]
                 low = begin * link.stride + _row(link, link.read)
                 high = low + (end - begin - 1) * link.stride + link.reach
-                old, moves = (
-                    (k.symbol(tops[i].value), k.symbol(bottoms[i].value)),
-                    k.holds(end > begin),
-                )
+                old = k.symbol(tops[i].value), k.symbol(bottoms[i].value)
+                moves = k.holds(end > begin)
                 tops[i].value = moves.select(k.index(low), tops[i].value)
                 bottoms[i].value = moves.select(k.index(high), bottoms[i].value)
                 new = k.symbol(tops[i].value), k.symbol(bottoms[i].value)
@@ -111,13 +108,8 @@ class Pipeline(Family):
                 (arguments[i + 1] + self.stages[i + 1].input_slot).store_pointer(origin + link.read)
             for stage, words, (begin, end) in zip(self.stages, arguments, wanted, strict=True):
                 with k.when(begin < end):
-                    k.call(
-                        k.function(stage.kernel.name),
-                        words,
-                        begin * stage.work,
-                        end * stage.work,
-                        0,
-                    )
+                    part = begin * stage.work, end * stage.work
+                    k.call(k.function(stage.kernel.name), words, *part, 0)
 
     def _copy_arguments(self, call: Call) -> list[Ptr]:
         """Each stage's words, in a copy that this thread may change."""
@@ -152,14 +144,8 @@ class Pipeline(Family):
         link = self.links[i]
         if link.border and nbytes != 0:
             size = link.border.dtype.itemsize
-            _run(
-                link.border,
-                call.pointer(2 + i, u8),
-                start,
-                rows,
-                nbytes // size,
-                link.pitch // size,
-            )
+            fill = call.pointer(2 + i, u8)
+            _run(link.border, fill, start, rows, nbytes // size, link.pitch // size)
 
 
 def _row(link: Link, offset: Dim) -> Dim:

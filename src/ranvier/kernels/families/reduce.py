@@ -13,9 +13,10 @@ from ranvier.codegen.values import Vec
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.types import i32, integer_range
 from ranvier.kernels import arithmetic
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Expression
 from ranvier.kernels.families.loop import Sweep, best_vector
-from ranvier.kernels.family import Call, nest, sweep
+from ranvier.kernels.loops import nest, sweep
 from ranvier.kernels.views import coalesce
 from ranvier.ops.reduction import Combiner, identity
 
@@ -78,24 +79,20 @@ class Reduction(Sweep):
 
     def emit(self, call: Call) -> None:
         for place, lanes in self.places(call):
-            call.write(
-                self.epilogue, place, len(place) - 1, lanes, self._reduce(call, place, lanes)
-            )
+            total = self._reduce(call, place, lanes)
+            call.write(self.epilogue, place, len(place) - 1, lanes, total)
 
     def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
         k, dtype, width = call.k, self.prologue.dtype, max(lanes, self.across)
         start = identity(self.combine, dtype)
-        total, position = (
-            k.variable(k.constant(start, dtype, width)),
-            k.variable(k.constant(0, i32, width)),
-        )
+        total = k.variable(k.constant(start, dtype, width))
+        position = k.variable(k.constant(0, i32, width))
         with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
             for first, count in sweep(k, self.reduced[-1], self.across):
                 at = [*place, *outer, first]
                 if self.across > 1:
-                    x = fill_lanes(
-                        call.compute(self.prologue, at, len(at) - 1, count), width, start
-                    )
+                    x = call.compute(self.prologue, at, len(at) - 1, count)
+                    x = fill_lanes(x, width, start)
                 else:
                     x = call.compute(self.prologue, at, len(place) - 1, lanes)
                 if self.finds_position:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ranvier.codegen import elementary
-from ranvier.codegen.target import Target
 from ranvier.codegen.values import Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.types import DType
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Expression
 from ranvier.kernels.families.reduce import fill_lanes, fold_lanes
-from ranvier.kernels.family import Call, Family, sweep, unflatten
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import sweep, unflatten
 from ranvier.kernels.views import coalesce
 
 
@@ -46,9 +47,8 @@ class Softmax(Family):
             # A NaN may be missed here, because it spoils the sum anyway.
             largest = k.variable(k.constant(-math.inf, self.dtype, lanes))
             for start, count in sweep(k, self.columns, lanes):
-                largest.value = largest.value.maximum(
-                    fill_lanes((x + start).load(count), lanes, -math.inf)
-                )
+                scores = fill_lanes((x + start).load(count), lanes, -math.inf)
+                largest.value = largest.value.maximum(scores)
             peak = fold_lanes("max", largest.value)
 
             def power(start: Dim, count: int) -> Vec:
@@ -73,22 +73,11 @@ class Normalize(Family):
 
     @classmethod
     def over(
-        cls,
-        target: Target,
-        shape: Shape,
-        dtype: DType,
-        epsilon: float,
-        slot: int,
-        epilogue: Expression,
+        cls, shape: Shape, dtype: DType, epsilon: float, slot: int, epilogue: Expression
     ) -> Normalize:
         rows = coalesce(shape, epilogue.layouts, range(len(shape) - 1))
-        return cls(
-            (*rows.values(), shape[-1]),
-            dtype,
-            epsilon,
-            slot,
-            epilogue.along([*rows, len(shape) - 1]),
-        )
+        epilogue = epilogue.along([*rows, len(shape) - 1])
+        return cls((*rows.values(), shape[-1]), dtype, epsilon, slot, epilogue)
 
     @property
     def work(self) -> Dim:

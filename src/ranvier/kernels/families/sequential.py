@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ranvier.codegen.values import Ptr, Vec
@@ -9,7 +10,9 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import DType, boolean, f32, i32, u8
 from ranvier.kernels import arithmetic
-from ranvier.kernels.family import Call, Family, sweep
+from ranvier.kernels.call import Call
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import sweep
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,8 @@ class Accumulate(Family):
                 total = k.variable(x.load(lanes))
                 out.store(total.value)
                 with k.loop(1, self.length) as step:
-                    total.value = arithmetic.combine(
-                        self.combine, total.value, (x + step * self.inner).load(lanes)
-                    )
+                    term = (x + step * self.inner).load(lanes)
+                    total.value = arithmetic.combine(self.combine, total.value, term)
                     (out + step * self.inner).store(total.value)
 
 
@@ -53,17 +55,14 @@ class Scatter(Family):
     def emit(self, call: Call) -> None:
         k = call.k
         with k.loop(0, self.updates) as update:
-            index = k.symbol(
-                call.checked((call.pointer(1, self.index_type) + update).load(), self.extent)
-            )
+            given = (call.pointer(1, self.index_type) + update).load()
+            index = k.symbol(call.checked(given, self.extent))
             for start, lanes in sweep(k, self.row, k.target.lanes(self.dtype)):
                 new = (call.pointer(2, self.dtype) + (update * self.row + start)).load(lanes)
                 place = call.pointer(3, self.dtype) + (index * self.row + start)
-                place.store(
-                    new
-                    if self.combine == "replace"
-                    else arithmetic.combine(self.combine, place.load(lanes), new)
-                )
+                if self.combine != "replace":
+                    new = arithmetic.combine(self.combine, place.load(lanes), new)
+                place.store(new)
 
 
 @dataclass(frozen=True)
@@ -83,10 +82,8 @@ class TopK(Family):
         k = call.k
         with k.loop(call.begin, call.end, runs=True) as row:
             x = call.pointer(1, self.dtype) + row * self.columns
-            values, heap = (
-                call.pointer(2, self.dtype) + row * self.k,
-                call.pointer(3, i32) + row * self.k,
-            )
+            values = call.pointer(2, self.dtype) + row * self.k
+            heap = call.pointer(3, i32) + row * self.k
             with k.loop(0, self.k) as step:
                 place = self.k - 1 - step
                 self._sink(x, heap, place, self.k, k.index(place).cast(i32))
@@ -138,30 +135,26 @@ class Suppress(Family):
         k = call.k
         candidates, threshold = call.pointer(5, i32), call.pointer(3, f32).load()
         with k.loop(0, self.rows) as row:
-            scores, kept = (
-                call.pointer(2, f32) + row * self.boxes,
-                call.pointer(4, i32) + row * self.limit,
-            )
+            scores = call.pointer(2, f32) + row * self.boxes
+            kept = call.pointer(4, i32) + row * self.limit
             count, best = k.variable(k.index(0)), k.variable(k.constant(-1, i32))
-            best_score = k.variable(k.constant(-float("inf"), f32))
+            best_score = k.variable(k.constant(-math.inf, f32))
 
             def offer(box: Vec, survives: Vec) -> None:
                 score = (scores + k.symbol(box)).load()
                 (candidates + k.symbol(count.value)).store(box)
-                survives = survives & (score > -float("inf"))
+                survives = survives & (score > -math.inf)
                 count.value = count.value + survives.cast(k.word)
                 wins = survives & (score > best_score.value)
-                best.value, best_score.value = (
-                    wins.select(box, best.value),
-                    wins.select(score, best_score.value),
-                )
+                best.value = wins.select(box, best.value)
+                best_score.value = wins.select(score, best_score.value)
 
             with k.loop(0, self.boxes) as box:
                 offer(k.index(box).cast(i32), k.holds(True))
             with k.loop(0, self.limit) as place:
                 chosen, remaining = best.value, k.symbol(count.value)
                 (kept + place).store(chosen)
-                count.value, best.value, best_score.value = 0, -1, -float("inf")
+                count.value, best.value, best_score.value = 0, -1, -math.inf
                 with k.loop(0, remaining) as position:
                     other = (candidates + position).load()
                     dropped = _overlap(call.pointer(1, f32), chosen, other) > threshold

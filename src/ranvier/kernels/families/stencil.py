@@ -15,9 +15,11 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.graph.types import is_float
 from ranvier.kernels import arithmetic
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Access, Expression
 from ranvier.kernels.families.rescale import rescale
-from ranvier.kernels.family import Call, Family, cover, nest, unflatten
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import cover, nest, unflatten
 from ranvier.kernels.machine_ops import Stencil
 from ranvier.ops.reduction import identity
 
@@ -78,14 +80,11 @@ class StencilKernel(Family):
         x, weights, parameters = [*operands, None, None][:3]
         assert x is not None
         is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
-        most, width = (
-            target.paired_pixels if is_paired else _MOST_PIXELS,
-            typical(shape[2]) // op.fold,
-        )
+        most = target.paired_pixels if is_paired else _MOST_PIXELS
+        width = typical(shape[2]) // op.fold
         # Each tile also pays to load its weights and its first columns.
-        pixels = min(
-            range(min(most, width), 0, -1), key=lambda n: -(-width // n) * (n + 1), default=1
-        )
+        choices = range(max(min(most, width), 1), 0, -1)
+        pixels = min(choices, key=lambda n: -(-width // n) * (n + 1))
         return cls(op, shape, pixels, x, weights, parameters, epilogue)
 
     @property
@@ -122,17 +121,8 @@ class StencilKernel(Family):
         sums = [[k.variable(part) for part in start] for _ in folds]
         _, _, across, down, along, _ = self.x.strides
         with nest(k, [(0, extent) for extent in taps.blocks]) as (block_row, block_column):
-            origin = call.at(
-                self.x,
-                [
-                    image,
-                    row,
-                    column,
-                    block_row * taps.block[0],
-                    block_column * taps.block[1],
-                    channel,
-                ],
-            )
+            tap = block_row * taps.block[0], block_column * taps.block[1]
+            origin = call.at(self.x, [image, row, column, *tap, channel])
 
             @cache
             def fetch(offsets: Shape) -> Vec:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from ranvier.codegen.target import Target
 from ranvier.codegen.values import Vec
-from ranvier.graph.dims import Shape, typical
+from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Access, AnchorResult, Expression, Load
 from ranvier.kernels.families.loop import Sweep, split_axis
-from ranvier.kernels.family import Call, cover, nest
+from ranvier.kernels.loops import cover, nest
 from ranvier.kernels.views import coalesce
 
 _SIDE = 8
@@ -26,10 +27,8 @@ class Turn(Sweep):
     @classmethod
     def over(cls, target: Target, shape: Shape, expression: Expression) -> Turn | None:
         """None unless an operand and the result run along different, long axes."""
-        extents, written = (
-            coalesce(shape, expression.layouts, range(len(shape))),
-            expression.destination,
-        )
+        extents = coalesce(shape, expression.layouts, range(len(shape)))
+        written = expression.destination
         long = [axis for axis, extent in extents.items() if typical(extent) >= _SIDE]
         across = next((axis for axis in long if written and written.strides[axis] == 1), None)
         if across is None or not target.shuffles_freely:
@@ -39,16 +38,12 @@ class Turn(Sweep):
                 continue
             down = next((axis for axis in long if step.access.strides[axis] == 1), None)
             if down is not None and step.access.is_scattered(across):
-                steps = (
-                    *expression.steps[:position],
-                    AnchorResult(step.dtype),
-                    *expression.steps[position + 1 :],
-                )
+                steps = [*expression.steps]
+                steps[position] = AnchorResult(step.dtype)
                 axes = [*(axis for axis in extents if axis not in (down, across)), down, across]
-                rest = expression._replace(steps=steps).along(axes)
-                return cls(
-                    tuple(extents[axis] for axis in axes), _SIDE, step.access.along(axes), rest
-                )
+                rest = expression._replace(steps=tuple(steps)).along(axes)
+                ordered = tuple(extents[axis] for axis in axes)
+                return cls(ordered, _SIDE, step.access.along(axes), rest)
         return None
 
     @property
@@ -61,20 +56,18 @@ class Turn(Sweep):
         with nest(k, outer) as place:
             for row, height in cover(k, *rows, self.shape[-2], self.lanes):
                 for column, width in cover(k, *columns, self.shape[-1], self.lanes):
-                    if height == width:
-                        tile = _turned(
-                            [
-                                call.at(self.x, [*place, row, column + i]).load(height)
-                                for i in range(width)
-                            ]
-                        )
-                    else:
-                        tile = [
-                            call.load(self.x, [*place, row + i, column], last, width)
-                            for i in range(height)
-                        ]
+                    tile = self._tile(call, [*place, row, column], height, width)
                     for i, line in enumerate(tile):
                         call.write(self.expression, [*place, row + i, column], last, width, line)
+
+    def _tile(self, call: Call, corner: list[Dim], height: int, width: int) -> list[Vec]:
+        """The rows of `x` from the corner on."""
+        *place, row, column = corner
+        if height == width:
+            columns = (call.at(self.x, [*place, row, column + i]) for i in range(width))
+            return _turned([start.load(height) for start in columns])
+        last = len(corner) - 1
+        return [call.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
 
 
 def _turned(lines: list[Vec]) -> list[Vec]:
@@ -84,11 +77,9 @@ def _turned(lines: list[Vec]) -> list[Vec]:
     while block:
         for i in (i for i in range(side) if not i & block):
             upper, lower = lines[i], lines[i + block]
-            lines[i] = upper.shuffle(
-                (side + n - block if n & block else n for n in range(side)), lower
-            )
-            lines[i + block] = upper.shuffle(
-                (side + n if n & block else n + block for n in range(side)), lower
-            )
+            from_lefts = (side + n - block if n & block else n for n in range(side))
+            from_rights = (side + n if n & block else n + block for n in range(side))
+            lines[i] = upper.shuffle(from_lefts, lower)
+            lines[i + block] = upper.shuffle(from_rights, lower)
         block //= 2
     return lines

@@ -16,9 +16,11 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, f32
+from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Access, AnchorResult, Expression
 from ranvier.kernels.families.gemm import GemmKernel
-from ranvier.kernels.family import Call, Family, sweep, unflatten
+from ranvier.kernels.family import Family
+from ranvier.kernels.loops import sweep, unflatten
 from ranvier.kernels.machine_ops import Winograd
 
 POINTS = 16
@@ -134,10 +136,5 @@ class WinogradKernel(Family):
                     has_row = y == 0 or height % 2 == 0 or row + y < height
                     has_column = x == 0 or width % 2 == 0 or column + x < width
                     with k.when(has_row), k.when(has_column):
-                        call.write(
-                            self.epilogue,
-                            [image, row + y, column + x, channel],
-                            3,
-                            lanes,
-                            value + bias,
-                        )
+                        place = [image, row + y, column + x, channel]
+                        call.write(self.epilogue, place, 3, lanes, value + bias)

@@ -48,18 +48,14 @@ def _lower_layers(target: Target, graph: Graph) -> Graph:
             builder.is_sharing = any(len(graph.users[value]) > 1 for value in anchor.inputs[1:])
             with builder.at(anchor.origin):
                 weights = [Tensor(builder, values.get(value, value)) for value in anchor.inputs[1:]]
-                lower = (
-                    lower_product
-                    if isinstance(anchor.op, ops.Conv2d | ops.MatMul)
-                    else lower_stencil
-                )
+                is_product = isinstance(anchor.op, ops.Conv2d | ops.MatMul)
+                lower = lower_product if is_product else lower_stencil
                 values[node.output] = lower(target, layer, stager.input_of(layer), *weights).value
         elif node not in absorbed:
             op = node.op.with_subgraphs(*(_lower_layers(target, g) for g in node.op.subgraphs))
             outputs = tuple(Value(value.type, value.name) for value in node.outputs)
-            builder.nodes.append(
-                Node(op, tuple(values.get(v, v) for v in node.inputs), outputs, node.origin)
-            )
+            inputs = tuple(values.get(value, value) for value in node.inputs)
+            builder.nodes.append(Node(op, inputs, outputs, node.origin))
             values.update(zip(node.outputs, outputs, strict=True))
         else:
             continue

@@ -29,10 +29,8 @@ def sum_in_32_bits(graph: Rewriter, node: Node[ops.Requantize]) -> Tensor | None
     if found is None or multiplier.constant is None or shift.constant is None:
         return None
     nodes, leaves = found
-    if (
-        sum(isinstance(inner.op, ops.Requantize) for inner in nodes) < 2
-        or op.rounding is ops.Rounding.REAL
-    ):
+    requantizations = sum(isinstance(inner.op, ops.Requantize) for inner in nodes)
+    if requantizations < 2 or op.rounding is ops.Rounding.REAL:
         return None
     # Counting from the middle of each range leaves the most bits for the fraction.
     middles = [integer_range(leaf.dtype)[0] + 128 for leaf in leaves]
@@ -43,19 +41,16 @@ def sum_in_32_bits(graph: Rewriter, node: Node[ops.Requantize]) -> Tensor | None
         for leaf, grid, middle in zip(leaves, grids, middles, strict=True)
     }
     for inner in nodes:
-        arrays[inner.output] = inner.op.reference(
-            *(arrays[v] if v.constant is None else v.constant.reshape(()) for v in inner.inputs)
+        operands = (
+            arrays[v] if v.constant is None else v.constant.reshape(()) for v in inner.inputs
         )
-    real = np.broadcast_to(arrays[total], (256, 256)) * np.ldexp(
-        float(multiplier.constant.item()), -int(shift.constant.item())
-    )
+        arrays[inner.output] = inner.op.reference(*operands)
+    scale = np.ldexp(float(multiplier.constant.item()), -int(shift.constant.item()))
+    real = np.broadcast_to(arrays[total], (256, 256)) * scale
     slopes = (real[-1, 0] - real[0, 0]) / 255, (real[0, -1] - real[0, 0]) / 255
     bits = min(int(np.log2(2**31 / (np.abs(real).max() + 2))), 30)
-    fit = (
-        _fit(arrays[node.output].astype(i64) - op.zero_point, op, grids, slopes, bits)
-        if bits > 0
-        else None
-    )
+    wanted = arrays[node.output].astype(i64) - op.zero_point
+    fit = _fit(wanted, op, grids, slopes, bits) if bits > 0 else None
     if fit is None:
         return None
     a, b, c = fit

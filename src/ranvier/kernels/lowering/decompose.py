@@ -55,15 +55,10 @@ def mark_shrinking(graph: Rewriter, node: Node[ops.Requantize]) -> Value | None:
         return None
     if multiplier.constant is None or shift.constant is None:
         return None
-    if (
-        (multiplier.constant < 0).any()
-        or (shift.constant < 32).any()
-        or (shift.constant > 62).any()
-    ):
+    shrinks = (shift.constant >= 32) & (shift.constant <= 62)
+    if (multiplier.constant < 0).any() or not shrinks.all():
         return None
-    return graph.add(
-        ShrinkingRequantize(op.rounding, op.dtype, op.zero_point, op.bounds), *node.inputs
-    )
+    return graph.add(ShrinkingRequantize(**vars(op)), *node.inputs)
 
 
 @rewrite(ops.DepthwiseConv2d)
@@ -88,11 +83,8 @@ def mirror_by_slices(graph: Rewriter, node: Node[ops.Pad]) -> Tensor | None:
         return None
     for axis, (before, after) in enumerate(node.op.widths):
         if (before, after) != (0, 0):
-            borders = (
-                _border(x, axis, -before, before, mode),
-                _border(x, axis, x.shape[axis], after, mode),
-            )
-            x = borders[0].concat([x, borders[1]], axis)
+            first = _border(x, axis, -before, before, mode)
+            x = first.concat([x, _border(x, axis, x.shape[axis], after, mode)], axis)
     return x
 
 
@@ -140,7 +132,7 @@ def transform_by_products(graph: Rewriter, node: Node[ops.Fourier]) -> tuple[Val
     return tuple(spectrum.slice(1, part, 1).reshape(*real.shape).value for part in (0, 1))
 
 
-def transform_radix(length: int) -> int:
+def _radix(length: int) -> int:
     """The length of the transforms that the first split leaves; a prime cannot be split."""
     divisors = (n for n in range(math.isqrt(length), 1, -1) if length % n == 0)
     return length if length <= _SHORT_TRANSFORM else length // next(divisors, 1)
@@ -150,7 +142,7 @@ def _transform(x: Tensor) -> Tensor:
     """The transform of (rows, real and imaginary, length), in the same form."""
     rows, _, length = x.shape
     assert isinstance(length, int)
-    first = transform_radix(length)
+    first = _radix(length)
     if first == length:
         turn = np.exp(-2j * np.pi * np.outer(range(length), range(length)) / length)
         matrix = np.block([[turn.real, turn.imag], [-turn.imag, turn.real]])

@@ -113,9 +113,8 @@ def _choose_dot(
 ) -> None:
     """Take the fastest of the target's ways to multiply that holds both operands."""
     if weights is None:
-        least, most = (
-            bound - op.weight_zero_point for bound in integer_range(layer.nodes[0].inputs[1].dtype)
-        )
+        bounds = integer_range(layer.nodes[0].inputs[1].dtype)
+        least, most = (bound - op.weight_zero_point for bound in bounds)
     else:
         least, most = int(weights.min()), int(weights.max())
     for dot in target.depthwise_dots if isinstance(op, ops.DepthwiseConv2d) else target.matrix_dots:
@@ -144,10 +143,8 @@ def _absorb(
         (node,) = graph.users[value]
         others = [_per_channel(other, channels) for other in node.inputs if other is not value]
         known = [other for other in others if other is not None]
-        fits = (
-            len(known) == len(others) and len(node.outputs) == 1 and node.output.shape == sums.shape
-        )
-        return (node, known) if fits else None
+        keeps_shape = [result.shape for result in node.outputs] == [sums.shape]
+        return (node, known) if keeps_shape and len(known) == len(others) else None
 
     bias = np.zeros(channels, sums.dtype)
     if (found := follower()) and found[0].op == ops.Binary("add"):
@@ -171,10 +168,6 @@ def _absorb(
 
 def _per_channel(value: Value, channels: int) -> Array | None:
     data = value.constant
-    if (
-        data is None
-        or data.size not in (1, channels)
-        or (data.size > 1 and data.shape[-1] != channels)
-    ):
+    if data is None or (data.size != 1 and not data.size == data.shape[-1] == channels):
         return None
     return np.broadcast_to(data.reshape(-1), (channels,))

@@ -96,9 +96,8 @@ def _column_order(target: Target, layer: Layer, columns: Dim, vectors: int) -> A
     if layer.parameters is None or layer.dot is None or isinstance(columns, Expr):
         return None
     lanes = target.lanes(layer.dot.sums)
-    order = np.arange(-(-columns // (vectors * lanes)) * vectors * lanes).reshape(
-        -1, vectors * lanes
-    )
+    width = vectors * lanes
+    order = np.arange(columns + -columns % width).reshape(-1, width)
     if layer.rescale:
         for first in range(0, (vectors - 1) * lanes, 2 * lanes):
             pairs = order[:, first : first + 2 * lanes]

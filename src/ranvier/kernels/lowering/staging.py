@@ -60,9 +60,8 @@ class Stager:
         """The layer's input in its form, with exactly its padding."""
         value, form = layer.nodes[0].inputs[0], _form(layer)
         x = self._stage(value, form)
-        for axis, (have, want) in enumerate(
-            zip(self._wanted[value][form], layer.padding, strict=True), 1
-        ):
+        staged = self._wanted[value][form]
+        for axis, have, want in zip((1, 2), staged, layer.padding, strict=True):
             if have != want:
                 x = x.slice(axis, have[0] - want[0], want[0] + value.shape[axis] + want[1])
         return x
@@ -77,12 +76,10 @@ class Stager:
         return self._staged[value, form]
 
     def _converted(self, value: Value, form: Form) -> Tensor:
-        source = value
+        source, users = value, self._graph.users
         # Converting before a reshape lets the conversion fuse into whatever comes before it.
-        while (reshape := source.produced_by(ops.Reshape)) and len(
-            self._graph.users.get(source, ())
-        ) == 1:
-            if reshape.inputs[0] not in self._graph.users:
+        while (reshape := source.produced_by(ops.Reshape)) and len(users.get(source, ())) == 1:
+            if reshape.inputs[0] not in users:
                 break
             source = reshape.inputs[0]
         x = Tensor(self._builder, self._values.get(source, source))

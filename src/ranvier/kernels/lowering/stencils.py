@@ -39,16 +39,13 @@ def lower_stencil(target: Target, layer: Layer, x: Tensor, weights: Tensor | Non
     by_tap = weights.reshape(height * width, channels).pad([(0, 1), (0, 0)])
     taps = _tap_numbers(height, width, dot.group)
     places = taps[None, :, :, None, :] * channels + lane_channels[:, None, None, :, None]
-    operands = [
-        by_tap.reshape(-1).gather(places.reshape(*places.shape[:3], len(order) * dot.group), 0)
-    ]
+    places = places.reshape(*places.shape[:3], len(order) * dot.group)
+    operands = [by_tap.reshape(-1).gather(places, 0)]
     if layer.parameters is not None:
-        operands.append(
-            x.like(layer.parameters[:, lane_channels].swapaxes(0, 1), layer.parameters.dtype)
-        )
-    sums = x.apply(Windows((height, width), window)).apply(
-        Stencil(dot, piece, fold, layer.rescale), *operands
-    )
+        parameters = layer.parameters[:, lane_channels].swapaxes(0, 1)
+        operands.append(x.like(parameters, parameters.dtype))
+    windows = x.apply(Windows((height, width), window))
+    sums = windows.apply(Stencil(dot, piece, fold, layer.rescale), *operands)
     return sums.cast(layer.nodes[-1].output.dtype)
 
 

@@ -33,11 +33,8 @@ def choose_tile(
         products, loads = height * vectors, height + vectors
         latency = 4.4 if dot.is_slow_to_sum and products > 4 else 0
         finish = 1.5 * vectors + (vectors + vectors % 2 if paired else 0)
-        return (
-            steps * (max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25)
-            + height * finish
-            + 8
-        )
+        step = max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25
+        return steps * step + height * finish + 8
 
     def cycles(tile: tuple[int, int]) -> float:
         height, vectors = tile
