@@ -51,6 +51,14 @@ def test_arrays_come_back_aligned_and_read_only(size):
         assert not found.size or (memory.address(found) % 64, found.flags.writeable) == (0, False)
 
 
+def test_what_an_array_repeats_is_stored_once():
+    arrays = [np.broadcast_to(np.arange(3)[:, None], (2, 3, 1 << 16)), np.zeros(()), np.zeros(0)]
+    cache.store(KEY, "plan", "model", arrays)
+    assert cache.entries()[0].nbytes < 2000
+    for found, stored in zip(cache.load(KEY, "plan"), arrays, strict=True):
+        np.testing.assert_array_equal(found, stored, strict=True)
+
+
 def test_any_damage_is_a_miss(folder):
     cache.store(KEY, "plan", "m", [np.arange(9), "text"])
     (path,) = folder.iterdir()
@@ -107,9 +115,10 @@ def test_listing_and_clearing_touch_only_our_own_files(folder):
 
 @pytest.mark.parametrize("trouble", ["a file in the way", "turned off"])
 def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch, trouble):
-    folder.touch() if trouble == "a file in the way" else monkeypatch.setenv(
-        "RANVIER_CACHE_MB", "0"
-    )
+    if trouble == "turned off":
+        monkeypatch.setenv("RANVIER_CACHE_MB", "0")
+    else:
+        folder.touch()
     for _ in range(2):
         compiled = ranvier.load(DIGITS).compile(["reference"])
         assert (compiled.run(PICTURE)[0].shape, internals.plan(compiled).cached) == ((1, 10), False)

@@ -213,6 +213,23 @@ def test_the_code_for_a_fallback_is_compiled_once(takes):
     assert len(cpu.prepared) == planned + 1
 
 
+def test_the_model_is_lowered_once_more_however_many_steps_fail():
+    model = sketch([("x", (4,))], ALTERNATING)
+    mock, _, _, execution = setup(model=model)
+    mock.fault = bad_status
+    execution.compute()
+    assert (len(execution.fallbacks), internals.source(model).lowerings) == (3, 2)
+
+
+@pytest.mark.parametrize("takes", [("SIN",), None])
+def test_a_model_that_no_longer_lowers_cannot_fall_back_and_says_so(takes):
+    model = sketch([("x", (4,))], ALTERNATING)
+    mock, _, _, execution = setup(takes=takes, model=model)
+    mock.fault, internals.source(model).lower = bad_status, foreign_error
+    with pytest.raises(ranvier.ModelError, match="the driver is gone"):
+        execution.compute()
+
+
 @pytest.mark.parametrize("takes", [("SIN",), None])
 def test_a_device_that_keeps_failing_is_left_out(takes, caplog):
     mock, cpu, compiled, execution = setup(takes=takes)

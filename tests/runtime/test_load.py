@@ -102,6 +102,7 @@ def test_contents_decide_the_format(content, kind):
 
 
 def test_what_is_no_file_is_refused(tmp_path):
+    (released := memoryview(b"")).release()
     os.mkfifo(tmp_path / "pipe")
     with open(tmp_path / "huge", "wb") as huge:
         huge.truncate(MAX_FILE_BYTES + 1)
@@ -115,6 +116,7 @@ def test_what_is_no_file_is_refused(tmp_path):
         ("x" * 5000, "cannot be read"),
         (None, "NoneType"),
         (3, "int"),
+        (released, "released"),
     ]:
         with pytest.raises(ranvier.Error) as caught:
             ranvier.load(given)
@@ -167,6 +169,7 @@ def test_wrong_inputs_are_explained(compiled, inputs, message):
         {"shapes": [1, 28, 28, 1]},
         {"shapes": {"nonsense": (1,)}},
         {"shapes": {0: 28}},
+        {"shapes": {0: np.array(28)}},
         {"shapes": {0: (1, -2, 28, 1)}},
         {"shapes": {0: (1, 2.5, 28, 1)}},
         {"shapes": {0: (1, 28, 28, 3)}},

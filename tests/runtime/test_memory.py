@@ -2,7 +2,10 @@ import ctypes
 import itertools
 import mmap
 import random
+import subprocess
+import sys
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,3 +204,50 @@ def test_the_host_allocates_where_no_device_can(double):
         assert (array.tolist(), memory.address(array) % 64) == ([0] * 4, 0)
     with pytest.raises(ranvier.InputError, match="not known"):
         doubler(("n",)).compile().allocate(input=0)
+
+
+SHORT_OF_MEMORY = """
+import resource
+import numpy as np, ranvier
+from tests.support.sketches import doubler, sketch
+
+def limit_memory():
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 29), resource.RLIM_INFINITY))
+
+def spread(t):
+    wide = t[0].broadcast_to(2, *vast.shape).apply(ranvier.ops.Accumulate("add", 1))
+    return wide.reduce("max", [1])
+
+vast, x = np.broadcast_to(np.float32(0), (1 << 28,)), np.ones(1, np.float32)
+doubler().compile(threads=1)
+limit_memory()
+model = sketch([("x", (1,))], [("ADD", lambda t: t[0] + t[1])], state=[("s", vast)], carried=[2])
+for device in ("cpu", "reference"):
+    compiled = model.compile([device], threads=1)
+    execution = compiled.execution()
+    execution.set_input(0, x)
+    execution.share_state(compiled.execution())
+    execution.reset_state()
+    assert list(execution.state) == ["s"] and "s" in execution.state
+    for attempt in [
+        execution.compute,
+        lambda: execution.start().result(),
+        lambda: compiled.run(x),
+        lambda: compiled.allocate(output=0),
+        lambda: execution.state["s"],
+        lambda: execution.set_input(0, range(1 << 30)),
+        lambda: ranvier.load(memoryview(vast)),
+        lambda: sketch([("x", (1,))], [("SPREAD", spread)]).compile([device], threads=1).run(x),
+    ]:
+        try:
+            attempt()
+        except ranvier.Error as error:
+            print(error.code.name)
+"""
+
+
+def test_state_costs_nothing_until_it_is_used_and_a_lack_of_memory_is_an_error():
+    command, root = [sys.executable, "-c", SHORT_OF_MEMORY], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.stdout.split() == ["OUT_OF_MEMORY"] * 16, done.stderr

@@ -145,6 +145,22 @@ def test_a_requirement_on_sizes_from_two_steps_is_checked():
         compiled.run(X)
 
 
+def test_a_step_is_told_of_only_so_many_requirements_but_all_are_checked():
+    def limited(name, most):
+        def function(t):
+            t[0].builder.facts.require(t[0].shape[0] <= most, because="it is too long")
+            return t[-1].unary(name.lower())
+
+        return name, function
+
+    operators = [limited(("SIN", "COS")[n % 2], 200 - n) for n in range(100)]
+    mock = MockDevice(["SIN"], transfer=0)
+    compiled = sketch([("x", ("n",))], operators).compile([mock, host()])
+    assert {len(graph.requirements) for graph in mock.prepared} == {64}
+    with pytest.raises(ranvier.ShapeError, match="operator 99"):
+        compiled.run(np.zeros(102, f32))
+
+
 def test_a_folded_operator_goes_with_a_neighbour_but_not_to_the_reference():
     same = ("IDENTITY", lambda t: t[-1])
     devices = [MockDevice(["SIN"]), MockDevice(["ADD"], "cpu", transfer=0)]

@@ -11,10 +11,11 @@ from ranvier.graph.dims import Expr
 from ranvier.graph.errors import Error
 from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.runtime import memory
+from ranvier.runtime.compiled import resolve_devices
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.job import Job, declare_state
 from ranvier.runtime.locks import ForkSafeLock
-from ranvier.runtime.plans.planner import Planner, resolve_devices
+from ranvier.runtime.plans.planner import Planner
 from ranvier.runtime.plans.repertoire import Repertoire
 from ranvier.runtime.state import State
 

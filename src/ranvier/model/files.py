@@ -7,11 +7,11 @@ memory, the cache keeps a copy, which a loaded model holds open.
 from __future__ import annotations
 
 import mmap
+import os
 import stat
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -20,7 +20,7 @@ from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port, Source
 from ranvier.runtime import cache
-from ranvier.runtime.guard import guarded
+from ranvier.runtime.guard import guarded, out_of_memory
 from ranvier.runtime.locks import ForkSafeLock
 
 if TYPE_CHECKING:
@@ -47,15 +47,25 @@ class Summary(NamedTuple):
 
 def read(model: object) -> tuple[bytes, str, Path | None]:
     """The model's bytes, what errors call it, and its path."""
+    try:
+        return _read(model)
+    except MemoryError as error:
+        raise out_of_memory("load") from error
+
+
+def _read(model: object) -> tuple[bytes, str, Path | None]:
     if isinstance(model, bytes | bytearray | memoryview | mmap.mmap):
-        return bytes(model), "model", None
-    if not isinstance(model, str | PathLike):
+        try:
+            return bytes(model), "model", None
+        except ValueError as error:
+            raise InputError(str(error), where="load", remedy="give an open buffer") from None
+    if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"a model cannot be loaded from a {type(model).__name__}",
             where="load",
             remedy="give a path, or the file's bytes",
         )
-    path = Path(model)
+    path = Path(os.fsdecode(model))
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -67,7 +77,7 @@ def read(model: object) -> tuple[bytes, str, Path | None]:
         return path.read_bytes(), path.name, path.absolute()
     except FileNotFoundError:
         raise ModelError("there is no such file", where=path, remedy="check the path") from None
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError) as error:
         raise ModelError(
             f"the file cannot be read: {getattr(error, 'strerror', None) or repr(error)}",
             where=str(path)[:256],

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from time import perf_counter
 from typing import NamedTuple, cast
 
@@ -170,22 +172,24 @@ def _malformed(what: str) -> DeviceError:
 
 
 def _pack(plan: Plan, lengths: Mapping[int, int]) -> dict[int, int]:
-    """Offsets at which tensors that are live in the same step do not overlap."""
+    """Offsets at which tensors that are live in the same step do not overlap.
+
+    Each takes the smallest free block that holds it, or else enlarges the largest.
+    """
     last_use = {slot: number for number, step in enumerate(plan.steps) for slot in step.inputs}
-    offsets: dict[int, int] = {}
-    live: list[int] = []
+    blocks: dict[int, int] = {}
+    sizes: list[int] = []
+    free: list[int] = []
     for number, step in enumerate(plan.steps):
-        live = sorted((slot for slot in live if last_use[slot] >= number), key=offsets.__getitem__)
-        gaps, end = [], 0
-        for slot in live:
-            if offsets[slot] > end:
-                gaps.append(range(end, offsets[slot]))
-            end = max(end, offsets[slot] + lengths[slot])
         for slot in sorted(lengths.keys() & step.outputs, key=lambda slot: -lengths[slot]):
-            if gaps and len(gap := max(gaps, key=len)) >= lengths[slot]:
-                gaps[gaps.index(gap)] = gap[lengths[slot] :]
-                offsets[slot] = gap.start
-            else:
-                offsets[slot], end = end, end + lengths[slot]
-            live.append(slot)
-    return offsets
+            if not free:
+                free.append(len(sizes))
+                sizes.append(0)
+            fitting = bisect_left(free, lengths[slot], key=sizes.__getitem__)
+            block = blocks[slot] = free.pop(min(fitting, len(free) - 1))
+            sizes[block] = max(sizes[block], lengths[slot])
+        for slot in lengths.keys() & step.inputs:
+            if last_use[slot] == number:
+                insort(free, blocks[slot], key=sizes.__getitem__)
+    starts = list(accumulate(sizes, initial=0))
+    return {slot: starts[block] for slot, block in blocks.items()}

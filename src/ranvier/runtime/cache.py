@@ -7,6 +7,8 @@ checksum, so a damaged one is a miss. No trouble here ever fails a compile.
 
 from __future__ import annotations
 
+import copyreg
+import io
 import mmap
 import os
 import pickle
@@ -20,10 +22,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ranvier.graph.types import Array
 from ranvier.runtime.memory import ALIGNMENT, aligned, aligned_bytes
 
 _DEFAULT_MEGABYTES = 2048
@@ -94,12 +97,23 @@ def load(key: str, kind: str) -> object:
 
 def store(key: str, kind: str, model: str, value: object) -> None:
     """Keep the value, if it pickles and there is room."""
+    pickled = io.BytesIO()
     arrays: list[pickle.PickleBuffer] = []
+    pickler = pickle.Pickler(pickled, protocol=5, buffer_callback=arrays.append)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
     try:
-        pickled = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
+        pickler.dump(value)
     except Exception:
         return  # A plug-in's executable need not pickle.
-    write_entry(key, kind, model, [memoryview(pickled), *(array.raw() for array in arrays)])
+    write_entry(key, kind, model, [pickled.getbuffer(), *(array.raw() for array in arrays)])
+
+
+def _reduce_array(array: Array) -> Any:
+    """What an array repeats is stored once, so that state which starts as zeros takes no room."""
+    distinct = array[..., *(slice(None) if stride else slice(1) for stride in array.strides)]
+    if distinct.size < array.size:
+        return np.broadcast_to, (distinct.copy(), array.shape)
+    return array.__reduce_ex__(5)
 
 
 def open_entry(key: str, kind: str) -> BinaryIO | None:
@@ -160,9 +174,7 @@ def write_entry(key: str, kind: str, model: str, parts: list[memoryview]) -> Non
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_room(folder, size)
-            with open(
-                partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)
-            ) as file:
+            with open(partial, "xb", opener=_open_privately) as file:
                 file.writelines([header, *pieces])
             partial.replace(folder / f"{key}.{kind}")
     finally:
@@ -217,6 +229,10 @@ def _remove(path: Path) -> bool:
         path.unlink()
         return True
     return False
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _is_private(status: os.stat_result) -> bool:

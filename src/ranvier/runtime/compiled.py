@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from ranvier.devices import registry
 from ranvier.devices.protocol import Device, Options
 from ranvier.graph import dims
-from ranvier.graph.errors import InputError, StateError
+from ranvier.graph.errors import DeviceError, InputError, StateError
 from ranvier.graph.source import Port, Source
 from ranvier.graph.types import Array
 from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
 from ranvier.runtime.execution import Execution
+from ranvier.runtime.failures import log_fallback
+from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.plan import Placement, Plan
-from ranvier.runtime.plans.planner import Planner, resolve_devices
+from ranvier.runtime.plans.planner import Planner
 from ranvier.runtime.plans.repertoire import Repertoire
 from ranvier.runtime.ports import Key, Ports, expect_seconds
 from ranvier.runtime.runner import Runner
@@ -47,9 +50,8 @@ class CompiledModel:
         devices = resolve_devices(settings.devices, settings.fallback)
         self.devices = tuple(device.name for device in devices)
         options = Options(self.threads, settings.profile)
-        self._repertoire = Repertoire(
-            Planner(source, devices, options, settings.fallback), self.inputs
-        )
+        planner = Planner(source, devices, options, settings.fallback)
+        self._repertoire = Repertoire(planner, self.inputs)
         self._inputs = Ports(self.inputs, "input", self.name)
         self._outputs = Ports(source.outputs, "output", self.name)
         self._runners: deque[Runner] = deque()
@@ -86,6 +88,8 @@ class CompiledModel:
             runner = Runner(engine, self._inputs, len(self._outputs.all))
         try:
             return runner.repeat(inputs) or runner.run(inputs)
+        except MemoryError as error:
+            raise out_of_memory(self.name) from error
         finally:
             self._runners.append(runner)
 
@@ -134,6 +138,35 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<{self.name!r} compiled for {', '.join(self.devices)}>"
+
+
+def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> list[Device]:
+    """The named devices, followed by the hosts if they may be fallen back to."""
+    if names is None:
+        names = [] if fallback else [registry.CPU]
+    elif isinstance(names, str):
+        names = [names]
+    elif not isinstance(names, list | tuple) or not names:
+        raise InputError(
+            f"devices is {names!r}", where="compile", remedy="give a list of names, such as ['cpu']"
+        )
+    devices: dict[str, Device] = {}
+    for name in names:
+        is_name = isinstance(name, str) or not hasattr(name, "prepare")
+        device = registry.find(str(name)) if is_name else cast("Device", name)
+        if device.name in devices:
+            raise InputError(
+                f"device {device.name!r} is named twice", where="compile", remedy="name it once"
+            )
+        devices[device.name] = device
+    for host in registry.HOSTS if fallback else ():
+        # Nothing gets past the reference device, so a later one would only cost its import.
+        if host not in devices and registry.REFERENCE not in devices:
+            try:
+                devices[host] = registry.find(host)
+            except DeviceError as error:
+                log_fallback(f"{host} is left out", error)
+    return list(devices.values())
 
 
 def _thread_count(threads: Any) -> int:

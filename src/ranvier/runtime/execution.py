@@ -90,13 +90,10 @@ class Execution:
         """Have runs write to an array or a region of a pool. With None the execution allocates."""
         position = self._outputs.position(key)
         port = self._outputs.all[position]
-        raw = (
-            None
-            if buffer is None
-            else ports.output_region(port, buffer, offset, length, self._name)
-        )
+        if buffer is not None:
+            buffer = ports.output_region(port, buffer, offset, length, self._name)
         self._claim("bind an output")
-        self._buffers[position], self._job, self._launch = raw, None, None
+        self._buffers[position], self._job, self._launch = buffer, None, None
         self._idle.append(None)
 
     def compute(self, timeout: float | None = None) -> None:
@@ -287,10 +284,8 @@ class Execution:
             if job is None or not job.is_current():
                 arrays = [self._arrays[position] for position in range(len(self._arrays))]
                 self._job = None
-                job = self._job = Job(
-                    self._engine, arrays, self._buffers, self._staged, self._spares
-                )
-                self._spares = job.owned
+                job = Job(self._engine, arrays, self._buffers, self._staged, self._spares)
+                self._job, self._spares = job, job.owned
             job.run()
         except OutputSizeError as error:
             self._needed = error.outputs

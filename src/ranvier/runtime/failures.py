@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -47,7 +48,8 @@ class OutputSizeError(Error):
 def attributed(error: Exception, device: str, origins: Sequence[Origin]) -> Error:
     """The exception as an `Error` with a place. One that is not ours is the device's fault."""
     if not isinstance(error, Error):
-        code = ResultCode.OUT_OF_MEMORY if isinstance(error, MemoryError) else None
+        is_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+        code = ResultCode.OUT_OF_MEMORY if is_memory else None
         wrapped = DeviceError(f"{type(error).__name__}: {error}", code=code)
         wrapped.__cause__, error = error, wrapped
     if not error.where:

@@ -44,9 +44,8 @@ class Job:
     ) -> None:
         self._engine, self._buffers, self.given = engine, list(buffers), list(arrays)
         self.plan, self._sizes, self._shapes, _ = engine.repertoire.choose(arrays)
-        self._has_values = any(
-            a and a.value is not None for a in self.plan.admission.variant.arguments
-        )
+        arguments = self.plan.admission.variant.arguments
+        self._has_values = any(a and a.value is not None for a in arguments)
         self._signature = engine.repertoire.signature(arrays) if self._has_values else None
 
         self.inputs: list[Array] = []

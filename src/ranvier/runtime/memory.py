@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.graph.errors import InputError, LimitError
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.errors import InputError
+from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, DType, u8
+from ranvier.runtime.guard import out_of_memory
 
 ALIGNMENT = 64
 Allocate = Callable[[int], Array]
@@ -24,7 +25,10 @@ def aligned(offset: int) -> int:
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    spare = np.empty(nbytes + ALIGNMENT, u8)
+    try:
+        spare = np.empty(nbytes + ALIGNMENT, u8)
+    except MemoryError as error:
+        raise out_of_memory(f"allocating {nbytes:,} bytes") from error
     start = -address(spare) % ALIGNMENT
     return spare[start : start + nbytes]
 
@@ -34,8 +38,7 @@ def address(array: Array) -> int:
 
 
 def size_in_bytes(shape: Sequence[int], dtype: DType) -> int:
-    if math.prod(max(extent, 1) for extent in shape) * dtype.itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(f"a tensor of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")
+    check_tensor_size(shape, dtype.itemsize)
     return math.prod(shape) * dtype.itemsize
 
 

@@ -14,6 +14,7 @@ from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, show_shape, u8
 from ranvier.runtime import memory
+from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.variants import axis_symbol
 
 Key = int | str
@@ -66,7 +67,8 @@ class Ports:
         ports = list(self.all)
         for key, shape in (shapes or {}).items():
             position = self.position(key)
-            if not isinstance(shape, list | tuple | np.ndarray) or len(shape) > MAX_RANK:
+            shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
+            if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
                 raise self._error(f"{shape!r} is not a shape", f"give up to {MAX_RANK} extents")
             extents = (self._extent(dim, position, axis) for axis, dim in enumerate(shape))
             ports[position] = ports[position]._replace(shape=tuple(extents))
@@ -109,6 +111,8 @@ def input_array(port: Port, data: Any, model: str) -> Array | None:
     except Error as error:
         error.where = f"{model}, input {port.name!r}"
         raise
+    except MemoryError as error:
+        raise out_of_memory(f"{model}, input {port.name!r}") from error
     return array
 
 

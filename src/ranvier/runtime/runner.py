@@ -10,7 +10,6 @@ from numpy import ndarray
 from ranvier.graph.types import Array
 from ranvier.runtime import memory
 from ranvier.runtime.engine import Engine
-from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.job import Job
 from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.ports import Ports
@@ -49,13 +48,7 @@ class Runner:
 
     def run(self, given: Sequence[Any]) -> list[Array]:
         """For inputs that `repeat` has declined."""
-        try:
-            return self._run(self._inputs.arrays(given))
-        except MemoryError as error:
-            raise out_of_memory(self._engine.repertoire.name) from error
-
-    def _run(self, arrays: Arrays) -> list[Array]:
-        repertoire = self._engine.repertoire
+        arrays, repertoire = self._inputs.arrays(given), self._engine.repertoire
         job, repeat = self._jobs.get(repertoire.signature(arrays), (None, _decline))
         if job is not None and not job.plan.retired:
             for bound, array in zip(job.inputs, arrays, strict=True):
@@ -86,11 +79,8 @@ def _decline(given: Sequence[Any]) -> None:
 def _repeater(job: Job, inputs: Ports) -> Repeat:
     """Written out for this job, since on a tiny model loops would be a third of a run."""
     launch = job.shortcut()
-    if (
-        launch is None
-        or not (job.inputs and job.outputs)
-        or any(array is None for array in job.given)
-    ):
+    is_omitted = any(array is None for array in job.given)
+    if launch is None or is_omitted or not job.inputs or not job.outputs:
         return _decline
     names: dict[str, Any] = {"ndarray": ndarray, "launch": launch, "failure": job.failure}
     for i, (bound, port) in enumerate(zip(job.inputs, inputs.all, strict=True)):

@@ -15,24 +15,33 @@ from ranvier.runtime.ports import input_array
 class Cell:
     """A run reads one buffer and writes the other, so a failed run changes nothing."""
 
-    __slots__ = ("buffers", "initial", "side")
-
     def __init__(self, initial: Array, allocate: memory.Allocate) -> None:
-        self.buffers = [memory.empty(initial.shape, initial.dtype, allocate) for _ in range(2)]
-        self.initial, self.side = initial, 0
-        self.current[...] = initial
+        self.initial, self.side, self._allocate = initial, 0, allocate
+        # State may be large, so it gets memory only when it is first used.
+        self._buffers: list[Array] = []
 
     @property
     def current(self) -> Array:
-        return self.buffers[self.side]
+        return self._buffer(self.side)
 
     @property
     def spare(self) -> Array:
-        return self.buffers[1 - self.side]
+        return self._buffer(1 - self.side)
 
     def holds(self, array: Array) -> bool:
         """Whether the array has this cell's type and shape."""
         return (self.initial.dtype, self.initial.shape) == (array.dtype, array.shape)
+
+    def reset(self) -> None:
+        if self._buffers:
+            self.current[...] = self.initial
+
+    def _buffer(self, side: int) -> Array:
+        if not self._buffers:
+            shape, dtype = self.initial.shape, self.initial.dtype
+            self._buffers = [memory.empty(shape, dtype, self._allocate) for _ in range(2)]
+            self.reset()
+        return self._buffers[side]
 
 
 class State(Mapping[str, Array]):
@@ -62,11 +71,11 @@ class State(Mapping[str, Array]):
     def reset(self) -> None:
         with self.lock:
             for cell in self.cells.values():
-                cell.current[...] = cell.initial
+                cell.reset()
 
     def __getitem__(self, name: str) -> Array:
         with self.lock:
-            return self.cells[name].current.copy()
+            return memory.copy(self.cells[name].current)
 
     def __setitem__(self, name: str, value: object) -> None:
         with self.lock:
@@ -82,6 +91,9 @@ class State(Mapping[str, Array]):
                     remedy=f"give an array of shape {list(current.shape)}",
                 )
             current[...] = array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.cells
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self.cells))

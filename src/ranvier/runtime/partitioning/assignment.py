@@ -17,7 +17,6 @@ from ranvier.graph.ir import Graph, Value
 from ranvier.graph.origin import Origin
 from ranvier.runtime.partitioning.mincut import worth_taking
 from ranvier.runtime.partitioning.units import Unit, units_of
-from ranvier.runtime.plans.plan import Placement
 
 # A later device counts as at least this much slower, or an order of preference would mean nothing.
 _PREFERENCE = 2.0
@@ -92,32 +91,6 @@ def origins_of(graph: Graph, positions: Sequence[int]) -> tuple[Origin, ...]:
         for subgraph in node.op.subgraphs:
             found.update(dict.fromkeys(inner.origin for inner in subgraph.walk()))
     return tuple(found)
-
-
-def placement(
-    operators: Sequence[Origin],
-    homes: Mapping[Origin, str],
-    refusals: Mapping[Origin, Refusals],
-    host: str,
-) -> list[Placement]:
-    """An operator that was folded away goes with a neighbour, but never to the last resort."""
-    ran = {(origin.subgraph, origin.position): origin for origin in homes}
-    neighbour = next((device for device in homes.values() if device != REFERENCE), host)
-    found = []
-    for operator in operators:
-        origin = ran.get((operator.subgraph, operator.position))
-        device = neighbour if origin is None else homes[origin]
-        neighbour = neighbour if device == REFERENCE else device
-        reasons = {} if origin is None else dict(refusals.get(origin, {}))
-        found.append(Placement(operator.position, operator.operator, device, reasons))
-    if all(entry.device != REFERENCE for entry in found):
-        # A function that was inlined is no operator of the main graph, but must not go unseen.
-        found += (
-            Placement(o.position, f"{o.operator} of {o.subgraph}", REFERENCE, dict(refusals[o]))
-            for o, device in homes.items()
-            if device == REFERENCE and o.subgraph and o in refusals
-        )
-    return found
 
 
 class _Verdicts:

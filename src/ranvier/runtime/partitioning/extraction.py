@@ -1,18 +1,18 @@
-"""Cuts a graph into one graph per step."""
+"""Makes a graph of its own for each step."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ranvier.devices.registry import HOSTS
-from ranvier.graph.errors import DeviceError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.runtime import cache
-from ranvier.runtime.plans.plan import Plan, Tensor
+
+# Of the requirements on each symbol, how many every step is told of. All would take quadratic time.
+_MOST_REPEATED = 64
 
 
 class Piece(NamedTuple):
@@ -23,15 +23,15 @@ class Piece(NamedTuple):
     outputs: tuple[int, ...]
 
 
-def cut(
+def extract(
     graph: Graph, parts: Sequence[tuple[str, Sequence[int]]]
-) -> tuple[list[Tensor], list[Piece]]:
+) -> tuple[list[Value], list[Piece]]:
     """The plan's tensors, and a piece for each part: a device's name and its nodes' positions."""
     values = [*graph.inputs, *graph.outputs]
     first_output = len(graph.inputs)
     if len(parts) == 1:
         whole = Piece(graph, tuple(range(first_output)), tuple(range(first_output, len(values))))
-        return [Tensor(value.name, value.type) for value in values], [whole]
+        return values, [whole]
 
     slots = {value: slot for slot, value in reversed(list(enumerate(values)))}
     makers = {
@@ -60,49 +60,46 @@ def cut(
                 values.append(value)
         reads.append([slots[value] for value in foreign])
 
-    steps = {position: number for number, (_, nodes) in enumerate(parts) for position in nodes}
-    binders = {name: steps[i] for i, node in enumerate(graph.nodes) for name in node.binds}
-    checks: list[list[Requirement]] = [[] for _ in parts]
+    graphs = [
+        _copy(
+            [values[slot] for slot in inputs],
+            [graph.nodes[position] for position in positions],
+            [values[slot] for slot in outputs],
+        )
+        for (_, positions), inputs, outputs in zip(parts, reads, writes, strict=True)
+    ]
+    graphs = _with_requirements(graphs, graph.requirements)
+    return values, list(map(Piece, graphs, map(tuple, reads), map(tuple, writes)))
+
+
+def _with_requirements(steps: list[Graph], requirements: Sequence[Requirement]) -> list[Graph]:
+    """One on a size from data goes to the step that binds the last of its symbols."""
+    binders = {
+        name: number
+        for number, step in enumerate(steps)
+        for node in step.nodes
+        for name in node.binds
+    }
+    checks: list[list[Requirement]] = [[] for _ in steps]
     on_entry: dict[str, list[Requirement]] = {}
-    for requirement in graph.requirements:
+    for requirement in requirements:
         symbols = requirement.condition.symbols
         if symbols & binders.keys():
             checks[max(binders.get(name, 0) for name in symbols)].append(requirement)
         elif symbols:
             on_entry.setdefault(min(symbols), []).append(requirement)
 
-    pieces = []
-    for (_, positions), inputs, outputs, own in zip(parts, reads, writes, checks, strict=True):
-        piece = _copy(
-            [values[slot] for slot in inputs],
-            [graph.nodes[position] for position in positions],
-            [values[slot] for slot in outputs],
-        )
-        # The runtime has checked these already, but a device may learn from them.
-        symbols = piece.free_symbols
-        known = [
-            r
-            for name in sorted(symbols)
-            for r in on_entry.get(name, ())
-            if r.condition.symbols <= symbols
-        ]
-        piece = replace(piece, requirements=(*known, *own))
-        pieces.append(Piece(piece, tuple(inputs), tuple(outputs)))
-    return [Tensor(value.name, value.type) for value in values], pieces
+    def known(symbols: frozenset[str]) -> Iterator[Requirement]:
+        """The runtime has checked these already, but a device may learn from them."""
+        for name in sorted(symbols):
+            for requirement in on_entry.get(name, [])[:_MOST_REPEATED]:
+                if requirement.condition.symbols <= symbols:
+                    yield requirement
 
-
-def cut_again(plan: Plan) -> list[Graph]:
-    """The graphs that the plan's steps were prepared from."""
-    graph = plan.graph
-    if len(plan.steps) > 1 and outline(graph) != plan.outline:
-        raise DeviceError("the model no longer lowers to the graph that was planned")
-    _, pieces = cut(graph, [(step.device, step.nodes) for step in plan.steps])
-    return [piece.graph for piece in pieces]
-
-
-def outline(graph: Graph) -> str:
-    origins = [node.origin for node in graph.nodes]
-    return cache.digest(ascii((str(graph), origins)).encode())
+    return [
+        replace(step, requirements=(*known(step.free_symbols), *own))
+        for step, own in zip(steps, checks, strict=True)
+    ]
 
 
 def _copy(inputs: list[Value], nodes: list[Node[Op]], outputs: list[Value]) -> Graph:

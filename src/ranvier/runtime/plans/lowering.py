@@ -96,11 +96,8 @@ def _baked_in_loops(graph: Graph) -> Iterator[Requirement]:
         for body in node.op.subgraphs if isinstance(node.op, ops.While | ops.Scan) else ():
             for requirement in (*body.requirements, *_baked_in_loops(body)):
                 left, relation, right = condition = requirement.condition
-                if (
-                    relation == "=="
-                    and 1 in (left, right)
-                    and condition.symbols <= graph.free_symbols
-                ):
+                is_one = relation == "==" and 1 in (left, right)
+                if is_one and condition.symbols <= graph.free_symbols:
                     yield requirement
 
 
@@ -172,21 +169,18 @@ def _per_item(source: Source, arguments: Arguments, batched: dict[int, Argument]
         raise UnsupportedError("the model cannot be run item by item", where=source.name)
 
     builder = Builder()
-    inputs = [
-        builder.input(
-            v.type.with_extent(0, batched[i].shape[0]) if i in batched else v.type, v.name
-        )
-        for i, v in enumerate(item.inputs)
-    ]
+    inputs = []
+    for i, value in enumerate(item.inputs):
+        type = value.type.with_extent(0, batched[i].shape[0]) if i in batched else value.type
+        inputs.append(builder.input(type, value.name))
     order = sorted(range(len(inputs)), key=lambda i: i not in batched)
     body = Graph(tuple(item.inputs[i] for i in order), item.nodes, item.outputs, item.requirements)
     with builder.at(Origin(source.name, -1, "batch")):
         operands = [Tensor(builder, inputs[i]) for i in order]
         operands[: len(batched)] = (operand.unsqueeze(1) for operand in operands[: len(batched)])
         scan = ops.Scan(body, batches[0], carried=0, sliced=len(batched))
-        graph = builder.finish(
-            [_joined(t).value for t in operands[0].apply_many(scan, *operands[1:])]
-        )
+        stacks = operands[0].apply_many(scan, *operands[1:])
+        graph = builder.finish([_joined(stack).value for stack in stacks])
     on_entry = item.checkpoints.get(None, ())
     return replace(graph, solved=(*graph.solved, *item.solved, *on_entry))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ranvier.devices.protocol import Executable, Refusal
 from ranvier.devices.registry import HOSTS
 from ranvier.graph.dims import Expr
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, TensorType
 from ranvier.runtime.plans.variants import Admission
@@ -86,11 +87,21 @@ class Plan:
         """The simplified graph, lowered again."""
         return self.lower()
 
-    @property
+    @cached_property
     def step_graphs(self) -> list[Graph]:
-        from ranvier.runtime.partitioning.extraction import cut_again
+        from ranvier.runtime.plans.preparation import step_graphs
 
-        return cut_again(self)
+        return step_graphs(self)
+
+    @cached_property
+    def users(self) -> dict[int, set[str]]:
+        """The devices that read or write each tensor."""
+        found: dict[int, set[str]] = {slot: set() for slot in range(len(self.tensors))}
+        for step in self.steps:
+            for slot in step.inputs + step.outputs:
+                found[slot].add(step.device)
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cached": True, "retired": False, "rescues": {}, "lower": None}
+        # The cache takes a plan as soon as it is made, before it has anything else to forget.
+        return vars(self) | {"cached": True}

@@ -7,16 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, cast
 from weakref import WeakValueDictionary
 
-from ranvier.devices import registry
 from ranvier.devices.protocol import Allocator, Device, Options, Refusal
-from ranvier.graph.errors import DeviceError, InputError
 from ranvier.graph.source import Source
 from ranvier.graph.types import Array
 from ranvier.runtime import cache, memory
 from ranvier.runtime.failures import attributed, log_fallback
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.plans.plan import Plan
-from ranvier.runtime.plans.variants import Admission, Variant
+from ranvier.runtime.plans.variants import Variant
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -55,28 +53,43 @@ class Planner:
     def compile(self, variant: Variant, lowered: Graph) -> Plan:
         from ranvier.rewrites import simplify
         from ranvier.runtime.plans.lowering import admission
+        from ranvier.runtime.plans.preparation import make_plan
 
         excluded: dict[str, Refusal] = {}
         with guarded(self.source.name):
             graph = simplify(lowered)
-            plan = self.plan_graph(graph, admission(variant, lowered, graph), excluded)
+            plan = make_plan(
+                graph,
+                admission(variant, lowered, graph),
+                self.source.operators,
+                self.devices,
+                self.options,
+                excluded,
+                self.fallback,
+            )
         key = self._key(variant)
         # A device that failed to prepare may do better next time.
         if not excluded:
             cache.store(key, "plan", self.source.name, plan)
         return self._keep(key, plan)
 
-    def plan_graph(self, graph: Graph, admission: Admission, excluded: dict[str, Refusal]) -> Plan:
+    def stand_in(self, plan: Plan, step: int | None) -> Plan:
+        """A plan on these devices for one step of another plan, or for None all of it."""
+        variant = plan.admission.variant
+        if step is None and isinstance(found := self.recall(variant), Plan):
+            return found
+
+        from ranvier.runtime.plans.lowering import lower
         from ranvier.runtime.plans.preparation import make_plan
 
-        operators = self.source.operators
-        return make_plan(
-            graph, admission, operators, self.devices, self.options, excluded, self.fallback
-        )
+        if step is None:
+            return self.compile(variant, lower(self.source, variant))
+        graph = plan.step_graphs[step]
+        return make_plan(graph, plan.admission, (), self.devices, self.options, {}, self.fallback)
 
     def allocator(self, plan: Plan, slot: int) -> memory.Allocate:
         """Allocates for a tensor of the plan: on the device that uses it, if that one can."""
-        users = {step.device for step in plan.steps if slot in step.inputs + step.outputs}
+        users = plan.users[slot]
         device = next((d for d in self.devices if d.name in users and hasattr(d, "allocate")), None)
 
         def allocate(nbytes: int) -> Array:
@@ -98,35 +111,6 @@ class Planner:
         devices = [(device.name, device.version) for device in self.devices]
         model = self.source.fingerprint, self.source.name
         return cache.key(model, variant.key, devices, self.options, self.fallback)
-
-
-def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> list[Device]:
-    """The named devices, followed by the hosts if they may be fallen back to."""
-    if names is None:
-        names = [] if fallback else [registry.CPU]
-    elif isinstance(names, str):
-        names = [names]
-    elif not isinstance(names, list | tuple) or not names:
-        raise InputError(
-            f"devices is {names!r}", where="compile", remedy="give a list of names, such as ['cpu']"
-        )
-    devices: dict[str, Device] = {}
-    for name in names:
-        is_name = isinstance(name, str) or not hasattr(name, "prepare")
-        device = registry.find(str(name)) if is_name else cast("Device", name)
-        if device.name in devices:
-            raise InputError(
-                f"device {device.name!r} is named twice", where="compile", remedy="name it once"
-            )
-        devices[device.name] = device
-    for host in registry.HOSTS if fallback else ():
-        # Nothing gets past the reference device, so a later one would only cost its import.
-        if host not in devices and registry.REFERENCE not in devices:
-            try:
-                devices[host] = registry.find(host)
-            except DeviceError as error:
-                log_fallback(f"{host} is left out", error)
-    return list(devices.values())
 
 
 def _simplified(source: Source, variant: Variant) -> Graph:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ranvier.devices.protocol import Device, Options, Refusal
-from ranvier.devices.registry import HOSTS
-from ranvier.graph.errors import Error
+from ranvier.devices.registry import HOSTS, REFERENCE
+from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
+from ranvier.runtime import cache
 from ranvier.runtime.failures import attributed, is_device_fault, log_fallback
-from ranvier.runtime.partitioning.assignment import Part, origins_of, partition, placement
-from ranvier.runtime.partitioning.extraction import Piece, cut, outline
-from ranvier.runtime.plans.plan import Plan, Step
+from ranvier.runtime.partitioning.assignment import Part, Refusals, origins_of, partition
+from ranvier.runtime.partitioning.extraction import Piece, extract
+from ranvier.runtime.plans.plan import Placement, Plan, Step, Tensor
 from ranvier.runtime.plans.variants import Admission
 
 
@@ -28,7 +29,7 @@ def make_plan(
     """With `fallback`, a device that fails to prepare is added to `excluded` and planned around."""
     while True:
         parts, refusals = partition(graph, devices, excluded)
-        tensors, pieces = cut(graph, [(part.device.name, part.nodes) for part in parts])
+        values, pieces = extract(graph, [(part.device.name, part.nodes) for part in parts])
         steps: list[Step] = []
         try:
             for part, piece in zip(parts, pieces, strict=True):
@@ -45,14 +46,28 @@ def make_plan(
     homes = {origin: step.device for step in steps for origin in step.origins}
     return Plan(
         admission,
-        tensors,
+        [Tensor(value.name, value.type) for value in values],
         input_count=len(graph.inputs),
         output_count=len(graph.outputs),
         state=[(state.name, state.initial) for state in graph.state],
         steps=steps,
-        placement=placement(operators, homes, refusals, _host(devices, excluded)),
-        outline=outline(graph) if len(steps) > 1 else "",
+        placement=_placement(operators, homes, refusals, _host(devices, excluded)),
+        outline=_outline(graph) if len(steps) > 1 else "",
     )
+
+
+def step_graphs(plan: Plan) -> list[Graph]:
+    """The graphs that the plan's steps were prepared from."""
+    graph = plan.graph
+    if len(plan.steps) > 1 and _outline(graph) != plan.outline:
+        raise DeviceError("the model no longer lowers to the graph that was planned")
+    _, pieces = extract(graph, [(step.device, step.nodes) for step in plan.steps])
+    return [piece.graph for piece in pieces]
+
+
+def _outline(graph: Graph) -> str:
+    origins = [node.origin for node in graph.nodes]
+    return cache.digest(ascii((str(graph), origins)).encode())
 
 
 def _prepare(graph: Graph, part: Part, piece: Piece, options: Options) -> Step:
@@ -73,6 +88,32 @@ def _prepare(graph: Graph, part: Part, piece: Piece, options: Options) -> Step:
         binds=tuple(symbol for node in piece.graph.nodes for symbol in node.op.binds),
         nodes=part.nodes,
     )
+
+
+def _placement(
+    operators: Sequence[Origin],
+    homes: Mapping[Origin, str],
+    refusals: Mapping[Origin, Refusals],
+    host: str,
+) -> list[Placement]:
+    """An operator that was folded away goes with a neighbour, but never to the last resort."""
+    ran = {(origin.subgraph, origin.position): origin for origin in homes}
+    neighbour = next((device for device in homes.values() if device != REFERENCE), host)
+    found = []
+    for operator in operators:
+        origin = ran.get((operator.subgraph, operator.position))
+        device = neighbour if origin is None else homes[origin]
+        neighbour = neighbour if device == REFERENCE else device
+        reasons = {} if origin is None else dict(refusals.get(origin, {}))
+        found.append(Placement(operator.position, operator.operator, device, reasons))
+    if all(entry.device != REFERENCE for entry in found):
+        # A function that was inlined is no operator of the main graph, but must not go unseen.
+        found += (
+            Placement(o.position, f"{o.operator} of {o.subgraph}", REFERENCE, dict(refusals[o]))
+            for o, device in homes.items()
+            if device == REFERENCE and o.subgraph and o in refusals
+        )
+    return found
 
 
 def _host(devices: Sequence[Device], excluded: Mapping[str, Refusal]) -> str:

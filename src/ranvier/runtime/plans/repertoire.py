@@ -21,7 +21,7 @@ from ranvier.runtime.plans.variants import Arguments, Arrays, Axis, Variant
 
 _MOST_PLANS = 64
 _MOST_CHOICES = 1024
-FAILURES_TOLERATED = 3
+_FAILURES_TOLERATED = 3
 
 
 class Choice(NamedTuple):
@@ -83,11 +83,7 @@ class Repertoire:
         """The plan, made once, that runs this step on the host, or for None the whole model."""
         with self._lock:
             if step not in plan.rescues:
-                if step is None:
-                    rescue = _plan(self._hosts, [plan.admission.variant], None)
-                else:
-                    rescue = self._hosts.plan_graph(plan.step_graphs[step], plan.admission, {})
-                plan.rescues[step] = rescue
+                plan.rescues[step] = self._hosts.stand_in(plan, step)
             return plan.rescues[step]
 
     def report(self, device: str, error: Error | None) -> None:
@@ -97,14 +93,14 @@ class Repertoire:
             return
         with self._lock:
             self._failures[device] = self._failures.get(device, 0) + 1
-            if self._failures[device] >= FAILURES_TOLERATED and device not in self.left_out:
+            if self._failures[device] >= _FAILURES_TOLERATED and device not in self.left_out:
                 self._leave_out(device, error)
 
     def _leave_out(self, device: str, error: Error) -> None:
         log_fallback(f"{device} keeps failing, and is left out from now on", error)
         self.left_out[device] = Refusal(
             needs="to run without failing",
-            found=f"{FAILURES_TOLERATED} failed runs in a row, the last with: {error.cause}",
+            found=f"{_FAILURES_TOLERATED} failed runs in a row, the last with: {error.cause}",
             remedy="compile the model again to give it another try",
         )
         self.planner = self.planner.among({d.name for d in self.planner.devices} - {device})
