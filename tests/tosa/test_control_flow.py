@@ -156,6 +156,11 @@ def test_a_variable_lasts_from_run_to_run(form, device):
     assert execution.state["total"].tolist() == [5.5]
 
 
+def test_reading_a_variable_adds_no_result_to_an_operator():
+    source = internals.source(ranvier.load(tosa_oracle.serialized(ACCUMULATOR)))
+    assert source.tapped()[1] == (0, 1)
+
+
 @devices
 def test_a_loops_condition_may_write_a_variable(device):
     assert run(COUNTING_CONDITION, np.float32([4]), device=device)[0].tolist() == [4]

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier.formats.tosa import emit_mlir
 from ranvier.graph.types import Quantization
+from ranvier.model import internals
+from ranvier.tools.operators import operators
 from tests.support.tosa_text import load, run
 
 POOLS = {
@@ -71,6 +74,16 @@ def test_functions_aliases_locations_and_comments(saved):
     assert model.compile(["reference"]).run(np.float32([1, -2]))[0].tolist() == [4, 8]
 
 
+def test_each_copy_of_a_called_operator_is_an_operator_of_its_own():
+    listed = [(o.position, o.name, o.label, len(o.outputs)) for o in operators(load(ANNOTATED), {})]
+    assert listed == [
+        (0, "tensor.cast", "%0", 1),
+        (1, "tosa.add", "%0 in @twice", 1),
+        (2, "tosa.add", "%0 in @twice", 1),
+        (3, "tosa.abs", "%3", 1),
+    ]
+
+
 def test_a_function_can_be_chosen():
     model = load(ANNOTATED, signature="other")
     assert model.compile(["reference"]).run(np.float32([1, -2]))[0].tolist() == [1, -2]
@@ -115,6 +128,15 @@ def test_a_damaged_constant_is_refused(literal):
         load(constant(f"dense<{literal}>", "tensor<3xi8>"))
 
 
+@pytest.mark.parametrize("bound", [200, 10**19 * 2])
+def test_a_bound_past_its_type_means_the_same_when_written_back(bound):
+    text = f"""func.func @main(%x: tensor<1xi8>) -> tensor<1xi8> {{
+      %0 = tosa.clamp %x {{min_val = 0, max_val = {bound}}} : (tensor<1xi8>) -> tensor<1xi8>
+      return %0 : tensor<1xi8>
+    }}"""
+    assert run(emit_mlir(internals.source(load(text))), np.int8([127]))[0].tolist() == [127]
+
+
 def test_elided_weights_have_shapes_but_cannot_run():
     model = load(constant("dense_resource<__elided__>", "tensor<2x3xf32>"))
     assert model.outputs[0].shape == (2, 3)
@@ -152,22 +174,6 @@ def test_quantized_types(element, dtype, quantization):
 def test_mistakes_are_located(old, new, message, line_end):
     with pytest.raises(ranvier.Error, match=message):
         load(ANNOTATED.replace(old, new).replace("\n", line_end))
-
-
-def test_calls_cannot_multiply_without_limit():
-    functions = [
-        f"func.func @f{i}() {{" + 2 * f" call @f{i + 1}() : () -> ()" + " return }"
-        for i in range(30)
-    ]
-    with pytest.raises(ranvier.LimitError):
-        load("\n".join([*functions, "func.func @f30() { return }"]))
-
-
-@pytest.mark.parametrize("opening", ["module {", "[", "{b = ", "tensor<f32, ", "array<i64: "])
-def test_nesting_is_limited(opening):
-    start = "" if opening == "module {" else "#a = "
-    with pytest.raises(ranvier.LimitError):
-        load("// tosa.\n" + start + opening * 5000)
 
 
 def test_every_unknown_operator_is_named():

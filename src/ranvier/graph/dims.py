@@ -81,6 +81,11 @@ class Expr:
         return monomial[0] if coefficient == len(monomial) == 1 else None
 
     @property
+    def offset(self) -> int:
+        """The constant term."""
+        return self.terms.get((), 0)
+
+    @property
     def name(self) -> str | None:
         """The symbol's name, if the expression is one symbol."""
         atom = self.atom
@@ -100,18 +105,17 @@ class Expr:
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _polynomial(terms)
 
-    def _shifted(self, offset: int) -> Expr:
+    def _shifted(self, change: int) -> Expr:
         """The commonest sum by far. Only the constant term changes, which always comes last."""
-        if not offset:
+        if not change:
             return self
         result = object.__new__(Expr)
-        result.terms, result.key = dict(self.terms), self.key
-        if () in self.terms:
-            offset, result.key = offset + result.terms.pop(()), self.key.rpartition("+")[0]
-        if offset:
-            result.terms[()], result.key = offset, f"{result.key}+{offset}*"
-        change = offset - self.terms.get((), 0)
         result.range = self.range[0] + change, self.range[1] + change
+        result.terms = self.terms.copy()
+        old = result.terms.pop((), 0)
+        result.key = self.key.rpartition("+")[0] if old else self.key
+        if offset := old + change:
+            result.terms[()], result.key = offset, f"{result.key}+{offset}*"
         result.symbols, result.weight = self.symbols, self.weight
         return result
 
@@ -236,8 +240,10 @@ def static_shape(shape: Iterable[Dim]) -> tuple[int, ...] | None:
 def at_least(a: Dim, b: Dim) -> bool | Condition:
     # Most comparisons are with a number, which need not be subtracted.
     difference, least = (a - b, 0) if isinstance(b, Expr) else (a, b)
-    low, high = range_of(difference)
-    if low < least <= high and isinstance(difference, Expr):
+    if not isinstance(difference, Expr):
+        return bool(difference >= least)
+    low, high = difference.range
+    if low < least <= high:
         low, high = _range_with_remainders(difference)
     return True if low >= least else False if high < least else Condition(a, ">=", b)
 
@@ -250,7 +256,7 @@ def equals(a: Dim, b: Dim) -> bool | Condition:
         return bool(difference == 0)
     low, high = difference.range
     step = math.gcd(*(c for monomial, c in difference.terms.items() if monomial))
-    if low > 0 or high < 0 or difference.terms.get((), 0) % step:
+    if low > 0 or high < 0 or difference.offset % step:
         return False
     return Condition(a, "==", b)
 

@@ -99,14 +99,15 @@ class Facts:
         return tuple(result)
 
     def _record(self, requirement: Requirement) -> None:
-        remaining = requirement.condition.given(self.solved)
+        condition = requirement.condition
+        remaining = condition.given(self.solved)
         if remaining is False:
-            names = sorted(requirement.condition.symbols & self.solved.keys())
+            names = sorted(condition.symbols & self.solved.keys())
             causes = [self._solved_by[name] for name in names]
             self._contradict(requirement.demand, causes)
         if not isinstance(remaining, Condition):
             return
-        self.requirements[requirement.condition] = requirement
+        self.requirements[condition] = requirement
         for name in remaining.symbols:
             self._about.setdefault(name, []).append(requirement)
         if remaining.relation == "==" and remaining.symbols <= self.solvable:
@@ -116,11 +117,10 @@ class Facts:
         """Learn from `zero == 0` that a symbol is a constant, or is another symbol."""
         assert isinstance(zero, Expr)
         terms = [(Expr({m: 1}), c) for m, c in zero.terms.items() if m]
-        offset = zero.terms.get((), 0)
+        offset = zero.offset
         match terms:
             case [(unknown, scale)] if unknown.name:
-                name, value = unknown.name, -offset // scale
-                self._learn(name, value, requirement)
+                self._learn(unknown.name, -offset // scale, requirement)
             case [(kept, a), (unknown, b)] if kept.name and unknown.name and a == -b and not offset:
                 self._learn(unknown.name, kept, requirement)
 

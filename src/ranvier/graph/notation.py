@@ -35,10 +35,9 @@ def spell_atom(atom: Atom) -> str:
 def _as_one_division(dim: Expr, quotient: Atom, coefficient: int) -> str | None:
     """The whole dimension as a quotient or as a remainder, if it is one."""
     top, bottom = quotient.arguments
-    offset = dim.terms.get((), 0)
-    if coefficient == 1 and len(dim.terms) == 2 and offset < 0:
+    if coefficient == 1 and len(dim.terms) == 2 and dim.offset < 0:
         # Division keeps its offset outside, but people read it more easily inside.
-        return f"{_bracketed(top + offset * bottom)} // {_bracketed(bottom)}"
+        return f"{_bracketed(top + dim.offset * bottom)} // {_bracketed(bottom)}"
     if coefficient < -1:
         rest = dim - coefficient * (top // bottom)
         if rest % -coefficient == dim:

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ranvier.formats.tosa.operators import OPERATORS as _LOWERED
-from ranvier.formats.tosa.program import Program
+from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Program
 from ranvier.formats.tosa.source import TosaSource
-from ranvier.formats.tosa.validation import CONTROL_FLOW, VARIABLES
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import Error, InputError, ModelError, UnsupportedError
 from ranvier.graph.source import Source
@@ -32,9 +31,8 @@ def open_source(data: bytes, name: str, path: Path | None, signature: str | None
     try:
         program = _read(data, name)
         function = _choose(program, signature)
-        fingerprint = (
-            f"{hashlib.sha256(data).hexdigest()}-{list(program.functions).index(function)}"
-        )
+        number = list(program.functions).index(function)
+        fingerprint = f"{hashlib.sha256(data).hexdigest()}-{number}"
         return TosaSource(program, function, name, fingerprint)
     except Error as error:
         error.where = error.where or name

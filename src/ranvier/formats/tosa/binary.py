@@ -8,9 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.formats.calls import check_calls
 from ranvier.formats.flatbuffer import Buffer, Table
 from ranvier.formats.tosa import elements, schema
-from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program, Type
+from ranvier.formats.tosa.program import (
+    ACCESSES,
+    CONTROL_FLOW,
+    Block,
+    Function,
+    Name,
+    Operation,
+    Program,
+    Type,
+    check_operator_count,
+)
 from ranvier.formats.tosa.schema import (
     BlockField,
     OperatorField,
@@ -20,7 +31,7 @@ from ranvier.formats.tosa.schema import (
     TensorField,
 )
 from ranvier.graph.errors import Error, LimitError, ModelError, UnsupportedError
-from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS, MAX_RANK
+from ranvier.graph.limits import MAX_RANK
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, boolean, i32, u8, u32, u64
 
@@ -39,7 +50,6 @@ class _Reader:
         self._buffer = buffer
         self._variables: dict[str, Name] = {}
         self._tables: dict[str, Table] = {}
-        self._count = 0
 
     def program(self) -> Program:
         root = self._buffer.root()
@@ -55,17 +65,22 @@ class _Reader:
         self._tables = {block.text(BlockField.NAME): block for _, block in reversed(blocks)}
         self._tables.update(reversed(blocks))
         main = self._tables.get(_MAIN, blocks[0][1])
-        body = self._block(main, "", depth=0)
+        check_operator_count(sum(len(b.array(BlockField.OPERATORS, u32)) for _, b in blocks))
+        check_calls(main, self._calls)
+        body = self._block(main, "")
         inputs, outputs = (tuple(x.text for x in xs) for xs in (body.parameters, body.results))
         function = Function(body, inputs, outputs, tuple(x.type for x in body.results))
         return Program({_MAIN: function}, self._variables, is_text=False)
 
-    def _block(self, table: Table, title: str, depth: int) -> Block:
-        if depth > MAX_NESTING:
-            raise LimitError(f"control flow nests more than {MAX_NESTING} deep")
-        self._count += len(table.array(BlockField.OPERATORS, u32))
-        if self._count > MAX_OPERATORS:
-            raise LimitError(f"there are over {MAX_OPERATORS:,} operators")
+    def _calls(self, block: Table) -> tuple[int, list[Table]]:
+        """The number of operators, and each subgraph that they name. Those are read once a use."""
+        entries = block.tables(BlockField.OPERATORS)
+        owners = (entry for entry in entries if _kind(entry) in CONTROL_FLOW)
+        options = filter(None, (owner.table(OperatorField.ATTRIBUTES) for owner in owners))
+        titles = (table.text(slot) for table in options for slot in (0, 1))
+        return len(entries), [self._tables[title] for title in titles if title in self._tables]
+
+    def _block(self, table: Table, title: str) -> Block:
         names = self._names(table)
 
         def find(texts: Sequence[str]) -> tuple[Name, ...]:
@@ -81,14 +96,12 @@ class _Reader:
             parameter.contents = None
         operations = []
         for position, entry in enumerate(table.tables(BlockField.OPERATORS)):
-            code = entry.scalar(OperatorField.CODE, u32)
-            kind = schema.OPERATORS[code] if code < len(schema.OPERATORS) else f"operator {code}"
-            outputs = entry.texts(OperatorField.OUTPUTS)
+            kind, outputs = _kind(entry), entry.texts(OperatorField.OUTPUTS)
             origin = Origin(self._buffer.name, position, kind.upper(), "".join(outputs[:1]), title)
             try:
                 operands = find(entry.texts(OperatorField.INPUTS))
                 operation = Operation(kind, origin, operands, find(outputs))
-                self._complete(operation, entry, depth)
+                self._complete(operation, entry)
             except Error as error:
                 error.where = error.where or str(origin)
                 raise
@@ -149,7 +162,7 @@ class _Reader:
             raw = np.stack([raw & 0xF, raw >> 4], axis=-1).ravel()
         return elements.unpack(raw, element, shape)
 
-    def _complete(self, operation: Operation, entry: Table, depth: int) -> None:
+    def _complete(self, operation: Operation, entry: Table) -> None:
         """Give the operation its attributes, its subgraphs or its constant."""
         table, fields = entry.table(OperatorField.ATTRIBUTES), schema.ATTRIBUTES.get(operation.kind)
         if fields:
@@ -158,7 +171,7 @@ class _Reader:
                 raise ModelError("the operator does not have its own kind of attributes")
             for slot, field in enumerate(fields):
                 if field.endswith("_graph"):
-                    operation.regions += (self._subgraph(table.text(slot), depth + 1),)
+                    operation.regions += (self._subgraph(table.text(slot)),)
                 elif (value := _attribute(table, slot, field, operation)) is not None:
                     operation.attributes[field] = value
         is_constant = operation.kind in ("const", "const_shape")
@@ -170,18 +183,22 @@ class _Reader:
             if not self._is_variable(result):
                 result.contents = None
 
-    def _subgraph(self, title: str, depth: int) -> Block:
+    def _subgraph(self, title: str) -> Block:
         if title not in self._tables:
             raise ModelError(f"the file has no subgraph {title!r}")
-        return self._block(self._tables[title], title, depth)
+        return self._block(self._tables[title], title)
 
     def _is_variable(self, name: Name) -> bool:
         return self._variables.get(name.text) is name
 
+    def _stand_ins(self, names: Sequence[Name]) -> tuple[Name, ...]:
+        """The names, with a new value in the place of each variable."""
+        return tuple(Name(x.text, x.type) if self._is_variable(x) else x for x in names)
+
     def _read_variables(
         self, names: Sequence[Name], origin: Origin, operations: list[Operation]
     ) -> tuple[Name, ...]:
-        values = tuple(Name(x.text, x.type) if self._is_variable(x) else x for x in names)
+        values = self._stand_ins(names)
         for name, value in zip(names, values, strict=True):
             if value is not name:
                 read = Operation("variable_read", origin, (), (value,), {"name": name.text})
@@ -192,23 +209,19 @@ class _Reader:
         """In a flatbuffer any operator may read or write a variable, by naming its tensor."""
         if operation.kind == "variable":
             return []
-        if operation.kind in ("variable_read", "variable_write"):
+        if operation.kind in ACCESSES:
             operation.kind = "identity"
         if not self._variables:
             return [operation]
         operations: list[Operation] = []
         operation.operands = self._read_variables(operation.operands, operation.origin, operations)
         operations.append(operation)
-        targets = operation.results
-        operation.results = tuple(
-            Name(x.text, x.type) if self._is_variable(x) else x for x in targets
-        )
+        targets, operation.results = operation.results, self._stand_ins(operation.results)
         for target, value in zip(targets, operation.results, strict=True):
             if value is not target:
                 attributes = {"name": target.text}
-                operations.append(
-                    Operation("variable_write", operation.origin, (value,), (), attributes)
-                )
+                write = Operation("variable_write", operation.origin, (value,), (), attributes)
+                operations.append(write)
         return operations
 
 
@@ -221,6 +234,11 @@ def _check_version(version: Table | None) -> None:
             f"this is TOSA {major}.{minor}, but only flatbuffers of TOSA 1 can be read",
             remedy="export the model for TOSA 1.0, or as MLIR text",
         )
+
+
+def _kind(operator: Table) -> str:
+    code = operator.scalar(OperatorField.CODE, u32)
+    return schema.OPERATORS[code] if code < len(schema.OPERATORS) else f"operator {code}"
 
 
 def _named(names: Sequence[str], code: int) -> str:

@@ -20,7 +20,7 @@ def with_causes(error: ShapeError, operation: Operation, operands: Sequence[Tens
     facts = operands[0].builder.facts
     fixed = _symbols_behind([operand.value for operand in operands]) & facts.solved.keys()
     notes = [
-        f"{requirement.origin} needs {condition} ({requirement.because})"
+        str(requirement)
         for condition, requirement in facts.requirements.items()
         if condition.relation == "=="
         and condition.symbols & fixed

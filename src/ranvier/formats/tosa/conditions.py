@@ -53,7 +53,7 @@ def distilled(requirements: Sequence[Requirement]) -> tuple[Requirement, ...]:
     """The requirements less the bounds that others imply. Raises if they cannot all be met."""
     intervals: dict[Expr, _Interval] = {}
     kept = []
-    for requirement in requirements:
+    for requirement in _highest_bounds(requirements):
         left, relation, right = requirement.condition
         if relation == "is 1 or" or not isinstance(difference := left - right, Expr):
             kept.append(requirement)
@@ -76,21 +76,35 @@ def distilled(requirements: Sequence[Requirement]) -> tuple[Requirement, ...]:
     return tuple(sorted(kept, key=lambda requirement: requirement.origin.position))
 
 
+def _highest_bounds(requirements: Sequence[Requirement]) -> Iterable[Requirement]:
+    """A quick first cut. Each layer of a long chain asks a little more of the same extent."""
+    kept: dict[object, tuple[int, Requirement]] = {}
+    for requirement in requirements:
+        left, relation, right = requirement.condition
+        if relation == ">=" and isinstance(left, Expr) and isinstance(right, int):
+            form, least = left - left.offset, right - left.offset
+            if form not in kept or least > kept[form][0]:
+                kept[form] = least, requirement
+        else:
+            kept[requirement.condition] = 0, requirement
+    return (requirement for _, requirement in kept.values())
+
+
 def _simplest(form: Expr, low: int, high: int) -> tuple[Expr, int, int]:
     """Restate `low <= form <= high` without offsets, common factors or outer divisions."""
-    offset = form.terms.get((), 0)
-    terms = {monomial: c for monomial, c in form.terms.items() if monomial}
-    factor = math.gcd(*terms.values()) * (1 if next(iter(terms.values())) > 0 else -1)
-    low, high = (low - offset, high - offset)[:: 1 if factor > 0 else -1]
-    low, high = -(-low // factor), high // factor
-    bare = form - offset if factor == 1 else Expr({m: c // factor for m, c in terms.items()})
+    bare, low, high = form - form.offset, low - form.offset, high - form.offset
     assert isinstance(bare, Expr)
-    form = bare
-    if form.atom and form.atom.function == "floordiv":
-        top, bottom = form.atom.arguments
+    factor = dims.divisor(bare) * (1 if next(iter(bare.terms.values())) > 0 else -1)
+    if factor != 1:
+        bare = Expr({monomial: c // factor for monomial, c in bare.terms.items()})
+        low, high = (low, high) if factor > 0 else (high, low)
+        low, high = -(-low // factor), high // factor
+    atom = bare.atom
+    if atom and atom.function == "floordiv":
+        top, bottom = atom.arguments
         if isinstance(top, Expr) and isinstance(bottom, int):
             return _simplest(top, low * bottom, (high + 1) * bottom - 1)
-    return form, low, high
+    return bare, low, high
 
 
 def _search(name: str, bounds: _Interval, group: list[Requirement]) -> None:
@@ -125,6 +139,5 @@ def _period(name: str, requirement: Requirement) -> int | None:
 
 def _contradiction(requirements: Iterable[Requirement]) -> ShapeError:
     *others, last = sorted(dict.fromkeys(requirements), key=lambda r: r.origin.position)
-    cause = f"{last.because}: it needs {last.condition}"
-    cause += "".join(f", while {r.origin} needs {r.condition} ({r.because})" for r in others)
+    cause = last.demand + "".join(f", while {other}" for other in others)
     return ShapeError(cause, where=last.origin, remedy="no input fits: correct the model")

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, DType
 
 # NumPy has no integers of 4 or 48 bits, so the next wider ones carry them.
@@ -60,8 +60,7 @@ def sign_extended(values: Array, element: str) -> Array:
 
 def count_of(element: str, shape: tuple[int, ...]) -> int:
     """The number of elements in a constant, which must be within the limit."""
-    if math.prod(max(n, 1) for n in shape) * dtype_of(element).itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(f"a constant of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")
+    check_tensor_size(shape, dtype_of(element).itemsize, "a constant")
     return math.prod(shape)
 
 

@@ -1,12 +1,16 @@
-"""Replaces calls with the bodies of the functions that they call."""
+"""Replaces calls with the bodies of the functions that they call.
+
+Operators are numbered afresh, so that each copy of one has an origin of its own.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from ranvier.formats.calls import check_calls
 from ranvier.formats.tosa.operators.table import invalid
-from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program
+from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program, region_title
 
 
 def inlined(program: Program, function: Function) -> Block:
@@ -14,7 +18,14 @@ def inlined(program: Program, function: Function) -> Block:
         return function.body
     inliner = _Inliner(program)
     check_calls(function.body, inliner.contents)
-    return inliner.block(function.body, {}, "")
+    return inliner.block(function.body, {}, _Place())
+
+
+class _Place(NamedTuple):
+    """The region that operators are copied into, and the called function that they come from."""
+
+    region: str = ""
+    callee: str = ""
 
 
 class _Inliner:
@@ -26,49 +37,52 @@ class _Inliner:
         callees = [self._callee(call)[1] for call in block.operations if call.kind == "call"]
         return len(block.operations), regions + callees
 
-    def block(self, block: Block, copies: dict[Name, Name], title: str) -> Block:
+    def block(self, block: Block, copies: dict[Name, Name], place: _Place) -> Block:
         copies.update((name, replace(name)) for name in block.parameters)
         parameters = tuple(copies[name] for name in block.parameters)
         operations: list[Operation] = []
-        results = self._copy(block, copies, operations, title)
+        results = self._copy(block, copies, operations, place)
         return Block(parameters, tuple(operations), results)
 
     def _copy(
-        self, block: Block, copies: dict[Name, Name], into: list[Operation], title: str
+        self, block: Block, copies: dict[Name, Name], into: list[Operation], place: _Place
     ) -> tuple[Name, ...]:
         for operation in block.operations:
-            operands = tuple(copies[name] for name in operation.operands)
             if operation.kind == "call":
                 name, callee = self._callee(operation)
+                operands = (copies[operand] for operand in operation.operands)
                 arguments = dict(zip(callee.parameters, operands, strict=True))
-                results = self._copy(callee, arguments, into, f"@{name}")
+                results = self._copy(callee, arguments, into, place._replace(callee=name))
             else:
-                results = tuple(map(replace, operation.results))
-                regions = (self.block(r, copies, title) for r in operation.regions)
-                inside = " of ".join(filter(None, (operation.origin.subgraph, title)))
-                origin = operation.origin._replace(subgraph=inside)
-                into.append(
-                    replace(
-                        operation,
-                        origin=origin,
-                        operands=operands,
-                        results=results,
-                        regions=tuple(regions),
-                    )
-                )
+                into.append(self._moved(operation, copies, len(into), place))
+                results = into[-1].results
             copies.update(zip(operation.results, results, strict=True))
         return tuple(copies[name] for name in block.results)
 
+    def _moved(
+        self, operation: Operation, copies: dict[Name, Name], position: int, place: _Place
+    ) -> Operation:
+        origin = operation.origin._replace(position=position, subgraph=place.region)
+        if place.callee:
+            origin = origin._replace(label=f"{origin.label} in @{place.callee}".lstrip())
+        inner = place._replace(region=region_title(origin.operator, position, place.region))
+        return replace(
+            operation,
+            origin=origin,
+            operands=tuple(copies[name] for name in operation.operands),
+            results=tuple(map(replace, operation.results)),
+            regions=tuple(self.block(region, copies, inner) for region in operation.regions),
+        )
+
     def _callee(self, call: Operation) -> tuple[str, Block]:
-        name = str(call.attributes.get("callee"))
+        name = call.attributes.get("callee")
+        if not isinstance(name, str):
+            raise invalid("the call does not name a function", where=call.origin)
         if name not in self._program.functions:
             raise invalid(f"the file has no body for @{name}", where=call.origin)
         body = self._program.functions[name].body
         for these, those in ((call.operands, body.parameters), (call.results, body.results)):
-            fit = (
-                a.type.element == b.type.element and a.type.admits(b.type.shape)
-                for a, b in zip(these, those, strict=False)
-            )
+            fit = (a.type.fits(b.type) for a, b in zip(these, those, strict=False))
             if len(these) != len(those) or not all(fit):
                 raise invalid(f"the call does not have the types of @{name}", where=call.origin)
         return name, body

@@ -46,7 +46,9 @@ class Literals(Scanner):
     def __init__(self, text: str, name: str) -> None:
         super().__init__(text, name)
         self.aliases: dict[str, Any] = {}
+        self.is_in_alias = False
         self._seen: dict[str, Any] = {}
+        self._blobs: dict[tuple[str, Type], Array] = {}
 
     def type(self) -> Type:
         return self._recalled(_PLAIN_TENSOR, self._type)
@@ -167,10 +169,16 @@ class Literals(Scanner):
             if not is_resource:
                 decode = dense.from_hex if is_quoted else dense.from_numbers
                 return decode(body, type.element, shape), type
-            span = self._resources.get(body.strip())
-            if span is None:
-                return Elided(body.strip(), type), type
-            return dense.from_hex(self.text[slice(*span)], type.element, shape, is_blob=True), type
+            return self._resource(body.strip(), type, shape), type
+
+    def _resource(self, name: str, type: Type, shape: tuple[int, ...]) -> Array | Elided:
+        """Constants that name the same blob share one array."""
+        if name not in self._resources:
+            return Elided(name, type)
+        if (name, type) not in self._blobs:
+            digits = self.text[slice(*self._resources[name])]
+            self._blobs[name, type] = dense.from_hex(digits, type.element, shape, is_blob=True)
+        return self._blobs[name, type]
 
     def location(self) -> None:
         """Pass over a location, if there is one."""
@@ -245,7 +253,9 @@ class Literals(Scanner):
         else:
             name = self.take(ALIAS, "an attribute")[0]
             if not self.sees("<"):
-                return self.aliases.get(name, name)
+                value = self.aliases.get(name, name)
+                # Aliases that hold each other could nest, and double, without limit.
+                return name if self.is_in_alias and isinstance(value, list | dict) else value
         body = self.bracketed()
         if enumeration := _ENUMERATION.fullmatch(body):
             return enumeration[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from ranvier.formats.tosa.conditions import distilled
 from ranvier.formats.tosa.elements import count_of, dtype_of
 from ranvier.formats.tosa.operators import OPERATORS
 from ranvier.formats.tosa.operators.table import Site, invalid
-from ranvier.formats.tosa.program import Block, Entry, Name, Operation, Type
+from ranvier.formats.tosa.program import ACCESSES, Block, Entry, Name, Operation, Type
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import ShapeError, UnsupportedError
@@ -25,7 +26,6 @@ from ranvier.ops.tensor import Tensor
 
 # The tensors of one graph, and what each variable holds at the moment.
 Scope = dict[Name, Tensor]
-_ACCESSES = ("variable_read", "variable_write")
 
 
 class Lowering:
@@ -89,22 +89,21 @@ class Lowering:
             case "variable_write":
                 variable = self.entry.variables[operation.attributes["name"]]
                 written = self.refined(operands[0], variable, operation.operands[0])
-                scope[variable] = conformed(written, variable)
+                scope[variable] = _conformed(written, variable)
                 return ()
         _check_ranks(site, operands)
         results = OPERATORS[operation.kind].lower(site, *operands)
         return (results,) if isinstance(results, Tensor) else results
 
     def bind(self, scope: Scope, name: Name, tensor: Tensor) -> None:
-        scope[name] = self.refined(tensor, name, name)
-        value = scope[name].value
-        value.name = value.name or name.text
+        scope[name] = tensor = self.refined(tensor, name, name)
+        tensor.value.name = tensor.value.name or name.text
 
     def refined(self, tensor: Tensor, declared: Name, actual: Name) -> Tensor:
         """The tensor of `actual`, checked against the type of `declared` and sharpened by it."""
         if self._is_resized and declared.type.element != "shape":
             declared = Name(declared.text, declared.type._replace(shape=None))
-        return conformed(tensor, declared)
+        return _conformed(tensor, declared)
 
     def condition(self, flag: Tensor) -> Tensor:
         flag.type.expect_dtype(boolean)
@@ -135,7 +134,7 @@ class Lowering:
     def _outer_names(self, operation: Operation) -> tuple[list[Name], list[Name]]:
         """The variables that the regions use, and those again with the values that they capture."""
         inner = (step for region in operation.regions for step in region.walk())
-        used = (step.attributes["name"] for step in inner if step.kind in _ACCESSES)
+        used = (step.attributes["name"] for step in inner if step.kind in ACCESSES)
         variables = [self.entry.variables[name] for name in dict.fromkeys(used)]
         captured = (name for region in operation.regions for name in region.captured)
         return variables, [*variables, *dict.fromkeys(captured)]
@@ -190,16 +189,15 @@ def _refines(shape: Shape, declared: Type) -> bool:
     return declared.admits(tuple(dim if isinstance(dim, int) else -1 for dim in shape))
 
 
-def conformed(tensor: Tensor, name: Name) -> Tensor:
+def _conformed(tensor: Tensor, name: Name) -> Tensor:
     declared, shape = name.type.shape, tensor.shape
-    if tensor.dtype == dtype_of(name.type.element) and declared in (None, shape):
+    has_dtype = tensor.dtype == dtype_of(name.type.element)
+    if has_dtype and declared in (None, shape):
         return tensor
     because = f"{name.text!r} is declared as {name.type}, but is {tensor.type}"
     facts = tensor.builder.facts
     declared = (None,) * len(shape) if declared is None else declared
-    facts.require(
-        tensor.dtype == dtype_of(name.type.element), len(declared) == len(shape), because=because
-    )
+    facts.require(has_dtype, len(declared) == len(shape), because=because)
     extents = [
         dim if extent is None else facts.equal(dim, extent, because=because)
         for dim, extent in zip(shape, declared, strict=True)
@@ -210,8 +208,8 @@ def conformed(tensor: Tensor, name: Name) -> Tensor:
 def _check_ranks(site: Site, operands: Sequence[Tensor]) -> None:
     """Hold the operands to the operator's signature."""
     tied: tuple[Name, int] | None = None
-    terms = OPERATORS[site.operation.kind].terms(site.operation)
-    for operand, (name, term) in zip(operands, terms, strict=False):
+    terms = itertools.cycle(OPERATORS[site.operation.kind].operands)
+    for operand, name, term in zip(operands, site.operation.operands, terms, strict=False):
         if term.offset is None:
             continue
         is_shape = name.type.element == "shape"

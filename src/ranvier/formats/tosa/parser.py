@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ranvier.formats.tosa.literals import ALIAS, FunctionType, Literals
-from ranvier.formats.tosa.program import Block, Name, Operation, Type
-from ranvier.graph.errors import LimitError
-from ranvier.graph.limits import MAX_OPERATORS
+from ranvier.formats.tosa.program import (
+    CONTROL_FLOW,
+    Block,
+    Name,
+    Operation,
+    Type,
+    check_operator_count,
+    region_title,
+)
 from ranvier.graph.origin import Origin
 
 _DEFINITION = re.compile(r"%([\w$.-]+)(?::([0-9]{1,6}))?")
 _VALUE = re.compile(r"%([\w$.-]+)")
 _USE = re.compile(r"%([\w$.-]+)(?:#([0-9]{1,6}))?")
+_USE_AND_COMMA = re.compile(_USE.pattern + ",")
 _LABEL = re.compile(r"\^[\w$.-]+")
 _VISIBILITY = re.compile(r"(public|private|nested)\b")
 _KEYWORD_ATTRIBUTE = re.compile(r"(?!loc\b)([a-z_]\w*)\s*([(<])")
@@ -57,11 +63,9 @@ class Parser(Literals):
     def __init__(self, text: str, name: str) -> None:
         super().__init__(text, name)
         self.alias_definitions: list[str] = []
-        self._scope: ChainMap[str, Sequence[Name]] = ChainMap()
+        # The values of each open region, innermost first.
+        self._scopes: list[dict[str, Sequence[Name]]] = [{}]
         self._count = 0
-        # Parsing up to the limit takes seconds. Counting the lines that begin an operator does not.
-        is_long = text.count("\n") > MAX_OPERATORS
-        self._least_count = len(re.findall(r"\n *%\w+ = [^%]", text)) if is_long else 0
         self._subgraph = ""
 
     def file(self) -> list[Operation]:
@@ -84,14 +88,15 @@ class Parser(Literals):
             return
         is_element = alias[0] == "!" and not self.sees(("tensor", "!tosa"))
         is_constant = self.sees("dense")
+        self.is_in_alias = True
         self.aliases[alias] = self.element() if is_element else self.attribute()
+        self.is_in_alias = False
         if not is_constant:
             self.alias_definitions.append(self.since(start))
 
     def _operation(self, position: int) -> Operation:
         self._count += 1
-        if max(self._count, self._least_count) > MAX_OPERATORS:
-            raise LimitError(f"there are over {MAX_OPERATORS:,} operators", where=self.place())
+        check_operator_count(self._count)
         start, definitions = self.position, []
         if self.sees("%"):
             definitions = self.separated(lambda: self.take(_DEFINITION, "a value's name"))
@@ -100,8 +105,8 @@ class Parser(Literals):
         name = self.word_or_string("an operator")
         kind = _KINDS.get(name) or name.removeprefix("tosa.")
         draft, subgraph = _Draft(), self._subgraph
-        if kind in ("cond_if", "while_loop"):
-            self._subgraph = f"{name} {position}" + (f" of {subgraph}" if subgraph else "")
+        if kind in CONTROL_FLOW:
+            self._subgraph = region_title(name, position, subgraph)
         if is_generic:
             self._generic(draft)
         else:
@@ -130,16 +135,26 @@ class Parser(Literals):
         )
 
     def _define(self, definition: re.Match[str], names: Sequence[Name]) -> None:
-        if definition[1] in self._scope.maps[0]:
+        if definition[1] in self._scopes[0]:
             raise self.error(f"%{definition[1]} is defined twice", definition.start())
-        self._scope[definition[1]] = names
+        self._scopes[0][definition[1]] = names
 
     def _use(self) -> Name:
-        use = self.take(_USE, "a value")
-        names, index = self._scope.get(use[1], ()), int(use[2] or 0)
-        if index >= len(names):
-            raise self.error(f"{use[0]} is not defined", use.start())
-        return names[index]
+        return self._named(self.take(_USE, "a value"))
+
+    def _uses(self) -> list[Name]:
+        """One or more values. Taking them with their commas saves most of the steps."""
+        names = []
+        while use := self.match(_USE_AND_COMMA):
+            names.append(self._named(use))
+        return names + self.separated(self._use)
+
+    def _named(self, use: re.Match[str]) -> Name:
+        name, index = use[1], int(use[2] or 0)
+        for scope in self._scopes:
+            if index < len(scope.get(name, ())):
+                return scope[name][index]
+        raise self.error(f"{use[0].rstrip(',')} is not defined", use.start())
 
     def _parameter(self) -> Parameter:
         definition = self.take(_VALUE, "a parameter")
@@ -158,7 +173,7 @@ class Parser(Literals):
             if self.sees("("):
                 parameters = self.enclosed("(", self._located_parameter, ")")
             self.expect(":")
-        self._scope = self._scope.new_child()
+        self._scopes.insert(0, {})
         names = tuple(Name(definition[1], type) for definition, type in parameters)
         for (definition, _), name in zip(parameters, names, strict=True):
             self._define(definition, [name])
@@ -172,7 +187,7 @@ class Parser(Literals):
                     break
                 operations.append(operation)
         self.expect("}")
-        self._scope = self._scope.parents
+        del self._scopes[0]
         return Block(names, tuple(operations), results)
 
     def _dictionaries(self, draft: _Draft) -> None:
@@ -191,9 +206,7 @@ class Parser(Literals):
             raise self.error(f"there are {len(operands)} operands, but {len(types)} types", start)
         for operand, type in zip(operands, types, strict=True):
             known = operand.type
-            if known is not type and (
-                known.element != type.element or not known.admits(type.shape)
-            ):
+            if known != type and not known.fits(type):
                 raise self.error(f"%{operand.text} is a {known}, but is used as a {type}", start)
 
     def _signature(self, draft: _Draft) -> None:
@@ -203,7 +216,9 @@ class Parser(Literals):
         self._check_operands(draft.operands, operands, start)
 
     def _generic(self, draft: _Draft) -> None:
-        draft.operands = self.enclosed("(", self._use, ")")
+        self.expect("(")
+        draft.operands = [] if self.sees(")") else self._uses()
+        self.expect(")")
         self._dictionaries(draft)
         if self.sees("("):
             draft.regions = self.enclosed("(", self._region, ")")
@@ -212,7 +227,7 @@ class Parser(Literals):
 
     def _plain(self, draft: _Draft) -> None:
         if self.sees("%"):
-            draft.operands = self.separated(self._use)
+            draft.operands = self._uses()
         while keyword := self.match(_KEYWORD_ATTRIBUTE):
             draft.attributes[keyword[1]] = self.attribute()
             self.expect(")" if keyword[2] == "(" else ">")
@@ -229,7 +244,7 @@ class Parser(Literals):
     def _yield(self, draft: _Draft) -> None:
         self._dictionaries(draft)
         if self.sees("%"):
-            draft.operands = self.separated(self._use)
+            draft.operands = self._uses()
             self._dictionaries(draft)
             self.expect(":")
             start = self.position

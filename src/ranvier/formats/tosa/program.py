@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ranvier.graph.errors import LimitError
 from ranvier.graph.lazy import cached_property
+from ranvier.graph.limits import MAX_OPERATORS
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, Quantization
 
 Extents = tuple[int | None, ...]
+CONTROL_FLOW = ("cond_if", "while_loop")
+ACCESSES = ("variable_read", "variable_write")
+VARIABLES = ("variable", *ACCESSES)
 
 
 class Type(NamedTuple):
@@ -35,6 +40,9 @@ class Type(NamedTuple):
             return True
         pairs = zip(self.shape, shape, strict=False)
         return len(self.shape) == len(shape) and all(None in p or p[0] == p[1] for p in pairs)
+
+    def fits(self, other: Type) -> bool:
+        return self.element == other.element and self.admits(other.shape)
 
     def __str__(self) -> str:
         if self.element == "shape" and self.shape:
@@ -141,3 +149,13 @@ class Entry(NamedTuple):
     outputs: tuple[Name, ...]
     variables: dict[str, Name]
     rules: Rules
+
+
+def region_title(operator: str, position: int, outer: str) -> str:
+    """What origins call the regions of this operator, which stands in the region `outer`."""
+    return f"{operator} {position}" + (f" of {outer}" if outer else "")
+
+
+def check_operator_count(count: int) -> None:
+    if count > MAX_OPERATORS:
+        raise LimitError(f"there are over {MAX_OPERATORS:,} operators")

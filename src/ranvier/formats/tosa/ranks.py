@@ -14,7 +14,7 @@ import numpy as np
 from ranvier.formats.tosa.legacy import PAD_BY_TENSOR, TRANSPOSE_BY_TENSOR
 from ranvier.formats.tosa.operators import OPERATORS
 from ranvier.formats.tosa.operators.table import Term
-from ranvier.formats.tosa.program import Block, Entry, Name, Operation
+from ranvier.formats.tosa.program import ACCESSES, Block, Entry, Name, Operation
 from ranvier.graph.limits import MAX_RANK
 
 _SAME = Term("", scale=1, offset=0)
@@ -53,7 +53,7 @@ def infer_ranks(entry: Entry, given: Mapping[Name, int]) -> dict[Name, int]:
 
     for name, rank in given.items():
         learn(name, rank)
-    for name in (*entry.variables.values(), *entry.outputs, *_names(entry.body)):
+    for name in dict.fromkeys([*entry.variables.values(), *entry.outputs, *_names(entry.body)]):
         if name.type.shape is not None:
             is_shape = name.type.element == "shape"
             learn(name, name.type.shape[0] or 0 if is_shape else len(name.type.shape))
@@ -122,6 +122,6 @@ def _links(entry: Entry, operation: Operation) -> Iterator[_Tie | _Either]:
         first, second = operation.regions
         yield from _same(operation.operands[1:], first.parameters, second.parameters)
         yield from map(_Either, zip(operation.results, first.results, second.results, strict=True))
-    elif operation.kind in ("variable_read", "variable_write"):
+    elif operation.kind in ACCESSES:
         variable = entry.variables[operation.attributes["name"]]
         yield from _same(operation.operands + operation.results, [variable])

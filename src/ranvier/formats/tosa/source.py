@@ -39,9 +39,9 @@ class TosaSource:
         self._infer()
 
     def survey(self, shapes: Mapping[str, Shape]) -> Survey:
-        for name in shapes.keys() - set(self.entry.inputs):
+        if unknown := shapes.keys() - set(self.entry.inputs):
             inputs = ", ".join(map(repr, self.entry.inputs))
-            raise InputError(f"there is no input {name!r}", remedy=f"name one of {inputs}")
+            raise InputError(f"there is no input {min(unknown)!r}", remedy=f"name one of {inputs}")
         return Survey(self.entry, [shapes.get(name) for name in self.entry.inputs])
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
@@ -61,11 +61,13 @@ class TosaSource:
     def tapped(self) -> tuple[TosaSource, tuple[int, ...]]:
         """The same function with every operator's results as outputs, and who makes each."""
         body = self.entry.body
+        # Where an operator reads variables, the reads share its origin and come before it.
+        made = {step.origin: step.results for step in body.operations if step.results}
         taps = [
-            (result, step.origin.position)
-            for step in body.operations
-            for result in step.results
-            if step.kind not in _DECLARATIONS and result.type.element != "shape"
+            (result, origin.position)
+            for origin in self.operators
+            for result in made.get(origin, ())
+            if result.type.element != "shape"
         ]
         results = tuple(result for result, _ in taps)
         twin = copy.copy(self)

@@ -13,9 +13,8 @@ from ranvier.formats.tosa.elements import dtype_of
 from ranvier.formats.tosa.lowering import Lowering, Scope
 from ranvier.formats.tosa.operators import OPERATORS
 from ranvier.formats.tosa.operators.table import Site
-from ranvier.formats.tosa.program import Entry, Name
+from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Entry, Name
 from ranvier.formats.tosa.ranks import infer_ranks
-from ranvier.formats.tosa.validation import CONTROL_FLOW, VARIABLES
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
@@ -81,7 +80,7 @@ class Survey(Lowering):
 
     def operation(self, site: Site, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
         operation = site.operation
-        if operation.kind in (*CONTROL_FLOW, *VARIABLES):
+        if operation.kind in CONTROL_FLOW + VARIABLES:
             return super().operation(site, operands, scope)
         is_ranked = all(name in self._ranks for name in operation.operands)
         if operation.kind in OPERATORS and (is_ranked or operation.kind == "reshape"):

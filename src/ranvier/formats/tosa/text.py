@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,15 +10,35 @@ import numpy as np
 
 from ranvier.formats.tosa.literals import FunctionType
 from ranvier.formats.tosa.parser import Parser
-from ranvier.formats.tosa.program import Function, Name, Operation, Program, Type
+from ranvier.formats.tosa.program import (
+    Function,
+    Name,
+    Operation,
+    Program,
+    Type,
+    check_operator_count,
+)
 from ranvier.graph.errors import ModelError
+from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK
 
 # The attributes in which converters keep the name of an input or an output.
 _NAMING = ("tosa.tensor_name", "ml_program.identifier", "iree.identifier", "onnx.name")
+_STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//[^\n]*')
+_WITHOUT_SIGNATURE = (
+    "return", "tosa.yield", "tosa.cond_if", "tosa.variable", "tensor.cast", "arith.constant",
+    "func.func",
+)  # fmt: skip
+# A signature, or the name of an operator that has none. Starting with a literal makes it fast.
+_OPERATOR_MARKS = (
+    r":\s*+\(",
+    *(rf"{name}(?<![\w%@#!^$-]{name})" for name in map(re.escape, _WITHOUT_SIGNATURE)),
+)
 
 
 def read_text(data: bytes, name: str) -> Program:
-    parser = Parser(str(data, "utf-8-sig", "replace"), name)
+    text = str(data, "utf-8-sig", "replace")
+    check_operator_count(_operators_at_least(text))
+    parser = Parser(text, name)
     functions: dict[str, Function] = {}
     variables: dict[str, Name] = {}
     for operation in _declarations(parser.file()):
@@ -31,6 +52,19 @@ def read_text(data: bytes, name: str) -> Program:
         elif not _is_external(operation):
             functions[symbol] = _function(operation)
     return Program(functions, variables, is_text=True, aliases=tuple(parser.alias_definitions))
+
+
+def _operators_at_least(text: str) -> int:
+    """Parsing up to the limit takes seconds. Counting the marks that operators leave does not."""
+    # Nearly every operator has a colon or a brace, so most texts need no closer look.
+    if sum(map(text.count, ":{}")) <= MAX_OPERATORS:
+        return 0
+    code, count = _STRING_OR_COMMENT.sub('""', text), 0
+    for mark in _OPERATOR_MARKS:
+        count += len(re.findall(mark, code))
+        if count > MAX_OPERATORS:
+            break
+    return count
 
 
 def _declarations(operations: Sequence[Operation]) -> Iterator[Operation]:
@@ -61,7 +95,7 @@ def _function(operation: Operation) -> Function:
         )
     if body.captured:
         raise ModelError(f"%{body.captured[0].text} is not defined here", where=operation.origin)
-    entry = attributes.get("tf.entry_function")
+    entry, visibility = attributes.get("tf.entry_function"), attributes.get("sym_visibility")
     listed = entry if isinstance(entry, dict) else {}
     inputs = [parameter.text for parameter in body.parameters]
     outputs = [f"output{i}" for i in range(len(body.results))]
@@ -70,7 +104,7 @@ def _function(operation: Operation) -> Function:
         _port_names(inputs, listed.get("inputs"), attributes.get("arg_attrs")),
         _port_names(outputs, listed.get("outputs"), attributes.get("res_attrs")),
         tuple(type.results),
-        is_public=str(attributes.get("sym_visibility", "public")) == "public",
+        is_public=not isinstance(visibility, str) or visibility == "public",
     )
 
 
@@ -90,7 +124,9 @@ def _variable(symbol: str, operation: Operation) -> Name:
     if not isinstance(type, Type):
         raise ModelError("a variable must have a type", where=operation.origin)
     if isinstance(shape, np.ndarray) and shape.ndim == 1 and shape.dtype.kind == "i":
-        type = type._replace(shape=tuple(n if n >= 0 else None for n in shape[:64].tolist()))
+        # One extent too many is enough for lowering to refuse the rank.
+        extents = shape[: MAX_RANK + 1].tolist()
+        type = type._replace(shape=tuple(n if n >= 0 else None for n in extents))
     initial = operation.attributes.get("initial_value")
     if initial is not None and not isinstance(initial, np.ndarray):
         raise ModelError("the variable's initial value is not in the file", where=operation.origin)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import reprlib
 
 from ranvier.formats.tosa.operators import OPERATORS
-from ranvier.formats.tosa.operators.table import Operator, invalid, mistyped
-from ranvier.formats.tosa.program import Entry, Name, Operation, Rules
+from ranvier.formats.tosa.operators.table import Operator, expect_count, invalid, mistyped
+from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Entry, Name, Operation, Rules
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.origin import Origin
 
-CONTROL_FLOW = ("cond_if", "while_loop")
-VARIABLES = ("variable", "variable_read", "variable_write")
 # MLIR's converters use these types wherever a profile has the ones that they widen.
 _STAND_FOR = {"i32": ("i8",), "i48": ("i8", "i32"), "i64": ("i8", "i32"), "f64": ("f32",)}
 _TAKE_ANY_TYPE_IN_TEXT = ("const", "cast")
@@ -30,10 +28,8 @@ def validate(entry: Entry) -> list[UnsupportedError]:
         elif operation.kind not in OPERATORS:
             unknown.setdefault(_title(operation), operation.origin)
         else:
-            types = tuple(
-                (x.type.element, x.type.shape) for x in operation.operands + operation.results
-            )
-            key = operation.kind, len(operation.operands), len(operation.regions), types
+            types = [x.type for x in operation.operands + operation.results]
+            key = operation.kind, len(operation.operands), len(operation.regions), *types
             if key not in passed:
                 obstacles += _check_types(operation, OPERATORS[operation.kind], entry.rules)
                 passed.add(key)
@@ -52,25 +48,20 @@ def _title(operation: Operation) -> str:
     return operation.origin.operator + (f" {name!r}" if isinstance(name, str) else "")
 
 
-def _expect_count(operation: Operation, names: Sequence[object], count: int, what: str) -> None:
-    if len(names) != count:
-        raise invalid(f"there are {len(names)} {what}, but must be {count}", operation.origin)
-
-
 def _check_regions(operation: Operation) -> None:
-    _expect_count(operation, operation.regions, 2, "regions")
+    expect_count(operation, operation.regions, 2, "regions")
     if not operation.operands:
         raise invalid("the operator has no operands", operation.origin)
     first, second = operation.regions
     is_loop = operation.kind == "while_loop"
     passed = len(operation.operands) - (not is_loop)
     for region in operation.regions:
-        _expect_count(operation, region.parameters, passed, "parameters of a region")
+        expect_count(operation, region.parameters, passed, "parameters of a region")
     count = len(operation.results)
-    _expect_count(operation, first.results, 1 if is_loop else count, "results of a region")
-    _expect_count(operation, second.results, count, "results of a region")
+    expect_count(operation, first.results, 1 if is_loop else count, "results of a region")
+    expect_count(operation, second.results, count, "results of a region")
     if is_loop:
-        _expect_count(operation, operation.results, passed, "results")
+        expect_count(operation, operation.results, passed, "results")
 
 
 def _check_variable(entry: Entry, operation: Operation) -> None:
@@ -78,18 +69,19 @@ def _check_variable(entry: Entry, operation: Operation) -> None:
         return
     name = operation.attributes.get("name")
     if not isinstance(name, str) or name not in entry.variables:
-        raise invalid(f"the variable {name!s:.60} is not declared", operation.origin)
+        raise invalid(f"the variable {reprlib.repr(name)} is not declared", operation.origin)
     reads = operation.kind == "variable_read"
-    _expect_count(operation, operation.operands, int(not reads), "operands")
-    _expect_count(operation, operation.results, int(reads), "results")
+    expect_count(operation, operation.operands, int(not reads), "operands")
+    expect_count(operation, operation.results, int(reads), "results")
 
 
 def _check_types(operation: Operation, operator: Operator, rules: Rules) -> list[UnsupportedError]:
-    _expect_count(operation, operation.regions, 0, "regions")
+    expect_count(operation, operation.regions, 0, "regions")
     bound: dict[str, Name] = {}
     for name, term in operator.terms(operation):
-        wanted = _signless(bound.setdefault(term.element, name)) if term.element.isupper() else None
-        if _signless(name) != (wanted := wanted or term.element):
+        is_letter = term.element.isupper()
+        wanted = _signless(bound.setdefault(term.element, name)) if is_letter else term.element
+        if _signless(name) != wanted:
             cause = f"{name.text!r} is a {name.type}, but must be of {wanted}"
             raise invalid(cause, operation.origin)
         if name.type.element != "shape" and 0 in (name.type.shape or ()):

@@ -20,7 +20,7 @@ from ranvier.formats.tosa.validation import validate
 from ranvier.graph import dims
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import UnsupportedError, printable
-from ranvier.graph.types import Array, is_float, show_shape
+from ranvier.graph.types import Array, integer_range, is_float, is_integer, show_shape
 
 _ENUMERATIONS = {"mode": "resize_mode", "nan_mode": "nan_mode", "rounding_mode": "rounding_mode"}
 _MOST_LISTED = 16
@@ -122,10 +122,12 @@ class _Writer:
             self._lines.append(f"{indent}^bb0({', '.join(listed)}):")
             self._block(region, "tosa.yield", indent + "  ")
             line = "})"
+        stated = dict(operation.attributes)
+        if operation.kind == "cast" and stated.get("input_unsigned") is False:
+            del stated["input_unsigned"]  # Only the 1.1 draft has it.
         attributes = ", ".join(
             f"{_bare(name)} = {self._attribute(operation, name, value)}"
-            for name, value in operation.attributes.items()
-            if (name, operation.kind, value is False) != ("input_unsigned", "cast", True)
+            for name, value in stated.items()
         )
         line += f" {{{attributes}}}" if attributes else ""
         signature = f"{self._types(operation.operands)} -> {self._types(operation.results)}"
@@ -149,11 +151,9 @@ class _Writer:
         if isinstance(value, list) and all(type(item) is int for item in value):
             element = "i32" if name == "perms" else "i64"
             return f"array<{element}{':' * bool(value)} {', '.join(map(str, value))}>"
-        if operation.kind == "clamp" and name in ("min_val", "max_val"):
-            element = operation.results[0].type.element
-            with np.errstate(all="ignore"):
-                bound = np.array(value).astype(elements.dtype_of(element))
-            return f"{_number(bound)} : {element}"
+        is_bound = operation.kind == "clamp" and name in ("min_val", "max_val")
+        if is_bound and isinstance(value, int | float):
+            return _bound(value, operation.results[0].type.element)
         if isinstance(value, int):
             return f"{value} : i32"
         raise UnsupportedError(f"the attribute {name} cannot be written", where=operation.origin)
@@ -181,6 +181,18 @@ def _number(value: Array) -> str:
         return "0x" + value.tobytes()[::-1].hex().upper()
     exact = np.float64(value) if value.itemsize > 4 else np.float32(value)
     return np.format_float_scientific(exact, trim="0")
+
+
+def _bound(value: float, element: str) -> str:
+    """A bound of a clamp, which text may state beyond the range of its type."""
+    dtype = elements.dtype_of(element)
+    if is_integer(dtype):
+        least, most = integer_range(dtype)
+        # Unsigned bounds may be written as signless ones.
+        value = value + most + 1 if dtype.kind == "u" and value < 0 else value
+        return f"{min(max(value, least), most)} : {element}"
+    with np.errstate(all="ignore"):
+        return f"{_number(np.array(float(value)).astype(dtype))} : {element}"
 
 
 def _elements(values: Array, element: str) -> str:

@@ -30,7 +30,7 @@ from ranvier.graph.types import i32, i64, integer_range, is_float
 from ranvier.ops.elementwise import BinaryFunction, Relation, UnaryFunction
 from ranvier.ops.tensor import Tensor
 
-UNARY = "T:r -> T:r"
+_UNARY = "T:r -> T:r"
 _BINARY = "T:r T:r -> T:r"
 
 _UNARY_FUNCTIONS: dict[str, tuple[UnaryFunction, str]] = {
@@ -83,7 +83,7 @@ def _extreme(function: BinaryFunction, site: Site, a: Tensor, b: Tensor) -> Tens
 
 
 for _kind, (_function, _types) in _UNARY_FUNCTIONS.items():
-    operator(_kind, UNARY, _types)(partial(_unary, _function))
+    operator(_kind, _UNARY, _types)(partial(_unary, _function))
 for _kind, (_combiner, _types) in _BINARY_FUNCTIONS.items():
     operator(_kind, _BINARY, _types)(partial(_binary, _combiner))
 for _kind, _relation in _RELATIONS.items():
@@ -92,18 +92,18 @@ operator("maximum", _BINARY, NUMBERS)(partial(_extreme, "max"))
 operator("minimum", _BINARY, NUMBERS)(partial(_extreme, "min"))
 
 
-@operator("identity", UNARY, f"{STORED} i4 i48")
-@operator("tensor.cast", UNARY, f"{STORED} i4 i48")
+@operator("identity", _UNARY, f"{STORED} i4 i48")
+@operator("tensor.cast", _UNARY, f"{STORED} i4 i48")
 def identity(site: Site, x: Tensor) -> Tensor:
     return x
 
 
-@operator("reciprocal", UNARY, FLOATS)
+@operator("reciprocal", _UNARY, FLOATS)
 def reciprocal(site: Site, x: Tensor) -> Tensor:
     return 1 / x
 
 
-@operator("rsqrt", UNARY, FLOATS)
+@operator("rsqrt", _UNARY, FLOATS)
 def rsqrt(site: Site, x: Tensor) -> Tensor:
     return (1 / widened(x).unary("sqrt")).cast(x.dtype)
 
@@ -118,7 +118,7 @@ def negate(site: Site, x: Tensor, input_zero: Tensor, output_zero: Tensor) -> Te
     return negated.clamp(*integer_range(x.dtype)).cast(x.dtype)
 
 
-@operator("clamp", UNARY, f"i8 i16 i64 {FLOATS}")
+@operator("clamp", _UNARY, f"i8 i16 i64 {FLOATS}")
 def clamp(site: Site, x: Tensor) -> Tensor:
     low, high = site.number("min_val"), site.number("max_val")
     if x.dtype.kind == "u" and not site.rules.is_legacy:
@@ -126,19 +126,15 @@ def clamp(site: Site, x: Tensor) -> Tensor:
         low, high = (bound + (bound < 0) * (1 << 8 * x.dtype.itemsize) for bound in (low, high))
     if math.isnan(low) or math.isnan(high) or high < low:
         raise invalid(f"the bounds must be numbers in order, but are {low} and {high}")
-    if not is_float(x.dtype) and float in (type(low), type(high)):
-        raise invalid(f"the bounds of integers must be integers, but are {low} and {high}")
     if is_float(x.dtype):
         with np.errstate(over="ignore"):
             low, high = (float(np.array(float(bound)).astype(x.dtype)) for bound in (low, high))
+    elif float in (type(low), type(high)):
+        raise invalid(f"the bounds of integers must be integers, but are {low} and {high}")
     return (x.where(is_number(x), low) if ignores_nans(site, x) else x).clamp(low, high)
 
 
-@operator(
-    "mul",
-    "T:r T:r i8:1 -> O:r",
-    "i8,i32 i16,i32 i32,i32 i64,i64 f16,f16 bf16,bf16 f32,f32",
-)
+@operator("mul", "T:r T:r i8:1 -> O:r", "i8,i32 i16,i32 i32,i32 i64,i64 f16,f16 bf16,bf16 f32,f32")
 def mul(site: Site, a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
     shift = scalar(site, shift, "the shift")
     if a.dtype != i32:

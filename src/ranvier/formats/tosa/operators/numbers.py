@@ -54,10 +54,13 @@ def expect_among(x: Tensor, allowed: tuple[int, ...], what: str) -> None:
 
 def zero_point(site: Site, operand: Tensor, position: int, what: str) -> Tensor | int:
     """The operand at this position as a zero point: an integer, or else an int32 scalar."""
-    point = scalar(site, operand, f"the {what} zero point")
-    element = site.operation.operands[position].type.element
+    element, title = site.operation.operands[position].type.element, f"the {what} zero point"
+    contents = operand.constant
+    if contents is not None and contents.size == 1 and contents.item() == 0:
+        return 0
+    point = scalar(site, operand, title)
     if element not in ("i8", "ui8"):
-        expect_among(point, (0,), f"the {what} zero point of {element}")
+        expect_among(point, (0,), f"{title} of {element}")
         return 0
     return known(point)
 

@@ -8,6 +8,7 @@ shape is its length. A trailing `...` repeats an operand.
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -56,13 +57,8 @@ class Operator(NamedTuple):
         operands = self.operands
         if self.is_variadic and operation.operands:
             operands *= len(operation.operands)
-        for what, found, wanted in (
-            ("operands", operation.operands, operands),
-            ("results", operation.results, self.results),
-        ):
-            if len(found) != len(wanted):
-                cause = f"the operator has {len(found)} {what}, but must have {len(wanted)}"
-                raise invalid(cause, where=operation.origin)
+        expect_count(operation, operation.operands, len(operands), "operands")
+        expect_count(operation, operation.results, len(self.results), "results")
         names = operation.operands + operation.results
         return list(zip(names, operands + self.results, strict=True))
 
@@ -89,6 +85,11 @@ def pairs(these: str, those: str) -> str:
 
 def invalid(cause: str, where: object = "") -> ModelError:
     return ModelError(cause, where=where, remedy="correct the operator, or export the model again")
+
+
+def expect_count(operation: Operation, found: Sequence[object], count: int, what: str) -> None:
+    if len(found) != count:
+        raise invalid(f"there are {len(found)} {what}, but must be {count}", operation.origin)
 
 
 def mistyped(cause: str, operation: Operation, rules: Rules) -> UnsupportedError:
@@ -173,7 +174,7 @@ class Site:
         if value is None:
             raise invalid(f"the attribute {name} is missing")
         if not fits(value):
-            raise invalid(f"{name} must be {wanted}, but is {value!s:.60}")
+            raise invalid(f"{name} must be {wanted}, but is {reprlib.repr(value)}")
         return value
 
 

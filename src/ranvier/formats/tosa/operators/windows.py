@@ -15,7 +15,7 @@ AXES = ("depth", "height", "width")
 
 def require_multiple(site: Site, extent: Dim, step: Dim, *, because: str) -> None:
     """The condition names a remainder, so that two about one size are easy to compare."""
-    offset = extent.terms.get((), 0) if isinstance(extent, Expr) and isinstance(step, int) else 0
+    offset = extent.offset if isinstance(extent, Expr) and isinstance(step, int) else 0
     if step != 1:
         site.require(dims.equals((extent - offset) % step, -offset % step), because=because)
 
