@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier import ResultCode
+from ranvier import ResultCode, nnapi
+from ranvier.graph.limits import MAX_NESTING
 from ranvier.nnapi import ModelBuilder
 from ranvier.nnapi import OperandType as Type
 from ranvier.nnapi import OperationType as Op
 
 FLOATS, BYTES, INTS = Type.TENSOR_FLOAT32, Type.TENSOR_QUANT8_ASYMM, Type.TENSOR_INT32
 PER_CHANNEL = Type.TENSOR_QUANT8_SYMM_PER_CHANNEL
+PAST_A_LIMIT = ResultCode.RESOURCE_EXHAUSTED_PERSISTENT
 
 
 def refused(action, *arguments, match, code=ResultCode.BAD_DATA):
@@ -253,27 +255,58 @@ def test_referenced_models_are_checked():
     refused(refer, 4, None, match="None", code=ResultCode.UNEXPECTED_NULL)
     refused(refer, 4, "model.tflite", match="only a model from a ModelBuilder")
     refused(refer, 1, model, match="only a MODEL")
-    nested = builder.finish()
+    outer = builder.finish()
     refused(chooser(model, adder((3,)).finish()).finish, match="the else model's input 0 is")
-    refused(chooser(nested, model).finish, match="the then model's inputs number 3")
+    refused(chooser(outer, model).finish, match="the then model's inputs number 3")
     refused(chooser(model, model, flag_shape=(0,)).finish, match="a condition is one")
 
 
-def test_references_that_multiply_are_refused_at_once():
-    def doubled(model):
-        builder = ModelBuilder()
-        a, b, result = (builder.add_operand(FLOATS, [2]) for _ in range(3))
-        flag, branch = constant(builder, [True], Type.TENSOR_BOOL8), builder.add_operand(Type.MODEL)
-        builder.set_operand_value_from_model(branch, model)
-        builder.add_operation(Op.IF, [flag, branch, branch, a, b], [result])
-        builder.identify_inputs_and_outputs([a, b], [result])
-        return builder.finish()
+def nested(model, otherwise):
+    """A model with the adder's inputs and output, which takes the first of these branches."""
+    builder = ModelBuilder()
+    flag, branches = constant(builder, [True], Type.TENSOR_BOOL8), []
+    for branch in (model, otherwise):
+        branches.append(builder.add_operand(Type.MODEL))
+        builder.set_operand_value_from_model(branches[-1], branch)
+    a, b, result = (builder.add_operand(FLOATS, [2]) for _ in range(3))
+    builder.add_operation(Op.IF, [flag, *branches, a, b], [result])
+    builder.identify_inputs_and_outputs([a, b], [result])
+    return builder
 
+
+def test_references_that_multiply_are_refused_at_once():
     model = adder().finish()
     for _ in range(16):
-        model = doubled(model)
-    with pytest.raises(ranvier.LimitError, match="over 200,000 operations"):
-        doubled(model)
+        model = nested(model, model).finish()
+    refused(nested(model, model).finish, match="over 200,000 operations", code=PAST_A_LIMIT)
+
+
+def test_models_may_nest_to_the_limit_and_no_further():
+    model = innermost = adder().finish()
+    for _ in range(MAX_NESTING):
+        model = nested(model, innermost).finish()
+    assert pickle.loads(pickle.dumps(model)).compile().run([1, 2], [3, 4])[0].tolist() == [4, 6]
+    refused(nested(model, innermost).finish, match="more than 32 deep", code=PAST_A_LIMIT)
+
+
+def test_the_operation_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(nnapi, "MAX_OPERATORS", 1)
+    builder = adder()
+    refused(builder.add_operation, Op.NEG, [0], [2], match="at most 1 op", code=PAST_A_LIMIT)
+    assert builder.finish().compile().run([1, 2], [3, 4])[0].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_computed_shape_may_leave_an_extent_open(device):
+    builder = ModelBuilder()
+    x, result = builder.add_operand(FLOATS, [6]), builder.add_operand(FLOATS, [0, 0])
+    negated, shape = (builder.add_operand(INTS, [2]) for _ in range(2))
+    builder.add_operation(Op.NEG, [negated], [shape])
+    builder.add_operation(Op.RESHAPE, [x, shape], [result])
+    builder.identify_inputs_and_outputs([x, negated], [result])
+    compiled, numbers = builder.finish().compile([device]), np.arange(6, dtype=np.float32)
+    for shape in np.int32([[-1, 2], [2, -1], [6, 1]]):
+        np.testing.assert_array_equal(compiled.run(numbers, -shape)[0], numbers.reshape(shape))
 
 
 def test_an_input_that_is_omitted_may_be_declared_with_any_shape():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier.formats.tflite import open_source
+from ranvier.formats.tflite import open_source, translate
 from ranvier.graph.source import Argument
 from ranvier.graph.types import f32, i32
 from tests.support.tflite_models import Model, Spec, check, run_ranvier
@@ -144,6 +144,40 @@ def test_signatures_give_a_shared_variable_one_name():
     np.testing.assert_array_equal(second.initial, [10, 20, 30])
     with pytest.raises(ranvier.InputError, match="'add', 'read'"):
         source.for_signature("write")
+
+
+def test_a_large_variable_takes_no_memory_until_it_is_run():
+    model, large = Model(), Spec((1 << 29,))
+    summing = model.subgraph()
+    contents = summing.op("READ_VARIABLE", [handle(summing)], large)
+    summing.outputs(summing.op("SUM", [summing.op("NEG", [contents]), summing.constant([0])]))
+    indices = {"thenSubgraphIndex": summing.index, "elseSubgraphIndex": summing.index}
+    model.outputs(model.op("IF", [model.input(FLAG)], **indices))
+    (state,) = open_source(model.to_bytes(), "model").lower([Argument(())]).state
+    assert (state.initial.shape, state.initial.strides) == (large.shape, (0,))
+
+
+def test_an_axis_cannot_come_from_a_variable():
+    model = Model()
+    axis = model.op("READ_VARIABLE", [handle(model)], COUNT)
+    model.outputs(model.op("SUM", [model.input(VECTOR), axis]))
+    with pytest.raises(ranvier.UnsupportedError, match="comes from a variable"):
+        ranvier.load(model.to_bytes()).compile().run(VALUES)
+
+
+def test_an_initializer_cannot_loop_for_ever(monkeypatch):
+    model = Model()
+    start, test, body = (model.subgraph() for _ in range(3))
+    test.input(VECTOR)
+    test.outputs(test.constant(True))
+    body.outputs(body.op("NEG", [body.input(VECTOR)], VECTOR))
+    indices = {"condSubgraphIndex": test.index, "bodySubgraphIndex": body.index}
+    never = start.op("WHILE", [start.constant(VALUES)], VECTOR, **indices)
+    start.op("ASSIGN_VARIABLE", [handle(start), never], [])
+    model.op("CALL_ONCE", [], [], initSubgraphIndex=start.index)
+    monkeypatch.setattr(translate, "_INITIALIZER_LOOP_SECONDS", 0.01)
+    with pytest.raises(ranvier.DeadlineError, match="a loop ran for more than"):
+        open_source(model.to_bytes(), "model").lower([])
 
 
 def test_random_numbers_go_on_from_run_to_run():

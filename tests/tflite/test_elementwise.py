@@ -65,6 +65,15 @@ def quantized_functions():
         yield case("TANH", values, out=unit_range(dtype, -1))
         yield case("GELU", values, out=out)
         yield case("GELU", values, out=out, approximate=True)
+    # With these scales, an entry of the table depends on the last bit of a float32 step.
+    for approximate, reach, result_reach in (
+        (False, 5.8202944055, 4.4021065334),
+        (False, 3.5136175086, 3.2645882522),
+        (True, 1.9302380379, 0.7362889661),
+        (True, 3.4673996958, 3.5368975850),
+    ):
+        out = stored(i16, result_reach)
+        yield case("GELU", every_value(i16, reach), out=out, approximate=approximate)
     for dtype in (i8, u8):
         for reach in (0.7, 3.0, 40.0):
             out = stored(dtype, reach * 0.6, offset=-70)
@@ -157,6 +166,9 @@ def logic():
         yield case(name, x(4, 9, dtype=i32, span=(0, 3)), x(9, dtype=i32, span=(0, 3)), out=BOOL)
         a, b = x(40, 1, dtype=i8, reach=0.2), x(50, dtype=i8, reach=0.3, offset=9)
         yield case(name, a, b, out=BOOL)
+        # Neighbouring steps are much closer than 1/256.
+        near = x(99, dtype=i16, span=(-3, 3))
+        yield case(name, near, near, out=BOOL)
     yield case("LESS", x(4, 9), x(), out=BOOL)
     yield case("EQUAL", x(9, dtype=bool), x(9, dtype=bool), out=BOOL)
     for name in ("LOGICAL_AND", "LOGICAL_OR"):
@@ -167,6 +179,8 @@ def logic():
     a, b = x(30, dtype=i32), x(30, dtype=i32, span=(0, 9))
     for name in ("STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT"):
         yield case(name, a, b, resolver=PLAIN_KERNELS)
+    a, b = plain(99, dtype=i8), plain(99, dtype=i8, span=(0, 20))
+    yield case("STABLEHLO_SHIFT_LEFT", a, b, resolver=PLAIN_KERNELS)
     yield case("SELECT", x(4, dtype=bool), x(4, 4), x(4, 4), out=Spec())
     yield case("SELECT", x(4, 3, dtype=bool), x(4, 3), x(4, 3), out=Spec())
     yield case("SELECT_V2", x(4, dtype=bool), x(4, 1, dtype=i8), x(dtype=i8), out=stored(i8))

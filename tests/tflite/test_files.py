@@ -10,7 +10,7 @@ import pytest
 
 import ranvier
 from ranvier.formats.flatbuffer import Buffer
-from ranvier.formats.tflite import open_source
+from ranvier.formats.tflite import open_source, reader
 from ranvier.formats.tflite import schema as our_schema
 from ranvier.formats.tflite.metadata import read_metadata
 from ranvier.formats.tflite.registry import OPERATORS, RULES
@@ -113,15 +113,41 @@ def test_a_sparse_index_past_its_axis_is_an_error():
         lowered(model)
 
 
+def test_a_sparse_layout_cannot_claim_more_elements_than_the_file_has():
+    model = sparse_model(2, [0, 1], [], [level(1 << 15), level(1 << 15)])
+    model.table.tensors[0].shape = [1 << 15, 1 << 15]
+    with pytest.raises(ranvier.ModelError, match="sparse layout"):
+        lowered(model)
+
+
+def test_operators_are_counted_before_any_is_read(monkeypatch):
+    model = dense_layer()
+    damage_operator_code(model)
+    model.subgraph().op("RELU", [])
+    monkeypatch.setattr(reader, "MAX_OPERATORS", 1)
+    with pytest.raises(ranvier.LimitError, match="over 1 operators"):
+        lowered(model)
+
+
+def quantized_in_blocks(model):
+    """Tensor 1, which is (4, 64), gets a scale for each half of a row."""
+    scales = model.constant(np.linspace(0.1, 0.8, 8, dtype=f16).reshape(4, 2))
+    quantization = model.table.tensors[1].quantization = schema.QuantizationParametersT()
+    quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+    quantization.details = schema.BlockwiseQuantizationT(scales, zeroPoints=-1, blockSize=32)
+    return model.to_bytes()
+
+
 def test_int4_weights_with_a_scale_per_block():
     weights = fixed(Operand(Spec((4, 64), i8, type="INT4"), (-7, 7)))
     model, inputs = case("FULLY_CONNECTED", x(2, 64), weights, fixed(x(4))).build()
-    scales = model.constant(np.linspace(0.1, 0.8, 8, dtype=f16).reshape(4, 2))
-    blocks = schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=32)
-    model.table.tensors[1].quantization = schema.QuantizationParametersT(
-        detailsType=2, details=blocks
-    )
-    check(model.to_bytes(), inputs, resolver=PLAIN_KERNELS)
+    check(quantized_in_blocks(model), inputs, resolver=PLAIN_KERNELS)
+
+
+def test_an_int4_table_with_a_scale_per_block():
+    table = fixed(Operand(Spec((4, 64), i8, type="INT4"), (-7, 7)))
+    model, inputs = case("EMBEDDING_LOOKUP", given([3, 0, 3]), table, out=Spec()).build()
+    check(quantized_in_blocks(model), inputs, resolver=PLAIN_KERNELS)
 
 
 def test_shuffled_weights():
@@ -233,7 +259,7 @@ def enlarge_the_weights(model):
         (read_a_result_early, ranvier.ModelError, "read before it has a value"),
         (mistype_the_result, ranvier.UnsupportedError, "has the type string"),
         (widen_the_input, ranvier.ShapeError, "rows of 8 features"),
-        (enlarge_the_weights, ranvier.LimitError, "past the limit"),
+        (enlarge_the_weights, ranvier.LimitError, "is over 4,294,967,296 bytes"),
     ],
 )
 def test_a_contradiction_is_an_error_with_place_cause_and_remedy(damage, kind, message):

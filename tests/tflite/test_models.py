@@ -7,7 +7,15 @@ import ranvier
 from ranvier.formats.tflite import open_source
 from ranvier.formats.tflite.metadata import read_metadata
 from tests.support import needs
-from tests.support.tflite_models import assert_same, check, interpreter, run_litert, run_ranvier
+from tests.support.tflite_models import (
+    Model,
+    assert_same,
+    check,
+    interpreter,
+    run_litert,
+    run_ranvier,
+    schema,
+)
 
 FOLDER = needs.shared("models", "tflite")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.tflite"))
@@ -85,6 +93,29 @@ def test_every_layer_matches_litert(name):
     (found,) = run_ranvier(ranvier.Model(tapped), [inputs], "reference")
     for array, index, maker in zip(found, tapped.output_indices, makers, strict=True):
         assert_same(array, peer.get_tensor(index), str(tapped.operators[maker]))
+
+
+def test_hybrid_layers_give_literts_bits_from_literts_inputs():
+    """Whole models drift further, when a float layer's last bit tips a later rounding."""
+    data, model = read("mlperf_kws_hybrid"), Model()
+    batch = np.random.default_rng(1).standard_normal((3, 49, 10, 1)).astype(np.float32)
+    peer = interpreter(data, experimental_preserve_all_tensors=True)
+    peer.resize_tensor_input(0, batch.shape)
+    peer.allocate_tensors()
+    peer.set_tensor(0, batch)
+    peer.invoke()
+
+    model.root = schema.ModelT.InitFromPackedBuf(data)
+    (graph,), layers = model.root.subgraphs, open_source(data, "model").subgraph.operators
+    pairs = zip(graph.operators, layers, strict=True)
+    graph.operators = [operator for operator, layer in pairs if layer.name == "CONV_2D"]
+    graph.inputs = [int(operator.inputs[0]) for operator in graph.operators]
+    graph.outputs = [int(operator.outputs[0]) for operator in graph.operators]
+    inputs = [peer.get_tensor(index) for index in graph.inputs]
+    (found,) = run_ranvier(ranvier.load(model.to_bytes()), [inputs], "cpu")
+    assert len(found) == 5
+    for array, index in zip(found, graph.outputs, strict=True):
+        np.testing.assert_array_equal(array, peer.get_tensor(index))
 
 
 @pytest.mark.parametrize(

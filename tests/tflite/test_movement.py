@@ -36,6 +36,7 @@ def reshaping():
     yield case("CONCATENATION", x(2, 3), x(2, 0), x(2, 1), axis=-1)
     parts = x(9, 30, dtype=u8), x(4, 30, dtype=u8, reach=2.7, offset=19)
     yield case("CONCATENATION", *parts, out=stored(u8, 3.1, offset=-4))
+    yield case("CONCATENATION", x(9, dtype=i16), x(4, dtype=i16, reach=2.7))
     yield case("PACK", x(2, 3), x(2, 3), axis=-2, valuesCount=2)
     yield case("UNPACK", x(2, 3, 4), out=[Spec()] * 3, axis=-2, num=3)
     yield case("SPLIT", 1, x(2, 6), out=[Spec()] * 3, table="Split", numSplits=3)

@@ -137,7 +137,7 @@ class Subgraph:
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables as they are."""
         for cell in filter(None, map(self._cell, self._variables)):
-            cell.current[...] = cell.initial
+            cell.reset()
 
     def array(self, index: Any) -> Array:
         """The tensor's own memory. That of a constant cannot be written."""

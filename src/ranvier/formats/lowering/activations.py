@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ranvier.formats.lowering import elementary, fixed_point, tables
@@ -20,14 +22,9 @@ from ranvier.formats.lowering.quantization import (
     split_multiplier,
     tabulate,
 )
-from ranvier.formats.lowering.tables import through_floats
+from ranvier.formats.lowering.tables import Function, through_floats
 from ranvier.graph.types import i16, i32, integer_range, is_float
 from ranvier.ops.tensor import Tensor
-
-__all__ = [
-    "absolute", "elu", "hard_swish", "leaky_relu", "log", "logistic", "relu", "rsqrt", "sqrt",
-    "tanh", "through_floats",
-]  # fmt: skip
 
 
 def relu(x: Tensor, bounds: Bounds, output: Encoding) -> Tensor:
@@ -44,9 +41,8 @@ def leaky_relu(x: Tensor, alpha: float, output: Encoding) -> Tensor:
     def stored(values: Tensor) -> Tensor:
         steps = centered(values)
         below = rescale(steps, abs(slope)) * (-1 if slope < 0 else 1)
-        return _store(
-            rescale(steps, _ratio(x, output)).where(steps.compare(">=", 0), below), output
-        )
+        above = rescale(steps, _ratio(x, output))
+        return _store(above.where(steps.compare(">=", 0), below), output)
 
     return tabulate(x, stored) if x.dtype.itemsize == 1 else stored(x)
 
@@ -69,11 +65,32 @@ def logistic(x: Tensor, output: Encoding) -> Tensor:
 def tanh(x: Tensor, output: Encoding) -> Tensor:
     if x.dtype == i16:
         return tabulate(x, tables.tanh16).quantized_as(output.quantization)
-    return through_floats(x, lambda real: real.unary("tanh"), output)
+    if is_float(x.dtype):
+        return x.unary("tanh")
+    return through_floats(x, lambda real: tables.by_c_library("tanhf", real), output)
 
 
 def elu(x: Tensor, output: Encoding, alpha: float = 1.0) -> Tensor:
     return through_floats(x, lambda real: elementary.elu(real, alpha), output)
+
+
+def exp(x: Tensor, output: Encoding) -> Tensor:
+    return through_floats(x, lambda real: real.unary("exp"), output)
+
+
+def gelu(x: Tensor, output: Encoding, *, approximate: bool) -> Tensor:
+    """A table takes LiteRT's own float32 steps, since 16-bit entries show their last bits."""
+    if is_float(x.dtype):
+        return elementary.gelu(x, approximate=approximate)
+
+    def by_tanh(real: Tensor) -> Tensor:
+        inner = (real + 0.044715 * real * real * real) * math.sqrt(2 / math.pi)
+        return 0.5 * real * (1 + tables.by_c_library("tanhf", inner))
+
+    def by_erfc(real: Tensor) -> Tensor:
+        return 0.5 * real * tables.by_c_library("erfcf", real * -math.sqrt(0.5))
+
+    return through_floats(x, by_tanh if approximate else by_erfc, output)
 
 
 def log(x: Tensor, output: Encoding) -> Tensor:
@@ -82,7 +99,14 @@ def log(x: Tensor, output: Encoding) -> Tensor:
         return x.unary("log")
     scale, zero_point = affine(output)
     least = (integer_range(output.dtype)[0] - zero_point) * scale
-    return through_floats(x, lambda r: r.unary("log").where(r.compare(">", 0), least), output)
+    return _on_positives(x, lambda real: real.unary("log"), least, output)
+
+
+def _on_positives(x: Tensor, function: Function, otherwise: float, output: Encoding) -> Tensor:
+    def defined(real: Tensor) -> Tensor:
+        return function(real).where(real.compare(">", 0), otherwise)
+
+    return through_floats(x, defined, output)
 
 
 def sqrt(x: Tensor, output: Encoding) -> Tensor:
@@ -103,9 +127,7 @@ def rsqrt(x: Tensor, output: Encoding) -> Tensor:
         return elementary.rsqrt(x)
     scale, most = affine(output)[0], integer_range(output.dtype)[1]
     if x.dtype == i16:
-        return through_floats(
-            x, lambda r: elementary.rsqrt(r).where(r.compare(">", 0), most * scale), output
-        )
+        return _on_positives(x, elementary.rsqrt, most * scale, output)
     precision = 20
     multiplier, shift = split_multiplier(1 / single(single(affine(x)[0] ** 0.5) * scale))
 
@@ -141,10 +163,9 @@ def _hard_swish_of_bytes(x: Tensor, output: Encoding) -> Tensor:
 
     multiplier, exponent = _short_multiplier(single(fine_scale / affine(output)[0]))
     gated = gate * fixed_point.multiply(fine, multiplier).cast(i32) / (1 << 15)
-    steps = (
-        gated << min(exponent, 15) if exponent > 0 else fixed_point.shift_right(gated, -exponent)
-    )
-    return _store(steps, output)
+    if exponent > 0:
+        return _store(gated << min(exponent, 15), output)
+    return _store(fixed_point.shift_right(gated, -exponent), output)
 
 
 def _short_multiplier(real: float) -> tuple[int, int]:

@@ -14,6 +14,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.lowering import linear
 from ranvier.formats.lowering.quantization import UNBOUNDED, Bounds, activate
+from ranvier.graph import dims
 from ranvier.graph.types import f32, f64, i8, i16, integer_range, is_float, is_integer, u8
 from ranvier.ops import Window
 from ranvier.ops.tensor import Tensor
@@ -59,11 +60,6 @@ def _asymmetric(x: Tensor, axes: Sequence[int]) -> Rows:
     return Rows((stored - zero_point).cast(i16), scale)
 
 
-def project(rows: Rows, weights: Tensor) -> Tensor:
-    """The float32 product of rows with weights that are (outputs, inputs)."""
-    return scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))
-
-
 def scaled_product(op: ops.Product, rows: Rows, weights: Tensor) -> Tensor:
     return scale_sums(rows.steps.apply(op, signed(weights)), rows, weights)
 
@@ -84,8 +80,22 @@ def fully_connected(
     activation: Bounds = UNBOUNDED,
     asymmetric: bool = False,
 ) -> Tensor:
-    sums = project(quantize_rows(linear.as_rows(x, weights), asymmetric), weights)
+    rows = quantize_rows(linear.as_rows(x, weights), asymmetric)
+    sums = scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))
     return activate(linear.add_bias(sums, bias), activation)
+
+
+def dequantize_blocks(steps: Tensor, scales: Tensor) -> Tensor:
+    """A matrix as float32, given a scale (rows, blocks, 1) for each run along its rows."""
+    rows, blocks, _ = scales.shape
+    runs = steps.reshape(rows, blocks, dims.floor_divide(steps.shape[1], blocks))
+    return (runs.cast(f32) * scales.cast(f32)).reshape(*steps.shape)
+
+
+def blockwise_product(x: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+    """No integer sum could span two blocks, so the sums are floats."""
+    rows, real = quantize_rows(x, asymmetric=True), dequantize_blocks(weights, scales)
+    return rows.steps.cast(f32).apply(ops.MatMul(), real.transpose(1, 0)) * rows.scale
 
 
 def conv2d(

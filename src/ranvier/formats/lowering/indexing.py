@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ranvier import ops
+from ranvier.formats.lowering.control import scan
 from ranvier.graph import dims
+from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import DType, i32, i64, is_float, is_integer
@@ -36,6 +38,10 @@ def positions(x: Tensor, axis: int, dtype: DType = i32) -> Tensor:
 def vector(like: Tensor, contents: Sequence[Dim]) -> Tensor:
     """Dimensions as a vector in the graph, and of the type, of `like`."""
     return Tensor(like.builder, like.builder.sizes(contents)).cast(like.dtype)
+
+
+def strides(shape: Shape) -> list[Dim]:
+    return [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def wrap_negative(indices: Tensor, extent: Dim | Shape) -> Tensor:
@@ -126,7 +132,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 def unravel(numbers: Tensor, shape: Shape) -> Tensor:
     """The int64 coordinates, along a new last axis, of positions in the flattened shape."""
-    quotients = numbers.unsqueeze(-1) / vector(numbers, _strides(shape))
+    quotients = numbers.unsqueeze(-1) / vector(numbers, strides(shape))
     return quotients.binary("rem", vector(numbers, shape)).cast(i64)
 
 
@@ -193,10 +199,8 @@ def reverse_sequence(x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int
     order = [batch_axis, time_axis, *others]
     lengths = _as_indices(lengths).unsqueeze(1)
     steps = x.shape[time_axis]
-    check(
-        lengths.compare(">=", 0) & lengths.compare("<=", steps),
-        "a sequence's length is out of range",
-    )
+    fits = lengths.compare(">=", 0) & lengths.compare("<=", steps)
+    check(fits, "a sequence's length is out of range")
     now = x.iota(steps, lengths.dtype)
     sources = (lengths - 1 - now).where(now.compare("<", lengths), now)
     return x.transpose(*order).gather(sources, 1, 1).transpose(*np.argsort(order).tolist())
@@ -211,10 +215,6 @@ def _as_indices(indices: Tensor) -> Tensor:
 
 def _flat(x: Tensor) -> Tensor:
     return x.reshape(x.type.size)
-
-
-def _strides(shape: Shape) -> list[Dim]:
-    return [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _source(x: Tensor) -> Tensor:
@@ -251,7 +251,7 @@ def _numbers(components: Sequence[Tensor], extents: Shape, wraps: bool) -> Tenso
     """Positions in the flattened axes. A coordinate past its own axis might still land inside
     them, so it gives -1, which the core refuses."""
     numbers, inside = components[0].like(0), None
-    for component, extent, stride in zip(components, extents, _strides(extents), strict=True):
+    for component, extent, stride in zip(components, extents, strides(extents), strict=True):
         if wraps and not _is_inside(component, extent):
             component = wrap_negative(component, extent)
         if len(extents) > 1 and not _is_inside(component, extent):
@@ -286,9 +286,10 @@ def _lexical_order(rows: Tensor) -> Tensor:
     count, width = rows.shape
     if width == 1:
         return ascending_order(rows.reshape(count))
-    start, body = rows.iota(count), rows.builder.child()
-    order = Tensor(body, body.input(start.type))
-    column = Tensor(body, body.input(rows.type.with_shape(count)))
-    refined = order.gather(ascending_order(column.gather(order, 0)), 0)
-    scan = ops.Scan(body.finish([refined.value]), width, carried=1, sliced=1, backwards=True)
-    return start.apply(scan, rows.transpose(1, 0))
+
+    def refine(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
+        order, column = tensors
+        return [order.gather(ascending_order(column.gather(order, 0)), 0)]
+
+    (order,) = scan(refine, width, [rows.iota(count)], [rows.transpose(1, 0)], backwards=True)
+    return order

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products: float, quantized and hybrid."""
+"""Convolutions and matrix products: float and quantized."""
 
 from __future__ import annotations
 
@@ -40,11 +40,10 @@ def conv2d(
 def convolution(x: Tensor, weights: Tensor, window: Window) -> ops.Conv2d:
     """The operator, with as many groups as the weights' depth goes into the channels."""
     channels, depth = x.type.expect_rank(4)[3], weights.type.expect_rank(4)[3]
-    is_grouped = isinstance(channels, int) and isinstance(depth, int) and 0 < depth < channels
-    groups = channels // depth if is_grouped else 1
-    assert isinstance(groups, int)
     check_padding(x, window)
-    return ops.Conv2d(window, groups)
+    if isinstance(channels, int) and isinstance(depth, int) and 0 < depth < channels:
+        return ops.Conv2d(window, groups=channels // depth)
+    return ops.Conv2d(window)
 
 
 def depthwise_conv2d(
@@ -71,9 +70,8 @@ def depthwise(x: Tensor, weights: Tensor, window: Window) -> tuple[ops.Depthwise
         channels != 0 and outputs % channels == 0,
         because=f"the input's {channels} channels must divide the weights' {outputs}",
     )
-    return ops.DepthwiseConv2d(window), weights.reshape(
-        height, width, channels, outputs // channels
-    )
+    by_channel = weights.reshape(height, width, channels, outputs // channels)
+    return ops.DepthwiseConv2d(window), by_channel
 
 
 def as_rows(x: Tensor, weights: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.formats.lowering.control import scan
-from ranvier.formats.lowering.indexing import segment_reduce, vector
+from ranvier.formats.lowering.indexing import segment_reduce, strides, vector
 from ranvier.formats.lowering.quantization import dequantize
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
@@ -46,8 +46,7 @@ def embed_bags(
     A mean divides by the sum of a bag's weights, and a root by their Euclidean length.
     """
     found = embed(rows, table, table.dtype)
-    strides = [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
-    bags = (places * vector(places, strides)).reduce("add", [1], keep=False)
+    bags = (places * vector(places, strides(shape))).reduce("add", [1], keep=False)
 
     def totals(x: Tensor) -> Tensor:
         return segment_reduce(x, bags, dims.product(shape), "add", 0)
@@ -69,14 +68,14 @@ def find(wanted: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     facts.require(count >= 1, because="the table cannot be empty")
 
     def halve(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
-        position, stride, wanted, keys = tensors
-        further = position + stride.binary("min", position.like(count - 1) - position)
+        position, leap, wanted, keys = tensors
+        further = position + leap.binary("min", position.like(count - 1) - position)
         return [further.where(keys.gather(further, 0).compare("<=", wanted), position)]
 
     steps = max(dims.range_of(count - 1)[1].bit_length(), 1)
-    strides = wanted.like(1 << np.arange(steps)[::-1], i32)
+    leaps = wanted.like(1 << np.arange(steps)[::-1], i32)
     start = wanted.like(0, i32).broadcast_to(*wanted.shape)
-    (position,) = scan(halve, steps, [start], [strides], [wanted, keys])
+    (position,) = scan(halve, steps, [start], [leaps], [wanted, keys])
     hits, rows = keys.gather(position, 0).compare("==", wanted), values.gather(position, 0)
     return rows.where(_along_rows(hits, rows), 0).quantized_as(values.quantization), hits
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ranvier.formats.lowering.quantization import Encoding, affine, is_quantized, single
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import f32, is_integer
 from ranvier.ops.tensor import Operand, Tensor
@@ -14,10 +14,33 @@ from ranvier.ops.tensor import Operand, Tensor
 Widths = Sequence[tuple[Dim, Dim]]
 
 
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """One extent may be -1, even one that is read only at run time."""
+    if any(map(_may_be_open, shape)) and -1 not in shape:
+        given = dims.product(dims.maximum(dim, -dim) for dim in shape)
+        shape = _filled(shape, dims.floor_divide(x.type.size, given))
+    return x.reshape(*shape)
+
+
+def _may_be_open(size: Dim) -> bool:
+    """Whether a size that is read at run time could be -1."""
+    return isinstance(size, Expr) and size.range[0] < 0
+
+
+def _filled(sizes: Sequence[Dim], rest: Dim) -> Shape:
+    """The sizes, with `rest` in place of any that turns out to be -1."""
+    return tuple(dims.maximum(size, -size * rest) if _may_be_open(size) else size for size in sizes)
+
+
+def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The stored numbers, one part after another."""
+    first, *others = parts
+    return first.concat(others, axis) if others else first
+
+
 def concatenate(parts: Sequence[Tensor], axis: int, output: Encoding) -> Tensor:
     """Parts in another quantization than the output's are converted, through float32."""
-    first, *others = (_converted(part, output) for part in parts)
-    return first.concat(others, axis) if others else first
+    return join([_converted(part, output) for part in parts], axis)
 
 
 def _converted(x: Tensor, output: Encoding) -> Tensor:
@@ -30,8 +53,7 @@ def _converted(x: Tensor, output: Encoding) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first, *others = (part.unsqueeze(axis) for part in parts)
-    return first.concat(others, axis) if others else first
+    return join([part.unsqueeze(axis) for part in parts], axis)
 
 
 def split(x: Tensor, axis: int, count: int) -> list[Tensor]:
@@ -48,6 +70,8 @@ def split_sizes(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
     if list(sizes).count(-1) == 1:
         rest = extent - sum(sizes) - 1
         sizes = [rest if size == -1 else size for size in sizes]
+    elif any(map(_may_be_open, sizes)):
+        sizes = _filled(sizes, extent - sum(dims.maximum(size, 0) for size in sizes))
     x.builder.facts.equal(sum(sizes), extent, because="the parts must add up to the whole")
     parts: list[Tensor] = []
     start: Dim = 0
@@ -73,17 +97,27 @@ def pad(x: Tensor, widths: Widths, fill: Operand | None = None) -> Tensor:
     return x.pad(widths, x.like(fill).reshape())
 
 
+def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, fill: Operand = 0) -> Tensor:
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    widths[x.axis(axis)] = before, after
+    return pad(x, widths, fill)
+
+
 def dilate(x: Tensor, factors: Sequence[int], fill: Operand = 0) -> Tensor:
     """Put `factor - 1` fills between neighbours along each axis."""
     x.type.expect_rank(len(factors))
     for axis, factor in enumerate(factors):
-        x.builder.facts.require(factor >= 1, because="a dilation starts at 1")
-        if factor > 1:
-            widths = [(0, factor - 1 if other == axis + 1 else 0) for other in range(x.rank + 1)]
-            spread = x.type.with_extent(axis, x.shape[axis] * factor).shape
-            spaced = pad(x.unsqueeze(axis + 1), widths, fill).reshape(*spread)
-            x = spaced.slice(axis, 0, dims.maximum(spread[axis] - factor + 1, 0))
+        x = dilate_axis(x, axis, factor, fill)
     return x
+
+
+def dilate_axis(x: Tensor, axis: int, factor: int, fill: Operand = 0) -> Tensor:
+    x.builder.facts.require(factor >= 1, because="a dilation starts at 1")
+    if factor == 1:
+        return x
+    spread = x.type.with_extent(axis, x.shape[axis] * factor).shape
+    spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, factor - 1, fill).reshape(*spread)
+    return spaced.slice(axis, 0, dims.maximum(spread[axis] - factor + 1, 0))
 
 
 def space_to_depth(x: Tensor, block: int) -> Tensor:
@@ -120,9 +154,8 @@ def batch_to_space(x: Tensor, blocks: Sequence[Dim], crops: Widths) -> Tensor:
     apart, end = x.reshape(*blocks, n, *outer, *rest), 2 * count + 1
     order = (axis for block in range(count) for axis in (count + 1 + block, block))
     moved = apart.transpose(count, *order, *range(end, apart.rank))
-    x = moved.reshape(
-        n, *(extent * block for extent, block in zip(outer, blocks, strict=True)), *rest
-    )
+    extents = (extent * block for extent, block in zip(outer, blocks, strict=True))
+    x = moved.reshape(n, *extents, *rest)
     for axis, (before, after) in enumerate(crops, 1):
         x = x.slice(axis, before, x.shape[axis] - before - after)
     return x

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from ranvier import ops
+from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.lowering.quantization import UNBOUNDED, Bounds, activate
 from ranvier.formats.lowering.windows import check_padding
 from ranvier.graph import dims
@@ -26,7 +27,7 @@ def average_pool(
     x: Tensor, size: tuple[int, int], window: Window, activation: Bounds = UNBOUNDED
 ) -> Tensor:
     """Padding is not counted. Integers round halves away from zero."""
-    wide = x.cast(i32 if not is_float(x.dtype) else f32 if x.dtype.itemsize < 4 else x.dtype)
+    wide = widened(x) if is_float(x.dtype) else x.cast(i32)
     size, window = _trimmed(x, size, window)
     total = _pool(wide, "add", size, window)
     count = _counts(x, total, size, window)

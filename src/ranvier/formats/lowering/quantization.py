@@ -53,6 +53,8 @@ UNBOUNDED = Bounds()
 RELU = Bounds(0.0)
 RELU1 = Bounds(-1.0, 1.0)
 RELU6 = Bounds(0.0, 6.0)
+# By the codes that TFLite and NNAPI share.
+FUSED_ACTIVATIONS = (UNBOUNDED, RELU, RELU1, RELU6)
 # Plain int32, for the steps inside an operator.
 WIDE = Encoding(i32, Quantization.per_tensor(1.0))
 

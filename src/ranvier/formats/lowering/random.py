@@ -14,6 +14,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.lowering.control import scan
 from ranvier.formats.lowering.elementary import is_finite
+from ranvier.formats.lowering.movement import stack
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
@@ -46,7 +47,7 @@ class Generator:
     def uniform(self, shape: Shape) -> Tensor:
         """float32 in [0, 1)."""
         count = dims.product(shape)
-        return _interleaved([_fraction(word) for word in self.words(count)], count).reshape(*shape)
+        return interleave([_fraction(word) for word in self.words(count)], count).reshape(*shape)
 
     def normal(self, shape: Shape) -> Tensor:
         """Standard normal float32, by the Box-Muller transform."""
@@ -57,7 +58,7 @@ class Generator:
             radius = (size.binary("max", 1e-7).unary("log") * -2).unary("sqrt")
             angle = (turn.cast(f64) * (2 * math.pi)).cast(f32)
             samples += angle.unary("sin") * radius, angle.unary("cos") * radius
-        return _interleaved(samples, count).reshape(*shape)
+        return interleave(samples, count).reshape(*shape)
 
     def multinomial(self, logits: Tensor, samples: Dim) -> Tensor:
         """int32 classes (batch, samples) from logits (batch, classes). Only finite ones count."""
@@ -67,7 +68,7 @@ class Generator:
         words = self.words(2 * batch * samples)
         self.counter = start + batch * dims.ceil_divide(samples, 4) * 8 * _RESERVED_BLOCKS
         fractions = [_long_fraction(*words[:2]), _long_fraction(*words[2:])]
-        draws = _interleaved(fractions, batch * samples).reshape(batch, samples)
+        draws = interleave(fractions, batch * samples).reshape(batch, samples)
         finite, wide = is_finite(logits), logits.cast(f64)
         largest = wide.where(finite, -math.inf).reduce("max", [1])
         weights = (wide - largest).unary("exp").where(finite, 0)
@@ -81,11 +82,11 @@ class Generator:
         blocks = dims.ceil_divide(count, 4)
         counters = self.counter + self.counter.iota(blocks, i32).cast(u64)
         self.counter = self.counter + blocks
-        streams = (half.broadcast_to(blocks) for half in halves(self._unsigned(self.stream)))
+        streams = (word.broadcast_to(blocks) for word in split_words(self._unsigned(self.stream)))
         rounds = self.counter.iota(_ROUNDS, u32)
-        seeds = halves(self._unsigned(self.seed))
+        seeds = split_words(self._unsigned(self.seed))
         keys = [seed + rounds * step for seed, step in zip(seeds, _KEY_STEPS, strict=True)]
-        return scan(_round, _ROUNDS, [*halves(counters), *streams], keys)
+        return scan(_round, _ROUNDS, [*split_words(counters), *streams], keys)
 
     def _unsigned(self, seed: Tensor | int) -> Tensor:
         return seed.cast(u64) if isinstance(seed, Tensor) else self.counter.like(seed % (1 << 64))
@@ -93,8 +94,8 @@ class Generator:
 
 def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
     *words, first_key, second_key = operands
-    first_low, first_high = halves(words[0].cast(u64) * _MULTIPLIERS[0])
-    second_low, second_high = halves(words[2].cast(u64) * _MULTIPLIERS[1])
+    first_low, first_high = split_words(words[0].cast(u64) * _MULTIPLIERS[0])
+    second_low, second_high = split_words(words[2].cast(u64) * _MULTIPLIERS[1])
     return [
         second_high.binary("xor", words[1]).binary("xor", first_key),
         second_low,
@@ -103,7 +104,7 @@ def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def split_words(x: Tensor) -> tuple[Tensor, Tensor]:
     """The low and the high word of a uint64."""
     return x.cast(u32), (x >> 32).cast(u32)
 
@@ -116,7 +117,7 @@ def _long_fraction(high: Tensor, low: Tensor) -> Tensor:
     return (((high & (1 << 20) - 1).cast(u64) << 32) | low.cast(u64)).cast(f64) * 2.0**-52
 
 
-def _interleaved(lanes: list[Tensor], count: Dim) -> Tensor:
-    first, *others = (lane.unsqueeze(1) for lane in lanes)
-    blocks = first.concat(others, 1)
+def interleave(lanes: list[Tensor], count: Dim) -> Tensor:
+    """The first `count` elements, taken from each vector in turn."""
+    blocks = stack(lanes, 1)
     return blocks.reshape(blocks.type.size).slice(0, 0, count)

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ranvier.formats.lowering.control import scan
+from ranvier.formats.lowering.movement import join
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ShapeError
+from ranvier.graph.types import Array
 from ranvier.ops.tensor import Tensor
 
 GATES = ("input", "forget", "cell", "output")
@@ -150,7 +152,14 @@ def expect_shape(tensor: Tensor | None, shape: Shape, what: str) -> None:
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """The gates' weights or biases, one after another."""
-    return parts[0].concat(parts[1:], 0) if parts[1:] else parts[0]
+    return join(parts, 0)
+
+
+def per_unit(values: Array, matrix: Tensor) -> Tensor:
+    """One value for each gate, repeated for each of the rows that a gate's matrix has."""
+    gates, units = len(values), matrix.shape[0]
+    column = matrix.like(values, values.dtype).unsqueeze(1)
+    return column.broadcast_to(gates, units).reshape(gates * units)
 
 
 def run_step(cell: Cell, x: Tensor, state: Sequence[Tensor]) -> Run:

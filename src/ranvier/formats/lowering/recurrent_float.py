@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from ranvier import ops
 from ranvier.formats.lowering import hybrid
 from ranvier.formats.lowering.linear import add_bias
-from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, activate, affine
-from ranvier.formats.lowering.recurrent import Lstm, expect_shape, stacked
-from ranvier.graph import dims
+from ranvier.formats.lowering.movement import join
+from ranvier.formats.lowering.quantization import FUSED_ACTIVATIONS, activate, affine
+from ranvier.formats.lowering.recurrent import Lstm, expect_shape, per_unit, stacked
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError
-from ranvier.graph.types import Quantization, f32, i32, is_float
+from ranvier.graph.types import f32, i32, is_float
 from ranvier.ops.tensor import Tensor
 
 Activation = Callable[[Tensor], Tensor]
 # By the codes that TFLite and NNAPI share.
 _ACTIVATIONS: tuple[Activation, ...] = (
-    lambda x: x,
-    lambda x: activate(x, RELU),
-    lambda x: activate(x, RELU1),
-    lambda x: activate(x, RELU6),
+    *(partial(activate, activation=bounds) for bounds in FUSED_ACTIVATIONS),
     lambda x: x.unary("tanh"),
     lambda x: x.apply(ops.Bitcast(i32)).compare("<", 0).cast(x.dtype),
     lambda x: x.unary("sigmoid"),
@@ -36,52 +36,49 @@ def activation(code: int) -> Activation:
     return _ACTIVATIONS[code]
 
 
+class _Weights(NamedTuple):
+    """A matrix (features, outputs) or a diagonal. Bytes come with a scale for each output."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @classmethod
+    def of(cls, matrices: Sequence[Tensor]) -> _Weights:
+        if matrices[0].rank == 1:
+            return cls(_real(matrices[0]))
+        whole = stacked(matrices)
+        whole.type.expect_rank(2)
+        if is_float(whole.dtype):
+            return cls(whole.transpose(1, 0))
+        scales = np.array([affine(matrix)[0] for matrix in matrices], f32)
+        return cls(_signed(whole).transpose(1, 0), per_unit(scales, matrices[0]))
+
+
 class Dense(NamedTuple):
     """Multiplies rows by some matrices (outputs, features), and joins the results.
 
     Against bytes, each row is first quantized over its own range, about zero unless `asymmetric`.
     """
 
-    parts: tuple[Tensor, ...]
+    parts: tuple[_Weights, ...]
     asymmetric: bool
 
     @classmethod
     def of(cls, matrices: Sequence[Tensor], asymmetric: bool) -> Dense:
         if any(matrix.rank == 1 for matrix in matrices):
-            return cls(tuple(_prepared([matrix]) for matrix in matrices), asymmetric)
-        return cls((_prepared(matrices),), asymmetric)
+            return cls(tuple(_Weights.of([matrix]) for matrix in matrices), asymmetric)
+        return cls((_Weights.of(matrices),), asymmetric)
 
     def __call__(self, x: Tensor) -> Tensor:
-        first, *others = (self._times(x, part) for part in self.parts)
-        return first.concat(others, 1) if others else first
+        return join([self._times(x, *part) for part in self.parts], 1)
 
-    def _times(self, x: Tensor, part: Tensor) -> Tensor:
-        if part.rank == 1:
-            return x * part
-        if is_float(part.dtype):
-            return x.apply(ops.MatMul(), part)
-        return hybrid.project(hybrid.quantize_rows(x, self.asymmetric), part)
-
-
-def _prepared(matrices: Sequence[Tensor]) -> Tensor:
-    """Floats as (features, outputs), bytes as (outputs, features), or a diagonal as floats."""
-    if matrices[0].rank == 1:
-        return _real(matrices[0])
-    whole = stacked(matrices)
-    outputs, _ = whole.type.expect_rank(2)
-    if is_float(whole.dtype):
-        return whole.transpose(1, 0)
-    each = rows_of(matrices[0])
-    scales = tuple(affine(matrix)[0] for matrix in matrices for _ in range(each))
-    whole.builder.facts.equal(outputs, len(scales), because="the gates must be of one size")
-    return _signed(whole).quantized_as(Quantization(scales, (0,) * len(scales), axis=0))
-
-
-def rows_of(matrix: Tensor) -> int:
-    shape = dims.static_shape(matrix.shape[:1])
-    if not shape:
-        raise ShapeError(f"quantized weights need a known number of rows, but are {matrix.type}")
-    return shape[0]
+    def _times(self, x: Tensor, weights: Tensor, scales: Tensor | None) -> Tensor:
+        if weights.rank == 1:
+            return x * weights
+        if scales is None:
+            return x.apply(ops.MatMul(), weights)
+        rows = hybrid.quantize_rows(x, self.asymmetric)
+        return rows.steps.apply(ops.MatMul(), weights).cast(f32) * (rows.scale * scales)
 
 
 def _signed(weights: Tensor) -> Tensor:

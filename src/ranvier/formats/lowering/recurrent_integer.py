@@ -6,10 +6,8 @@ float32, and an SVDF's in float64.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,10 +25,10 @@ from ranvier.formats.lowering.quantization import (
     rescale,
     single,
     split_multiplier,
-    tabulate,
 )
-from ranvier.formats.lowering.recurrent import Gate, Lstm, stacked
-from ranvier.formats.lowering.recurrent_float import BasicStep, Svdf, basic_gates, rows_of
+from ranvier.formats.lowering.recurrent import Gate, Lstm, per_unit, stacked
+from ranvier.formats.lowering.recurrent_float import BasicStep, Svdf, basic_gates
+from ranvier.formats.lowering.tables import by_c_library, power_of_two
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
@@ -40,7 +38,6 @@ from ranvier.graph.types import (
     DType,
     Quantization,
     f32,
-    f64,
     i8,
     i16,
     i32,
@@ -57,19 +54,26 @@ _BASIC_CELL_BITS = 4
 _BASIC_OUTPUT = Quantization.per_tensor(1 / 128, 128)
 
 
-@functools.cache
-def _table(function: Callable[[Tensor, int], Tensor], integer_bits: int) -> Array | None:
+def _every_int16() -> Tensor:
     builder = Builder()
-    values = Tensor(builder, builder.constant(np.arange(-(1 << 15), 1 << 15), i16))
-    return function(values, integer_bits).constant
+    return Tensor(builder, builder.constant(np.arange(-(1 << 15), 1 << 15), i16))
+
+
+@functools.cache
+def _table(function: Callable[[Tensor, int], Tensor], integer_bits: int) -> Array:
+    return np.asarray(function(_every_int16(), integer_bits).constant)
+
+
+def _looked_up(x: Tensor, function: Callable[[Tensor, int], Tensor], integer_bits: int) -> Tensor:
+    return x.apply(ops.Table(), _table(function, integer_bits))
 
 
 def _logistic(x: Tensor) -> Tensor:
-    return x.apply(ops.Table(), x.like(np.asarray(_table(fixed_point.logistic, _GATE_BITS))))
+    return _looked_up(x, fixed_point.logistic, _GATE_BITS)
 
 
 def _tanh(x: Tensor, integer_bits: int = _GATE_BITS) -> Tensor:
-    return x.apply(ops.Table(), x.like(np.asarray(_table(fixed_point.tanh, integer_bits))))
+    return _looked_up(x, fixed_point.tanh, integer_bits)
 
 
 def _ratio(a: float, b: float, result: float) -> float:
@@ -96,13 +100,24 @@ def _times(x: Tensor, transposed: Tensor, zero_point: int) -> Tensor:
 def _integer_bits(cell: Tensor) -> int:
     """Those of a cell's state, whose scale is a power of two."""
     cell.type.expect_dtype(i16)
-    exponent = math.log2(affine(cell)[0])
-    if abs(exponent - round(exponent)) >= 1e-3 or not -15 <= round(exponent) <= -9:
+    exponent = power_of_two(affine(cell)[0])
+    if exponent is None or not -15 <= exponent <= -9:
         raise ModelError(
             f"the cell state's scale must be a power of two from 2**-15 to 2**-9, "
             f"but is {affine(cell)[0]:g}"
         )
-    return 15 + round(exponent)
+    return 15 + exponent
+
+
+class _Rescaling(NamedTuple):
+    """The split multiplier of each column of the gates' sums."""
+
+    multipliers: Tensor
+    shifts: Tensor
+
+    @classmethod
+    def of(cls, ratios: Sequence[float], matrix: Tensor) -> _Rescaling:
+        return cls(*(per_unit(part, matrix) for part in split_multiplier(np.array(ratios))))
 
 
 class _Stack(NamedTuple):
@@ -110,7 +125,7 @@ class _Stack(NamedTuple):
 
     transposed: Tensor
     zero_point: int
-    multipliers: Array
+    rescaling: _Rescaling
 
     @classmethod
     def of(cls, x: Tensor, matrices: Sequence[Tensor], scales: Sequence[float]) -> _Stack:
@@ -120,11 +135,11 @@ class _Stack(NamedTuple):
         whole.type.expect_rank(2)
         pairs = zip(matrices, scales, strict=True)
         ratios = [_ratio(affine(matrix)[0], scale, result) for matrix, result in pairs]
-        return cls(whole.transpose(1, 0), zero_point, np.repeat(ratios, rows_of(matrices[0])))
+        return cls(whole.transpose(1, 0), zero_point, _Rescaling.of(ratios, matrices[0]))
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, output: Encoding = WIDE) -> Tensor:
         sums = add_bias(_times(x, self.transposed, self.zero_point), bias)
-        return rescale(sums, self.multipliers, output)
+        return multiply_shift(sums, *self.rescaling, output)
 
 
 def _next_cell(
@@ -224,8 +239,8 @@ class _NarrowStack(NamedTuple):
     """A stack whose sums pass through int8 on the way to each gate's scale."""
 
     stack: _Stack
-    zero_points: Array
-    multipliers: Array
+    zero_points: Tensor
+    rescaling: _Rescaling
 
     @classmethod
     def of(
@@ -233,17 +248,15 @@ class _NarrowStack(NamedTuple):
         x: Tensor,
         matrices: Sequence[Tensor],
         parts: Sequence[Quantization],
-        totals: Sequence[Quantization],
+        ratios: Sequence[float],
     ) -> _NarrowStack:
-        scales, zero_points = np.array([affine(Encoding(i8, part)) for part in parts]).T
-        results = [affine(Encoding(i16, total))[0] for total in totals]
-        stack, units = _Stack.of(x, matrices, scales), rows_of(matrices[0])
-        multipliers = (scales / results).astype(f32).astype(f64)
-        return cls(stack, np.repeat(zero_points.astype(i32), units), np.repeat(multipliers, units))
+        scales, zero_points = zip(*(affine(Encoding(i8, part)) for part in parts), strict=True)
+        offsets = per_unit(np.array(zero_points, i32), matrices[0])
+        return cls(_Stack.of(x, matrices, scales), offsets, _Rescaling.of(ratios, matrices[0]))
 
     def __call__(self, x: Tensor) -> Tensor:
         stored = (self.stack(x) + self.zero_points).clamp(*integer_range(i8))
-        return rescale(stored - self.zero_points, self.multipliers)
+        return multiply_shift(stored - self.zero_points, *self.rescaling)
 
 
 class NarrowGateCell(NamedTuple):
@@ -258,7 +271,8 @@ class NarrowGateCell(NamedTuple):
     def of(
         cls, lstm: Lstm, x: Tensor, output: Tensor, steps: dict[str, GateSteps]
     ) -> NarrowGateCell:
-        if lstm.projection is None or not lstm.is_normalized:
+        projection = lstm.projection
+        if projection is None or not lstm.is_normalized:
             raise UnsupportedError(
                 "an LSTM with 8-bit gates needs layer normalization and a projection",
                 remedy="quantize it with 16-bit gates",
@@ -267,12 +281,17 @@ class NarrowGateCell(NamedTuple):
         gates = {name: gate for name, gate in lstm.gates.items() if name != "input"}
         lstm = lstm._replace(gates=gates, cell_clip=lstm.cell_clip if lstm.cell_clip < 1 else 0)
         totals, inputs, states = zip(*(steps[name] for name in gates), strict=True)
-        from_input = _NarrowStack.of(x, [g.from_input for g in gates.values()], inputs, totals)
-        from_state = _NarrowStack.of(output, [g.from_state for g in gates.values()], states, totals)
+
+        def ratios(parts: Sequence[Quantization]) -> list[float]:
+            pairs = zip(parts, totals, strict=True)
+            return [single(part.scale / affine(Encoding(i16, total))[0]) for part, total in pairs]
+
+        weights = [gate.from_input for gate in gates.values()]
+        recurrent = [gate.from_state for gate in gates.values()]
+        from_input = _NarrowStack.of(x, weights, inputs, ratios(inputs))
         # LiteRT loses the multiplier for the state's part of the output gate.
-        from_state.multipliers[-rows_of(gates["output"].from_input) :] = 0
-        assert lstm.projection is not None
-        return cls(lstm, lstm.projection, from_input, from_state)
+        from_state = _NarrowStack.of(output, recurrent, states, [*ratios(states)[:-1], 0])
+        return cls(lstm, projection, from_input, from_state)
 
     @property
     def state_widths(self) -> tuple[Dim, Dim]:
@@ -287,10 +306,11 @@ class NarrowGateCell(NamedTuple):
             raise ModelError("beside 8-bit gates, the cell state's scale must be 2**-15")
         sums = _saturated(fed + self.from_state(output))
         forget, news, emit = (
-            _normalized(lstm.share(sums, name), gate) for name, gate in lstm.gates.items()
+            _looked_up(_normalized(lstm.share(sums, name), lstm.gates[name]), function, _GATE_BITS)
+            for name, function in _NARROW_FUNCTIONS.items()
         )
-        cell = _next_cell(lstm, cell, _real_logistic(forget), None, _real_tanh(news, _GATE_SCALE))
-        hidden = _product(_real_logistic(emit), _real_tanh(cell, _UNIT_SCALE), 15)
+        cell = _next_cell(lstm, cell, forget, None, news)
+        hidden = _product(emit, _looked_up(cell, _float_tanh, integer_bits=0), 15)
         return [_projected(lstm, self.projection, hidden, _UNIT_SCALE, output, wide=True), cell]
 
 
@@ -307,23 +327,17 @@ def _normalized(sums: Tensor, gate: Gate) -> Tensor:
     return (weighted / _GATE_SCALE).unary("round_away").cast(i16)
 
 
-def _real_logistic(x: Tensor) -> Tensor:
-    def logistic(steps: Tensor) -> Tensor:
-        return 1 / (1 + (steps.cast(f32) * -_GATE_SCALE).unary("exp"))
-
-    return tabulate(x, lambda steps: (logistic(steps) / _UNIT_SCALE).cast(i16))
+def _float_logistic(x: Tensor, integer_bits: int) -> Tensor:
+    real = 1 / (1 + (x.cast(f32) * -(2.0 ** (integer_bits - 15))).unary("exp"))
+    return (real / _UNIT_SCALE).cast(i16)
 
 
-def _real_tanh(x: Tensor, scale: float) -> Tensor:
-    return x.apply(ops.Table(), (x.like(_system_tanh(scale), f32) / _UNIT_SCALE).cast(i16))
+def _float_tanh(x: Tensor, integer_bits: int) -> Tensor:
+    real = by_c_library("tanhf", x.cast(f32) * 2.0 ** (integer_bits - 15))
+    return (real / _UNIT_SCALE).cast(i16)
 
 
-@functools.cache
-def _system_tanh(scale: float) -> Array:
-    """Of each int16 times the scale, by the C library, as in LiteRT: its last bit is its own."""
-    tanh = ctypes.CDLL("ucrtbase" if os.name == "nt" else None).tanhf
-    tanh.argtypes, tanh.restype = [ctypes.c_float], ctypes.c_float
-    return np.array([tanh(step * scale) for step in range(-(1 << 15), 1 << 15)], f32)
+_NARROW_FUNCTIONS = {"forget": _float_logistic, "cell": _float_tanh, "output": _float_logistic}
 
 
 def basic_lstm(

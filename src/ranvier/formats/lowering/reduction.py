@@ -7,6 +7,8 @@ from typing import Literal
 
 from ranvier import ops
 from ranvier.formats.lowering.control import scan
+from ranvier.formats.lowering.elementary import widened
+from ranvier.formats.lowering.movement import pad_axis
 from ranvier.formats.lowering.quantization import (
     Encoding,
     affine,
@@ -20,7 +22,7 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError
-from ranvier.graph.types import DType, f32, i32, i64, is_float
+from ranvier.graph.types import DType, i32, i64, is_float
 from ranvier.ops.tensor import Tensor
 
 
@@ -28,8 +30,8 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Tensor
     """Plain integers truncate."""
     count = _count(x, axes)
     if not is_quantized(x):
-        wide = i64 if not is_float(x.dtype) else f32 if x.dtype.itemsize < 4 else x.dtype
-        return (x.cast(wide).reduce("add", axes, keep) / count).cast(x.dtype)
+        wide = widened(x) if is_float(x.dtype) else x.cast(i64)
+        return (wide.reduce("add", axes, keep) / count).cast(x.dtype)
     multiplier, shift = split_multiplier(affine(x)[0] / affine(output)[0])
     # The division goes into the multiplier, which is first raised as far as it safely can be.
     divisor = x.like(count, i64)
@@ -76,8 +78,7 @@ def cumulative_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool 
     axis = x.axis(axis)
     terms = x.flip(axis) if reverse else x
     if exclusive:
-        widths = [(int(other == axis), 0) for other in range(x.rank)]
-        terms = terms.pad(widths).slice(axis, 0, x.shape[axis])
+        terms = pad_axis(terms, axis, 1, 0).slice(axis, 0, x.shape[axis])
     sums = terms.apply(ops.Accumulate("add", axis))
     return sums.flip(axis) if reverse else sums
 

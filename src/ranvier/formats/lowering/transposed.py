@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ranvier import ops
+from ranvier.formats.lowering.movement import dilate_axis, pad_axis
 from ranvier.formats.lowering.volume import PLAIN_PRODUCT, Slide, check_operands, convolve
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
@@ -31,7 +32,7 @@ def convolve_transposed(
     `extents`, if given, are the spatial extents of the result, and replace `after`.
     """
     check_operands(x, weights, slides, product.groups)
-    facts = x.builder.facts
+    facts, zero = x.builder.facts, product.weight_zero_point
     inner, crops = [], []
     for axis, (stride, dilation, before, after) in enumerate(slides, 1):
         facts.require(min(stride, dilation) >= 1, because="strides and dilations start at 1")
@@ -41,10 +42,10 @@ def convolve_transposed(
         extent = whole - before - after if extents is None else extents[axis - 1]
         facts.require(extent >= 1, because=f"the result's extent of {extent} must be positive")
         if stride > 1 and dilation > 1:
-            weights, dilation = _spread(weights, axis, dilation, product.weight_zero_point), 1
+            weights, dilation = dilate_axis(weights, axis, dilation, zero), 1
         taps = dims.ceil_divide(weights.shape[axis], stride)
         missing = taps * stride - weights.shape[axis]
-        weights = _pad_after(weights, axis, missing, product.weight_zero_point)
+        weights = pad_axis(weights, axis, 0, missing, zero)
 
         # Pad just enough to reach the first and the last position that the crop keeps.
         overhang = (taps - 1) * dilation
@@ -59,18 +60,6 @@ def convolve_transposed(
     for axis, start, extent in crops:
         result = result.slice(axis, start, extent)
     return result
-
-
-def _pad_after(x: Tensor, axis: int, width: Dim, fill: int) -> Tensor:
-    return x.pad([(0, width if i == axis else 0) for i in range(x.rank)], fill)
-
-
-def _spread(weights: Tensor, axis: int, dilation: int, fill: int) -> Tensor:
-    """The weights with their dilation written out."""
-    size = weights.shape[axis]
-    spaced = _pad_after(weights.unsqueeze(axis + 1), axis + 1, dilation - 1, fill)
-    merged = spaced.reshape(*weights.type.with_extent(axis, size * dilation).shape)
-    return merged.slice(axis, 0, (size - 1) * dilation + 1)
 
 
 def _split_phases(weights: Tensor, strides: Sequence[int], groups: int) -> Tensor:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ranvier import ops
+from ranvier.formats.lowering.movement import pad_axis
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError
 from ranvier.ops.tensor import Tensor
@@ -61,9 +62,9 @@ def convolve(
     batch, depth, *plane, _ = x.shape
     outputs, taps, *plane_window, channels = weights.shape
     count, _ = window(first, Slide()).positions(x.builder.facts, (depth, 1), (taps, 1))
-    widths = [(0, 0), (first.before, first.after)] + [(0, 0)] * (x.rank - 2)
+    padded = pad_axis(x, 1, first.before, first.after, product.input_zero_point)
     starts = x.iota(count).unsqueeze(1) * first.stride
-    seen = x.pad(widths, product.input_zero_point).gather(starts + x.iota(taps) * first.dilation, 1)
+    seen = padded.gather(starts + x.iota(taps) * first.dilation, 1)
     seen = seen.reshape(batch * count, taps, *plane, product.groups, channels).move_axis(1, -2)
     seen = seen.reshape(batch * count, *plane, product.groups * taps * channels)
     flat = weights.move_axis(1, -2).reshape(outputs, *plane_window, taps * channels)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import LimitError, ShapeError
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.limits import check_tensor_size
 from ranvier.ops import Window
 from ranvier.ops.tensor import Tensor
 
@@ -42,6 +40,5 @@ def check_padding(image: Tensor, window: Window) -> None:
     n, height, width, channels = image.type.expect_rank(4)
     rows, columns = map(sum, window.padding)
     padded = n, height + rows, width + columns, channels
-    least = math.prod(max(dims.range_of(extent)[0], 1) for extent in padded)
-    if least * image.dtype.itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(f"with its padding, {image.type} is over {MAX_TENSOR_BYTES:,} bytes")
+    least = [dims.range_of(extent)[0] for extent in padded]
+    check_tensor_size(least, image.dtype.itemsize, "a padded image")

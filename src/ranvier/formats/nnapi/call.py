@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding
+from ranvier.formats.lowering.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
 from ranvier.formats.nnapi.network import Network, blaming, operand_place, referenced
 from ranvier.formats.nnapi.operands import Operand
 from ranvier.formats.nnapi.signature import OPERATIONS, Kind, rank_rule
@@ -14,10 +14,9 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import InputError, ResultCode, ShapeError, UnsupportedError
+from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.types import f16, f32
 from ranvier.ops.tensor import Tensor
-
-_ACTIVATIONS = (UNBOUNDED, RELU, RELU1, RELU6)
 
 
 class Input(NamedTuple):
@@ -50,8 +49,8 @@ class Call:
     @property
     def activation(self) -> Bounds:
         code = self.integer("activation")
-        self.require(0 <= code < len(_ACTIVATIONS), f"{code} is not a fused activation's code")
-        return _ACTIVATIONS[code]
+        self.require(0 <= code < len(FUSED_ACTIVATIONS), f"{code} is not a fused activation's code")
+        return FUSED_ACTIVATIONS[code]
 
     def has(self, name: str) -> bool:
         """Whether the form has this input, and it is not omitted."""
@@ -81,9 +80,7 @@ class Call:
         return self.tensor(name) if self.has(name) else None
 
     def integer(self, name: str, default: int | None = None) -> int:
-        if default is not None and not self.has(name):
-            return default
-        return int(self.builder.static(self.stored(name).value, name).item())
+        return int(self.real(name, default))
 
     def real(self, name: str, default: float | None = None) -> float:
         if default is not None and not self.has(name):
@@ -98,17 +95,17 @@ class Call:
         vector = self.vector(name, count)
         return list(self.builder.static(vector.value, name).tolist())
 
-    def sizes(self, name: str, count: int | None = None) -> Shape:
+    def sizes(self, name: str, count: int | None = None, low: int = -MAX_EXTENT - 1) -> Shape:
         """A vector that decides shapes. One that the model computes is read as it runs."""
-        return self.read(self.vector(name, count))
+        return self.read(self.vector(name, count), low)
 
-    def read(self, tensor: Tensor) -> Shape:
+    def read(self, tensor: Tensor, low: int) -> Shape:
         if tensor.value.producer is None:
             try:
                 return tuple(self.builder.static(tensor.value).ravel().tolist())
             except UnsupportedError:
                 pass  # It changes from one pass of a loop to the next.
-        return self.builder.read_sizes(tensor.value)
+        return self.builder.read_sizes(tensor.value, low)
 
     def positive(self, name: str, default: int | None = None) -> int:
         value = self.integer(name, default)
@@ -145,10 +142,9 @@ def lower_network(
 ) -> list[Tensor]:
     """The model's outputs, where an argument of None is omitted."""
     tensors: dict[int, Tensor] = {}
-    for index, operand in enumerate(network.operands):
-        if operand.value is not None:
-            value = builder.constant(operand.value, name=operand_name(index))
-            tensors[index] = Tensor(builder, value, operand.quantization)
+    for index, operand in network.constants.items():
+        value = builder.constant(operand.value, name=operand_name(index))
+        tensors[index] = Tensor(builder, value, operand.quantization)
     for index, argument in zip(network.inputs, arguments, strict=True):
         if argument is not None:
             with blaming(operand_place(index)):

@@ -130,9 +130,8 @@ def transpose_conv_2d(call: Call) -> Tensor:
         call.require(min(crops[0][0], crops[1][0]) >= 0, "padding cannot be negative")
     slides = [Slide(stride, 1, *crop) for stride, crop in zip(strides, crops, strict=True)]
     bias = call.tensor("bias")
-    sums = convolve_transposed(
-        x, weights, slides, linear.with_zero_points(ops.Conv2d(), x, weights, bias)
-    )
+    product = linear.with_zero_points(ops.Conv2d(), x, weights, bias)
+    sums = convolve_transposed(x, weights, slides, product)
     return call.in_layout(linear.finish(sums, x, weights, bias, call.output, call.activation))
 
 

@@ -37,7 +37,7 @@ def _paddings(call: Call, axes: int) -> list[tuple[Dim, Dim]]:
     paddings = call.stored("paddings")
     because = "paddings has a width before and after each dimension"
     call.builder.facts.same_shape(paddings.shape, (axes, 2), because=because)
-    widths = call.read(paddings)
+    widths = call.read(paddings, low=0)
     return list(zip(widths[::2], widths[1::2], strict=True))
 
 
@@ -59,7 +59,7 @@ def split(call: Call) -> list[Tensor]:
 
 @operation(Op.RESHAPE, REALS, {"input": UP_TO_4D, "shape": INTS})
 def reshape(call: Call) -> Tensor:
-    return call.stored("input").reshape(*call.sizes("shape"))
+    return movement.reshape(call.stored("input"), call.sizes("shape", low=-1))
 
 
 @operation(Op.SQUEEZE, REALS, {"input": UP_TO_4D, "axes": INTS.optional()})

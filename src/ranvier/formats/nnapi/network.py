@@ -46,6 +46,12 @@ class Network:
         return Origin(NAME, position, self.operations[position].type.name, subgraph=subgraph)
 
     @cached_property
+    def constants(self) -> dict[int, Operand]:
+        """Those that an operation reads."""
+        read = {index: self.operands[index] for each in self.operations for index in each.inputs}
+        return {index: operand for index, operand in read.items() if operand.value is not None}
+
+    @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.operations, self.inputs, self.outputs)).encode())
         for operand in self.operands:
@@ -81,6 +87,7 @@ def finish(
         raise InputError("the model has no operations", remedy="call add_operation before finish")
     if not outputs:
         raise InputError("the model has no outputs", remedy="call identify_inputs_and_outputs")
+    nesting, weight = _measure(operands, operations)
     writers: dict[int, list[int]] = {}
     for position, operation in enumerate(operations):
         for index in operation.outputs:
@@ -89,13 +96,6 @@ def finish(
     for index, operand in enumerate(operands):
         with blaming(operand_place(index)):
             _check_operand(operand, roles.get(index), writers.get(index, []))
-    nesting = max((operand.model.nesting + 1 for operand in operands if operand.model), default=0)
-    if nesting > MAX_NESTING:
-        raise LimitError(f"models refer to each other more than {MAX_NESTING} deep")
-    used = (operands[index].model for operation in operations for index in operation.inputs)
-    weight = len(operations) + sum(model.weight for model in used if model)
-    if weight > MAX_OPERATORS:
-        raise LimitError(f"with the models it refers to, it has over {MAX_OPERATORS:,} operations")
     order = _sort(operations, writers)
     network = Network(
         tuple(operands), tuple(operations), tuple(inputs), tuple(outputs), order, nesting, weight
@@ -110,6 +110,19 @@ def finish(
 def referenced(operand: Operand) -> Network:
     assert operand.model is not None
     return operand.model
+
+
+def _measure(operands: Sequence[Operand], operations: Sequence[Operation]) -> tuple[int, int]:
+    """The nesting and the weight, which must be within the limits."""
+    models = {index: operand.model for index, operand in enumerate(operands) if operand.model}
+    nesting = max((model.nesting + 1 for model in models.values()), default=0)
+    if nesting > MAX_NESTING:
+        raise LimitError(f"models refer to each other more than {MAX_NESTING} deep")
+    used = (models[index] for each in operations for index in each.inputs if index in models)
+    weight = len(operations) + sum(model.weight for model in used)
+    if weight > MAX_OPERATORS:
+        raise LimitError(f"with the models it refers to, it has over {MAX_OPERATORS:,} operations")
+    return nesting, weight
 
 
 def _check_operand(operand: Operand, role: str | None, writers: list[int]) -> None:

@@ -82,10 +82,8 @@ def _run_both_ways(call: Call, cells: Sequence[Cell], state: Sequence[str]) -> l
 
 
 def _read_lstm(call: Call, prefix: str = "") -> Lstm:
-    cell_clip, projection_clip = (call.real(name, default=0) for name in _CLIPS)
-    return recurrent.read_lstm(
-        lambda name: call.optional(prefix + name), cell_clip, projection_clip
-    )
+    clips = [call.real(name, default=0) for name in _CLIPS]
+    return recurrent.read_lstm(lambda name: call.optional(prefix + name), *clips)
 
 
 def _lstm_cell(call: Call, prefix: str = "") -> recurrent_float.LstmCell:

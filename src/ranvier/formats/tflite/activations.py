@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ranvier.formats.lowering import activations, elementary, softmax
+from ranvier.formats.lowering import activations, softmax
 from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, Bounds, Encoding
 from ranvier.formats.tflite.operation import FLOAT, NUMBERS, QUANTIZED, Operation, builtin
 from ranvier.ops.elementwise import UnaryFunction
@@ -15,6 +15,7 @@ _BOUNDS = {"RELU": RELU, "RELU6": RELU6, "RELU_N1_TO_1": RELU1, "RELU_0_TO_1": B
 _ENCODED: dict[str, Callable[[Tensor, Encoding], Tensor]] = {
     "ABS": activations.absolute,
     "ELU": activations.elu,
+    "EXP": activations.exp,
     "HARD_SWISH": activations.hard_swish,
     "LOG": activations.log,
     "LOGISTIC": activations.logistic,
@@ -45,7 +46,7 @@ def leaky_relu(op: Operation) -> Tensor:
 
 
 @builtin("ELU", "HARD_SWISH", "LOGISTIC", "TANH", types=QUANTIZED)
-@builtin("LOG", "RSQRT", "SQRT", types=_SIGNED)
+@builtin("EXP", "LOG", "RSQRT", "SQRT", types=_SIGNED)
 @builtin("ABS", types=f"{_SIGNED}, int32")
 def on_reals(op: Operation) -> Tensor:
     return _ENCODED[op.name](op.input(0), op.output)
@@ -63,17 +64,9 @@ def square(op: Operation) -> Tensor:
     return op.input(0) * op.input(0)
 
 
-@builtin("EXP", types=_SIGNED)
-def exp(op: Operation) -> Tensor:
-    return activations.through_floats(op.input(0), lambda real: real.unary("exp"), op.output)
-
-
 @builtin("GELU", options="Gelu", types=QUANTIZED)
 def gelu(op: Operation) -> Tensor:
-    def function(real: Tensor) -> Tensor:
-        return elementary.gelu(real, approximate=bool(op.options.approximate))
-
-    return activations.through_floats(op.input(0), function, op.output)
+    return activations.gelu(op.input(0), op.output, approximate=op.options.approximate)
 
 
 @builtin("SOFTMAX", options="Softmax", types=QUANTIZED)

@@ -27,7 +27,6 @@ _PLAIN: dict[str, BinaryFunction] = {
     "STABLEHLO_MAXIMUM": "max",
     "STABLEHLO_MINIMUM": "min",
     "STABLEHLO_AND": "and",
-    "STABLEHLO_SHIFT_LEFT": "shift_left",
 }
 _RELATIONS: dict[str, Relation] = {
     "EQUAL": "==",
@@ -123,7 +122,7 @@ def prelu(op: Operation) -> Tensor:
 
 @builtin("MAXIMUM", "MINIMUM", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM", types=NUMBERS)
 @builtin("STABLEHLO_ADD", "STABLEHLO_MULTIPLY", types=NUMBERS)
-@builtin("BITWISE_XOR", "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT", types=INTEGERS)
+@builtin("BITWISE_XOR", "STABLEHLO_AND", types=INTEGERS)
 @builtin("LOGICAL_AND", "LOGICAL_OR", types="bool")
 @builtin("POW", types="float32, int32")
 @builtin("ATAN2", types="float32, float64")
@@ -138,6 +137,12 @@ def right_shift(op: Operation) -> Tensor:
     return a >> b.clamp(0, 8 * a.dtype.itemsize - 1)
 
 
+@builtin("STABLEHLO_SHIFT_LEFT", types=INTEGERS)
+def left_shift(op: Operation) -> Tensor:
+    a, b = _operands(op)
+    return (a << b).where(b.compare(">=", 0) & b.compare("<", 8 * a.dtype.itemsize), 0)
+
+
 @builtin("ADD_N", types="float32, int32")
 def add_n(op: Operation) -> Tensor:
     return reduce(Tensor.__add__, op.inputs)
@@ -145,7 +150,11 @@ def add_n(op: Operation) -> Tensor:
 
 @builtin(*_RELATIONS, types=f"{NUMBERS}, bool")
 def compare(op: Operation) -> Tensor:
-    return arithmetic.compare(_RELATIONS[op.name], *_operands(op))
+    (a, b), relation = _operands(op), _RELATIONS[op.name]
+    if a.dtype == i16 and relation not in ("==", "!="):
+        # LiteRT orders int16 as it is stored, whatever its scale.
+        return a.compare(relation, b)
+    return arithmetic.compare(relation, a, b)
 
 
 @builtin("SELECT", "SELECT_V2", types=ANY, partwise=True)

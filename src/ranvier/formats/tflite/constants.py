@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from ranvier.formats.tflite.reader import PACKED_TYPES, Sparsity, TensorInfo
-from ranvier.graph.errors import LimitError, ModelError
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.errors import ModelError
+from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, boolean, i64, u8
 
 
@@ -24,11 +24,7 @@ def contents(tensor: TensorInfo) -> Array:
 
 
 def check_size(tensor: TensorInfo) -> None:
-    if math.prod(max(n, 1) for n in tensor.shape) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(
-            f"tensor {tensor.name!r} of shape {list(tensor.shape)} "
-            f"is past the limit of {MAX_TENSOR_BYTES:,} bytes"
-        )
+    check_tensor_size(tensor.shape, tensor.dtype.itemsize, f"tensor {tensor.name!r}")
 
 
 def _elements(tensor: TensorInfo, count: int) -> Array:
@@ -68,13 +64,16 @@ def _places(tensor: TensorInfo, sparsity: Sparsity) -> Array:
         extents[axis] //= size
         strides[axis] *= size
 
+    # Each place has an element or a segment in the file, so a small one cannot claim billions.
+    most_places = max(4 * len(tensor.data), *(len(level.segments) for level in levels), 1)
     places = np.zeros(1, i64)
     for dimension, level in zip(order, levels, strict=True):
         extent, stride = extents[dimension], strides[dimension]
         if level.is_dense:
-            if level.size != extent or len(places) * extent > math.prod(tensor.shape):
+            if level.size != extent or len(places) * extent > most_places:
                 raise damaged
-            places = (places[:, None] + np.arange(extent) * stride).ravel()
+            steps = np.arange(extent if len(places) else 0) * stride
+            places = (places[:, None] + steps).ravel()
             continue
         segments = level.segments[: len(places) + 1].astype(i64)
         counts = np.diff(segments)

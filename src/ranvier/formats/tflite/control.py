@@ -53,7 +53,7 @@ class _Boundary:
         remaining = iter(tensors)
         arguments = _restored(self.arguments, remaining)
         variables = dict(zip(self.names, remaining, strict=True))
-        frame = Frame(self.frame.program, index, builder, variables, self.frame.depth + 1)
+        frame = Frame(self.frame.program, index, builder, variables)
         results = frame.run(arguments)
         # A constant condition leaves the subgraph in line, where it may meet a new variable.
         if builder is self.frame.builder:
@@ -107,9 +107,8 @@ def case(op: Operation) -> list[Held]:
 
         return choose
 
-    return boundary.leave(
-        among(0, len(branches))(op.frame.builder, [op.input(0), *boundary.operands])
-    )
+    choose = among(0, len(branches))
+    return boundary.leave(choose(op.frame.builder, [op.input(0), *boundary.operands]))
 
 
 @builtin("WHILE", options="While", types=ANY)

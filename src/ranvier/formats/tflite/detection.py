@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ranvier.formats.lowering import detection
 from ranvier.formats.lowering.indexing import check
 from ranvier.formats.lowering.quantization import single
 from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
 from ranvier.graph.errors import ModelError
-from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.types import f32
 from ranvier.ops.tensor import Tensor
 
-_DEFAULTS = {"detections_per_class": 100, "use_regular_nms": False}
+_DETECTIONS_PER_CLASS = 100
 
 
 @builtin("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", types=FLOAT)
@@ -30,42 +27,30 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
     return [indices, count] if sigma is None else [indices, scores, count]
 
 
-def _number(op: Operation, name: str) -> float:
-    value: Any = op.custom_options.get(name, _DEFAULTS.get(name, 0))
-    if not isinstance(value, int | float):
-        raise ModelError(f"the option {name} must be a number, not {value!r}")
-    return value
-
-
-def _count(op: Operation, name: str) -> int:
-    value = _number(op, name)
-    if not 1 <= value <= MAX_EXTENT:
-        raise ModelError(f"the option {name} must be a positive count, not {value}")
-    return int(value)
-
-
 @custom("TFLite_Detection_PostProcess", types="float32, uint8")
 def detection_post_process(op: Operation) -> list[Tensor]:
     encodings, scores = (_only_image(op.input(position)) for position in (0, 1))
-    scales = [_number(op, f"{part}_scale") for part in "yxhw"]
+    options = op.custom_options
+    scales = [options.get(f"{part}_scale", 0) for part in "yxhw"]
     if not all(scale > 0 for scale in scales):
         raise ModelError(f"the scales of y, x, height and width must be positive, not {scales}")
     boxes = detection.decode_boxes(encodings, op.input(2), scales)
     thresholds = detection.Thresholds(
-        _number(op, "nms_score_threshold"), single(_number(op, "nms_iou_threshold"))
+        score=options.get("nms_score_threshold", 0),
+        overlap=single(options.get("nms_iou_threshold", 0)),
     )
     if not 0 < thresholds.overlap <= 1:
         raise ModelError(f"the overlap threshold must be in (0, 1], not {thresholds.overlap:g}")
 
-    classes = _count(op, "num_classes")
+    classes = op.count("num_classes")
     background = scores.shape[1] - classes
     because = f"the scores must be for {classes} classes, and perhaps the background"
     scores.builder.facts.require(background >= 0, background <= 1, because=because)
     scores = scores.slice(1, background, classes)
 
-    limit, each = _count(op, "max_detections"), _count(op, "max_classes_per_detection")
-    if _number(op, "use_regular_nms"):
-        per_class = _count(op, "detections_per_class")
+    limit, each = op.count("max_detections"), op.count("max_classes_per_detection")
+    if options.get("use_regular_nms"):
+        per_class = op.count("detections_per_class", default=_DETECTIONS_PER_CLASS)
         found = detection.detect_each_class(boxes, scores, thresholds, limit, per_class)
         count = detection.count_true(found.found)
         lead, places = (1, limit), (each, limit)

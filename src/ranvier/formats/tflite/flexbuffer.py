@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from typing import Any
 
 from flatbuffers import flexbuffers
 
@@ -12,7 +11,7 @@ from ranvier.graph.errors import ModelError
 _MOST_OPTIONS = 256
 
 
-def read_map(data: memoryview) -> dict[str, Any]:
+def read_map(data: memoryview) -> dict[str, float]:
     """The numbers and booleans in the map. No operator needs more, and containers may be cyclic."""
     if not data:
         return {}

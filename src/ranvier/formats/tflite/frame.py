@@ -14,7 +14,7 @@ from ranvier.formats.tflite.reader import OMITTED, ModelFile, OperatorInfo, Tens
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import LimitError, ModelError
 from ranvier.graph.ir import State, Value
-from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS
+from ranvier.graph.limits import MAX_OPERATORS
 from ranvier.graph.types import Array, TensorType, i8
 from ranvier.ops.tensor import Tensor
 
@@ -76,12 +76,11 @@ class Frame:
         index: int,
         builder: Builder,
         variables: dict[str, Tensor],
-        depth: int = 0,
+        *,
+        is_main: bool = False,
     ) -> None:
-        if depth > MAX_NESTING:
-            raise LimitError(f"subgraphs call each other more than {MAX_NESTING} deep")
         self.program, self.index, self.builder = program, index, builder
-        self.variables, self.depth = variables, depth
+        self.variables, self.is_main = variables, is_main
         self.graph = program.file.subgraph(index)
         self._values: dict[int, Held] = {}
 
@@ -91,14 +90,15 @@ class Frame:
             raise ModelError(
                 f"subgraph {self.index} takes {len(self.graph.inputs)} inputs, not {len(arguments)}"
             )
+        # Calls have been counted already, but a loop's body is lowered several times.
         self.program.operators_lowered += 1 + len(self.graph.operators)
         if self.program.operators_lowered > 4 * MAX_OPERATORS:
             raise LimitError(f"the model's calls expand to over {4 * MAX_OPERATORS:,} operators")
         for index, argument in zip(self.graph.inputs, arguments, strict=True):
             self._write(index, argument)
-        origins = self.program.file.origins(self.index, is_main=self.depth == 0)
+        origins = self.program.file.origins(self.index, self.is_main)
         # What is lowered in line into the main graph counts as the operator that called for it.
-        is_inlined = self.depth > 0 and self.builder is self.program.builder
+        is_inlined = not self.is_main and self.builder is self.program.builder
         for operator, origin in zip(self.graph.operators, origins, strict=True):
             with self.builder.at(self.builder.facts.origin if is_inlined else origin):
                 self._lower(operator)
@@ -106,9 +106,7 @@ class Frame:
 
     def call(self, index: int, arguments: Sequence[Held]) -> list[Held]:
         """Lower another subgraph in line."""
-        return Frame(self.program, index, self.builder, self.variables, self.depth + 1).run(
-            arguments
-        )
+        return Frame(self.program, index, self.builder, self.variables).run(arguments)
 
     def read(self, index: int) -> Held:
         if index in self._values:
@@ -133,8 +131,10 @@ class Frame:
             if self.builder is self.program.builder:
                 self.variables[name] = self.program.add_state(name, initial)
             else:
+                # This graph will be dropped, so a value from nowhere will do.
                 self.program.missed[name] = initial
-                self.variables[name] = Tensor(self.builder, self.builder.constant(initial))
+                stand_in = Value(TensorType(initial.dtype, initial.shape))
+                self.variables[name] = Tensor(self.builder, stand_in)
         return self.variables[name]
 
     def update(self, index: int, value: Tensor) -> None:
@@ -190,7 +190,7 @@ def blank(tensor: TensorInfo) -> Array:
     constants.check_size(tensor)
     quantization = tensor.quantization
     fill = quantization.zero_point if quantization and tensor.dtype == i8 else 0
-    return np.full(tensor.shape, np.int64(fill).astype(tensor.dtype))
+    return np.broadcast_to(np.int64(fill).astype(tensor.dtype), tensor.shape)
 
 
 def _tensors(values: Sequence[Held]) -> list[Tensor]:

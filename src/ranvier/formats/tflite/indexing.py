@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing
+from ranvier.formats.lowering import indexing, movement
 from ranvier.formats.tflite.operation import ANY, NUMBERS, Operation, builtin
 from ranvier.graph import dims
 from ranvier.graph.types import boolean
@@ -13,9 +13,8 @@ from ranvier.ops.tensor import Tensor
 @builtin("GATHER", options="Gather", types=ANY, partwise=True)
 def gather(op: Operation) -> Tensor:
     indices, shared = op.input(1), op.options.batch_dims
-    return op.input(0).gather(
-        indices, op.options.axis, shared + (indices.rank if shared < 0 else 0)
-    )
+    shared += indices.rank if shared < 0 else 0
+    return op.input(0).gather(indices, op.options.axis, shared)
 
 
 @builtin("GATHER_ND", types=ANY, partwise=True)
@@ -27,18 +26,16 @@ def gather_nd(op: Operation) -> Tensor:
 def scatter_nd(op: Operation) -> Tensor:
     updates = op.input(1)
     zeros = updates.like(0).broadcast_to(*op.sizes(2, low=0))
-    return indexing.scatter_nd(
-        zeros, op.input(0), updates, "max" if zeros.dtype == boolean else "add"
-    )
+    combine: indexing.Combine = "max" if zeros.dtype == boolean else "add"
+    return indexing.scatter_nd(zeros, op.input(0), updates, combine)
 
 
 @builtin("SPARSE_TO_DENSE", types=NUMBERS)
 def sparse_to_dense(op: Operation) -> Tensor:
     indices, background = op.input(0), op.input(3).reshape().broadcast_to(*op.sizes(1, low=0))
     coordinates = indices if indices.rank == 2 else indices.reshape(indices.type.size, 1)
-    return indexing.scatter_nd(
-        background, coordinates, op.input(2).broadcast_to(coordinates.shape[0])
-    )
+    values = op.input(2).broadcast_to(coordinates.shape[0])
+    return indexing.scatter_nd(background, coordinates, values)
 
 
 @builtin("DYNAMIC_UPDATE_SLICE", types=ANY, partwise=True)
@@ -79,5 +76,5 @@ def set_matrix_diagonal(op: Operation) -> Tensor:
     x, diagonal = op.input(0), op.input(1)
     rows, columns = indexing.positions(x, -2), indexing.positions(x, -1)
     missing = x.shape[-2] - diagonal.type.expect_rank(x.rank - 1)[-1]
-    by_row = diagonal.pad([*[(0, 0)] * (x.rank - 2), (0, missing)]).unsqueeze(-1)
+    by_row = movement.pad_axis(diagonal, -1, 0, missing).unsqueeze(-1)
     return by_row.where(rows.compare("==", columns), x)

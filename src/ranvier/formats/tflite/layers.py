@@ -12,8 +12,7 @@ from ranvier.formats.lowering.volume import Slide
 from ranvier.formats.tflite import schema
 from ranvier.formats.tflite.operation import FLOAT, QUANTIZED, Operation, builtin
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import ModelError
-from ranvier.graph.types import f32, i16, i32
+from ranvier.graph.types import i16, i32
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
@@ -25,10 +24,10 @@ _SHUFFLED_BLOCK = 4, 16
 
 def _bias(op: Operation, position: int, outputs: Dim) -> Tensor | None:
     """A missing bias may still have a type, which sets the width of 16-bit sums."""
-    bias, x = op.optional(position), op.input(position - 1)
+    bias = op.optional(position)
     is_narrow = op.options.quantized_bias_type == schema.TENSOR_TYPES.index("int32")
     if bias is None and is_narrow and op.output.dtype == i16:
-        return x.like(0, i32).broadcast_to(outputs)
+        return op.input(0).like(0, i32).broadcast_to(outputs)
     return bias
 
 
@@ -66,8 +65,9 @@ def fully_connected(op: Operation) -> Tensor | list[Tensor]:
         result = linear.fully_connected(x, _unshuffled(weights), bias, op.output, op.activation)
         # The second output is the kernel's scratch space.
         return [result, x]
-    if op.declared(1).blocks:
-        result = _blockwise(op, linear.as_rows(x, weights), weights, bias)
+    if scales := op.block_scales(1):
+        sums = hybrid.blockwise_product(linear.as_rows(x, weights), weights, scales)
+        result = activate(linear.add_bias(sums, bias), op.activation)
     elif hybrid.applies(x, weights):
         asymmetric = options.asymmetric_quantize_inputs
         result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric)
@@ -83,21 +83,6 @@ def _unshuffled(weights: Tensor) -> Tensor:
     blocks = weights.reshape(outputs // rows, inputs // columns, rows, columns)
     ordered = blocks.transpose(0, 2, 1, 3).reshape(outputs, inputs)
     return ordered.binary("xor", 0x80).quantized_as(weights.quantization)
-
-
-def _blockwise(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-    """Weights with a scale for each run of inputs. No integer sum spans two, so they are floats."""
-    blocks, tensors = op.declared(1).blocks, op.frame.graph.tensors
-    assert blocks is not None
-    scales = op.frame.read(blocks.scales) if 0 <= blocks.scales < len(tensors) else None
-    if not isinstance(scales, Tensor) or blocks.size < 1:
-        raise ModelError("the weights are quantized in blocks, but have no scales")
-    outputs, inputs = weights.shape
-    grouped = weights.reshape(outputs, inputs // blocks.size, blocks.size).cast(f32)
-    real = grouped * scales.reshape(outputs, inputs // blocks.size, 1).cast(f32)
-    rows = hybrid.quantize_rows(x, asymmetric=True)
-    sums = rows.steps.cast(f32).apply(ops.MatMul(), real.reshape(outputs, inputs).transpose(1, 0))
-    return activate(linear.add_bias(sums * rows.scale, bias), op.activation)
 
 
 @builtin("BATCH_MATMUL", options="BatchMatMul", types="float32, int8, int16, hybrid")

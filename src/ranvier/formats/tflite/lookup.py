@@ -7,7 +7,7 @@ from typing import Literal
 from ranvier.formats.lowering import hybrid, lookup, normalization
 from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
 from ranvier.graph.errors import ModelError
-from ranvier.graph.types import f32, is_float, u8
+from ranvier.graph.types import is_float, u8
 from ranvier.ops.tensor import Tensor
 
 _COMBINERS: dict[int, Literal["sum", "mean", "root"]] = {0: "sum", 1: "mean", 2: "root"}
@@ -16,19 +16,13 @@ _SPARSE, _DENSE = 1, 2
 
 @builtin("EMBEDDING_LOOKUP", types=ANY)
 def embedding_lookup(op: Operation) -> Tensor:
-    rows, table, blocks = op.input(0), op.input(1), op.declared(1).blocks
+    rows, table, scales = op.input(0), op.input(1), op.block_scales(1)
     if is_float(op.output.dtype) and table.quantization and not table.quantization.zero_point:
         table = hybrid.signed(table).quantized_as(table.quantization)
-    if blocks is None:
+    if scales is None:
         return lookup.embed(rows, table, op.output.dtype)
-    is_listed = 0 <= blocks.scales < len(op.frame.graph.tensors)
-    scales = op.frame.read(blocks.scales) if is_listed else None
-    if not isinstance(scales, Tensor) or blocks.size < 1:
-        raise ModelError("the table is quantized in blocks, but has no scales")
-    (count,), (length, width) = rows.type.expect_rank(1), table.type.expect_rank(2)
-    steps = table.gather(rows, 0).reshape(count, width // blocks.size, blocks.size)
-    found = scales.reshape(length, width // blocks.size, 1).gather(rows, 0)
-    return (steps.cast(f32) * found.cast(f32)).reshape(count, width).cast(op.output.dtype)
+    steps = lookup.embed(rows, table, table.dtype)
+    return hybrid.dequantize_blocks(steps, scales.gather(rows, 0)).cast(op.output.dtype)
 
 
 @builtin("EMBEDDING_LOOKUP_SPARSE", options="EmbeddingLookupSparse", types=FLOAT)

@@ -6,6 +6,7 @@ The description is a flatbuffer of its own, and names files in a zip archive aft
 from __future__ import annotations
 
 import io
+import lzma
 import zipfile
 import zlib
 from typing import NamedTuple
@@ -20,6 +21,9 @@ _AUDIO = 4
 # Labels of the positions along a tensor's axis, and labels of its values.
 _LABEL_FILES = (2, 3)
 _MOST_LABEL_BYTES = 1 << 26
+_ARCHIVE_ERRORS = (
+    zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError,
+)  # fmt: skip
 
 
 class Metadata(NamedTuple):
@@ -50,9 +54,9 @@ def read_metadata(file: ModelFile) -> Metadata:
             if entry.scalar(2, i8) in _LABEL_FILES:
                 names[position] = entry.text(0)
     texts = _archived(file, set(names.values()))
-    found.labels.update(
-        (position, texts[name]) for position, name in names.items() if name in texts
-    )
+    for position, name in names.items():
+        if name in texts:
+            found.labels[position] = texts[name]
     return found
 
 
@@ -63,9 +67,11 @@ def _member(table: Table | None, tag: int) -> Table | None:
 
 def _archived(file: ModelFile, names: set[str]) -> dict[str, list[str]]:
     """The lines of those of these files that the archive has."""
+    if not names:
+        return {}
     stream = io.BytesIO(file.data)
     try:
-        if not names or not zipfile.is_zipfile(stream):
+        if not zipfile.is_zipfile(stream):
             return {}
         with zipfile.ZipFile(stream) as archive:
             entries = [entry for entry in archive.infolist() if entry.filename in names]
@@ -74,7 +80,7 @@ def _archived(file: ModelFile, names: set[str]) -> dict[str, list[str]]:
                     f"its labels are over {_MOST_LABEL_BYTES:,} bytes", where=file.name
                 )
             texts = {e.filename: archive.read(e).decode("utf-8-sig", "replace") for e in entries}
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+    except _ARCHIVE_ERRORS as error:
         raise ModelError(
             f"the archive of its labels is damaged: {error}", where=file.name
         ) from None

@@ -6,8 +6,8 @@ from ranvier.formats.lowering import movement, slicing
 from ranvier.formats.lowering.quantization import activate
 from ranvier.formats.tflite.operation import ANY, Operation, builtin
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Expr, Shape
-from ranvier.graph.types import is_integer
+from ranvier.graph.dims import Expr
+from ranvier.graph.types import i16, is_integer
 from ranvier.ops.tensor import Tensor
 
 
@@ -15,26 +15,9 @@ from ranvier.ops.tensor import Tensor
 def reshape(op: Operation) -> Tensor:
     x, operand = op.input(0), op.optional(1)
     if operand is not None and operand.rank == 1 and is_integer(operand.dtype):
-        return x.reshape(*_resolved(op.sizes(1, low=-1), x))
+        return movement.reshape(x, op.sizes(1, low=-1))
     # Old converters wrote a scalar's shape as [0].
     return x.reshape(*(() if op.options.new_shape == (0,) else op.options.new_shape))
-
-
-def _resolved(shape: Shape, x: Tensor) -> Shape:
-    if not any(map(_may_be_open, shape)) or -1 in shape:
-        return shape
-    given = dims.product(dims.maximum(dim, -dim) for dim in shape)
-    return _filled(shape, dims.floor_divide(x.type.size, given))
-
-
-def _may_be_open(size: Dim) -> bool:
-    """Whether a size that is read at run time could be -1."""
-    return isinstance(size, Expr) and size.range[0] < 0
-
-
-def _filled(sizes: Shape, rest: Dim) -> Shape:
-    """The sizes, with `rest` in place of any that turns out to be -1."""
-    return tuple(dims.maximum(size, -size * rest) if _may_be_open(size) else size for size in sizes)
 
 
 @builtin("SQUEEZE", options="Squeeze", types=ANY, partwise=True)
@@ -85,7 +68,10 @@ def reverse(op: Operation) -> Tensor:
 
 @builtin("CONCATENATION", options="Concatenation", types=ANY, partwise=True)
 def concatenation(op: Operation) -> Tensor:
-    return activate(movement.concatenate(op.inputs, op.options.axis, op.output), op.activation)
+    """LiteRT copies int16 as it is stored, whatever its scale."""
+    output = op.output._replace(quantization=None) if op.output.dtype == i16 else op.output
+    joined = movement.concatenate(op.inputs, op.options.axis, output)
+    return activate(joined.quantized_as(op.output.quantization), op.activation)
 
 
 @builtin("PACK", options="Pack", types=ANY, partwise=True)
@@ -107,11 +93,7 @@ def split(op: Operation) -> list[Tensor]:
 
 @builtin("SPLIT_V", types=ANY, partwise=True)
 def split_sizes(op: Operation) -> list[Tensor]:
-    x, sizes, axis = op.input(0), op.sizes(1, low=-1), op.integer(2, "the axis")
-    if any(map(_may_be_open, sizes)) and -1 not in sizes:
-        rest = x.shape[x.axis(axis)] - sum(dims.maximum(size, 0) for size in sizes)
-        sizes = _filled(sizes, rest)
-    return movement.split_sizes(x, axis, sizes)
+    return movement.split_sizes(op.input(0), op.integer(2, "the axis"), op.sizes(1, low=-1))
 
 
 @builtin("SLICE", types=ANY, partwise=True)

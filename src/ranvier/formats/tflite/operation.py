@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from ranvier import ops
-from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding
-from ranvier.formats.tflite.reader import OMITTED, OperatorInfo, TensorInfo
+from ranvier.formats.lowering.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
+from ranvier.formats.tflite.reader import OperatorInfo, TensorInfo
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
@@ -31,8 +31,6 @@ NUMBERS = "float32, int8, uint8, int16, int32, int64"
 INTEGERS = "int8, uint8, int16, uint16, int32, uint32"
 ANY = "any"
 
-# Fused activations by their codes. The other two, TANH and SIGN_BIT, are for recurrent cells.
-_ACTIVATIONS = (UNBOUNDED, RELU, RELU1, RELU6)
 _DEEPEST_JOIN = 8
 
 
@@ -86,21 +84,28 @@ class Operation:
         return self.info.read_options(RULES[self.name].options)
 
     @cached_property
-    def custom_options(self) -> dict[str, Any]:
-        """A custom operator's options, where they are a flexbuffer map."""
+    def custom_options(self) -> dict[str, float]:
+        """The numbers among a custom operator's options, where those are a flexbuffer map."""
         from ranvier.formats.tflite.flexbuffer import read_map
 
         return read_map(self.info.custom_options)
 
+    def count(self, name: str, most: int = MAX_EXTENT, *, least: int = 1, default: int = 0) -> int:
+        """A custom option that is a whole number."""
+        value = self.custom_options.get(name, default)
+        if not least <= value <= most:
+            raise ModelError(f"its option {name} must be from {least} to {most:,}, not {value}")
+        return int(value)
+
     @property
     def activation(self) -> Bounds:
         code = self.options.activation
-        if not 0 <= code < len(_ACTIVATIONS):
+        if not 0 <= code < len(FUSED_ACTIVATIONS):
             raise UnsupportedError(
                 f"the fused activation {code} is not one that this operator can have",
                 remedy="export the activation as an operator of its own",
             )
-        bounds: Bounds = _ACTIVATIONS[code]
+        bounds: Bounds = FUSED_ACTIVATIONS[code]
         return bounds
 
     @property
@@ -162,6 +167,19 @@ class Operation:
         self.held(position)
         return self.frame.graph.tensors[self.info.inputs[position]]
 
+    def block_scales(self, position: int) -> Tensor | None:
+        """(rows, blocks, 1), for a matrix that has a scale for each run along its rows."""
+        blocks = self.declared(position).blocks
+        if blocks is None:
+            return None
+        is_listed = 0 <= blocks.scales < len(self.frame.graph.tensors)
+        scales = self.frame.read(blocks.scales) if is_listed else None
+        if not isinstance(scales, Tensor) or blocks.size < 1:
+            raise ModelError(f"input {position} is quantized in blocks, but has no scales")
+        rows, columns = self.input(position).type.expect_rank(2)
+        scales.builder.facts.equal(columns % blocks.size, 0, because="blocks must divide the rows")
+        return scales.reshape(rows, columns // blocks.size, 1)
+
     def declared_result(self, position: int = 0) -> TensorInfo:
         if position >= len(self.info.outputs):
             raise ModelError(f"output {position} is missing")
@@ -183,7 +201,7 @@ class Operation:
 
     def update(self, position: int, value: Tensor) -> None:
         """Give a new value to an operand that is a variable tensor, such as a cell's state."""
-        if self.info.inputs[position] == OMITTED or not self.declared(position).is_variable:
+        if not self.declared(position).is_variable:
             raise ModelError(f"input {position} holds state, so it must be a variable tensor")
         self.frame.update(self.info.inputs[position], value)
 

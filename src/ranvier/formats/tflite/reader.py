@@ -149,10 +149,12 @@ class ModelFile:
                 where=name,
                 remedy="export the model again with a current converter",
             )
+        subgraphs = root.tables(2)
+        if sum(len(table.array(3, u32)) for table in subgraphs) > MAX_OPERATORS:
+            raise LimitError(f"the model has over {MAX_OPERATORS:,} operators", where=name)
         self._codes = [_read_code(table) for table in root.tables(1)]
         self._buffers = [self._bytes(table, inline=0, outside=1) for table in root.tables(4)]
-        self._operator_count = 0
-        self.subgraphs = tuple(map(self._read_subgraph, root.tables(2)))
+        self.subgraphs = tuple(map(self._read_subgraph, subgraphs))
         if not self.subgraphs:
             raise ModelError("the model has no graph", where=name)
         self.metadata = {
@@ -194,9 +196,6 @@ class ModelFile:
         return table.bytes(inline)
 
     def _read_subgraph(self, table: Table) -> Subgraph:
-        self._operator_count += len(table.array(3, u32))
-        if self._operator_count > MAX_OPERATORS:
-            raise LimitError(f"the model has over {MAX_OPERATORS:,} operators", where=self.name)
         tensors = tuple(map(self._read_tensor, table.tables(0)))
         inputs, outputs = table.numbers(1, i32), table.numbers(2, i32)
         operators = tuple(map(self._read_operator, table.tables(3)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 # Importing a family registers its operators.
 from ranvier.formats.tflite import (  # noqa: F401
@@ -33,9 +33,9 @@ OPERATORS = {name: RULES[name].types for name in sorted(RULES)}
 _MOST_PLACES_SHOWN = 4
 
 
-def check_supported(file: ModelFile, main: int) -> None:
+def check_supported(file: ModelFile, main: int, initializers: Sequence[int]) -> None:
     """If this entry point needs an unsupported operator, report all that the file has."""
-    if all(_is_supported(operator) for operator in _reachable(file, main)):
+    if all(_is_supported(operator) for operator in _reachable(file, [main, *initializers])):
         return
     places: dict[str, list[str]] = {}
     remedies: dict[str, None] = {}
@@ -57,9 +57,9 @@ def _is_supported(operator: OperatorInfo) -> bool:
     return operator.name in RULES and RULES[operator.name].is_custom == operator.is_custom
 
 
-def _reachable(file: ModelFile, main: int) -> Iterator[OperatorInfo]:
-    """The operators of a subgraph, and of all that it calls."""
-    seen, pending = {main}, [main]
+def _reachable(file: ModelFile, roots: Sequence[int]) -> Iterator[OperatorInfo]:
+    """The operators of these subgraphs, and of all that they call."""
+    seen, pending = set(roots), list(roots)
     while pending:
         for operator in file.subgraph(pending.pop()).operators:
             yield operator
@@ -69,9 +69,9 @@ def _reachable(file: ModelFile, main: int) -> Iterator[OperatorInfo]:
 
 
 def callees(operator: OperatorInfo) -> list[int]:
-    """The subgraphs that the operator names."""
+    """The subgraphs that the operator names, but for CALL_ONCE's, which runs apart."""
     layout = RULES[operator.name].options if _is_supported(operator) else ""
-    if not layout or "subgraph" not in schema.OPTIONS[layout][1]:
+    if layout in ("", "CallOnce") or "subgraph" not in schema.OPTIONS[layout][1]:
         return []
     options = vars(operator.read_options(layout))
     fields = (value for name, value in options.items() if "subgraph" in name)

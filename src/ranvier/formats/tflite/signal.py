@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from ranvier import ops
+from ranvier.formats.lowering.movement import pad_axis
 from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError
-from ranvier.graph.types import Array
+from ranvier.graph.types import Array, f64
 from ranvier.ops.tensor import Tensor
 
 _LONGEST_WINDOW = 1 << 20
@@ -38,10 +39,8 @@ def _power(z: Complex) -> Tensor:
 
 def _fitted(x: Tensor, axis: int, length: Dim) -> Tensor:
     """Cut, or extended with zeros, to a length."""
-    axis = x.axis(axis)
-    kept = dims.minimum(x.shape[axis], length)
-    missing = [(0, length - kept if other == axis else 0) for other in range(x.rank)]
-    return x.slice(axis, 0, kept).pad(missing)
+    kept = dims.minimum(x.shape[x.axis(axis)], length)
+    return pad_axis(x.slice(axis, 0, kept), axis, 0, length - kept)
 
 
 def _half_spectrum(x: Tensor) -> Complex:
@@ -60,20 +59,13 @@ def real_fft_2d(op: Operation) -> Complex:
     return Complex(*(part.move_axis(-1, -2) for part in real.apply_many(ops.Fourier(), imaginary)))
 
 
-def _count(op: Operation, name: str, most: int, least: int = 1) -> int:
-    value = op.custom_options.get(name, 0)
-    if not least <= value <= most:
-        raise ModelError(f"its option {name} must be from {least} to {most:,}, not {value}")
-    return int(value)
-
-
 @custom("AudioSpectrogram", types=FLOAT)
 def audio_spectrogram(op: Operation) -> Tensor:
     """From (samples, channels) to (channels, frames, frequencies), under a Hann window."""
     x = op.input(0)
     samples, _ = x.type.expect_rank(2)
-    size = _count(op, "window_size", _LONGEST_WINDOW, least=2)
-    stride = _count(op, "stride", _LONGEST_WINDOW)
+    size = op.count("window_size", _LONGEST_WINDOW, least=2)
+    stride = op.count("stride", _LONGEST_WINDOW)
     count = dims.maximum((samples - size) // stride + 1, 0)
     frames = x.transpose(1, 0).gather(x.iota(count).unsqueeze(1) * stride + x.iota(size), axis=1)
     hann = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(size) / size)
@@ -86,32 +78,33 @@ def mel_cepstrum(op: Operation) -> Tensor:
     """From a spectrogram of squared magnitudes to the cosine transform of its mel bands."""
     power, rate = op.input(0), op.integer(1, "the sample rate")
     bins = power.type.expect_rank(3)[2]
-    bands = _count(op, "filterbank_channel_count", _MOST_BANDS)
-    coefficients = _count(op, "dct_coefficient_count", bands)
-    low = _count(op, "lower_frequency_limit", rate, least=0)
-    high = _count(op, "upper_frequency_limit", rate, least=low + 1)
+    bands = op.count("filterbank_channel_count", _MOST_BANDS)
+    coefficients = op.count("dct_coefficient_count", bands)
+    low = op.count("lower_frequency_limit", rate, least=0)
+    high = op.count("upper_frequency_limit", rate, least=low + 1)
     if not isinstance(bins, int) or not 2 <= bins <= _LONGEST_WINDOW // 16:
         raise ShapeError(f"mel bands cannot be made from {bins} frequencies")
-    energies = power.unary("sqrt").apply(ops.MatMul(), _mel_weights(bins, rate, bands, low, high))
+    places = power.like(_mel_places(bins, rate, bands, low, high), f64).unsqueeze(1)
+    triangles = (1 - (places - power.iota(bands, f64)).unary("abs")).clamp(low=0)
+    energies = power.unary("sqrt").apply(ops.MatMul(), triangles.cast(power.dtype))
     angles = np.outer(np.arange(bands) + 0.5, np.arange(coefficients)) * np.pi / bands
     logarithms = energies.clamp(low=_LEAST_BAND_ENERGY).unary("log")
     return logarithms.apply(ops.MatMul(), math.sqrt(2 / bands) * np.cos(angles))
 
 
-def _mel_weights(bins: int, rate: int, bands: int, low: int, high: int) -> Array:
-    """(bins, bands): triangles that overlap by half, evenly spaced in mels."""
+def _mel_places(bins: int, rate: int, bands: int, low: int, high: int) -> Array:
+    """Where each frequency lies among bands that are evenly spaced in mels, or far from all."""
     numbers, spacing = np.arange(bins), rate / 2 / (bins - 1)
     mels, (first, last) = (np.log1p(np.asarray(f) / 700) for f in (numbers * spacing, (low, high)))
     places = (mels - first) / (last - first) * (bands + 1) - 1
-    triangles = np.maximum(1 - np.abs(places[:, None] - np.arange(bands)), 0)
     is_used = (numbers >= int(1.5 + low / spacing)) & (numbers <= int(high / spacing))
-    return np.asarray(triangles * is_used[:, None])
+    return np.where(is_used, places, -1)
 
 
 @custom("aeq.hadamard_rotation", types=FLOAT)
 def hadamard_rotation(op: Operation) -> Tensor:
     """The orthonormal Walsh-Hadamard transform of each run of `hadamard_size` elements."""
-    x, size = op.input(0), _count(op, "hadamard_size", _LONGEST_WINDOW)
+    x, size = op.input(0), op.count("hadamard_size", _LONGEST_WINDOW)
     if size & (size - 1):
         raise ModelError(f"its option hadamard_size must be a power of two, not {size}")
     result, done = x, 1

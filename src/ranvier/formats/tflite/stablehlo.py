@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from ranvier import ops
 from ranvier.formats.lowering import movement, random
-from ranvier.formats.tflite import constants
 from ranvier.formats.tflite.operation import ANY, NUMBERS, Operation, builtin
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
@@ -213,7 +212,6 @@ def random_bits(op: Operation) -> list[Tensor]:
     """The state is a key, a counter that each block of bits advances, and perhaps a stream."""
     state, declared = op.input(0), op.declared_result(1)
     state.type.expect_dtype(u64)
-    constants.check_size(declared)
     if state.shape not in ((2,), (3,)) or declared.dtype not in (i32, u32, i64, u64):
         raise ShapeError(f"a state of {state.type} cannot make bits of {declared.type}")
     key, counter = state.slice(0, 0, 1), state.slice(0, 1, 1)
@@ -222,11 +220,11 @@ def random_bits(op: Operation) -> list[Tensor]:
     blocks = dims.ceil_divide(count, 2 if is_threefry else 4)
     if is_threefry:
         counters = counter + state.iota(blocks).cast(u64)
-        words = _threefry(random.halves(counters), random.halves(key))
+        words = _threefry(random.split_words(counters), random.split_words(key))
     else:
         stream = state.slice(0, 2, 1) if state.shape == (3,) else key
         words = random.Generator(counter, key, stream).words(count)
-    bits = movement.stack(words, 1).reshape(-1).slice(0, 0, count)
+    bits = random.interleave(words, count)
     result = bits.reshape(*declared.shape, *((2,) if width == 2 else ()))
     advanced = state.apply(ops.UpdateSlice((1,)), counter + blocks)
     return [advanced, result.apply(ops.Bitcast(declared.dtype))]

@@ -16,31 +16,36 @@ from ranvier.graph.evaluate import evaluate
 from ranvier.graph.ir import Graph, State, Value
 from ranvier.graph.op import Context
 from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument
+from ranvier.graph.source import Argument, NeedsValues
 from ranvier.graph.types import Array, TensorType
 from ranvier.ops.tensor import Tensor
+
+# Initializers run while the model is compiled, where no execution's timeout applies.
+_INITIALIZER_LOOP_SECONDS = 2.0
 
 
 def lower_graph(
     file: ModelFile, index: int, arguments: Sequence[Argument | None], outputs: Sequence[int]
 ) -> Graph:
     """The graph that computes these tensors of a subgraph."""
-    _check(file, index)
+    initializers = _initializers(file, index)
+    _check(file, index, initializers)
     initial: dict[str, Array] = {}
-    for initializer in _initializers(file, index):
-        _check(file, initializer)
+    for initializer in initializers:
         graph = _lower(file, initializer, (), (), initial)
-        values = evaluate(graph, [state.initial for state in graph.state], Context())
+        context = Context(loop_timeout=_INITIALIZER_LOOP_SECONDS)
+        values = evaluate(graph, [state.initial for state in graph.state], context)
         initial.update(zip((state.name for state in graph.state), values, strict=True))
     return _lower(file, index, arguments, outputs, initial)
 
 
-def _check(file: ModelFile, main: int) -> None:
+def _check(file: ModelFile, main: int, initializers: Sequence[int]) -> None:
     def contents(index: int) -> tuple[int, list[int]]:
         operators = file.subgraph(index).operators
-        return len(operators), [callee for operator in operators for callee in callees(operator)]
+        called = [callee for operator in operators for callee in callees(operator)]
+        return len(operators), [*called, *initializers] if index == main else called
 
-    check_supported(file, main)
+    check_supported(file, main, initializers)
     check_calls(main, contents)
 
 
@@ -77,14 +82,26 @@ def _lower(
                 _input(builder, subgraph.tensors[tensor], argument)
                 for tensor, argument in zip(subgraph.inputs, arguments, strict=True)
             ]
-            frame = Frame(program, index, builder, {})
+            frame = Frame(program, index, builder, {}, is_main=True)
             for name, contents in needed_early.items():
                 frame.variable(name, contents)
-            results = [_output(result) for result in frame.run(inputs, outputs)]
+            results = _run(frame, inputs, outputs)
             if not program.missed:
                 results += (_final(frame.variables[state.name], state) for state in program.state)
                 return builder.finish(results, program.state)
         needed_early |= program.missed
+
+
+def _run(frame: Frame, inputs: Sequence[Held], outputs: Sequence[int]) -> list[Value]:
+    try:
+        return [_output(result) for result in frame.run(inputs, outputs)]
+    except NeedsValues as needed:
+        if max(needed.positions) < len(inputs):
+            raise
+        raise UnsupportedError(
+            "an axis or a like attribute comes from a variable, but must be known before",
+            remedy="export the model with a constant there",
+        ) from None
 
 
 def _final(value: Tensor, state: State) -> Value:
