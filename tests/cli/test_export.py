@@ -2,15 +2,18 @@
 
 import platform
 import subprocess
+import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ranvier import load
+from ranvier import LimitError, load
 from ranvier.native.elf import read_object
 from ranvier.native.host import host_targets
-from ranvier.tools.export.machines import PROCESSORS
+from ranvier.tools.export import export
+from ranvier.tools.export.machines import PROCESSORS, Machine
 from ranvier.tools.samples import random_array
 from tests.support import needs
 from tests.support.commands import (
@@ -23,6 +26,7 @@ from tests.support.commands import (
     tflite,
 )
 from tests.support.random_graphs import assert_same
+from tests.support.sketches import sketch
 
 DRIVER = Path(__file__).with_name("exported.c")
 TRIPLES = {
@@ -174,3 +178,20 @@ def test_bad_arguments_are_explained(tmp_path):
     (tmp_path / "m.h").mkdir()
     assert "folder" in failure(*command, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.h", "m.onnx"]
+
+
+def test_listing_the_commands_imports_no_compiler():
+    program = "import sys, ranvier.cli.export; sys.exit('llvmlite' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_too_much_state_is_refused_before_it_is_copied(tmp_path):
+    state = [("vast", np.broadcast_to(np.float32(0), (1 << 29,)))]
+    model = sketch([("x", (1,))], [("ADD", lambda t: t[0] + t[1])], state=state, carried=[2])
+    tracemalloc.start()
+    try:
+        with pytest.raises(LimitError, match="export allows"):
+            export(model, {}, Machine.named("x86-64", None), tmp_path, "net")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 28
+    finally:
+        tracemalloc.stop()

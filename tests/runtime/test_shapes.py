@@ -233,6 +233,16 @@ def test_one_retry_is_enough_after_short_buffers(devices):
     assert [execution.output_shape(i) for i in range(3)] == [(4,), (0,), (0,)]
 
 
+@pytest.mark.parametrize("takes", [(), ("WHERE", "ADD"), ("ADD",), ("SIN",)])
+def test_a_size_from_data_that_broadcasts_with_a_known_one_is_still_the_device_s(takes):
+    model = sketch([("x", ("n",))], [POSITIVES, ADD, SIN], outputs=[2, 3])
+    mock = MockDevice(takes, transfer=0, real="cpu")
+    compiled = model.compile([mock, "cpu"], fallback=False)
+    for x in (floats(1, 2, 3), floats(-1, 2, -3), floats(4)):
+        total = x + x[x > 0]
+        np.testing.assert_allclose(compiled.run(x), [total, np.sin(total)], atol=1e-6)
+
+
 def test_a_short_buffer_is_found_before_running_when_shapes_are_known():
     mock = MockDevice()
     execution = doubler(("n",)).compile([mock]).execution()

@@ -28,7 +28,7 @@ def _scaling(node: Node[ops.Binary] | None) -> tuple[Value, float] | None:
     """`x` and `s`, if the node is `x * s` or a division to that effect."""
     if node is None or node.output.dtype != f32 or node.op.function not in ("mul", "div"):
         return None
-    found = with_number(node)
+    found = with_number(node.output, node.op.function)
     if found is None or not 1 / _LARGEST_SCALE <= abs(found[1]) <= _LARGEST_SCALE:
         return None
     return found[0], found[1] if node.op.function == "mul" else 1 / found[1]

@@ -31,7 +31,7 @@ def _clamped(bounds: tuple[float, float], clamp: Node[ops.Clamp]) -> tuple[float
 @rewrite(ops.Binary, only=("max", "min"))
 def extreme_to_clamp(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """max(x, number) and min(x, number) are clamps."""
-    found = with_number(node)
+    found = with_number(node.output, node.op.function)
     if found is None or node.output.dtype == boolean or math.isnan(found[1]):
         return None
     x, bound = graph.tensor(found[0]), found[1]

@@ -65,7 +65,7 @@ def drop_passed_check(graph: Rewriter, node: Node[ops.Check]) -> tuple[()] | Non
 @rewrite(ops.Binary, only=(*_NEUTRAL, "and"))
 def drop_neutral_operand(graph: Rewriter, node: Node[ops.Binary]) -> Value | None:
     """x + 0 and x * 1 are x. Only the sign of a float zero can tell."""
-    if (found := with_number(node)) is None:
+    if (found := with_number(node.output, node.op.function)) is None:
         return None
     x, number = found
     all_true = node.op.function == "and" and number is True
@@ -118,7 +118,7 @@ def _holds(wide: DType, narrow: DType) -> bool:
 
 @rewrite(ops.Binary, only=("pow",))
 def expand_small_power(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
-    if (found := with_number(node)) is None:
+    if (found := with_number(node.output, node.op.function)) is None:
         return None
     x, exponent = graph.tensor(found[0]), found[1]
     if exponent == 2:
@@ -134,7 +134,10 @@ def expand_small_power(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None
 @rewrite(ops.Binary, only=("div",))
 def multiply_by_exact_reciprocal(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
     """Only a power of two has an exact reciprocal."""
-    if node.output.dtype not in (f32, f64) or (found := with_number(node)) is None:
+    if (
+        node.output.dtype not in (f32, f64)
+        or (found := with_number(node.output, node.op.function)) is None
+    ):
         return None
     x, divisor = found
     fraction, exponent = math.frexp(divisor)

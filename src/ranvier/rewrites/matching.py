@@ -55,12 +55,11 @@ def operand_pairs(value: Value, function: BinaryFunction) -> Iterator[tuple[Valu
             yield b, a
 
 
-def with_number(node: Node[ops.Binary]) -> tuple[Value, Any] | None:
-    """`x` and `number` of `x op number`, where `x` has the result's shape."""
-    for x, other in operand_pairs(node.output, node.op.function):
-        if other.constant is not None and x.shape == node.output.shape:
-            number = uniform(other)
-            return None if number is None else (x, number)
+def with_number(value: Value, function: BinaryFunction) -> tuple[Value, Any] | None:
+    """`x` and `number`, if the value is that function of them and has the shape of `x`."""
+    for x, other in operand_pairs(value, function):
+        if x.shape == value.shape and (number := uniform(other)) is not None:
+            return x, number
     return None
 
 

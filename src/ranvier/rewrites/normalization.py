@@ -11,11 +11,10 @@ from ranvier.graph import dims
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import is_float
-from ranvier.ops.elementwise import BinaryFunction
 from ranvier.ops.reduction import Combiner
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
-from ranvier.rewrites.matching import operand_pairs, unary_operand, uniform
+from ranvier.rewrites.matching import operand_pairs, unary_operand, uniform, with_number
 
 
 class _Rows(NamedTuple):
@@ -60,16 +59,9 @@ def _reduced(value: Value, combine: Combiner) -> _Rows | None:
     return _Rows(node.inputs[0], start) if is_trailing else None
 
 
-def _with_number(value: Value, function: BinaryFunction) -> tuple[Value, float] | None:
-    for x, other in operand_pairs(value, function):
-        if x.shape == value.shape and (number := uniform(other)) is not None:
-            return x, number
-    return None
-
-
 def _mean(value: Value) -> _Rows | None:
-    quotient = _with_number(value, "div")
-    total, number = quotient or _with_number(value, "mul") or (None, 0)
+    quotient = with_number(value, "div")
+    total, number = quotient or with_number(value, "mul") or (None, 0)
     rows = _reduced(total, "add") if total else None
     count = dims.product(rows.x.shape[rows.start :]) if rows else None
     if not isinstance(count, int):
@@ -93,9 +85,8 @@ def _root_of_square(value: Value) -> Value | None:
 def _variance(value: Value) -> _Rows | None:
     if (squares := _mean(value)) and (root := _root_of_square(squares.x)):
         rows = _centred(root)
-        return (
-            rows if rows and (rows.start, root.shape) == (squares.start, squares.x.shape) else None
-        )
+        is_alike = (squares.start, squares.x.shape) == (rows and rows.start, root.shape)
+        return rows if is_alike else None
     # Flax takes the mean of the squares less the square of the mean, and holds that above zero.
     if (clamp := value.produced_by(ops.Clamp)) and clamp.op == ops.Clamp(0, math.inf):
         (value,) = clamp.inputs
@@ -111,7 +102,7 @@ def _variance(value: Value) -> _Rows | None:
 def _spread(value: Value) -> _Spread | None:
     if (radicand := unary_operand(value, "sqrt")) is None:
         return None
-    variance, epsilon = _with_number(radicand, "add") or (radicand, 0.0)
+    variance, epsilon = with_number(radicand, "add") or (radicand, 0.0)
     rows = _variance(variance)
     return _Spread(rows, float(epsilon)) if rows else None
 

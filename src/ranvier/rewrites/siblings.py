@@ -75,10 +75,8 @@ def _merged(graph: Rewriter, layers: Sequence[Layer]) -> Tensor | None:
     first, *others = (graph.tensor(layer.product.inputs[1]) for layer in layers)
     product = layers[0].product
     # Larger weights would not be recognised as the same each time that they are made.
-    if (
-        sum(dims.range_of(w.type.nbytes)[0] for w in (first, *others))
-        > LARGEST_MERGED_CONSTANT_BYTES
-    ):
+    nbytes = sum(dims.range_of(weights.type.nbytes)[0] for weights in (first, *others))
+    if nbytes > LARGEST_MERGED_CONSTANT_BYTES:
         return None
     with graph.at(product.origin):
         weights = first.concat(others, *channel_axes(product))

@@ -65,9 +65,7 @@ def fold_pad_into_pool(graph: Rewriter, node: Node[ops.Pool2d]) -> Value | None:
     if fill != identity(pool.combine, image.dtype):
         # Zeros round a ReLU's output never win either, if each window holds a real pixel.
         widths = zip(pool.size, window.padding, strict=True)
-        overlaps = all(
-            surely_at_least(size - 1, before + after) for size, (before, after) in widths
-        )
+        overlaps = all(surely_at_least(size - 1, a + b) for size, (a, b) in widths)
         is_least = pool.combine == "max" and fill <= known_range(image)[0]
         if not (is_least and overlaps and window.dilation == (1, 1)):
             return None
@@ -122,10 +120,8 @@ def fold_crop_into_convolution(graph: Rewriter, node: Node[ops.Slice]) -> Tensor
     widths = []
     for axis, (before, after) in enumerate(conv.window.padding, 1):
         stride, start, size = conv.window.stride[axis - 1], crop.starts[axis], crop.sizes[axis]
-        before, after = (
-            before - start * stride,
-            after - (result.shape[axis] - start - size) * stride,
-        )
+        before -= start * stride
+        after -= (result.shape[axis] - start - size) * stride
         fits = all(surely_at_least(spare, 0) for spare in (before, after, size - 1))
         if not fits and size != result.shape[axis]:
             return None

@@ -31,7 +31,7 @@ class Scratch:
     def temporaries(self, plan: Plan, sizes: Mapping[str, int]) -> list[Array | None]:
         """A place in the arena for each tensor between steps, unless its size depends on data."""
         slots = range(plan.outputs.stop, len(plan.tensors))
-        shapes = {slot: dims.evaluate(plan.tensors[slot].type.shape, sizes) for slot in slots}
+        shapes = {slot: plan.tensors[slot].shape_at(sizes) for slot in slots}
         lengths = {
             slot: memory.aligned(memory.size_in_bytes(shape, plan.tensors[slot].type.dtype))
             for slot, shape in shapes.items()
@@ -111,9 +111,9 @@ class Binding:
         sizes = {name: self.sizes[name] for name in step.needs}
         for slot in step.outputs:
             if self._fixed[slot] is None:
-                type = self.plan.tensors[slot].type
-                shape = dims.evaluate(type.shape, sizes)
-                self._arrays[slot] = None if shape is None else memory.empty(shape, type.dtype)
+                tensor = self.plan.tensors[slot]
+                shape, dtype = tensor.shape_at(sizes), tensor.type.dtype
+                self._arrays[slot] = None if shape is None else memory.empty(shape, dtype)
         inputs = cast("list[Array]", [self._arrays[slot] for slot in step.inputs])
         return inputs, [self._arrays[slot] for slot in step.outputs], sizes
 

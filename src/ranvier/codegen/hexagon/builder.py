@@ -126,14 +126,13 @@ class HvxBuilder:
     def _arithmetic(self, name: str, *operands: Any) -> Any:
         x, emit = operands[0], getattr(self._llvm, name)
         if is_vector(x):
-            if (name in _NATIVE and _is_native(x.type)) or (
-                name in _BITWISE and x.type.element == BIT
-            ):
+            is_logic = name in _BITWISE and x.type.element == BIT
+            if is_logic or (name in _NATIVE and _is_native(x.type)):
                 return self._by_register(x, emit, *operands)
             return self.registers.by_lane(x.type, partial(self._arithmetic, name), *operands)
-        if name in ("sdiv", "udiv") and (
-            width(x.type) > 32 or not isinstance(operands[1], ir.Constant)
-        ):
+        # LLVM divides a word by a constant with a multiplication.
+        by_constant = width(x.type) <= 32 and isinstance(operands[-1], ir.Constant)
+        if name in ("sdiv", "udiv") and not by_constant:
             return self._routine(scalars.divide_integers, "i" if name == "sdiv" else "u", *operands)
         if name == "fdiv":
             return self._routine(scalars.divide_floats, "f", *operands)
@@ -153,8 +152,10 @@ class HvxBuilder:
 
     def _cast(self, name: str, value: Any, type: Any) -> Any:
         emit = getattr(self._llvm, name)
-        if not is_vector(value) or value.type == type:
-            return value if value.type == type else emit(value, type)
+        if value.type == type:
+            return value
+        if not is_vector(value):
+            return emit(value, type)
         x, is_flag = self.registers.of(value), value.type.element == BIT
         if not _is_native(type) or not (is_flag or _is_native(x.type)):
             return self.registers.by_lane(type, lambda lane: emit(lane, type.element), x)

@@ -134,10 +134,8 @@ class RegisterFile:
         """`whole` says that there is room for the lanes past the end."""
         x = self.resize(x, width(x.type.element))
         for number, part in enumerate(x.parts):
-            at, rest = (
-                self._at(address, BYTES * number),
-                x.type.count * x.bits // 8 - BYTES * number,
-            )
+            at = self._at(address, BYTES * number)
+            rest = x.type.count * x.bits // 8 - BYTES * number
             if whole or rest >= BYTES:
                 self._llvm.store(part, at, align=alignment)
             else:
@@ -180,11 +178,11 @@ class RegisterFile:
                 return operand, 0, 0
             return operand, lane // lanes, (lane - place) % lanes
 
-        registers = [
-            [(key, next(places) - start) for key, places in itertools.groupby(span, origin)]
-            for start in range(0, len(picked), lanes)
-            for span in [range(start, min(start + lanes, len(picked)))]
-        ]
+        # For each register of the result, where each run of lanes comes from and starts.
+        registers = []
+        for first in range(0, len(picked), lanes):
+            groups = itertools.groupby(range(first, min(first + lanes, len(picked))), origin)
+            registers.append([(source, next(places) - first) for source, places in groups])
         if max(map(len, registers)) > _MOST_RUNS:
             return self._shuffle_in_memory(type, sources, picked)
         parts: list[Any] = []
@@ -193,9 +191,8 @@ class RegisterFile:
                 part = sources[operand].parts[number]
                 part = self.hvx("vror", part, rotation * a.bits // 8) if rotation else part
                 if start:
-                    part = self.hvx(
-                        "vmux", self._first_bytes(start * a.bits // 8), parts.pop(), part
-                    )
+                    earlier = self._first_bytes(start * a.bits // 8)
+                    part = self.hvx("vmux", earlier, parts.pop(), part)
                 parts.append(part)
         return self.join(type, parts, a.bits)
 

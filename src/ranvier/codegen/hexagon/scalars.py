@@ -36,9 +36,8 @@ def divide_floats(a: Vec, b: Vec) -> Vec:
         quotient.value = quotient.value << 1 | fits.cast(u64)
     size = _rounded(quotient.value, rest.value, top_exponent - bottom_exponent - (count - 1))
     divisor = _kind(b)
-    inverse = divisor.compare("==", 0).select(
-        math.inf, abs(divisor).compare("==", math.inf).select(0, divisor)
-    )
+    is_zero, is_infinite = divisor.compare("==", 0), abs(divisor).compare("==", math.inf)
+    inverse = is_zero.select(math.inf, is_infinite.select(0, divisor))
     return _of_kind(_kind(a) * inverse.generic("copysign", divisor), size).cast(a.dtype)
 
 

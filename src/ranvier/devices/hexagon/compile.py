@@ -18,25 +18,25 @@ from ranvier.kernels.program import build_program
 from ranvier.kernels.schedule import Buffer, Launch, Storage
 from ranvier.native.linker import LinkError, link
 
-TARGET = Hvx()
+_TARGET = Hvx()
 # Half of what a 32-bit processor can address, so that no offset overflows.
-MOST_BYTES = 1 << 30
+_MOST_BYTES = 1 << 30
 
 
 def compile_image(graph: Graph) -> Image:
     # Counting packets costs a few dozen a node, and is also how the host sees progress.
     options = EntryOptions(profile=True, hosted=False)
-    program = build_program(TARGET, graph, options, pipelines=False)
+    program = build_program(_TARGET, graph, options, pipelines=False)
     entry, layout = program.entry, program.layout
     assert not layout.growing_buffers and not entry.symbols
     tensors = [value.type for value in graph.inputs + graph.outputs]
     needed = layout.arena_bytes + layout.constants.nbytes + sum(typical(t.nbytes) for t in tensors)
-    if needed > MOST_BYTES:
-        cause = f"the step needs {needed:,} bytes, and the DSP has {MOST_BYTES:,}"
+    if needed > _MOST_BYTES:
+        cause = f"the step needs {needed:,} bytes, and the DSP has {_MOST_BYTES:,}"
         raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
     objects = [
-        compile_object(TARGET, [entry.module], quick=True),
-        *compile_kernels(TARGET, program.kernels),
+        compile_object(_TARGET, [entry.module], quick=True),
+        *compile_kernels(_TARGET, program.kernels),
     ]
     try:
         linked = link(objects)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
     from ranvier.kernels.entry import Failure
 
-# The DSP has hung if no node finishes in this long, plus an allowance for the largest one's work.
+# The DSP has hung if no node finishes in this long, plus an allowance for the running one's work.
 PATIENCE_SECONDS = 5.0
 _PATIENCE_PER_UNIT_OF_WORK = 1e-6
 # Tensors start on a vector, and kernels may read up to one past their end.
@@ -68,9 +68,8 @@ class HexagonExecutable:
         # A batch of one is by far the likeliest, and compiled now it reaches the cache.
         leading = {str(value.shape[0]) for value in graph.inputs if value.shape}
         ones = dict.fromkeys(self._symbols, 1)
-        if leading >= ones.keys() and all(
-            r.condition.given(ones) is True for r in graph.requirements
-        ):
+        is_allowed = all(r.condition.given(ones) is True for r in graph.requirements)
+        if is_allowed and leading >= ones.keys():
             self.image(ones)
 
     def image(self, sizes: Mapping[str, int]) -> Image:
@@ -123,13 +122,12 @@ class HexagonWorkspace:
         return session.pools(self._room, self._room.allocate)[0]
 
     def samples(self) -> list[Sample]:
-        return [
-            Sample(
-                n.kind, n.origins, runs, packets, "packets", n.multiply_accumulates, n.bytes_moved
-            )
-            for image, totals in self.totals.items()
-            for n, (runs, packets) in zip(image.kernels, totals.tolist(), strict=True)
-        ]
+        samples = []
+        for image, totals in self.totals.items():
+            for node, (runs, packets) in zip(image.kernels, totals.tolist(), strict=True):
+                work = node.multiply_accumulates, node.bytes_moved
+                samples.append(Sample(node.kind, node.origins, runs, packets, "packets", *work))
+        return samples
 
 
 @dataclass(eq=False)
@@ -144,12 +142,8 @@ class HexagonCall:
     def __init__(
         self, workspace: HexagonWorkspace, image: Image, inputs: list[Array], outputs: list[Array]
     ) -> None:
-        self._workspace, self._image, self._inputs, self._outputs = (
-            workspace,
-            image,
-            inputs,
-            outputs,
-        )
+        self._workspace, self._image = workspace, image
+        self._inputs, self._outputs = inputs, outputs
         tensors = [array.nbytes for array in (*inputs, *outputs)]
         frame, counters = 4 * (Slot.FIRST_TENSOR + len(tensors)), 16 * len(image.kernels)
         sizes = [frame, counters, *tensors, image.arena_bytes]
@@ -196,9 +190,8 @@ class HexagonCall:
     def _check(self, status: int, counters: Array) -> None:
         if status == Status.OK and (counters[:, 0] != 1).any():
             raise DeviceError("the DSP reported success without running every node once")
-        if status != Status.OK and not 0 <= status - Status.FIRST_FAILURE < len(
-            self._image.failures
-        ):
+        is_failure = 0 <= status - Status.FIRST_FAILURE < len(self._image.failures)
+        if status != Status.OK and not is_failure:
             raise DeviceError(f"the DSP gave the unknown status {status}")
 
     def _watcher(self, counters: Array) -> Callable[[], None]:
@@ -213,9 +206,8 @@ class HexagonCall:
                 finished, since = count, time.monotonic()
             running = self._image.kernels[finished : finished + 1]
             work = sum(node.multiply_accumulates + 4 * node.bytes_moved for node in running)
-            if (
-                waited := time.monotonic() - since
-            ) > PATIENCE_SECONDS + work * _PATIENCE_PER_UNIT_OF_WORK:
+            waited = time.monotonic() - since
+            if waited > PATIENCE_SECONDS + work * _PATIENCE_PER_UNIT_OF_WORK:
                 raise DeviceError(f"the DSP made no progress for {waited:.1f} s")
 
         return watch

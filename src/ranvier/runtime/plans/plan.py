@@ -5,11 +5,12 @@ This is what the cache stores and a warm start reads, so it holds no graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ranvier.devices.protocol import Executable, Refusal
 from ranvier.devices.registry import HOSTS
+from ranvier.graph import dims
 from ranvier.graph.dims import Expr
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
@@ -33,6 +34,11 @@ class Placement(NamedTuple):
 class Tensor(NamedTuple):
     name: str
     type: TensorType
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
+        """None while any symbol lacks a value, even one that would make no difference."""
+        is_known = all(name in sizes for name in dims.symbols_of(self.type.shape))
+        return dims.evaluate(self.type.shape, sizes) if is_known else None
 
 
 class Step(NamedTuple):

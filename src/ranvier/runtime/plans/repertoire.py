@@ -147,11 +147,11 @@ class Repertoire:
             self._plans.remove(next(old for old in self._plans if old is not self._declared))
             self._choices.clear()
         sizes = plan.admission.sizes(arrays)
-        types = [plan.tensors[slot].type for slot in plan.outputs]
-        shapes = tuple(dims.evaluate(type.shape, sizes) for type in types)
+        outputs = [plan.tensors[slot] for slot in plan.outputs]
+        shapes = tuple(output.shape_at(sizes) for output in outputs)
         nbytes = sum(array.nbytes for array in arrays if array is not None)
-        for type, shape in zip(types, shapes, strict=True):
-            nbytes += 0 if shape is None else math.prod(shape) * type.dtype.itemsize
+        for output, shape in zip(outputs, shapes, strict=True):
+            nbytes += 0 if shape is None else math.prod(shape) * output.type.dtype.itemsize
         return Choice(plan, sizes, shapes, nbytes)
 
     def _plan_new(self, arrays: Arrays) -> Plan:

@@ -1,4 +1,7 @@
-"""Compiles a model ahead of time, into an object file and a C header."""
+"""Compiles a model ahead of time, into an object file and a C header.
+
+The compiler is imported only where it is used, because `ranvier --help` imports this package.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ranvier.graph.dims import static_shape
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.source import Port
 from ranvier.graph.types import show_shape
 from ranvier.model import Model, internals
-from ranvier.rewrites import simplify
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.ports import Ports, Shapes
-from ranvier.tools.export.header import header_text
-from ranvier.tools.export.library import build_library
 from ranvier.tools.export.machines import Machine
 from ranvier.tools.files import replacing
 
@@ -33,6 +34,9 @@ class Export(NamedTuple):
 
 def export(model: Model, shapes: Shapes, machine: Machine, folder: Path, name: str) -> Export:
     """`name` is a C identifier. It names both files, and starts every name in them."""
+    from ranvier.tools.export.header import header_text
+    from ranvier.tools.export.library import build_library
+
     with guarded(model.name):
         graph = fixed_graph(model, shapes)
         library = build_library(machine, graph, f"{name}_run")
@@ -57,15 +61,15 @@ def identifier(text: str) -> str:
 
 def fixed_graph(model: Model, shapes: Shapes | None = None) -> Graph:
     """The simplified graph, for inputs of fixed shapes. A batch that is left open is one."""
+    from ranvier.rewrites import simplify
+
     ports = Ports(model.inputs, "input", model.name).reshaped(shapes)
     return simplify(internals.lower(model, {i: _fixed_shape(port) for i, port in enumerate(ports)}))
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...]:
     # The only axis of a vector is more likely a length than a batch.
-    if port.shape is None or not all(
-        isinstance(dim, int) for dim in port.shape[1:] or port.shape[:1]
-    ):
+    if port.shape is None or static_shape(port.shape[1:] or port.shape) is None:
         raise UnsupportedError(
             f"input {port.name!r} has the shape {show_shape(port.shape)}, which is not fixed",
             remedy="give its sizes with --shape",

@@ -31,7 +31,7 @@ from ranvier.native.frame import Slot, Status
 from ranvier.tools.export.machines import Machine
 
 # Code must reach the weights with 32-bit offsets, and a DSP's addresses have no more.
-MOST_BYTES = 1 << 30
+_MOST_BYTES = 1 << 30
 _WEIGHTS = "ranvier_weights"
 _OWN_STATUSES = "ok", "a buffer is not aligned"
 _MISALIGNED = 1
@@ -58,14 +58,19 @@ def build_library(machine: Machine, graph: Graph, function: str) -> Library:
     target = machine.target
     program = build_program(target, graph, EntryOptions(hosted=False), pipelines=not machine.is_dsp)
     assert not program.layout.growing_buffers
-    states = [_padded(state.initial.tobytes()) for state in graph.state]
-    state_bytes = ALIGNMENT + 2 * sum(map(len, states)) if states else 0
-    weights = b"".join([*states, program.layout.constants.tobytes()])
+    states = [_padded(state.initial.nbytes) for state in graph.state]
+    state_bytes = ALIGNMENT + 2 * sum(states) if states else 0
     arena_bytes = state_bytes + program.layout.arena_bytes
-    tensor_bytes = sum(typical(value.type.nbytes) for value in graph.inputs + graph.outputs)
-    _check_size(len(weights) + (arena_bytes + tensor_bytes if machine.is_dsp else 0))
+    needed = sum(states) + program.layout.constants.nbytes
+    if machine.is_dsp:
+        needed += arena_bytes + sum(typical(v.type.nbytes) for v in graph.inputs + graph.outputs)
+    if needed > _MOST_BYTES:
+        raise LimitError(f"the model needs {needed:,} bytes, and export allows {_MOST_BYTES:,}")
+    initial = (state.initial.tobytes() for state in graph.state)
+    weights = b"".join(data.ljust(_padded(len(data)), b"\0") for data in initial)
+    weights += program.layout.constants.tobytes()
     k = Kernel(target, function, integers=2)
-    _emit_run(k, graph, program, [*map(len, states)], needs_alignment=machine.is_dsp)
+    _emit_run(k, graph, program, states, needs_alignment=machine.is_dsp)
     modules = [
         str(k.finish()),
         program.entry.module,
@@ -89,13 +94,8 @@ def _refusals(machine: Machine, node: Node[Op]) -> Iterator[Refusal]:
             yield Refusal("sizes that do not depend on data, for it has no heap", str(value.type))
 
 
-def _check_size(nbytes: int) -> None:
-    if nbytes > MOST_BYTES:
-        raise LimitError(f"the model needs {nbytes:,} bytes, and export allows {MOST_BYTES:,}")
-
-
-def _padded(data: bytes) -> bytes:
-    return data + bytes(-len(data) % ALIGNMENT + SLACK)
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT + SLACK
 
 
 def _emit_run(
@@ -117,10 +117,8 @@ def _emit_run(
         def copy(number: Vec) -> Vec:
             return arena + number.compare("==", 1).select(number.like(ALIGNMENT), ALIGNMENT + size)
 
-        source, destination = (
-            current.compare("==", 0).select(weights, copy(current)),
-            copy(following),
-        )
+        source = current.compare("==", 0).select(weights, copy(current))
+        destination = copy(following)
         for offset in accumulate(states[:-1], initial=0):
             inputs.append(source + offset)
             outputs.append(destination + offset)
