@@ -14,7 +14,7 @@ from ranvier.kernels.families.pipeline import Pipeline
 from ranvier.kernels.families.winograd import WinogradKernel
 from ranvier.kernels.program import build_program
 from ranvier.native.host import architecture, host_targets
-from tests.support.kernel_cases import CASES, Maker
+from tests.support.kernel_cases import CASES, SAME, Maker
 from tests.support.native import Fenced, Native
 from tests.support.random_graphs import assert_same, run
 from tests.support.wide_targets import imitate
@@ -22,6 +22,7 @@ from tests.support.wide_targets import imitate
 WIDE = "avx-vnni", "avx512", "avx512-vnni"
 MISSING = [name for name in WIDE if name not in host_targets() and "avx2" in host_targets()]
 SEEDS = {"convolution": 24, "depthwise": 15, "matrix_product": 15, "pool": 9, "movement": 12}
+SEEDS |= {"winograd": 8, "activation": 16}
 
 
 def seeds(family, target):
@@ -99,8 +100,20 @@ def test_integer_products_use_the_targets_instruction_and_keep_sums_in_registers
     text = assembly(target, [k.generate(target) for k in kernels if k.name.startswith("gemm")])
     loops = [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)]
     assert any(re.search(instruction, loop) for loop in loops)
-    # A tile that takes every register may keep one sum on the stack.
-    assert all(len(re.findall(r"mm\d+, -?\d*\(%rsp\)", loop)) <= 1 for loop in loops)
+    assert not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop) for loop in loops)
+
+
+@pytest.mark.parametrize("depth", [1840, 1842], ids=["with room", "without"])
+def test_integer_winograd_is_exact_on_the_largest_sums(depth):
+    make = Maker(0)
+    weights = np.full((16, 3, 3, depth), 127, i8) * np.resize([1, -1], (16, 1, 1, 1))
+    conv = ops.Conv2d(input_zero_point=-128, window=SAME)
+    graph = make.case(make.input(i8, 1, 8, 8, depth).apply(conv, weights)).graph
+    kernels = build_program(target_named("portable", architecture()), graph, EntryOptions()).kernels
+    has_room = 4 * 9 * depth * 127 * 255 < 1 << 31
+    assert any(isinstance(kernel, WinogradKernel) for kernel in kernels) == has_room
+    x = np.full((1, 8, 8, depth), 127, i8)
+    assert_same(Native(graph)(x), run(graph, [x], {}))
 
 
 @pytest.mark.parametrize("seed", [0, 2])

@@ -15,6 +15,7 @@ from ranvier.ops.tensor import Tensor
 
 CHANNELS = 1, 2, 3, 5, 8, 9, 16, 17, 24, 31, 33, 48, 65
 EXTENTS = 1, 2, 3, 5, 7, 9, 13, 17
+SAME = ops.Window(padding=((1, 1), (1, 1)))
 
 
 class Case(NamedTuple):
@@ -120,12 +121,26 @@ def convolution(seed):
 def winograd(seed):
     make = Maker(seed)
     depth, outputs = make.pick(16, 17, 40), make.pick(16, 23, 33)
-    x = make.image((make.pick(8, 11), make.pick(10, 13)), depth, f32)
-    return make.case(
-        make.product(
-            ops.Conv2d, x, (outputs, 3, 3, depth), window=ops.Window(padding=((1, 1), (1, 1)))
-        )
+    x = make.image((make.pick(8, 11), make.pick(10, 13)), depth, (f32, i8, f32, u8)[seed % 4])
+    return make.case(make.product(ops.Conv2d, x, (outputs, 3, 3, depth), window=SAME))
+
+
+def activation(seed):
+    """A layer whose epilogue has a long function, and an operand that differs from row to row."""
+    make = Maker(seed)
+    depth, outputs = make.pick(3, 16, 24), make.pick(*CHANNELS)
+    x = make.image((make.pick(1, 8, 9), make.pick(5, 9, 12)), depth, make.pick(f32, i8, u8))
+    kind, shape, attributes = make.pick(
+        (ops.Conv2d, (outputs, 3, 3, depth), {"window": SAME}),
+        (ops.Conv2d, (outputs, 1, 1, depth), {}),
+        (ops.DepthwiseConv2d, (3, 3, depth, 1), {"window": SAME}),
     )
+    y = make.product(kind, x, shape, **attributes).cast(x.dtype)
+    if x.dtype == f32:
+        y = y.unary(make.pick("sigmoid", "tanh"))
+    else:
+        y = y.apply(ops.Table(), make.array(x.dtype, 256))
+    return make.case(y + x.slice(3, 0, 1))
 
 
 def depthwise(seed):
@@ -266,6 +281,7 @@ CASES = {
     for make in (
         convolution,
         winograd,
+        activation,
         depthwise,
         pool,
         matrix_product,

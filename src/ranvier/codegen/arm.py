@@ -32,6 +32,7 @@ class Neon(Target):
     multiplies_halves = True
     paired_pixels = 3
     finished_together = 2
+    side_by_side = 2
     converts_halves = True
     shuffles_freely = True
 

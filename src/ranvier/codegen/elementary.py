@@ -39,16 +39,15 @@ def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
 
 def exp(x: Vec) -> Vec:
     reach = 104 if x.dtype == f32 else 746
-    exponent, fraction = _split_exp(x.clamp(-reach, reach))
-    return x.k.target.scale_by_power_of_two(fraction + 1, exponent)
+    octaves, rest = _split_exp(x.clamp(-reach, reach))
+    return x.k.target.scale_by_power_of_two(_small_expm1(rest) + 1, octaves.whole)
 
 
 def exp_of_negative(x: Vec) -> Vec:
     """`exp` for arguments that are not positive; results below the normal range become zero."""
-    info = np.finfo(x.dtype)
-    exponent, fraction = _split_exp(x.maximum((info.minexp - 1) * math.log(2)))
-    power = _power_of_two(exponent, x.dtype)
-    return fraction.multiply_add(power, power)
+    octaves, rest = _split_exp(x.maximum((np.finfo(x.dtype).minexp - 1) * math.log(2)))
+    power = octaves.power_of_two
+    return _small_expm1(rest).multiply_add(power, power)
 
 
 def expm1(x: Vec) -> Vec:
@@ -56,8 +55,13 @@ def expm1(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    small = exp_of_negative(-abs(x))
-    return (x < 0).select(small, 1) / (small + 1)
+    """`1 / (1 + exp(-x))`, with `exp` as a ratio, so that one division serves both."""
+    # At these bounds the power of two is infinity and zero.
+    reach = np.finfo(x.dtype).maxexp * math.log(2)
+    octaves, rest = _split_exp(x.clamp(-reach, reach - math.log(2)), sign=-1)
+    even, odd = _exp_ratio(rest)
+    rising, falling = rest.multiply_add(odd, even), (-rest).multiply_add(odd, even)
+    return rising / octaves.power_of_two.multiply_add(falling, rising)
 
 
 def tanh(x: Vec) -> Vec:
@@ -119,9 +123,8 @@ def atan2(rise: Vec, run: Vec) -> Vec:
     y, x = rise.cast(f64), run.cast(f64)
     steep = abs(y) > abs(x)
     small, large = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
-    slope = large.compare("==", 0).select(
-        small, small.compare("==", large).select(1, small / large)
-    )
+    ratio = small.compare("==", large).select(1, small / large)
+    slope = large.compare("==", 0).select(small, ratio)
     # Halving the angle twice brings the series within reach.
     for _ in range(2):
         slope = slope / (slope.multiply_add(slope, 1).generic("sqrt") + 1)
@@ -139,9 +142,8 @@ def remainder(a: Vec, b: Vec) -> Vec:
     step = k.variable(divisor * 2.0**264)
     with k.loop(0, 12):
         quotient = k.target.round(rest.value / step.value, "trunc")
-        rest.value = quotient.compare("==", 0).select(
-            rest.value, rest.value - quotient * step.value
-        )
+        reduced = rest.value - quotient * step.value
+        rest.value = quotient.compare("==", 0).select(rest.value, reduced)
         step.value = step.value * 2.0**-24
     return rest.value.cast(f32).generic("copysign", a)
 
@@ -157,41 +159,60 @@ def _integer(dtype: DType) -> DType:
     return i32 if dtype == f32 else i64
 
 
-def _power_of_two(exponent: Vec, dtype: DType) -> Vec:
-    info = np.finfo(dtype)
-    return (exponent + (info.maxexp - 1) << info.nmant).bitcast(dtype)
+class _Nearest:
+    """`x * factor` rounded to a whole number."""
+
+    def __init__(self, x: Vec, factor: float) -> None:
+        self._info = np.finfo(x.dtype)
+        # Adding this pushes the fraction out, and leaves an exponent's field in the low bits.
+        self._magic = x.like(1.5 * 2.0**self._info.nmant + self._info.maxexp - 1)
+        self._shifted = x.multiply_add(factor, self._magic)
+        self.real = self._shifted - self._magic
+
+    @property
+    def whole(self) -> Vec:
+        dtype = _integer(self.real.dtype)
+        return self._shifted.bitcast(dtype) - self._magic.bitcast(dtype)
+
+    @property
+    def power_of_two(self) -> Vec:
+        dtype = self.real.dtype
+        return (self._shifted.bitcast(_integer(dtype)) << self._info.nmant).bitcast(dtype)
 
 
-def _nearest(x: Vec, factor: float) -> tuple[Vec, Vec]:
-    """`x * factor` rounded to a whole number: as a float, and as an integer."""
-    # Adding this pushes the fraction out and leaves the integer in the low bits.
-    magic = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    shifted, whole = x.multiply_add(factor, magic), _integer(x.dtype)
-    return shifted - magic, shifted.bitcast(whole) - magic.bitcast(whole)
-
-
-def _split_exp(x: Vec) -> tuple[Vec, Vec]:
-    """`n` and `f` such that `exp(x) = 2**n * (1 + f)`."""
-    octaves, exponent = _nearest(x, 1 / math.log(2))
+def _split_exp(x: Vec, sign: int = 1) -> tuple[_Nearest, Vec]:
+    """`n` and a small `r` such that `x = sign * n * log(2) + r`."""
+    octaves = _Nearest(x, sign / math.log(2))
     for part in _LN2[x.dtype]:
-        x = octaves.multiply_add(-part, x)
-    return exponent, (x * x).multiply_add(polynomial(x, _EXP_TAIL[x.dtype]), x)
+        x = octaves.real.multiply_add(-sign * part, x)
+    return octaves, x
+
+
+def _small_expm1(r: Vec) -> Vec:
+    return (r * r).multiply_add(polynomial(r, _EXP_TAIL[r.dtype]), r)
+
+
+def _exp_ratio(r: Vec) -> tuple[Vec, Vec]:
+    """Padé's `even` and `odd`, such that `exp(r) = (even + r * odd) / (even - r * odd)`."""
+    order = 3 if r.dtype == f32 else 6
+    terms = [math.comb(order, n) / math.perm(2 * order, n) for n in range(order + 1)]
+    return polynomial(r * r, terms[::2]), polynomial(r * r, terms[1::2])
 
 
 def _moderate_expm1(x: Vec) -> Vec:
-    exponent, fraction = _split_exp(x)
-    power = _power_of_two(exponent, x.dtype)
-    return fraction.multiply_add(power, power - 1)
+    octaves, rest = _split_exp(x)
+    power = octaves.power_of_two
+    return _small_expm1(rest).multiply_add(power, power - 1)
 
 
 def _sine(angle: Vec, half_turns: float) -> Vec:
     """`sin(angle + half_turns * pi)`."""
     x = angle.cast(f64)
-    turns, count = _nearest(x + half_turns * math.pi, 1 / math.pi)
+    turns = _Nearest(x + half_turns * math.pi, 1 / math.pi)
     for part in _PI:
-        x = (turns - half_turns).multiply_add(-part, x)
+        x = (turns.real - half_turns).multiply_add(-part, x)
     # Past the range that reduces exactly, the result is at least a sine of something.
     x = (abs(angle) < math.inf).select(x.clamp(-2, 2), math.nan)
     terms = 7 if angle.dtype == f32 else 12
     result = x * polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
-    return (count & 1).compare("==", 0).select(result, -result).cast(angle.dtype)
+    return (turns.whole & 1).compare("==", 0).select(result, -result).cast(angle.dtype)

@@ -124,7 +124,8 @@ class Kernel:
     def stack(self, dtype: DType, count: int) -> Ptr:
         """Room for a few elements, until the function returns."""
         slot = self.allocate(llvm_type(u8), max(count, 1) * dtype.itemsize)
-        slot.align = 16
+        # This also aligns what LLVM spills. Across two cache lines, a spill stalls its reload.
+        slot.align = self.target.stack_alignment
         return Ptr(self, slot, dtype)
 
     def bind(self, name: str, value: Vec | Ptr) -> None:

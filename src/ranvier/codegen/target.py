@@ -48,6 +48,7 @@ class Target:
     word: DType = i64
     vector_bytes = 16
     registers = 16
+    stack_alignment = 16
     # Whether a scalar may be loaded from any address. If not, kernels keep track of alignment.
     unaligned_scalars = True
     # How many steps of a product `repeat_groups` serves with one load.
@@ -58,6 +59,8 @@ class Target:
     paired_pixels = 4
     # How many vectors of sums go through a product's epilogue as one.
     finished_together = 1
+    # How many vectors to take through a long chain side by side, to hide its latency.
+    side_by_side = 1
     # Whether `float_mode` can make float arithmetic, fused multiply-add included, round down.
     can_round_down = False
     # Whether any short vector can be shuffled in an instruction or two.

@@ -37,6 +37,8 @@ class Avx2(Target):
     # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
     llvm_options = ("-x86-machine-combiner=false",)
     vector_bytes = 32
+    stack_alignment = 64
+    side_by_side = 2
     can_round_down = True
     converts_halves = True
     prefetches = True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +11,29 @@ from ranvier.codegen import narrow_floats
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u64
 from ranvier.kernels import arithmetic
 from ranvier.kernels.arithmetic import Element
 from ranvier.kernels.expression import Access, AnchorResult, Apply, Expression, Immediate, Load
+from ranvier.kernels.loops import sweep
 from ranvier.kernels.views import dot
 
 # A launch that may meet an index out of range has the address of the fault flag here.
 FAULT_SLOT = 0
+_MOST_ROWS_TOGETHER = 4
+
+Place = Sequence[Dim]
+
+
+class Tile(NamedTuple):
+    """Rows of an anchor's results, `pitch` apart. Each runs on from its `place`."""
+
+    start: Ptr
+    pitch: Dim
+    rows: int
+    columns: Dim
+    place: Callable[[Dim], Place]
 
 
 class Call:
@@ -43,11 +58,11 @@ class Call:
         native = dtype.kind in "biuf" and not narrow_floats.is_narrow(dtype)
         return self._addresses[slot].of(dtype if native else narrow_floats.bits_type(dtype))
 
-    def at(self, access: Access, place: Sequence[Dim]) -> Ptr:
+    def at(self, access: Access, place: Place) -> Ptr:
         start = self.pointer(access.slot, access.dtype).aligned_to(access.alignment)
         return start + self._offset(access, place)
 
-    def load(self, access: Access, place: Sequence[Dim], axis: int, lanes: int) -> Vec:
+    def load(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         """Neighbours along the axis, or one lane if they are all the same."""
         if lanes > 1 and access.is_scattered(axis):
             return self._gather(access, place, axis, lanes)
@@ -67,18 +82,20 @@ class Call:
     def compute(
         self,
         expression: Expression,
-        place: Sequence[Dim],
+        places: Sequence[Place],
         axis: int,
         lanes: int,
         anchor: Vec | None = None,
     ) -> Vec:
-        """The expression for `lanes` neighbours along the axis, starting at a place."""
+        """The expression for `lanes` neighbours along the axis from each place, as one vector."""
         values: list[Element] = []
         for step in expression.steps:
             constant = None
             match step:
                 case Load(access):
-                    value = _decoded(self.load(access, place, axis, lanes), step.dtype)
+                    parts = [self.load(access, place, axis, lanes) for place in places]
+                    parts = [part.splat(lanes) for part in parts] if len(parts) > 1 else parts
+                    value = _decoded(concatenate(parts), step.dtype)
                 case Immediate(data, dtype):
                     narrow = narrow_floats.is_narrow(dtype)
                     constant = np.frombuffer(data, dtype).astype(f32 if narrow else dtype).item()
@@ -91,12 +108,12 @@ class Call:
                 case Apply(op, operands, dtype):
                     value = arithmetic.apply(op, [values[i] for i in operands], dtype)
             values.append(Element(value, step.dtype, constant))
-        return values[-1].exact.splat(lanes)
+        return values[-1].exact.splat(len(places) * lanes)
 
     def write(
         self,
         expression: Expression,
-        place: Sequence[Dim],
+        place: Place,
         axis: int,
         lanes: int,
         anchor: Vec | None = None,
@@ -114,15 +131,36 @@ class Call:
             bits = self.k.constant(number, narrow_floats.bits_type(stored), lanes)
             result = bits.cast(boolean) if stored == boolean else bits.bitcast(stored)
         else:
-            result = self.compute(expression, place, axis, lanes, anchor)
-            if narrow_floats.is_narrow(expression.dtype):
-                result = narrow_floats.narrow(result, expression.dtype)
-        start = self.at(destination, place)
-        if lanes == 1 or destination.strides[axis] == 1:
-            start.store(result)
-        else:
-            for lane in range(lanes):
-                (start + lane * destination.strides[axis]).store(result.part(lane))
+            result = _encoded(self.compute(expression, [place], axis, lanes, anchor), expression)
+        self._store(destination, place, axis, result)
+
+    def defers(self, expression: Expression) -> bool:
+        """Whether an epilogue is better left to `write_tile` than written out for each vector."""
+        return expression.is_heavy and self.k.target.side_by_side > 1
+
+    def write_tile(self, expression: Expression, tile: Tile) -> None:
+        """`write` for anchor results that wait in memory, in a loop over a few vectors at once.
+
+        That is less code than a copy of the expression for each vector, and hides its latency.
+        """
+        k, destination = self.k, expression.destination
+        assert destination is not None
+        # The rest of a symbolic number of columns goes one by one, so it should be short.
+        vectors = 1 if isinstance(tile.columns, Expr) else k.target.side_by_side
+        most = vectors * k.target.lanes(tile.start.dtype)
+        most = most if k.target.has_vectors_of(expression.dtypes) else 1
+        together = min(max(most // max(dims.typical(tile.columns), 1), 1), _MOST_ROWS_TOGETHER)
+        for first, count in sweep(k, tile.rows, together):
+            starts = [
+                (tile.start + (first + i) * tile.pitch, tile.place(first + i)) for i in range(count)
+            ]
+            for column, lanes in sweep(k, tile.columns, most):
+                anchor = concatenate([(row + column).load(lanes) for row, _ in starts])
+                places = [[*place[:-1], place[-1] + column] for _, place in starts]
+                axis = len(places[0]) - 1
+                result = _encoded(self.compute(expression, places, axis, lanes, anchor), expression)
+                for place, part in zip(places, result.split(lanes), strict=True):
+                    self._store(destination, place, axis, part)
 
     def checked(self, index: Vec, extent: Dim) -> Vec:
         """Indices as words. One out of range raises the fault flag and becomes zero."""
@@ -132,10 +170,18 @@ class Call:
             self.pointer(FAULT_SLOT, self.k.word).store(1)
         return wrong.select(0, index).cast(self.k.word)
 
+    def _store(self, destination: Access, place: Place, axis: int, result: Vec) -> None:
+        start, step = self.at(destination, place), destination.strides[axis]
+        if result.lanes == 1 or step == 1:
+            start.store(result)
+        else:
+            for lane in range(result.lanes):
+                (start + lane * step).store(result.part(lane))
+
     def _write_by_lane(
         self,
         expression: Expression,
-        place: Sequence[Dim],
+        place: Place,
         axis: int,
         lanes: int,
         anchor: Vec | None,
@@ -148,7 +194,7 @@ class Call:
             one = [*place[:axis], place[axis] + lane, *place[axis + 1 :]]
             self.write(expression, one, axis, 1, (spilled + lane).load() if spilled else None)
 
-    def _offset(self, access: Access, place: Sequence[Dim]) -> Dim:
+    def _offset(self, access: Access, place: Place) -> Dim:
         offset = dot(access.strides, place)
         for index, stride, extent in access.lookups:
             value = self.load(index, place, 0, 1)
@@ -156,7 +202,7 @@ class Call:
             offset = offset + self.k.symbol(position) * stride
         return offset
 
-    def _gather(self, access: Access, place: Sequence[Dim], axis: int, lanes: int) -> Vec:
+    def _gather(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         step = access.strides[axis]
         if not access.lookups and step in (-1, 2, 3, 4):
             assert isinstance(step, int)
@@ -169,6 +215,11 @@ class Call:
     def _look_up(self, slot: int, dtype: DType, x: Element) -> Vec:
         table = self.pointer(slot, dtype) + -integer_range(x.dtype)[0]
         return _decoded(self.k.target.look_up(table, x.exact), dtype)
+
+
+def _encoded(result: Vec, expression: Expression) -> Vec:
+    dtype = expression.dtype
+    return narrow_floats.narrow(result, dtype) if narrow_floats.is_narrow(dtype) else result
 
 
 def _decoded(value: Vec, dtype: DType) -> Vec:

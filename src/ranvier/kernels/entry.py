@@ -125,12 +125,15 @@ class _Writer:
         return self.k.words + self.symbols[name]
 
     def block(self, block: Block) -> None:
-        self._reserved.clear()
+        self._forget()
         for statement in block:
-            self.k.forget()
             self._statement(statement)
             if isinstance(statement, schedule.Assign | schedule.ReadSizes):
-                self._reserved.clear()
+                self._forget()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Symbols may have new values, so what was worked out from them no longer holds."""
         self._reserved.clear()
         self.k.forget()
 

@@ -75,6 +75,9 @@ class Apply:
 
 
 Step = Load | Immediate | AnchorResult | Apply
+_LONG_FUNCTIONS = {"exp", "expm1", "log", "tanh", "sigmoid", "erf", "sin", "cos", "pow", "atan2"}
+# What one of those, or a table, costs in plain steps.
+_LONG_STEP = 12
 
 
 class Expression(NamedTuple):
@@ -109,10 +112,26 @@ class Expression(NamedTuple):
             for s in self.steps
         )
 
+    @property
+    def effort(self) -> int:
+        """Roughly the instructions for one vector."""
+        return sum(_LONG_STEP if _is_long(step) else 1 for step in self.steps)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has a long chain of instructions, each of which waits for the last."""
+        return any(map(_is_long, self.steps))
+
     def along(self, axes: Sequence[int]) -> Expression:
         steps = tuple(Load(s.access.along(axes)) if isinstance(s, Load) else s for s in self.steps)
         return Expression(steps, self.destination and self.destination.along(axes))
 
     def cost(self, axis: int, lanes: int) -> int:
-        """Roughly the instructions for one vector along the axis."""
-        return len(self.steps) + sum(2 * lanes for a in self.accesses if a.is_scattered(axis))
+        """The effort for one vector along the axis, with that of fetching scattered operands."""
+        return self.effort + sum(2 * lanes for a in self.accesses if a.is_scattered(axis))
+
+
+def _is_long(step: Step) -> bool:
+    if not isinstance(step, Apply):
+        return False
+    return step.table is not None or getattr(step.op, "function", "") in _LONG_FUNCTIONS

@@ -15,7 +15,7 @@ from ranvier.graph.errors import DataError
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import DType
+from ranvier.graph.types import DType, TensorType, u8
 from ranvier.kernels.arena import ALIGNMENT
 from ranvier.kernels.bands import image_band, stack_band
 from ranvier.kernels.expression import (
@@ -90,7 +90,7 @@ class Launcher:
         anchor, shape, target = group.anchor, group.result.shape, self._target
         if anchor is None:
             expression = self._expression(group, (1, *shape), destination)
-            return self._launch(self._loop((1, *shape), expression), shape, len(expression.steps))
+            return self._launch(self._loop((1, *shape), expression), shape, expression.effort)
         self._origins[anchor.origin] = None
         op, x = anchor.op, anchor.inputs[0]
         if isinstance(op, Gemm | Stencil):
@@ -106,7 +106,7 @@ class Launcher:
         prologue = self._expression(self._fusion.prologues[anchor], (1, *x.shape))
         epilogue = self._expression(group, (1, *shape), destination)
         reduction = Reduction.over(target, op, (1, *x.shape), prologue, epilogue)
-        launch = self._launch(reduction, x.shape, len(prologue.steps))
+        launch = self._launch(reduction, x.shape, prologue.effort)
         launch.size = group.result.type.size
         return launch
 
@@ -171,7 +171,7 @@ class Launcher:
             if isinstance(op, Gemm)
             else StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
         )
-        launch = self._launch(kernel, shape, len(epilogue.steps))
+        launch = self._launch(kernel, shape, epilogue.effort)
         products = dims.product(shape) * dims.product(depth)
         launch.multiply_accumulates = products if len(operands) > 1 else 0
         launch.nanoseconds += products // rate
@@ -185,14 +185,15 @@ class Launcher:
         return launch
 
     def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
-        shape, x_type = group.result.shape, anchor.inputs[0].type
-        channels = dims.typical(x_type.shape[3])
-        x, weights, bias = (self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs)
+        shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
+        x, weights, parameters = (
+            self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs
+        )
         epilogue, slot = self._expression(group, shape, destination), len(self._addresses) + 1
-        lanes = self._target.lanes(x.dtype)
-        kernel = WinogradKernel(op, lanes, shape, channels, x, weights, bias, epilogue, slot)
-        self._addresses.append(temporary(x_type.with_shape(self._threads, kernel.scratch)))
-        launch = self._launch(kernel, shape, len(epilogue.steps))
+        lanes = self._target.lanes(op.product.dot.sums)
+        kernel = WinogradKernel(op, lanes, shape, channels, x, weights, parameters, epilogue, slot)
+        self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
+        launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
         launch.nanoseconds += launch.multiply_accumulates // (2 * _PRODUCTS_PER_NANOSECOND)
         return launch

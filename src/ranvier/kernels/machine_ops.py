@@ -9,7 +9,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.codegen.target import Dot
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.facts import Facts
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, TensorType
@@ -49,9 +49,8 @@ class Windows(MachineOp):
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
         n, h, w, channels = x.shape
-        return x.with_shape(
-            n, *self.window.positions(facts, (h, w), self.size), *self.size, channels
-        )
+        positions = self.window.positions(facts, (h, w), self.size)
+        return x.with_shape(n, *positions, *self.size, channels)
 
 
 class Rescale(NamedTuple):
@@ -84,25 +83,27 @@ class Gemm(MachineOp):
 
     def infer(self, facts: Facts, x: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
         shape = facts.broadcast(x.shape[: -self.depth_axes], weights.shape[:-4])
-        return TensorType(
-            self.rescale.dtype if self.rescale else self.dot.sums, (*shape, self.columns)
-        )
+        dtype = self.rescale.dtype if self.rescale else self.dot.sums
+        return TensorType(dtype, (*shape, self.columns))
 
 
 @dataclass(frozen=True)
 class Winograd(MachineOp):
-    """A float 3×3 convolution of an image that is padded to give whole 2×2 patches.
+    """A 3×3 convolution of an image that is padded to give whole 2×2 patches.
 
-    The other operands are the transformed weights, packed for `product`, and the bias. It takes
-    `block` patches at a time.
+    The other operands are the transformed weights, packed for `product`, and rows of the bias and
+    the parameters of `rescale`. It takes `block` patches at a time.
     """
 
     product: Gemm
     block: int
-    size: tuple[Dim, Dim]
+    # The result's height, width and channels.
+    size: Shape
+    rescale: Rescale | None = None
 
     def infer(self, facts: Facts, x: TensorType, *_: TensorType) -> TensorType:
-        return x.with_shape(x.shape[0], *self.size, self.product.columns)
+        dtype = self.rescale.dtype if self.rescale else self.product.dot.sums
+        return TensorType(dtype, (x.shape[0], *self.size))
 
 
 @dataclass(frozen=True)

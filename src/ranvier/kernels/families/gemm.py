@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
@@ -15,10 +15,10 @@ from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape, typical
-from ranvier.graph.types import is_float
-from ranvier.kernels.call import Call
+from ranvier.graph.types import i16
+from ranvier.kernels.call import Call, Place, Tile
 from ranvier.kernels.expression import Access, Expression
-from ranvier.kernels.families.rescale import rescale
+from ranvier.kernels.families.rescale import arithmetic_mode, rescale
 from ranvier.kernels.family import Family
 from ranvier.kernels.loops import cover, nest, sweep, unflatten
 from ranvier.kernels.machine_ops import Gemm
@@ -34,7 +34,12 @@ _MOST_PREFETCHING_TILES = 48
 _STREAMED_BYTES = 512 << 10
 _LINE_BYTES = 64
 
-Place = list[Dim]
+
+class Rows(NamedTuple):
+    """The rows of one tile."""
+
+    height: int
+    place: Callable[[Dim], Place]
 
 
 class Ahead(NamedTuple):
@@ -123,22 +128,21 @@ class GemmKernel(Family):
         full, block = op.columns // self.width, self._block()
         tail, pace = op.columns - full * self.width, self._pace(call, rows[1] - rows[0])
         with ExitStack() as scopes:
-            if op.rescale or is_float(op.dot.sums):
-                scopes.enter_context(k.target.float_mode(k, round_down=op.rescale is not None))
+            scopes.enter_context(arithmetic_mode(k, op.dot, op.rescale))
             batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
             first = scopes.enter_context(k.loop(*panels, block, runs=True))
             last = dims.minimum(first + block, panels[1])
             ahead = None
             if pace != 0:
                 ahead = Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
-            for tile in self._row_tiles(call, *rows):
-                places = [[*batch, *row] for row in tile]
+            for start, height in cover(k, *rows, self.extents["rows"], op.rows, self.ragged):
+                tile = self._rows(call, batch, start, height)
                 if full != 0:
                     with k.loop(first, dims.minimum(last, full), runs=tail == 0) as panel:
-                        self._tile(call, places, panel, self.width, ahead)
+                        self._tile(call, tile, panel, self.width, ahead)
                 if tail != 0:
                     with k.when(last > full):
-                        self._tile(call, places, full, tail, ahead)
+                        self._tile(call, tile, full, tail, ahead)
 
     def _block(self) -> int:
         depth, rows = typical(dims.product(self.depth)), self.extents["rows"]
@@ -173,19 +177,14 @@ class GemmKernel(Family):
             call.k.prefetch(weights + offset)
         position.value = position.value + call.k.index(count)
 
-    def _row_tiles(self, call: Call, begin: Dim, end: Dim) -> Iterator[list[Place]]:
-        k = call.k
-        for start, height in cover(k, begin, end, self.extents["rows"], self.op.rows, self.ragged):
-            if self.rows and self.rows[-1] % height == 0:
-                *line, column = (k.let(i) for i in unflatten(start, self.rows))
-                yield [[*line, column + row] for row in range(height)]
-            else:
-                yield [unflatten(start + row, self.rows) for row in range(height)]
+    def _rows(self, call: Call, batch: Place, start: Dim, height: int) -> Rows:
+        if self.rows and self.rows[-1] % height == 0:
+            *line, column = (call.k.let(i) for i in unflatten(start, self.rows))
+            return Rows(height, lambda row: [*batch, *line, column + row])
+        return Rows(height, lambda row: [*batch, *unflatten(start + row, self.rows)])
 
-    def _tile(
-        self, call: Call, places: list[Place], panel: Dim, columns: Dim, ahead: Ahead | None
-    ) -> None:
-        k, op = call.k, self.op
+    def _tile(self, call: Call, tile: Rows, panel: Dim, columns: Dim, ahead: Ahead | None) -> None:
+        k, op, places = call.k, self.op, [*map(tile.place, range(tile.height))]
         vectors = op.vectors if isinstance(columns, Expr) else -(-columns // self.lanes)
         start = [k.constant(0, op.dot.sums, self.lanes)] * vectors
         if self.parameters:
@@ -209,9 +208,11 @@ class GemmKernel(Family):
                 for i in range(count):
                     step = first + i
                     self._step(sums[i % chains], rows, weights + step * self.weights.strides[-1])
-        for row, place in enumerate(places):
-            totals = [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
-            self._finish(call, totals, place, panel, columns)
+        totals = [
+            [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
+            for row in range(tile.height)
+        ]
+        self._finish(call, totals, tile, panel, columns)
 
     @property
     def _steps(self) -> Dim:
@@ -223,6 +224,9 @@ class GemmKernel(Family):
             # One turn and a rest would make no loop, and LLVM would then hold too much at once.
             is_short = self._steps in range(loaded + 1, 2 * loaded)
             return max(chains, loaded // 2 if is_short else loaded)
+        # An addition that may write any register leads LLVM to spill, given several steps.
+        if self.op.dot.temporaries and products + 4 >= target.registers:
+            return 1
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
         return next(even, most)
@@ -253,23 +257,36 @@ class GemmKernel(Family):
                     totals[v].value = target.dot(totals[v].value, x, w)
 
     def _finish(
-        self, call: Call, totals: list[Vec], place: Place, panel: Dim, columns: Dim
+        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
     ) -> None:
         k, first = call.k, panel * self.width
-        if isinstance(columns, Expr):
-            spilled = k.stack(self.op.dot.sums, self.width)
-            for v, total in enumerate(totals):
-                (spilled + v * self.lanes).store(total)
-            with k.loop(0, columns) as column:
-                total = (spilled + column).load()
-                call.write(self.epilogue, [*place, first + column], len(place), 1, total)
-            return
-        together = k.target.finished_together if self.lanes > 1 else 1
-        for v in range(0, len(totals), 2 if self.op.rescale else together):
-            result, done = concatenate(totals[v : v + together]), v * self.lanes
+        waiting = None
+        if isinstance(columns, Expr) or call.defers(self.epilogue):
+            waiting = k.stack(
+                i16 if self.op.rescale else self.op.dot.sums, tile.height * self.width
+            )
+        for row, sums in enumerate(totals):
+            place = tile.place(row)
+            for done, result in self._results(call, sums, panel):
+                if waiting:
+                    (waiting + (row * self.width + done)).store(result)
+                else:
+                    lanes = min(result.lanes, typical(columns) - done)
+                    result = result.part(0, lanes)
+                    call.write(self.epilogue, [*place, first + done], len(place), lanes, result)
+        if waiting:
+            rows = Tile(
+                waiting, self.width, tile.height, columns, lambda r: [*tile.place(r), first]
+            )
+            call.write_tile(self.epilogue, rows)
+
+    def _results(self, call: Call, sums: list[Vec], panel: Dim) -> Iterator[tuple[int, Vec]]:
+        """One row's results in parts, each with its first column."""
+        together = call.k.target.finished_together if self.lanes > 1 else 1
+        for v in range(0, len(sums), 2 if self.op.rescale else together):
+            done = v * self.lanes
             if self.op.rescale and self.parameters:
                 parameters = call.at(self.parameters, [panel, 0, done])
-                result = rescale(self.op.rescale, totals[v : v + 2], parameters, self.width)
-            lanes = min(result.lanes, columns - done)
-            result = result.part(0, lanes)
-            call.write(self.epilogue, [*place, first + done], len(place), lanes, result)
+                yield done, rescale(self.op.rescale, sums[v : v + 2], parameters, self.width)
+            else:
+                yield done, concatenate(sums[v : v + together])

@@ -33,6 +33,9 @@ def best_vector(
             return 1 << max(extent, 1).bit_length() - 1
         if any(access.is_scattered(axis) for e in expressions for access in e.accesses):
             return min(most, 8)
+        if any(expression.is_heavy for expression in expressions):
+            wide = target.side_by_side * most
+            return wide if extents[axis] % wide == 0 or extent >= 4 * wide else most
         short = sum(len(expression.steps) for expression in expressions) < 12
         return 2 * most if short and isinstance(extents[axis], int) and extent >= 8 * most else most
 

@@ -91,10 +91,10 @@ class Reduction(Sweep):
             for first, count in sweep(k, self.reduced[-1], self.across):
                 at = [*place, *outer, first]
                 if self.across > 1:
-                    x = call.compute(self.prologue, at, len(at) - 1, count)
+                    x = call.compute(self.prologue, [at], len(at) - 1, count)
                     x = fill_lanes(x, width, start)
                 else:
-                    x = call.compute(self.prologue, at, len(place) - 1, lanes)
+                    x = call.compute(self.prologue, [at], len(place) - 1, lanes)
                 if self.finds_position:
                     wins = self._beats(x, total.value)
                     total.value = wins.select(x, total.value)

@@ -17,12 +17,15 @@ for such `x`, and because every step is monotonic it is also right wherever it h
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from ranvier import ops
+from ranvier.codegen.kernel import Kernel
+from ranvier.codegen.target import Dot
 from ranvier.codegen.values import Ptr, Vec
-from ranvier.graph.types import Array, f32, i16, i32, i64, u16
+from ranvier.graph.types import Array, f32, i16, i32, i64, is_float, u16
 from ranvier.kernels.machine_ops import Rescale
 
 _EXACT = 1 << 23
@@ -62,6 +65,13 @@ def plan_rescale(
     floats[2, dead] = 2 * exact(bias)[dead]
     bias = np.where(dead, np.where(floats[2] < 0, -(1 << 30), 1 << 30), bias)
     return plan, np.vstack([bias.astype(i32), floats.astype(f32).view(i32)])
+
+
+def arithmetic_mode(k: Kernel, dot: Dot, plan: Rescale | None) -> AbstractContextManager[None]:
+    """The float mode for a layer: `rescale` must round down, and float products shun subnormals."""
+    if plan is None and not is_float(dot.sums):
+        return nullcontext()
+    return k.target.float_mode(k, round_down=plan is not None)
 
 
 def rescale(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> Vec:

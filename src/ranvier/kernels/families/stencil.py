@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -15,9 +15,9 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.graph.types import is_float
 from ranvier.kernels import arithmetic
-from ranvier.kernels.call import Call
+from ranvier.kernels.call import Call, Place, Tile
 from ranvier.kernels.expression import Access, Expression
-from ranvier.kernels.families.rescale import rescale
+from ranvier.kernels.families.rescale import arithmetic_mode, rescale
 from ranvier.kernels.family import Family
 from ranvier.kernels.loops import cover, nest, unflatten
 from ranvier.kernels.machine_ops import Stencil
@@ -95,8 +95,8 @@ class StencilKernel(Family):
         k, op = call.k, self.op
         width, channels = self.shape[2], self.shape[5]
         with ExitStack() as scopes:
-            if op.rescale or (self.weights and is_float(self.x.dtype)):
-                scopes.enter_context(k.target.float_mode(k, round_down=op.rescale is not None))
+            if isinstance(op.combine, Dot):
+                scopes.enter_context(arithmetic_mode(k, op.combine, op.rescale))
             line = scopes.enter_context(k.loop(call.begin, call.end, runs=True))
             image, row = (
                 (0, line) if self.shape[0] == 1 else map(k.let, unflatten(line, self.shape[:2]))
@@ -147,11 +147,26 @@ class StencilKernel(Family):
                 for totals, number in users:
                     place = [piece, block_row * taps.blocks[1] + block_column, number]
                     self._accumulate(call, totals, operands, place)
-        for totals, pixels in zip(sums, folds, strict=True):
-            result = self._result(call, [total.value for total in totals], piece)
-            for i, pixel in enumerate(dict.fromkeys(pixels)):
-                place = [image, row, column + pixel, channel]
-                call.write(self.epilogue, place, 3, op.piece, result.part(i * op.piece, op.piece))
+        results = (self._result(call, [total.value for total in totals], piece) for totals in sums)
+        self._finish(call, results, corner, count)
+
+    def _finish(self, call: Call, results: Iterator[Vec], corner: list[Dim], count: int) -> None:
+        """Each result has `fold` pixels, of which only the first `count` in all are real."""
+        (image, row, column, channel), piece = corner, self.op.piece
+
+        def place(pixel: Dim) -> Place:
+            return image, row, column + pixel, channel
+
+        if call.defers(self.epilogue):
+            joined = [*results]
+            waiting = call.k.stack(joined[0].dtype, len(joined) * joined[0].lanes)
+            for number, result in enumerate(joined):
+                (waiting + number * result.lanes).store(result)
+            call.write_tile(self.epilogue, Tile(waiting, piece, count, piece, place))
+            return
+        pixels = (part for result in results for part in result.split(piece))
+        for pixel, result in zip(range(count), pixels, strict=False):
+            call.write(self.epilogue, place(pixel), 3, piece, result)
 
     def _start(self, call: Call, piece: Dim) -> list[Vec]:
         """What the sums start from. Narrow integers need a pair of vectors for theirs."""

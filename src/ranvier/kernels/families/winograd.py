@@ -1,12 +1,14 @@
-"""Float 3×3 convolutions by Winograd's F(2×2, 3×3): 16 products for four pixels, not 36.
+"""3×3 convolutions by Winograd's F(2×2, 3×3): 16 products for four pixels, not 36.
 
 A block of 4×4 patches is transformed, multiplied as 16 matrix products by the ordinary kernel,
-and transformed back, all while it is in cache. The transforms only add, so little accuracy goes.
+and transformed back, all while it is in cache. The transforms only add, so floats lose little
+accuracy. Integers lose none: their weights are made four times too large, which clears the
+transform's fractions, and 16 bits still hold both operands.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,26 +17,32 @@ from ranvier.codegen.values import Ptr, Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
-from ranvier.graph.types import Array, f32
-from ranvier.kernels.call import Call
+from ranvier.graph.types import Array, DType, i16, is_float, u8
+from ranvier.kernels.call import Call, Tile
 from ranvier.kernels.expression import Access, AnchorResult, Expression
 from ranvier.kernels.families.gemm import GemmKernel
+from ranvier.kernels.families.rescale import arithmetic_mode, rescale
 from ranvier.kernels.family import Family
-from ranvier.kernels.loops import sweep, unflatten
+from ranvier.kernels.loops import nest, sweep, unflatten
 from ranvier.kernels.machine_ops import Winograd
 
 POINTS = 16
 # Keeps the rows of a block from falling in the same sets of the cache.
 _STAGGER = 16
-_WEIGHTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_WEIGHTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], float)
+# How far integer sums are shifted up.
+SCALE_BITS = 2
+# The most that their transform multiplies the weights by.
+WEIGHT_GAIN = 9
 
 Line = Sequence[Vec]
 
 
-def transform_weights(weights: Array) -> Array:
+def transform_weights(weights: Array, dtype: DType) -> Array:
     """(outputs, 3, 3, inputs) as (points, inputs, outputs)."""
     points = np.einsum("ay,bx,oyxi->abio", _WEIGHTS, _WEIGHTS, weights, optimize=True)
-    return np.asarray(points.reshape(POINTS, *points.shape[2:]), f32)
+    points = points / (1 << SCALE_BITS) if is_float(dtype) else points
+    return np.asarray(points.reshape(POINTS, *points.shape[2:]), dtype)
 
 
 def _transform_input(d: Line) -> Line:
@@ -52,7 +60,7 @@ def _both_ways(transform: Callable[[Line], Line], load: Callable[[int, int], Vec
 
 @dataclass(frozen=True)
 class WinogradKernel(Family):
-    """`shape` is the output's. Each thread has `scratch` floats of its own in `scratch_slot`."""
+    """`shape` is the output's. Each thread has `scratch` bytes of its own in `scratch_slot`."""
 
     op: Winograd
     lanes: int
@@ -60,7 +68,7 @@ class WinogradKernel(Family):
     channels: int
     x: Access
     weights: Access
-    bias: Access
+    parameters: Access
     epilogue: Expression
     scratch_slot: int
 
@@ -77,29 +85,38 @@ class WinogradKernel(Family):
         return self.op.product.rows
 
     @property
+    def columns(self) -> int:
+        """The output channels, padded to whole vectors."""
+        return dims.typical(self.op.product.columns)
+
+    @property
     def pitches(self) -> tuple[int, int]:
-        """The floats that one patch takes before and after the products."""
-        return POINTS * self.channels + _STAGGER, POINTS * dims.typical(self.shape[3]) + _STAGGER
+        """The elements that one patch takes before and after the products."""
+        return POINTS * self.channels + 2 * _STAGGER, POINTS * self.columns + _STAGGER
 
     @property
     def scratch(self) -> int:
-        return self.op.block * sum(self.pitches)
+        dot, (before, after) = self.op.product.dot, self.pitches
+        return self.op.block * (before * dot.inputs.itemsize + after * dot.sums.itemsize)
 
     @cached_property
     def callees(self) -> tuple[Family, ...]:
-        x = Access(1, f32, (self.channels, self.pitches[0], 1))
-        weights = Access(2, f32, self.weights.strides[:-1])
-        sums = Expression((AnchorResult(f32),), Access(3, f32, (self.shape[3], self.pitches[1], 1)))
+        dot = self.op.product.dot
+        x = Access(1, dot.inputs, (self.channels, self.pitches[0], 1))
+        weights = Access(2, dot.weights, self.weights.strides[:-1])
+        stored = Access(3, dot.sums, (self.columns, self.pitches[1], 1))
+        sums = Expression((AnchorResult(dot.sums),), stored)
         shapes = (POINTS,), (self.op.block,), (self.channels,)
         return (GemmKernel(self.op.product, self.lanes, *shapes, x, weights, None, sums, "rows"),)
 
     def emit(self, call: Call) -> None:
-        k, block = call.k, self.op.block
-        inputs = call.pointer(self.scratch_slot, f32) + call.share * self.scratch
-        sums, words = inputs + block * self.pitches[0], k.stack(k.word, 4)
-        for slot, address in enumerate((inputs, call.pointer(self.weights.slot, f32), sums), 1):
+        k, block, dot = call.k, self.op.block, self.op.product.dot
+        inputs = (call.pointer(self.scratch_slot, u8) + call.share * self.scratch).of(dot.inputs)
+        sums, words = (inputs + block * self.pitches[0]).of(dot.sums), k.stack(k.word, 4)
+        for slot, address in enumerate((inputs, call.pointer(self.weights.slot, u8), sums), 1):
             (words + slot).store_pointer(address)
-        with k.target.float_mode(k), k.loop(call.begin, call.end, block, runs=True) as first:
+        mode = arithmetic_mode(k, dot, self.op.rescale)
+        with mode, k.loop(call.begin, call.end, block, runs=True) as first:
             count = k.let(dims.minimum(call.end - first, block))
             with k.loop(0, count, runs=True) as i:
                 self._gather(call, self._corner(call, first + i), inputs + i * self.pitches[0])
@@ -114,7 +131,7 @@ class WinogradKernel(Family):
 
     def _gather(self, call: Call, corner: Shape, points: Ptr) -> None:
         image, row, column = corner
-        for channel, lanes in sweep(call.k, self.channels, self.lanes):
+        for channel, lanes in sweep(call.k, self.channels, call.k.target.lanes(points.dtype)):
 
             def load(y: int, x: int, channel: Dim = channel, lanes: int = lanes) -> Vec:
                 return call.at(self.x, [image, row + y, column + x, channel]).load(lanes)
@@ -125,16 +142,40 @@ class WinogradKernel(Family):
 
     def _scatter(self, call: Call, corner: Shape, points: Ptr) -> None:
         k, (image, row, column), (_, height, width, outputs) = call.k, corner, self.shape
-        for channel, lanes in sweep(k, outputs, self.lanes):
-            bias = call.at(self.bias, [channel]).load(lanes)
+        # Results that wait for the epilogue take the place of sums that have been read.
+        waiting = points.of(i16) if self.op.rescale else points
+        pitch = self.columns * points.dtype.itemsize // waiting.dtype.itemsize
+        for channel, lanes in sweep(k, outputs, self.lanes * (2 if self.op.rescale else 1)):
+            for pixel, result in enumerate(self._results(call, points, channel, lanes)):
+                y, x = divmod(pixel, 2)
+                if call.defers(self.epilogue):
+                    (waiting + (pixel * pitch + channel)).store(result)
+                    continue
+                has_row = y == 0 or height % 2 == 0 or row + y < height
+                has_column = x == 0 or width % 2 == 0 or column + x < width
+                with k.when(has_row), k.when(has_column):
+                    place = [image, row + y, column + x, channel]
+                    call.write(self.epilogue, place, 3, lanes, result.part(0, lanes))
+        if call.defers(self.epilogue):
+            inside = [(0, dims.minimum(height - row, 2)), (0, dims.minimum(width - column, 2))]
+            with nest(k, inside) as (down, across):
+                start, pixel_place = (
+                    waiting + (2 * down + across) * pitch,
+                    [image, row + down, column + across, 0],
+                )
+                call.write_tile(self.epilogue, Tile(start, 0, 1, outputs, lambda _: pixel_place))
 
-            def load(y: int, x: int, channel: Dim = channel, lanes: int = lanes) -> Vec:
-                return (points + ((4 * y + x) * outputs + channel)).load(lanes)
+    def _results(self, call: Call, points: Ptr, channel: Dim, lanes: int) -> Iterator[Vec]:
+        """The patch's four pixels, in the whole vectors that hold these channels."""
+        parameters, vectors = call.at(self.parameters, [0, channel]), []
+        for done in range(0, lanes, self.lanes):
 
-            for y, line in enumerate(_both_ways(_transform_output, load)):
-                for x, value in enumerate(line):
-                    has_row = y == 0 or height % 2 == 0 or row + y < height
-                    has_column = x == 0 or width % 2 == 0 or column + x < width
-                    with k.when(has_row), k.when(has_column):
-                        place = [image, row + y, column + x, channel]
-                        call.write(self.epilogue, place, 3, lanes, value + bias)
+            def load(y: int, x: int, first: Dim = channel + done) -> Vec:
+                return (points + ((4 * y + x) * self.columns + first)).load(self.lanes)
+
+            sums = [total for line in _both_ways(_transform_output, load) for total in line]
+            bias = (parameters + done).load(self.lanes)
+            vectors.append([(s if s.is_float else s >> SCALE_BITS) + bias for s in sums])
+        for pixel in zip(*vectors, strict=True):
+            plan = self.op.rescale
+            yield rescale(plan, pixel, parameters, self.columns) if plan else pixel[0]

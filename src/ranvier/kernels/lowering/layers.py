@@ -11,7 +11,8 @@ from ranvier.codegen.target import Dot, Target
 from ranvier.graph import dims
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, DType, f32, i32, i64, integer_range, is_float
+from ranvier.graph.types import Array, DType, f32, i16, i32, i64, integer_range, is_float
+from ranvier.kernels.families import winograd
 from ranvier.kernels.families.rescale import plan_rescale
 from ranvier.kernels.lowering.folding import choose_fold
 from ranvier.kernels.machine_ops import Rescale
@@ -70,23 +71,40 @@ def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
         _absorb(target, graph, layer, weights, reach)
     elif weights is not None and layer.fill:
         layer.parameters = (-int(layer.fill) * weights.sum(1, dtype=i64)).astype(i32)[None]
-    layer.winograd = weights is not None and _suits_winograd(target, anchor)
-    layer.fold = 1 if layer.winograd else choose_fold(anchor, target.lanes(sums))
+    if (
+        weights is not None
+        and _suits_winograd(target, anchor)
+        and _fits_winograd(layer, weights, reach)
+    ):
+        layer.winograd = True
+        if layer.parameters is None:
+            layer.parameters = np.zeros((1, len(weights)), sums)
+    else:
+        layer.fold = choose_fold(anchor, target.lanes(sums))
     return layer
 
 
 def _suits_winograd(target: Target, conv: Node[Op]) -> bool:
     """Whether there are channels and pixels enough to pay for the transforms."""
     op, weights = conv.op, conv.inputs[1]
-    if not isinstance(op, ops.Conv2d) or weights.dtype != f32 or weights.shape[1:3] != (3, 3):
-        return False
-    if not target.has_vectors_of([f32]):
+    # A processor without float vectors is a DSP, whose direct products are the faster.
+    if not isinstance(op, ops.Conv2d) or not target.has_vectors_of([f32]):
         return False
     channels = min(dims.typical(weights.shape[0]), dims.typical(weights.shape[3]))
     is_large = (dims.product(conv.output.shape[1:3]) < _LEAST_WINOGRAD_PIXELS) is not True
-    is_plain = op.window.stride == op.window.dilation == (1, 1)
-    is_wide = channels >= max(_LEAST_WINOGRAD_CHANNELS, target.lanes(f32))
-    return is_plain and is_large and is_wide
+    is_plain = weights.shape[1:3] == (3, 3) and op.window.stride == op.window.dilation == (1, 1)
+    return is_plain and is_large and channels >= max(_LEAST_WINOGRAD_CHANNELS, target.lanes(f32))
+
+
+def _fits_winograd(layer: Layer, weights: Array, reach: Array | None) -> bool:
+    """Whether the arithmetic has room for the transforms. Byte products gain nothing by them."""
+    conv = layer.nodes[0]
+    if reach is None or layer.dot is None:
+        return weights.dtype == f32
+    if (layer.dot.inputs, conv.inputs[0].dtype.itemsize, conv.output.dtype) != (i16, 1, i32):
+        return False
+    has_room = winograd.WEIGHT_GAIN * int(np.abs(weights).max()) < 1 << 15
+    return has_room and int(reach.max()) << winograd.SCALE_BITS < 1 << 31
 
 
 def _by_channel(anchor: Node[Op]) -> Array | None:

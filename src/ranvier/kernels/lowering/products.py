@@ -50,9 +50,8 @@ def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> T
     weights = _stored_weights(target, weights, dot, op.weight_zero_point, narrow=is_few)
     operands = [_packed(weights, dot, vectors * target.lanes(dot.sums), order)]
     if layer.parameters is not None and order is not None:
-        parameters = np.tile(layer.parameters, layer.fold)
-        padded = np.pad(parameters, [(0, 0), (0, order.size - parameters.shape[1])])
-        operands.append(x.like(padded[:, order].swapaxes(0, 1), padded.dtype))
+        parameters = _in_order(np.tile(layer.parameters, layer.fold), order)
+        operands.append(x.like(parameters.swapaxes(0, 1), parameters.dtype))
     sums = x.apply(Gemm(dot, columns, depth_axes, height, vectors, layer.rescale), *operands)
     if layer.fold > 1:
         sums = sums.reshape(*sums.shape[:2], sums.shape[2] * layer.fold, result.shape[3])
@@ -61,17 +60,30 @@ def lower_product(target: Target, layer: Layer, x: Tensor, weights: Tensor) -> T
 
 
 def _lower_winograd(target: Target, layer: Layer, dot: Dot, x: Tensor, weights: Tensor) -> Tensor:
-    assert weights.constant is not None
-    points = transform_weights(weights.constant)
-    (_, depth, columns), (_, height, width, _) = points.shape, layer.nodes[0].output.shape
+    conv, lanes = layer.nodes[0], target.lanes(dot.sums)
+    assert weights.constant is not None and isinstance(conv.op, ops.Conv2d)
+    assert layer.parameters is not None
+    points = transform_weights(weights.constant - float(conv.op.weight_zero_point), dot.weights)
+    (_, depth, channels), (_, height, width, _) = points.shape, conv.output.shape
+    # To the pairing of columns, all of them are one panel.
+    order = _column_order(target, layer, channels, -(-channels // lanes))
+    assert order is not None
+    points, parameters = (_in_order(part, order.ravel()) for part in (points, layer.parameters))
     patches = dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
-    rows, vectors = choose_tile(target, dot, patches, patches, columns, depth, paired=False)
+    steps = -(-depth // dot.group)
+    rows, vectors = choose_tile(target, dot, patches, patches, order.size, steps, paired=False)
     # Each block reads all the weights, so heavier weights want more patches to a block.
     block = rows * min(max(points.nbytes // _WEIGHT_BYTES_PER_TILE, 2), 8)
-    packed = _packed(weights.like(points[:, None]), dot, vectors * target.lanes(f32), None)
-    bias = np.zeros(columns, f32) if layer.parameters is None else layer.parameters[0]
-    op = Winograd(Gemm(dot, columns, 1, rows, vectors), block, (height, width))
-    return x.apply(op, packed, bias)
+    packed = _packed(x.like(points[:, None], dot.weights), dot, vectors * lanes, None)
+    product = Gemm(dot, order.size, 1, rows, vectors)
+    op = Winograd(product, block, (height, width, channels), layer.rescale)
+    return x.apply(op, packed, x.like(parameters, parameters.dtype))
+
+
+def _in_order(columns: Array, order: Array) -> Array:
+    """The last axis, padded with zeros and then picked from."""
+    widths = [(0, 0)] * (columns.ndim - 1) + [(0, order.size - columns.shape[-1])]
+    return np.asarray(np.pad(columns, widths)[..., order])
 
 
 def _convolution_operands(op: ops.Conv2d, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:
