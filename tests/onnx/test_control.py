@@ -62,6 +62,26 @@ def test_a_loop_may_stop_by_data_and_grow_what_it_carries():
     assert compare(parse(text, start=True), *feeds) == 1
 
 
+@pytest.mark.parametrize("count", ["count", "most"])
+def test_a_loop_with_a_vast_count_may_stop_by_data(count):
+    text = f"""(int64 count, float x) => (float last, float[?] each) {{
+        last, each = Loop({count}, start, x) <body = b (int64 i, bool go, float old)
+                => (bool more, float new, float item) {{
+            new = Add(old, old)  item = Neg(new)  more = Less(new, limit)
+        }}>
+    }}"""
+    model = parse(text, start=True, most=2**63 - 1, limit=np.float32(100))
+    compare(model, (2**63 - 1, np.float32(3)))
+
+
+def test_a_loops_body_may_declare_its_counter_as_a_vector():
+    text = """(int64[1] count, float[n, 2] x) => (float[?, ?, ?] rows) {
+        rows = Loop(count, start) <body = b (int64[1] i, bool[1] go)
+                => (bool[1] more, float[1, 2] row) { more = Identity(go)  row = Gather(x, i) }>
+    }"""
+    compare(parse(text, start=[True]), ([3], floats(4, 2)))
+
+
 def test_a_loop_that_builds_a_sequence():
     text = """(float[n] x) => (float[3, n] y) {
         empty = SequenceEmpty()

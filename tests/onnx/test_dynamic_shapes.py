@@ -66,6 +66,25 @@ def test_pytorchs_expand_after_a_convolution_reads_no_sizes():
     assert str(load(model).outputs[0].shape) == "(1, 2, n - 4)"
 
 
+def test_a_range_of_floats_up_to_an_extent_reads_no_sizes():
+    text = """(float[n] x) => (float[?] y) {
+        size = Size(x)  end = Cast<to = 1>(size)  y = Range(start, end, step)
+    }"""
+    model = parse(text, start=np.float32(0), step=np.float32(2))
+    assert str(load(model).outputs[0].shape) == "((n + 1) // 2,)"
+    assert compare(model, floats(5), floats(8)) == 1
+
+
+def test_columns_fold_into_an_image_whose_size_comes_from_data():
+    text = """(float[n, 12, count] x, int64[2] image) => (float[] y) {
+        y = Col2Im<strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]>(x, image, block)
+    }"""
+    spiked = floats(1, 12, 9)
+    spiked[0, 4, 4] = np.inf
+    feeds = [(spiked, [4, 6]), (floats(2, 12, 8), [6, 5])]
+    assert compare(parse(text, block=[2, 3]), *feeds) == 1
+
+
 WINDOWS = [
     'Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)',
     'Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)',
@@ -78,6 +97,7 @@ WINDOWS = [
     "AveragePool<kernel_shape = [3, 2], strides = [2, 3], pads = [1, 1, 1, 0], ceil_mode = 1>(x)",
     "AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,"
     " count_include_pad = 1>(x)",
+    "AveragePool<kernel_shape = [3, 2], dilations = [2, 3], pads = [2, 1, 1, 1]>(x)",
     "LRN<size = 3>(x)",
     "InstanceNormalization(x, channel, channel)",
     "Resize(x, , twice)",

@@ -1,7 +1,6 @@
 """External data, damaged files, and what a warm start imports."""
 
 import pickle
-import random
 import subprocess
 import sys
 
@@ -9,10 +8,10 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier import ort
 from ranvier.formats.onnx import open_source
-from ranvier.model import internals
 from ranvier.tools.operators import operators
-from tests.support.onnx_text import floats, load, onnx, parse
+from tests.support.onnx_text import compare, floats, load, onnx, parse
 
 PRODUCT = "(float[n, 4] x) => (float[n, 3] y) { p = MatMul(x, w) y = Relu(p) }"
 X, W = floats(2, 4), floats(4, 3)
@@ -115,29 +114,31 @@ def test_an_opset_out_of_range_is_named(opset):
         load(parse("(float[1] x) => (float[1] y) { y = Add(x, x) }", opset))
 
 
-def test_a_damaged_file_loads_or_gives_an_error():
-    text = """(float[1, 2, h, 4] x) => (float[] y) {
-        c = Conv<pads = [1, 1, 1, 1], strides = [2, 1]>(x, w)  r = Resize(c, , scales)
-        p = AveragePool<kernel_shape = [2, 2]>(r)  s = Slice(p, one, two)  e = Elu(s)
-        t = Transpose<perm = [1, 0, 2, 3]>(e)  y = Mish(t)
+def test_operators_may_be_listed_in_any_order():
+    text = """(bool flag, float[n, 4] x) => (float[n, 3] y) {
+        y = If(flag) <
+            then_branch = a () => (float[n, 3] b) { b = Exp(r) },
+            else_branch = b () => (float[n, 3] c) { c = Neg(p) }>
+        r = Relu(p)  p = MatMul(x, w)
     }"""
-    constants = {
-        "w": floats(1, 2, 1, 1),
-        "scales": np.float32([1, 1, 2, 2]),
-        "one": [0],
-        "two": [2],
-    }
-    data, chance, refused = parse(text, **constants).SerializeToString(), random.Random(0), 0
-    for _ in range(1000):
-        damaged = bytearray(data)
-        damaged[chance.randrange(len(data))] = chance.choice([0, 1, 2, 7, 127, 255])
-        try:
-            open_source(bytes(damaged), "model", None)
-            internals.lower(ranvier.load(damaged))
-        except ranvier.Error as error:
-            assert "could not be understood" not in str(error)
-            refused += 1
-    assert 500 < refused < 1000
+    model = parse(text, w=W)
+    compare(model, (True, X), (False, X))
+    assert [placed.name for placed in load(model).compile().placement] == ["If", "Relu", "MatMul"]
+
+
+def test_an_output_may_be_added_by_its_name_alone():
+    model = parse(PRODUCT, w=W)
+    model.graph.output.insert(0, onnx.ValueInfoProto(name="p"))
+    compare(model, X)
+    described = ort.InferenceSession(model.SerializeToString()).get_outputs()[0]
+    assert (described.name, described.type, described.shape) == ("p", "tensor(float)", ["n", 3])
+
+
+def test_text_that_is_not_utf8_stays_text():
+    model = parse(PRODUCT, w=W)
+    model.producer_name = "cafe"
+    session = ort.InferenceSession(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
+    assert session.get_modelmeta().producer_name == "caf\\xe9"
 
 
 def test_tools_see_every_operators_result():

@@ -105,6 +105,16 @@ def test_a_dynamically_quantized_lstm(tmp_path):
     compare(model, floats(5, 1, 6))
 
 
+def test_a_product_of_integers_keeps_its_fractions_in_float8():
+    text = """(int8[n, 2] q) => (float[n, 2] y) {
+        a = DequantizeLinear(q, scale)  b = DequantizeLinear(w, scale)  p = MatMul(a, b)
+        narrow = QuantizeLinear<output_dtype = 17>(p, one)  y = DequantizeLinear(narrow, one)
+    }"""
+    constants = {"w": np.eye(2, dtype=np.int8), "scale": np.float32(0.5), "one": np.float32(1)}
+    (found,) = load(parse(text, 21, **constants)).compile().run(np.int8([[1, -7]]))
+    assert found.tolist() == [[0.25, -1.75]]
+
+
 BYTES = np.random.default_rng(0).integers(0, 256, (6, 2, 8), np.uint8)
 
 

@@ -44,7 +44,7 @@ def is_numeric(model):
     return all(t.tensor_type.elem_type not in (0, onnx.TensorProto.STRING) for t in types)
 
 
-def _data_sets(case):
+def data_sets(case):
     if case.model_dir is None:
         return [[list(map(_array, values)) for values in pair] for pair in case.data_sets]
 
@@ -67,7 +67,7 @@ def _feed(model, inputs):
 
 def _judge(case, model, run):
     is_random = any(node.op_type in _RANDOM_OPERATORS for node in model.graph.node)
-    for inputs, expected in _data_sets(case):
+    for inputs, expected in data_sets(case):
         found = run(_feed(model, inputs))
         for have, want in zip(found, expected, strict=True):
             if (have.dtype, have.shape) != (want.dtype, want.shape):
@@ -116,5 +116,5 @@ def is_disputed(case, device):
         return False
     model = model_of(case)
     ours, theirs = _ranvier(model, device), _onnxruntime(model)
-    feeds = [_feed(model, inputs) for inputs, _ in _data_sets(case)]
+    feeds = [_feed(model, inputs) for inputs, _ in data_sets(case)]
     return all(worst(ours(feed), theirs(feed)).within() for feed in feeds)

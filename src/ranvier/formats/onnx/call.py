@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from ranvier.formats.onnx.reader import element_type
+from ranvier.formats.onnx.sizes import MOST_NUMBERS
+from ranvier.graph import dims
 from ranvier.graph.builder import Builder
-from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.types import Array, DType
 from ranvier.ops.tensor import Tensor
 
@@ -111,6 +113,8 @@ class Call:
         operand = self[position]
         if operand.type.size == 0:
             return np.empty(0, operand.dtype)
+        if dims.range_of(operand.type.size)[0] > MOST_NUMBERS:
+            raise ShapeError(f"{what} cannot be as large as {operand.type}")
         return self.builder.static(operand.value, what)
 
     def listed(self, name: str, position: int) -> Tensor | None:

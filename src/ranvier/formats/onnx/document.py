@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ranvier.graph.errors import ModelError
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, DType
 
@@ -40,6 +42,11 @@ class Operator(NamedTuple):
     def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and the outer names that its subgraphs use."""
+        return [*self.inputs, *(name for body in self.bodies for name in body.captures)]
+
 
 @dataclass(frozen=True, eq=False)
 class Body:
@@ -49,6 +56,8 @@ class Body:
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
     operators: tuple[Operator, ...]
+    # The inputs that are declared with one axis.
+    vectors: frozenset[str] = frozenset()
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
@@ -56,10 +65,27 @@ class Body:
         read = list(self.outputs)
         defined = {"", *self.inputs, *self.constants}
         for operator in self.operators:
-            read += operator.inputs
-            read += (name for body in operator.bodies for name in body.captures)
+            read += operator.reads
             defined.update(operator.outputs)
         return tuple(name for name in dict.fromkeys(read) if name not in defined)
+
+    @cached_property
+    def schedule(self) -> list[int]:
+        """The operators' positions in an order that can run. Edited files are often unsorted."""
+        makers = dict.fromkeys(["", *self.inputs, *self.constants], -1)
+        for position, operator in enumerate(self.operators):
+            for name in operator.outputs:
+                makers.setdefault(name, position)
+        needs = {
+            position: [makers.get(name, -1) for name in operator.reads]
+            for position, operator in enumerate(self.operators)
+        }
+        if all(maker < position for position in needs for maker in needs[position]):
+            return list(needs)
+        try:
+            return [i for i in graphlib.TopologicalSorter(needs).static_order() if i >= 0]
+        except graphlib.CycleError:
+            raise ModelError("an operator's inputs depend on its own results") from None
 
     def walk(self) -> Iterator[Operator]:
         for operator in self.operators:
@@ -80,12 +106,11 @@ class Declaration(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
-    type_name: str
-    optional: bool
+    optional: bool = False
 
 
 class Document(NamedTuple):
-    """`functions` is keyed as `Operator.name` is."""
+    """`functions` is keyed as `Operator.name` is. `outputs` lacks those with no stated type."""
 
     graph: Body
     inputs: tuple[Declaration, ...]

@@ -21,10 +21,10 @@ class ExternalData:
 
     def read(self, entries: Mapping[str, str], most: int) -> bytes:
         """The bytes of one tensor, which needs no more than `most`."""
-        path = self._locate(entries.get("location", ""))
-        self.files[path] = None
+        location = entries.get("location", "")
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0))
         try:
+            path = self._locate(location)
             with path.open("rb") as file:
                 if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise ModelError(
@@ -39,8 +39,9 @@ class ExternalData:
                     )
                 file.seek(offset)
                 data = file.read(min(length or size, most))
-        except OSError as error:
-            raise ModelError(f"cannot read the external data file {path.name!r}: {error}") from None
+        except (OSError, RuntimeError) as error:  # A loop of links is a RuntimeError.
+            raise ModelError(f"cannot read the external data file {location!r}: {error}") from None
+        self.files[path] = None
         self._bytes_read += len(data)
         if self._bytes_read > MAX_FILE_BYTES:
             raise LimitError(f"the external data is past the limit of {MAX_FILE_BYTES:,} bytes")

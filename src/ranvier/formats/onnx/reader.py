@@ -21,7 +21,7 @@ from ranvier.formats.onnx.document import (
 )
 from ranvier.formats.onnx.external import ExternalData
 from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
-from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_TENSOR_BYTES
+from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK, check_tensor_size
 from ranvier.graph.types import Array, DType
 
 try:
@@ -56,7 +56,7 @@ def read_document(data: bytes, path: Path | None) -> Document:
         return Document(
             graph,
             tuple(_declaration(v) for v in model.graph.input if v.name not in graph.constants),
-            tuple(map(_declaration, model.graph.output)),
+            tuple(_declaration(v) for v in model.graph.output if v.type.WhichOneof("value")),
             opsets,
             {name: reader.function(function) for name, function in functions.items()},
             _properties(model),
@@ -86,7 +86,7 @@ def element_type(code: int) -> DType:
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     if dtype.kind in "Oc":
         raise UnsupportedError(
-            f"tensors of type {_type_name(code)} are not supported",
+            f"tensors of type {_name_of_code(code)} are not supported",
             remedy="do that part of the work outside the model",
         )
     return dtype
@@ -102,11 +102,12 @@ class Reader:
         constants |= {_text(s.values.name): self._sparse(s) for s in graph.sparse_initializer}
         inputs = tuple(_text(value.name) for value in graph.input if value.name not in constants)
         outputs = tuple(_text(value.name) for value in graph.output)
-        return Body(inputs, outputs, constants, self._operators(graph.node))
+        vectors = (_text(v.name) for v in graph.input if len(v.type.tensor_type.shape.dim) == 1)
+        return Body(inputs, outputs, constants, self._operators(graph.node), frozenset(vectors))
 
     def function(self, function: onnx.FunctionProto) -> Function:
-        operators = self._operators(function.node)
-        body = Body(tuple(function.input), tuple(function.output), {}, operators)
+        inputs, outputs = tuple(map(_text, function.input)), tuple(map(_text, function.output))
+        body = Body(inputs, outputs, {}, self._operators(function.node))
         defaults = self.attributes(function.attribute_proto)
         return Function(body, _opsets(function.opset_import), defaults)
 
@@ -132,7 +133,7 @@ class Reader:
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
+            return Reference(_text(attribute.ref_attr_name))
         match attribute.type:
             case attribute.TENSOR:
                 return self._tensor(attribute.t)
@@ -149,7 +150,7 @@ class Reader:
     def _tensor(self, tensor: onnx.TensorProto) -> Array:
         most = _checked_size(tensor.dims, element_type(tensor.data_type))
         if tensor.data_location == tensor.EXTERNAL:
-            entries = {entry.key: entry.value for entry in tensor.external_data}
+            entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
             data = self.external.read(entries, most)
             tensor = onnx.TensorProto(
                 name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
@@ -177,8 +178,7 @@ def _checked_size(shape: Iterable[int], dtype: DType) -> int:
     extents = list(shape)
     if len(extents) > MAX_RANK or min(extents, default=0) < 0:
         raise ModelError(f"a tensor has the impossible shape {extents[: MAX_RANK + 1]}")
-    if math.prod(max(extent, 1) for extent in extents) * dtype.itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(f"a tensor of shape {extents} is over {MAX_TENSOR_BYTES:,} bytes")
+    check_tensor_size(extents, dtype.itemsize)
     return math.prod(extents) * dtype.itemsize
 
 
@@ -187,7 +187,7 @@ def _declaration(value: onnx.ValueInfoProto) -> Declaration:
     type = value.type.optional_type.elem_type if optional else value.type
     kind = type.WhichOneof("value")
     if kind is None:
-        raise ModelError(f"the input or output {value.name!r} has no type")
+        raise ModelError(f"the input {value.name!r} has no type")
     if kind != "tensor_type":
         raise UnsupportedError(
             f"{value.name!r} has the type {kind.removesuffix('_type')}, but the inputs and "
@@ -197,10 +197,7 @@ def _declaration(value: onnx.ValueInfoProto) -> Declaration:
     tensor = type.tensor_type
     dtype = element_type(tensor.elem_type)
     shape = tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
-    name = f"tensor({_type_name(tensor.elem_type)})"
-    return Declaration(
-        _text(value.name), dtype, shape, f"optional({name})" if optional else name, optional
-    )
+    return Declaration(_text(value.name), dtype, shape, optional)
 
 
 def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -211,13 +208,13 @@ def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 def _properties(model: onnx.ModelProto) -> dict[str, Any]:
     return {
-        "producer_name": model.producer_name,
-        "graph_name": model.graph.name,
-        "graph_description": model.graph.doc_string,
-        "domain": model.domain,
-        "description": model.doc_string,
+        "producer_name": _text(model.producer_name),
+        "graph_name": _text(model.graph.name),
+        "graph_description": _text(model.graph.doc_string),
+        "domain": _text(model.domain),
+        "description": _text(model.doc_string),
         "version": model.model_version if model.HasField("model_version") else (1 << 63) - 1,
-        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+        "custom_metadata_map": {_text(e.key): _text(e.value) for e in model.metadata_props},
     }
 
 
@@ -234,7 +231,12 @@ def _function_name(domain: str, name: str, overload: str) -> str:
     return prefix + _text(name) + (f":{overload}" if overload else "")
 
 
-def _type_name(code: int) -> str:
+def type_name(dtype: DType) -> str:
+    """What ONNX calls the element type."""
+    return _name_of_code(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def _name_of_code(code: int) -> str:
     return str(onnx.TensorProto.DataType.Name(code)).lower()
 
 

@@ -14,27 +14,43 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Condition, Dim, Expr
 from ranvier.graph.errors import ShapeError
-from ranvier.graph.limits import MAX_EXTENT
+from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import i64, is_integer
 from ranvier.ops.tensor import Tensor
 
+# No shape, list of axes or list of paddings is longer.
+MOST_NUMBERS = 4 * MAX_RANK
 
-def read(x: Tensor, low: int = -MAX_EXTENT, *, saturate: bool = False) -> list[Dim]:
+
+def read(
+    x: Tensor, low: int = -MAX_EXTENT, *, saturate: bool = False, most: int = MOST_NUMBERS
+) -> list[Dim]:
     """The elements of a small tensor as dimensions. Only those not known yet become symbols."""
-    if x.type.size == 0:
-        return []
-    if not is_integer(x.dtype):
-        x = x.cast(i64)
-    node = x.value.produced_by(ops.Reshape)
-    parts = x.value.produced_by(ops.Concat) if x.rank == 1 else None
-    if inner := node or parts:
-        pieces = (Tensor(x.builder, value) for value in inner.inputs)
-        return [dim for piece in pieces for dim in read(piece, low, saturate=saturate)]
-    if x.constant is not None:
-        return list(x.constant.ravel().tolist())
-    if saturate and not x.value.produced_by(ops.Sizes):
-        x = x.clamp(low, MAX_EXTENT)
-    return list(x.builder.read_sizes(x.value, low))
+    if dims.range_of(x.type.size)[1] > most:
+        raise ShapeError(f"expected a few integers, but found {x.type}")
+    contents: list[Dim] = []
+    pending = [x if is_integer(x.dtype) else x.cast(i64)]
+    while pending:
+        part = pending.pop()
+        if part.type.size == 0:
+            continue
+        if pieces := _pieces(part):
+            pending += reversed(pieces)
+        elif part.constant is not None:
+            contents += part.constant.ravel().tolist()
+        else:
+            if saturate and not part.value.produced_by(ops.Sizes):
+                part = part.clamp(low, MAX_EXTENT)
+            contents += x.builder.read_sizes(part.value, low)
+    return contents
+
+
+def _pieces(x: Tensor) -> list[Tensor]:
+    """The tensors that were only reshaped or joined to make this one, if any."""
+    joined = x.value.produced_by(ops.Concat) if x.rank == 1 else None
+    node = x.value.produced_by(ops.Reshape) or joined
+    pieces = [Tensor(x.builder, value) for value in node.inputs] if node else []
+    return pieces if all(piece.type.is_static for piece in pieces) else []
 
 
 def read_one(x: Tensor, low: int = 0, *, saturate: bool = False) -> Dim:
@@ -46,7 +62,7 @@ def read_one(x: Tensor, low: int = 0, *, saturate: bool = False) -> Dim:
 
 def known(x: Tensor) -> list[Dim] | None:
     """The elements of an integer tensor, if that takes no reading at run time."""
-    small = x.constant is not None and x.constant.size <= 64
+    small = x.constant is not None and x.constant.size <= MOST_NUMBERS
     return read(x) if is_integer(x.dtype) and (small or x.value.produced_by(ops.Sizes)) else None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ranvier.formats.onnx.document import RANDOM_OPERATORS, Declaration, Document
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import Error
+from ranvier.graph.errors import Error, ModelError
 from ranvier.graph.ir import Graph
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
@@ -25,10 +25,24 @@ def open_source(data: bytes, name: str, path: Path | None) -> OnnxSource:
         from ranvier.formats.onnx.reader import read_document
 
         data = bytes(data)
-        return OnnxSource(name, read_document(data, path), data)
+        document = read_document(data, path)
+        if len(document.outputs) < len(document.graph.outputs):
+            document = _with_output_types(name, document)
+        return OnnxSource(name, document, data)
     except Error as error:
         error.where = error.where or name
         raise
+
+
+def _with_output_types(name: str, document: Document) -> Document:
+    """The usual way to look inside a model is to add outputs by their names alone."""
+    from ranvier.formats.onnx.taps import every_tensor
+
+    known = every_tensor(name, document, tuple(map(_port, document.inputs)))
+    known |= {declared.name: declared for declared in document.outputs}
+    if missing := [output for output in document.graph.outputs if output not in known]:
+        raise ModelError(f"the output {missing[0]!r} has no type, and is not a tensor")
+    return document._replace(outputs=tuple(known[output] for output in document.graph.outputs))
 
 
 class OnnxSource:
@@ -69,11 +83,18 @@ class OnnxSource:
 
     def tapped(self) -> tuple[OnnxSource, tuple[int, ...]]:
         """The model with every operator's results as outputs, and the operator that makes each."""
-        from ranvier.formats.onnx.taps import every_result
+        from ranvier.formats.onnx.taps import every_tensor
 
-        outputs, positions = every_result(self.name, self.document, self.inputs)
-        document = self.document._replace(outputs=outputs)
-        return OnnxSource(self.name, document, f"tapped {self.fingerprint}".encode()), positions
+        tensors = every_tensor(self.name, self.document, self.inputs)
+        makers = {
+            output: position
+            for position, operator in enumerate(self.document.graph.operators)
+            for output in operator.outputs
+            if output in tensors
+        }
+        document = self.document._replace(outputs=tuple(tensors[output] for output in makers))
+        source = OnnxSource(self.name, document, f"tapped {self.fingerprint}".encode())
+        return source, tuple(makers.values())
 
 
 def _port(declared: Declaration) -> Port:
@@ -91,4 +112,8 @@ def _port(declared: Declaration) -> Port:
 
 
 def _described(declared: Declaration) -> dict[str, Any]:
-    return {"name": declared.name, "type": declared.type_name, "shape": list(declared.shape or ())}
+    from ranvier.formats.onnx.reader import type_name
+
+    tensor = f"tensor({type_name(declared.dtype)})"
+    type = f"optional({tensor})" if declared.optional else tensor
+    return {"name": declared.name, "type": type, "shape": list(declared.shape or ())}

@@ -1,4 +1,4 @@
-"""Finds every tensor that the main graph computes, for tools that look inside a model."""
+"""Finds the type of every tensor in the main graph, which a file need not state."""
 
 from __future__ import annotations
 
@@ -12,13 +12,8 @@ from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.ops.tensor import Tensor
 
 
-def every_result(
-    name: str, document: Document, inputs: Sequence[Port]
-) -> tuple[tuple[Declaration, ...], tuple[int, ...]]:
-    """The tensors, and the position of the operator that makes each.
-
-    A file need not state their types, so this lowers the model to learn them.
-    """
+def every_tensor(name: str, document: Document, inputs: Sequence[Port]) -> dict[str, Declaration]:
+    """The tensors by name. This lowers the model."""
     if any(port.shape is None for port in inputs):
         raise UnsupportedError("the rank of an input is unknown", where=name)
     try:
@@ -26,10 +21,8 @@ def every_result(
         scope = run_main_graph(name, document, arguments, Builder())
     except NeedsValues:
         raise UnsupportedError("the graph depends on the values of inputs", where=name) from None
-    found, positions = [], []
-    for position, operator in enumerate(document.graph.operators):
-        for output in operator.outputs:
-            if isinstance(item := scope.find(output), Tensor):
-                found.append(Declaration(output, item.dtype, None, "", optional=False))
-                positions.append(position)
-    return tuple(found), tuple(positions)
+    return {
+        label: Declaration(label, item.dtype, None)
+        for label, item in scope.names.items()
+        if label and isinstance(item, Tensor)
+    }

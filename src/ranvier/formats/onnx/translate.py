@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -104,6 +105,10 @@ class Scope:
     scaled: dict[Value, Scaled] = field(default_factory=dict)
     unrounded: dict[Value, Tensor] = field(default_factory=dict)
     selections: dict[Value, Selection] = field(default_factory=dict)
+    # What each loop stacks, once it is known not to be a plain count.
+    stacked: dict[Hashable, list[TensorType]] = field(default_factory=dict)
+    # How often the unrolled loops round this scope have yet to pass through it.
+    repeats: int = 1
     depth: int = 0
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -121,8 +126,8 @@ class Scope:
         for name, array in body.constants.items():
             self.names[name] = Tensor(self.builder, self.builder.constant(array, name=name))
         self.names.update(zip(body.inputs, inputs, strict=True))
-        for position, operator in enumerate(body.operators):
-            origin = self.builder.facts.origin
+        for position in body.schedule:
+            operator, origin = body.operators[position], self.builder.facts.origin
             if subgraph is not None:
                 origin = Origin(self.model, position, operator.type, operator.label, subgraph)
             with self.builder.at(origin):
@@ -147,7 +152,7 @@ class Scope:
         try:
             results = self._results(operator._replace(attributes=attributes), call)
         except _MALFORMED as error:
-            raise ModelError(f"the operands or attributes are malformed ({error})") from error
+            raise ModelError(f"{_described(call)} do not fit together ({error})") from None
         if any(operator.outputs[len(results) :]):
             raise ModelError(f"the operator gives only {len(results)} outputs")
         for name, item in zip(operator.outputs, results, strict=False):
@@ -170,6 +175,11 @@ class Scope:
         used = (name if call.wants(i) else "" for i, name in enumerate(function.body.outputs))
         body = replace(function.body, outputs=tuple(used))
         return inner.run(body, [*call.operands, *omitted], None)
+
+
+def _described(call: Call) -> str:
+    types = (str(x.type) if isinstance(x, Tensor) else "no tensor" for x in call.operands)
+    return f"the inputs ({', '.join(types)}) and attributes {reprlib.repr(call.attributes)}"
 
 
 def _inputs(

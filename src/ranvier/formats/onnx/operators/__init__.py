@@ -8,6 +8,7 @@ from ranvier.formats.onnx.operators import (  # noqa: F401
     elementwise,
     indexing,
     linear,
+    loops,
     normalization,
     quantized,
     random,

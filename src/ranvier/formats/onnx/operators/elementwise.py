@@ -104,9 +104,8 @@ def power(call: Call) -> Tensor:
         # Truncating would turn the last bit of a float power into a whole step.
         whole = exponent.cast(x.dtype)
         real = x.cast(f64).binary("pow", exponent.cast(f64)).cast(x.dtype)
-        return x.binary("pow", whole).where(
-            whole.cast(exponent.dtype).compare("==", exponent), real
-        )
+        is_whole = whole.cast(exponent.dtype).compare("==", exponent)
+        return x.binary("pow", whole).where(is_whole, real)
     wide = widened(x)
     return wide.binary("pow", exponent.cast(wide.dtype)).cast(x.dtype)
 
@@ -164,62 +163,62 @@ def parametric_relu(call: Call) -> Tensor:
     return (x * call[1]).where(x.compare("<", 0), x)
 
 
-def activation(function: Callable[[Call, Tensor], Tensor]) -> Callable[[Call], Tensor]:
+def widening(function: Callable[[Call, Tensor], Tensor]) -> Callable[[Call], Tensor]:
     """A lowering that computes narrow floats as float32."""
     return lambda call: function(call, widened(call[0])).cast(call[0].dtype)
 
 
 @lowers("LeakyRelu")
-@activation
+@widening
 def leaky_relu(call: Call, x: Tensor) -> Tensor:
     return (x * call.real("alpha", 0.01)).where(x.compare("<", 0), x)
 
 
 @lowers("ThresholdedRelu")
-@activation
+@widening
 def thresholded_relu(call: Call, x: Tensor) -> Tensor:
     return x.where(x.compare(">", call.real("alpha", 1)), 0)
 
 
 @lowers("Elu")
-@activation
+@widening
 def elu(call: Call, x: Tensor) -> Tensor:
     return elementary.elu(x, call.real("alpha", 1))
 
 
 @lowers("Selu")
-@activation
+@widening
 def selu(call: Call, x: Tensor) -> Tensor:
     return elementary.elu(x, call.real("alpha", 1.6732632)) * call.real("gamma", 1.050701)
 
 
 @lowers("Celu")
-@activation
+@widening
 def celu(call: Call, x: Tensor) -> Tensor:
     alpha = call.real("alpha", 1)
     return x.clamp(0) + ((x / alpha).unary("expm1") * alpha).clamp(high=0)
 
 
 @lowers("HardSigmoid")
-@activation
+@widening
 def hard_sigmoid(call: Call, x: Tensor) -> Tensor:
     return (x * call.real("alpha", 0.2) + call.real("beta", 0.5)).clamp(0, 1)
 
 
 @lowers("HardSwish")
-@activation
+@widening
 def hard_swish(call: Call, x: Tensor) -> Tensor:
     return x * (x * (1 / 6) + 0.5).clamp(0, 1)
 
 
 @lowers("Swish")
-@activation
+@widening
 def swish(call: Call, x: Tensor) -> Tensor:
     return x * (x * call.real("alpha", 1)).unary("sigmoid")
 
 
 @lowers("Softsign")
-@activation
+@widening
 def softsign(call: Call, x: Tensor) -> Tensor:
     return x / (x.unary("abs") + 1)
 

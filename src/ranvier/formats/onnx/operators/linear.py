@@ -77,10 +77,12 @@ def einstein_sum(call: Call) -> Tensor:
     terms, wanted = _parse(call.attribute("equation", str), [x.rank for x in call])
     operands = [_diagonal(widened(x), term) for x, term in zip(call, terms, strict=True)]
     result, labels = operands[0]
-    for i, (operand, term) in enumerate(operands[1:], 2):
-        needed = {*wanted, *(label for _, later in operands[i:] for label in later)}
-        left, right = _sum_out(result, labels, {*needed, *term}), (operand, term)
-        result, labels = _contract(*left, *_sum_out(*right, {*needed, *labels}), needed)
+    last_uses = {label: i for i, (_, term) in enumerate(operands) for label in term}
+    for i, (operand, term) in enumerate(operands[1:], 1):
+        needed = {*wanted, *(label for label, last in last_uses.items() if last > i)}
+        left = _sum_out(result, labels, {*needed, *term})
+        right = _sum_out(operand, term, {*needed, *labels})
+        result, labels = _contract(*left, *right, needed)
     result, labels = _sum_out(result, labels, set(wanted))
     return result.transpose(*map(labels.index, wanted)).cast(call[0].dtype)
 

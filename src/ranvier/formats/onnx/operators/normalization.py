@@ -6,7 +6,7 @@ from ranvier import ops
 from ranvier.formats.lowering.elementary import rsqrt, widened
 from ranvier.formats.lowering.volume import Slide, pool
 from ranvier.formats.onnx.call import Call, lowers
-from ranvier.formats.onnx.operators.elementwise import activation
+from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.reductions import mean, merge_from, norm
 from ranvier.graph import dims
 from ranvier.graph.types import f32
@@ -41,7 +41,7 @@ def batch_normalization(call: Call) -> list[Tensor]:
 
 
 @lowers("InstanceNormalization")
-@activation
+@widening
 def instance_normalization(call: Call, x: Tensor) -> Tensor:
     centre, variance = _moments(x, list(range(2, x.rank)))
     factor = _per_channel(call[1], x) * rsqrt(variance + call.real("epsilon", _EPSILON))
@@ -49,7 +49,7 @@ def instance_normalization(call: Call, x: Tensor) -> Tensor:
 
 
 @lowers("GroupNormalization")
-@activation
+@widening
 def group_normalization(call: Call, x: Tensor) -> Tensor:
     groups = call.integer("num_groups")
     rows = x.reshape(x.shape[0], groups, dims.product(x.shape[1:]) // groups)
@@ -83,7 +83,7 @@ def root_mean_square_normalization(call: Call) -> Tensor:
 
 
 @lowers("LpNormalization")
-@activation
+@widening
 def lp_normalization(call: Call, x: Tensor) -> Tensor:
     axis = call.integer("axis", -1)
     length = norm(x, call.integer("p", 2), lambda terms: terms.reduce("add", [axis]))
@@ -91,7 +91,7 @@ def lp_normalization(call: Call, x: Tensor) -> Tensor:
 
 
 @lowers("LRN")
-@activation
+@widening
 def local_response_normalization(call: Call, x: Tensor) -> Tensor:
     size = call.integer("size")
     squares = (x * x).reshape(x.shape[0], x.shape[1], dims.product(x.shape[2:]))

@@ -64,16 +64,15 @@ def quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: D
     if scaled and scale.constant is not None and scale.rank == 0:
         if _is_unchanged(scaled, scale, zero or scale.like(0), dtype):
             return scaled.integers
-        if scaled.integers.dtype == i32 and not scaled.zero_point.any():
+        if scaled.integers.dtype == i32 and not scaled.zero_point.any() and not is_float(dtype):
             # A product's sums are scaled once, by the ratio.
             ratio = scaled.scale / scale.constant
             return _stored(scaled.integers.cast(f32) * ratio, zero, dtype)
     precision = call.dtype("precision", f32)
     steps = widened(x.cast(precision) / scale.cast(precision))
     if is_float(dtype):
-        return convert(
-            steps + zero.cast(f32) if zero else steps, dtype, call.flag("saturate", True)
-        )
+        shifted = steps + zero.cast(f32) if zero else steps
+        return convert(shifted, dtype, call.flag("saturate", True))
     return _stored(steps, zero, dtype)
 
 

@@ -125,11 +125,8 @@ def _fitted(call: Call, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list
 def _sources(call: Call, change: _Change) -> Tensor:
     """For each output position, the float32 position in the input that it shows."""
     scale = change.scale
-    places, old, new = (
-        scale.iota(change.new).cast(f32),
-        scale.like(change.old),
-        scale.like(change.new),
-    )
+    places = scale.iota(change.new).cast(f32)
+    old, new = scale.like(change.old), scale.like(change.new)
     centred = (places + 0.5) / scale - 0.5
     is_single = new.compare("<=", 1)
     if change.crop:

@@ -12,8 +12,9 @@ from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.lowering.indexing import positions
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
-from ranvier.formats.onnx.operators.elementwise import activation
+from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply
+from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.resize import cubic_weights
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last, declared_slides
 from ranvier.graph import dims
@@ -49,16 +50,14 @@ def _terms(image: Tensor, items: Tensor, taps: Sequence[_Taps]) -> Tensor:
         inside = places.compare(">=", 0) & places.compare("<", extent)
         rows = (rows * extent).unsqueeze(-1) + places.cast(i32).where(inside, 0).unsqueeze(-2)
         weights = weights.unsqueeze(-1) * factors.where(inside, 0).unsqueeze(-2)
-        rows, weights = (
-            x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) for x in (rows, weights)
-        )
+        rows, weights = merge_from(rows, -2), merge_from(weights, -2)
     pixels = image.reshape(dims.product(image.shape[:-1]), image.shape[-1]).gather(rows, 0)
     weights = weights.unsqueeze(-1)
     return (pixels * weights).where(weights.compare("!=", 0), 0)
 
 
 @lowers("GridSample")
-@activation
+@widening
 def grid_sample(call: Call, x: Tensor) -> Tensor:
     grid, aligned = call[1].cast(x.dtype), call.flag("align_corners")
     mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
@@ -84,7 +83,7 @@ def grid_sample(call: Call, x: Tensor) -> Tensor:
 
 
 @lowers("RoiAlign")
-@activation
+@widening
 def align_regions(call: Call, x: Tensor) -> Tensor:
     bins = call.integer("output_height", 1), call.integer("output_width", 1)
     transforms = ("half_pixel", "output_half_pixel")[:: 1 if call.opset >= 16 else -1]
@@ -116,7 +115,7 @@ def align_regions(call: Call, x: Tensor) -> Tensor:
 
 
 @lowers("DeformConv")
-@activation
+@widening
 def deformable_convolution(call: Call, x: Tensor) -> Tensor:
     weights, count = widened(call[1]), x.rank - 2
     groups, parts = call.integer("group", 1), call.integer("offset_group", 1)

@@ -21,6 +21,11 @@ def _sequence(call: Call) -> Items:
     return call.operands[0]
 
 
+def _check_length(length: float) -> None:
+    if length > MAX_SEQUENCE:
+        raise LimitError(f"a sequence has more than {MAX_SEQUENCE:,} items")
+
+
 def _place(call: Call, position: int, last: int) -> int:
     """A position in the sequence, from 0 to `last`, which is also the default."""
     if call.optional(position) is None:
@@ -34,6 +39,7 @@ def _place(call: Call, position: int, last: int) -> int:
 
 @lowers("SequenceConstruct", "SequenceEmpty")
 def construct(call: Call) -> Items:
+    _check_length(len(call.operands))
     return tuple(call)
 
 
@@ -51,6 +57,7 @@ def item_at(call: Call) -> Tensor:
 @lowers("SequenceInsert")
 def insert(call: Call) -> Items:
     items = _sequence(call)
+    _check_length(len(items) + 1)
     place = _place(call, 2, len(items))
     return (*items[:place], call[1], *items[place:])
 
@@ -75,7 +82,8 @@ def split(call: Call) -> Items:
     x, given = call[0], call.optional(1)
     axis = x.axis(call.integer("axis", 0))
     if given is not None and given.rank == 1:
-        return tuple(pieces(x, axis, sizes.read(given, 0)))
+        _check_length(dims.range_of(given.type.size)[0])
+        return tuple(pieces(x, axis, sizes.read(given, 0, most=MAX_SEQUENCE)))
     extent, each = x.shape[axis], sizes.read_one(given, 1) if given else 1
     count = dims.ceil_divide(extent, each)
     if isinstance(count, Expr):
@@ -83,8 +91,7 @@ def split(call: Call) -> Items:
             f"the length of a sequence must be known before the model runs, but is {count}",
             remedy="export the model with Split",
         )
-    if count > MAX_SEQUENCE:
-        raise LimitError(f"a sequence has more than {MAX_SEQUENCE:,} items")
+    _check_length(count)
     parts = pieces(x, axis, [dims.minimum(each, extent - i * each) for i in range(count)])
     keeps = given is not None or call.flag("keepdims", True)
     return tuple(part if keeps else part.squeeze(axis) for part in parts)

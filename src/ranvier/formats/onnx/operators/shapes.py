@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ranvier import ops
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
@@ -12,6 +13,8 @@ from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.types import boolean, f32, f64, i64, is_float
 from ranvier.ops.tensor import Tensor
+
+_LARGEST_EXACT_FLOAT32 = 1 << 24
 
 
 @lowers("Constant")
@@ -43,9 +46,8 @@ def dropout(call: Call) -> list[Tensor]:
 @lowers("Shape")
 def shape(call: Call) -> Tensor:
     x = call[0]
-    return sizes.tensor(
-        call.builder, x.shape[call.integer("start", 0) : call.integer("end", x.rank)]
-    )
+    start, end = call.integer("start", 0), call.integer("end", x.rank)
+    return sizes.tensor(call.builder, x.shape[start:end])
 
 
 @lowers("Size")
@@ -70,11 +72,11 @@ def eye(call: Call) -> Tensor:
 @lowers("Range")
 def progression(call: Call) -> Tensor:
     start, limit, step = (widened(operand.reshape()) for operand in call)
-    match sizes.known(limit - start), sizes.known(step):
-        case _, [0]:
+    match _whole_number(start), _whole_number(limit), _whole_number(step):
+        case _, _, 0:
             raise ShapeError("a range's step cannot be zero")
-        case [span], [int(stride)]:
-            count = dims.ceil_divide(span if stride > 0 else -span, abs(stride))
+        case (int() | Expr()) as first, (int() | Expr()) as last, int(stride):
+            count = dims.ceil_divide(last - first if stride > 0 else first - last, abs(stride))
             if not sizes.is_natural(call.builder, count):
                 count = dims.maximum(count, 0)
         case _:
@@ -82,10 +84,20 @@ def progression(call: Call) -> Tensor:
             count = sizes.read_one(exact.unary("ceil").clamp(0))
     # Counting in a float is exact only so far, so the positions are integers.
     positions = start.iota(count) if is_float(start.dtype) else start.iota(count, start.dtype)
-    steps = (
-        positions.cast(start.dtype) if step.constant == 1 else positions.cast(start.dtype) * step
-    )
+    steps = positions.cast(start.dtype)
+    steps = steps if step.constant == 1 else steps * step
     return (steps if start.constant == 0 else steps + start).cast(call[0].dtype)
+
+
+def _whole_number(x: Tensor) -> Dim | None:
+    """The scalar, if it is known. A float counts where it holds an integer or an extent exactly."""
+    if x.constant is not None:
+        return int(x.constant) if float(x.constant).is_integer() else None
+    cast = x.value.produced_by(ops.Cast) if is_float(x.dtype) else None
+    known = sizes.known(Tensor(x.builder, cast.inputs[0]) if cast else x)
+    if known and cast and not sizes.assume(x.builder, known[0] <= _LARGEST_EXACT_FLOAT32):
+        return None
+    return known[0] if known else None
 
 
 @lowers("Reshape")

@@ -84,8 +84,7 @@ def mel_filters(call: Call) -> Tensor:
     edges = (hertz * (length + 1) / rate).unary("floor")
     left, centre, right = (edges.slice(0, start, bands) for start in range(3))
     bins = rate.iota(length // 2 + 1).cast(f64).unsqueeze(1)
-    slopes = ((bins - left) / (centre - left)).where(
-        bins.compare("<", centre), (right - bins) / (right - centre)
-    )
+    rising, falling = (bins - left) / (centre - left), (right - bins) / (right - centre)
+    slopes = rising.where(bins.compare("<", centre), falling)
     weights = slopes.clamp(0).where(bins.compare("!=", centre), 1)
     return weights.cast(call.dtype("output_datatype", f32))

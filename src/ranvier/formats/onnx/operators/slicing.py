@@ -89,7 +89,7 @@ def concat(call: Call) -> Tensor:
 def split(call: Call) -> list[Tensor]:
     x, axis, count = call[0], call.integer("axis", 0), len(call.outputs)
     extent, given = x.shape[x.axis(axis)], call.listed("split", 1)
-    lengths = sizes.read(given, 0) if given else []
+    lengths = sizes.read(given, 0, most=count) if given else []
     if not lengths:
         each = dims.ceil_divide(extent, count)
         last = extent - each * (count - 1) if "num_outputs" in call.attributes else each

@@ -5,9 +5,8 @@ The core's are channels last, so each is wrapped in transposes, which the rewrit
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from ranvier import ops
 from ranvier.formats.lowering import indexing
@@ -16,7 +15,7 @@ from ranvier.formats.lowering.transposed import convolve_transposed
 from ranvier.formats.lowering.volume import Slide, convolve, pool
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
-from ranvier.formats.onnx.operators.elementwise import activation
+from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.reductions import mean, norm
 from ranvier.formats.onnx.scaled import centred, factors, rescaled
 from ranvier.graph import dims
@@ -169,8 +168,14 @@ def _unfold(
     return x.reshape(*like.shape, dims.product(window))
 
 
+def _taps_before(edge: Dim, starts: Tensor, slide: Slide, size: int) -> Tensor:
+    """For windows that begin at `starts`, how many of their taps lie before a position."""
+    distances = (starts.like(edge) - starts).clamp(0)
+    return ((distances + (slide.dilation - 1)) / slide.dilation).clamp(0, size)
+
+
 @lowers("AveragePool")
-@activation
+@widening
 def average_pool(call: Call, x: Tensor) -> Tensor:
     window = call.several("kernel_shape", int)
     slides = _pool_slides(call, x, window)
@@ -184,15 +189,15 @@ def average_pool(call: Call, x: Tensor) -> Tensor:
         if start == 0 and dims.at_least(end, padded_end) is True:
             counts = counts * size
         else:
-            taps = _taps(x, slide, sums.shape[1 + axis], size)
-            inside = (taps.compare(">=", start) & taps.compare("<", end)).cast(x.dtype)
-            shape = (sums.shape[1 + axis], *[1] * (len(window) - axis))
-            counts = counts * inside.reduce("add", [1]).reshape(*shape)
+            starts = x.iota(sums.shape[1 + axis], i64) * slide.stride
+            early, late = (_taps_before(edge, starts, slide, size) for edge in (start, end))
+            shape = (*starts.shape, *[1] * (len(window) - axis))
+            counts = counts * (late - early).cast(x.dtype).reshape(*shape)
     return channels_first(sums / counts)
 
 
 @lowers("LpPool")
-@activation
+@widening
 def lp_pool(call: Call, x: Tensor) -> Tensor:
     window = call.several("kernel_shape", int)
     slides, p = _pool_slides(call, x, window), call.integer("p", 2)
@@ -215,9 +220,8 @@ def global_pool(call: Call) -> Tensor:
 def max_unpool(call: Call) -> Tensor:
     x, window = call[0], call.several("kernel_shape", int)
     shape = list(x.shape[:2])
-    for slide, extent, size in zip(
-        declared_slides(call, x.rank - 2), x.shape[2:], window, strict=True
-    ):
+    slides = declared_slides(call, x.rank - 2)
+    for slide, extent, size in zip(slides, x.shape[2:], window, strict=True):
         shape.append((extent - 1) * slide.stride + size - slide.before - slide.after)
     if given := call.optional(2):
         shape = sizes.read(given, 0)
@@ -228,16 +232,26 @@ def max_unpool(call: Call) -> Tensor:
 
 @lowers("Col2Im")
 def fold_columns(call: Call) -> Tensor:
-    """A transposed convolution whose weights send each column to its own tap."""
-    x, image = call[0], sizes.read(call[1], 0)
+    """Adds what each tap of each window holds to its pixel of the padded image."""
+    x, image = widened(call[0]), sizes.read(call[1], 0)
     block = call.static(2, "the block's shape").tolist()
     batch, depth, _ = x.type.expect_rank(3)
-    slides, taps = declared_slides(call, len(block)), int(np.prod(block))
-    counts = [
-        (extent + slide.before + slide.after - _reach(slide, size)) // slide.stride + 1
-        for slide, extent, size in zip(slides, image, block, strict=True)
-    ]
-    columns = channels_last(x.reshape(batch * (depth // taps), taps, *counts))
-    weights = x.iota(taps).unsqueeze(1).compare("==", x.iota(taps)).cast(x.dtype)
-    sums = convolve_transposed(columns, weights.reshape(1, *block, taps), slides, extents=image)
-    return sums.reshape(batch, depth // taps, *image).cast(x.dtype)
+    if min(block, default=0) < 1:
+        raise ShapeError(f"a block of {block} is empty")
+    slides, channels = declared_slides(call, len(block)), depth // math.prod(block)
+    padded = [s.before + extent + s.after for s, extent in zip(slides, image, strict=True)]
+    # The pixel for each tap, and for each window.
+    taps = windows = x.iota(1)
+    for slide, extent, size in zip(slides, padded, block, strict=True):
+        count = (extent - _reach(slide, size)) // slide.stride + 1
+        taps = (taps.unsqueeze(1) * extent + x.iota(size) * slide.dilation).reshape(-1)
+        windows = (windows.unsqueeze(1) * extent + x.iota(count) * slide.stride).reshape(-1)
+    pixels = taps.unsqueeze(1) + windows
+    call.builder.facts.equal(x.shape[2], pixels.shape[1], because="each window needs a column")
+    columns = x.reshape(batch * channels, pixels.type.size).transpose(1, 0)
+    zeros = x.like(0).broadcast_to(dims.product(padded), batch * channels)
+    sums = zeros.apply(ops.Scatter("add"), pixels.reshape(pixels.type.size), columns)
+    result = sums.transpose(1, 0).reshape(batch, channels, *padded)
+    for axis, (slide, extent) in enumerate(zip(slides, image, strict=True), 2):
+        result = result.slice(axis, slide.before, extent)
+    return result.cast(call[0].dtype)
