@@ -33,7 +33,7 @@ def mutant(rng):
 
 
 @cache
-def _seeds():
+def seeds():
     """Models with their inputs, by operator. Those with subgraphs count as operators too."""
     found = defaultdict(list)
     for name, case in onnx_nodes.cases().items():
@@ -49,7 +49,7 @@ def _seeds():
 
 def _seed(rng):
     """Inputs often become constants, so that their values reach the lowering."""
-    original, inputs = rng.choice(rng.choice(list(_seeds().values())))
+    original, inputs = rng.choice(rng.choice(list(seeds().values())))
     model = onnx.ModelProto.FromString(original.SerializeToString())
     for position, array in reversed(list(enumerate(inputs))):
         if rng.random() < (0.75 if position and array.size <= 8 else 0.15):
@@ -113,7 +113,7 @@ def _change_attribute(model, rng):
 def _borrow_attribute(model, rng):
     """From another test of the same operator, which makes combinations that no test has."""
     node = model.graph.node[-1]
-    other, _ = rng.choice(_seeds().get(node.op_type) or [(model, ())])
+    other, _ = rng.choice(seeds().get(node.op_type) or [(model, ())])
     for borrowed in list(other.graph.node[-1].attribute):
         if all(attribute.name != borrowed.name for attribute in node.attribute):
             node.attribute.append(borrowed)
