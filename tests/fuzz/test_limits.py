@@ -116,6 +116,19 @@ def test_a_constant_that_keeps_doubling_is_left_to_the_run():
     assert constant_bytes(model.outputs(doubled).to_bytes()) <= 1 << 26
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "MaxPool<kernel_shape = [9000, 9000], pads = [4500, 4500, 4500, 4500]>(one)",
+        "Conv<strides = [9000, 9000], pads = [9000, 9000, 9000, 9000]>(one, one)",
+    ],
+)
+def test_a_vast_window_on_a_constant_is_left_to_the_run(layer):
+    text = f"() => (float[] y) <float[1, 1, 1, 1] one = {{1}}> {{ y = {layer} }}"
+    graph = internals.lower(onnx_text.load(onnx_text.parse(text)))
+    assert not graph.outputs[0].is_constant
+
+
 def test_a_vast_transform_is_left_to_the_reference():
     model, _ = case("RFFT2D", x(1, 4), [1, 1 << 26], out=Spec((), c64)).build()
     (placed,) = ranvier.load(model.to_bytes()).compile().placement

@@ -166,7 +166,7 @@ class Kernel:
         return left.compare(condition.relation, right)
 
     def address(self, base: Any, dtype: DType, offset: Dim) -> Any:
-        fixed = offset.terms.get((), 0) if isinstance(offset, Expr) else offset
+        fixed = offset.offset if isinstance(offset, Expr) else offset
         element = llvm_type(np.dtype(f"u{dtype.itemsize}"))
         if offset != fixed:
             key = id(base), dtype.itemsize, offset - fixed

@@ -38,15 +38,14 @@ class Builder:
         self.inputs: list[Value] = []
         self.nodes: list[Node[Op]] = []
         self.depth: int = parent.depth + 1 if parent else 0
-        self._symbol_numbers: Iterator[int] = (
-            parent._symbol_numbers if parent else itertools.count()
-        )
-        self._node_numbers: Iterator[int] = parent._node_numbers if parent else itertools.count()
+        self._symbol_numbers: Iterator[int] = itertools.count()
+        self._node_numbers: Iterator[int] = itertools.count()
         self.growth_left: float = _MOST_GROWTH
         self._read_sizes: dict[Value, Shape] = {}
         # For an input of a subgraph, the outer value that it always equals.
         self._outer: dict[Value, Value] = {}
         if parent:
+            self._symbol_numbers, self._node_numbers = parent._symbol_numbers, parent._node_numbers
             self.facts.origin = parent.facts.origin
         if self.depth > MAX_NESTING:
             raise LimitError(f"control flow nests more than {MAX_NESTING} deep")
@@ -171,7 +170,7 @@ class Builder:
             raise LimitError(f"a tensor has {type.rank} dimensions; the limit is {MAX_RANK}")
         least = type.dtype.itemsize
         for dim in type.shape:
-            low = dims.range_of(dim)[0]
+            low = dim.range[0] if isinstance(dim, Expr) else dim
             if low < 0 and (condition := dim >= 0) not in self.facts.requirements:
                 self.facts.require(condition, because=f"an extent of {dim} cannot be negative")
             least *= max(low, 1)
@@ -184,8 +183,8 @@ class Builder:
     def _fold(self, node: Node[Op]) -> tuple[Value, ...] | None:
         arrays = [value.constant for value in node.inputs if value.constant is not None]
         if len(arrays) == len(node.inputs) and not node.op.symbols:
-            is_quick = dims.range_of(node.multiply_accumulates)[1] <= _LARGEST_FOLDED_WORK
-            if is_quick and self._make_room(node):
+            work = node.op.reference_work(*(value.type for value in (*node.inputs, *node.outputs)))
+            if dims.range_of(work)[1] <= _LARGEST_FOLDED_WORK and self._make_room(node):
                 with np.errstate(all="ignore"):
                     return tuple(map(self.constant, node.op.run(Context(), *arrays)))
         elif any(value.produced_by(Sizes) for value in node.inputs) and len(node.outputs) == 1:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
 
 SIZE_OUT_OF_RANGE = "a size or position read from a tensor is out of range"
+# What one turn of a Python loop costs, in the steps that NumPy takes for one element.
+PYTHON_STEP = 2000
 
 
 @dataclass
@@ -79,6 +81,10 @@ class Op:
         return None
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:
+        return 0
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        """The steps that `reference` takes, where they may be far more than the elements."""
         return 0
 
     def run(self, context: Context, *arrays: Array) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ranvier.graph.dims import Dim
 from ranvier.graph.facts import Facts
-from ranvier.graph.op import Op
+from ranvier.graph.op import PYTHON_STEP, Op
 from ranvier.graph.types import Array, TensorType, f32, i32
 from ranvier.ops.movement import concrete
 
@@ -16,9 +16,8 @@ from ranvier.ops.movement import concrete
 def overlaps(boxes: Array, chosen: int | np.intp) -> Array:
     """Each box's intersection over union with the chosen one."""
     areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-    sides = np.minimum(boxes[:, 2:], boxes[chosen, 2:]) - np.maximum(
-        boxes[:, :2], boxes[chosen, :2]
-    )
+    starts = np.maximum(boxes[:, :2], boxes[chosen, :2])
+    sides = np.minimum(boxes[:, 2:], boxes[chosen, 2:]) - starts
     shared = np.maximum(sides[:, 0], 0) * np.maximum(sides[:, 1], 0)
     solid = (areas > 0) & (areas[chosen] > 0)
     return np.where(solid, shared / (areas[chosen] + areas - shared), 0)
@@ -57,3 +56,7 @@ class Suppress(Op):
                 best = row[place] = remaining.argmax()
                 remaining[overlaps(boxes, best) > threshold] = remaining[best] = -np.inf
         return kept
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        boxes, *_, kept = operands_and_results
+        return kept.size * (boxes.size + PYTHON_STEP)

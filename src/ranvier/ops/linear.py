@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.facts import Facts
-from ranvier.graph.op import Op
+from ranvier.graph.op import PYTHON_STEP, Op
 from ranvier.graph.types import (
     Array,
     DType,
@@ -33,6 +33,7 @@ from ranvier.ops.reduction import UFUNCS, identity, precise
 
 Padding = tuple[tuple[Dim, Dim], tuple[Dim, Dim]]
 NO_PADDING: Padding = ((0, 0), (0, 0))
+_SAME_CHANNELS = "the input's channels must be those of the weights"
 
 
 class Window(NamedTuple):
@@ -53,9 +54,8 @@ class Window(NamedTuple):
             facts.require(size[axis] >= 1, because="a window cannot be empty")
             reach = (size[axis] - 1) * self.dilation[axis] + 1
             padded = before + image[axis] + after
-            because = (
-                f"a window of {reach} must fit the padded {('height', 'width')[axis]} of {padded}"
-            )
+            side = ("height", "width")[axis]
+            because = f"a window of {reach} must fit the padded {side} of {padded}"
             facts.require(padded >= reach, because=because)
             extents.append((padded - reach) // self.stride[axis] + 1)
         return extents
@@ -68,10 +68,16 @@ class Window(NamedTuple):
         widths = np.array([(0, 0), *map(concrete, self.padding), (0, 0)])
         padded = np.pad(image, widths, constant_values=fill)
         for y, x in np.ndindex(size):
-            seen = padded[
-                :, y * self.dilation[0] :: self.stride[0], x * self.dilation[1] :: self.stride[1]
-            ]
+            seen = padded[:, y * self.dilation[0] :, x * self.dilation[1] :]
+            seen = seen[:, :: self.stride[0], :: self.stride[1]]
             yield y, x, seen[:, :rows, :columns]
+
+    def work(self, image: TensorType, size: Shape, per_tap: Dim) -> Dim:
+        """What `taps` costs, if each is followed by this many steps."""
+        padded = image
+        for axis, (before, after) in enumerate(self.padding, 1):
+            padded = padded.with_extent(axis, before + image.shape[axis] + after)
+        return padded.size + size[0] * size[1] * (per_tap + PYTHON_STEP)
 
 
 UNIT_WINDOW = Window()
@@ -101,9 +107,8 @@ class Product(Op):
         dtype = self.sum_type(TensorType(x.dtype, ()), TensorType(weights.dtype, ()))
         # float64 holds sums of products of narrow integers exactly, and has a fast matrix product.
         exact = f64 if is_float(dtype) or x.itemsize + weights.itemsize <= 3 else i64
-        sums = self.sums(
-            x.astype(exact) - self.input_zero_point, weights.astype(exact) - self.weight_zero_point
-        )
+        x = x.astype(exact) - self.input_zero_point
+        sums = self.sums(x, weights.astype(exact) - self.weight_zero_point)
         return (sums if is_float(dtype) else sums.astype(i64)).astype(dtype)
 
     def sums(self, x: Array, weights: Array) -> Array:
@@ -121,11 +126,7 @@ class Conv2d(Product):
         n, h, w, channels = x.expect_rank(4)
         outputs, kh, kw, depth = weights.expect_rank(4)
         facts.require(self.groups >= 1, because="there must be a group")
-        facts.equal(
-            channels,
-            depth * self.groups,
-            because="the input's channels must be those of the weights",
-        )
+        facts.equal(channels, depth * self.groups, because=_SAME_CHANNELS)
         facts.equal(outputs % self.groups, 0, because="the groups must divide the output channels")
         positions = self.window.positions(facts, (h, w), (kh, kw))
         return TensorType(self.sum_type(x, weights), (n, *positions, outputs))
@@ -135,17 +136,21 @@ class Conv2d(Product):
         grouped = weights.reshape(self.groups, outputs // self.groups, kh, kw, depth)
         total = np.zeros((), x.dtype)
         for row, column, seen in self.window.taps(x, (kh, kw), 0):
-            parts = np.split(seen, self.groups, axis=-1)
-            products = [
-                np.tensordot(p, g[:, row, column], (3, 1))
-                for p, g in zip(parts, grouped, strict=True)
-            ]
+            pairs = zip(
+                np.split(seen, self.groups, axis=-1), grouped[:, :, row, column], strict=True
+            )
+            products = [np.tensordot(part, group, (3, 1)) for part, group in pairs]
             total = total + np.concatenate(products, axis=-1)
         return total
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:
         _, kh, kw, depth = operands[1].shape
         return result.size * kh * kw * depth
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        x, weights, result = operands_and_results
+        per_tap = result.size * weights.shape[3] + self.groups * PYTHON_STEP
+        return self.window.work(x, weights.shape[1:3], per_tap)
 
 
 @dataclass(frozen=True)
@@ -157,9 +162,7 @@ class DepthwiseConv2d(Product):
     def infer(self, facts: Facts, x: TensorType, weights: TensorType) -> TensorType:
         n, h, w, have = x.expect_rank(4)
         kh, kw, want, multiplier = weights.expect_rank(4)
-        channels = facts.equal(
-            have, want, because="the input's channels must be those of the weights"
-        )
+        channels = facts.equal(have, want, because=_SAME_CHANNELS)
         positions = self.window.positions(facts, (h, w), (kh, kw))
         return TensorType(self.sum_type(x, weights), (n, *positions, channels * multiplier))
 
@@ -172,6 +175,10 @@ class DepthwiseConv2d(Product):
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:
         return result.size * operands[1].shape[0] * operands[1].shape[1]
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        x, weights, result = operands_and_results
+        return self.window.work(x, weights.shape[:2], result.size)
 
 
 @dataclass(frozen=True)
@@ -191,6 +198,10 @@ class MatMul(Product):
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:
         return result.size * operands[0].shape[-1]
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        *operands, result = operands_and_results
+        return self.multiply_accumulates(*operands, result=result)
 
 
 @dataclass(frozen=True)
@@ -212,3 +223,7 @@ class Pool2d(Op):
         for _, _, seen in self.window.taps(wide, self.size, start):
             total = UFUNCS[self.combine](total, seen)
         return total.astype(x.dtype)
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        x, result = operands_and_results
+        return self.window.work(x, self.size, result.size)

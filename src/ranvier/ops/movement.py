@@ -37,10 +37,8 @@ class Reshape(Movement):
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
         result = x.with_shape(*self.shape)
         if x.size != result.size:
-            because = (
-                f"reshaping {show_shape(x.shape)} to {show_shape(self.shape)} must keep the size"
-            )
-            facts.equal(x.size, result.size, because=because)
+            change = f"{show_shape(x.shape)} to {show_shape(self.shape)}"
+            facts.equal(x.size, result.size, because=f"reshaping {change} must keep the size")
         return result
 
     def reference(self, x: Array) -> Array:
@@ -58,9 +56,8 @@ class Bitcast(Op):
         old, new = x.dtype.itemsize, self.dtype.itemsize
         if old >= new:
             return TensorType(self.dtype, x.shape if old == new else (*x.shape, old // new))
-        facts.equal(
-            x.expect_axis(x.rank - 1), new // old, because="the last axis makes one element"
-        )
+        last = x.expect_axis(x.rank - 1)
+        facts.equal(last, new // old, because="the last axis makes one element")
         return TensorType(self.dtype, x.shape[:-1])
 
     def reference(self, x: Array) -> Array:
@@ -110,12 +107,10 @@ class Slice(Movement):
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
         extents = x.expect_rank(len(self.sizes))
-        because = (
-            f"a slice of {show_shape(self.sizes)} at {show_shape(self.starts)} must lie inside {x}"
-        )
-        for extent, start, size, step in zip(
-            extents, self.starts, self.sizes, self.steps, strict=True
-        ):
+        where = f"{show_shape(self.sizes)} at {show_shape(self.starts)}"
+        because = f"a slice of {where} must lie inside {x}"
+        axes = zip(extents, self.starts, self.sizes, self.steps, strict=True)
+        for extent, start, size, step in axes:
             facts.require(step != 0, because="a slice's step cannot be zero")
             if size == 0 or (start, size, step) == (0, extent, 1):
                 continue
@@ -142,10 +137,8 @@ class Pad(Movement):
     def infer(self, facts: Facts, x: TensorType, fill: TensorType) -> TensorType:
         fill.expect_rank(0)
         fill.expect_dtype(x.dtype)
-        shape = []
-        for extent, (before, after) in zip(
-            x.expect_rank(len(self.widths)), self.widths, strict=True
-        ):
+        extents, shape = x.expect_rank(len(self.widths)), []
+        for extent, (before, after) in zip(extents, self.widths, strict=True):
             facts.require(before >= 0, after >= 0, because="padding cannot be negative")
             if self.mode != "constant" and (before, after) != (0, 0):
                 facts.require(extent >= 1, because=f"{self.mode} padding needs an element to copy")

@@ -60,18 +60,15 @@ class Reduce(Op):
         return x
 
     def reference(self, x: Array) -> Array:
-        wide, start = precise(x), identity(self.combine, x.dtype)
-        total = UFUNCS[self.combine].reduce(
-            wide, self.axes, wide.dtype, keepdims=True, initial=start
-        )
+        wide, start, combine = precise(x), identity(self.combine, x.dtype), UFUNCS[self.combine]
+        total = combine.reduce(wide, self.axes, wide.dtype, keepdims=True, initial=start)
         return np.asarray(total).astype(x.dtype)
 
     def symbolic(self, *contents: Array) -> Array | None:
         if self.combine not in ("add", "mul"):
             return None
-        return np.asarray(
-            UFUNCS[self.combine].reduce(contents[0], self.axes, keepdims=True), object
-        )
+        total = UFUNCS[self.combine].reduce(contents[0], self.axes, keepdims=True)
+        return np.asarray(total, object)
 
 
 @dataclass(frozen=True)
@@ -117,9 +114,8 @@ class TopK(Op):
 
     def infer(self, facts: Facts, x: TensorType) -> tuple[TensorType, TensorType]:
         extent = x.expect_axis(x.rank - 1)
-        facts.require(
-            dims.at_least(extent, self.k), because=f"cannot take the top {self.k} of {extent}"
-        )
+        because = f"cannot take the top {self.k} of {extent}"
+        facts.require(dims.at_least(extent, self.k), because=because)
         values = x.with_extent(x.rank - 1, self.k)
         return values, values.with_dtype(i32)
 

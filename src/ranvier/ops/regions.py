@@ -11,9 +11,10 @@ from typing import Literal
 
 import numpy as np
 
-from ranvier.graph.dims import Expr
+from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import DataError
 from ranvier.graph.facts import Facts
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.op import Context, Op
 from ranvier.graph.types import Array, TensorType, f32, i32
 from ranvier.ops.detection import overlaps
@@ -53,6 +54,10 @@ class RegionOp(Op):
             rows = self.resample(images[owners[i]], top, bottom, axis=0)
             result[i] = self.resample(rows.swapaxes(0, 1), left, right, axis=1).swapaxes(0, 1)
         return result
+
+    def reference_work(self, *operands_and_results: TensorType) -> Dim:
+        # The boxes' contents decide it, so it has no bound that the types could give.
+        return MAX_TENSOR_BYTES
 
     def resample(self, lines: Array, start: np.float32, end: np.float32, axis: int) -> Array:
         """Resample along the first axis of `lines`, which is `axis` of the image."""

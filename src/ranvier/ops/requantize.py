@@ -45,9 +45,7 @@ class Requantize(Elementwise):
     def infer(
         self, facts: Facts, x: TensorType, multiplier: TensorType, shift: TensorType
     ) -> TensorType:
-        x.expect_dtype(
-            *((i32, i64) if self.rounding in (Rounding.SINGLE, Rounding.REAL) else (i32,))
-        )
+        x.expect_dtype(i32, *([i64] if self.rounding in (Rounding.SINGLE, Rounding.REAL) else []))
         multiplier.expect_dtype(f64 if self.rounding is Rounding.REAL else i32)
         shift.expect_dtype(i32)
         fits = is_integer(self.dtype) and (self.dtype.itemsize < 4 or self.dtype == i32)
@@ -65,9 +63,8 @@ class Requantize(Elementwise):
             scaled = round_away(np.nan_to_num(x.astype(f64) * multiplier))
         elif self.rounding is Rounding.DOUBLE:
             raised = (x.astype(i64) << np.maximum(31 - shift, 0)).astype(i32)
-            scaled = _shift_away_from_zero(
-                _high_half(raised, multiplier), np.maximum(shift - 31, 0)
-            )
+            half = _high_half(raised, multiplier)
+            scaled = _shift_away_from_zero(half, np.maximum(shift - 31, 0))
         else:
             nudge = (1 << shift) >> 1
             if self.rounding is Rounding.TOSA_DOUBLE:

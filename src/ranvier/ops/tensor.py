@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -58,7 +58,7 @@ class Tensor:
         return self.value.constant
 
     def quantized_as(self, quantization: Quantization | None) -> Tensor:
-        return replace(self, quantization=quantization)
+        return Tensor(self.builder, self.value, quantization)
 
     def axis(self, axis: int) -> int:
         """The axis counted from the front."""
@@ -159,17 +159,15 @@ class Tensor:
         shape = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in shape)
         if shape.count(-1) == 1:
             rest = dims.product(dim for dim in shape if dim != -1)
-            shape = tuple(
-                dims.floor_divide(self.type.size, rest) if dim == -1 else dim for dim in shape
-            )
+            free = dims.floor_divide(self.type.size, rest)
+            shape = tuple(free if dim == -1 else dim for dim in shape)
         return self if shape == self.shape else self._moved(ops.Reshape(shape))
 
     def squeeze(self, *axes: int) -> Tensor:
         dropped = {self.axis(axis) for axis in axes}
         for axis in dropped:
-            self.builder.facts.equal(
-                self.shape[axis], 1, because="only an extent of 1 can be removed"
-            )
+            because = "only an extent of 1 can be removed"
+            self.builder.facts.equal(self.shape[axis], 1, because=because)
         return self.reshape(*(dim for axis, dim in enumerate(self.shape) if axis not in dropped))
 
     def unsqueeze(self, axis: int) -> Tensor:
