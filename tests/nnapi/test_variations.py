@@ -121,9 +121,8 @@ def test_a_batch_may_turn_out_empty(cases, operation, device):
     """A slice whose size is computed by the model takes none of the first input, or all of it."""
 
     def has_plain_batch(case):
-        (step, *others), operands = (
-            case["subgraphs"][0][key] for key in ("operations", "operands")
-        )
+        main = case["subgraphs"][0]
+        (step, *others), operands = main["operations"], main["operands"]
         first, *rest = (operands[index] for index in step["inputs"])
         result = operands[step["outputs"][0]]
         is_broadcast = operation not in ("ADD", "SUB", "MUL", "DIV") or (
@@ -169,29 +168,16 @@ def test_each_direction_of_a_normalized_lstm_is_a_sequence_lstm(cases):
     (step,), operands = main["operations"], list(main["operands"])
     assert operations_of(case) == {"UNIDIRECTIONAL_SEQUENCE_LSTM"}
     x, *rest = step["inputs"]
-    weights, state, parameters, time_major, norms = (
-        rest[:17],
-        rest[17:19],
-        rest[19:22],
-        rest[22],
-        rest[23:],
-    )
+    weights, state, parameters = rest[:17], rest[17:19], rest[19:22]
+    time_major, *norms = rest[22:]
     omitted, apart, backward = range(len(operands), len(operands) + 3)
     operands += [
         operand("TENSOR_FLOAT32", [], "no_value"),
         operand("BOOL", [], "constant", data=[0]),
         operand("TENSOR_FLOAT32", [], "output"),
     ]
-    inputs = [
-        x,
-        *weights * 2,
-        *state * 2,
-        *[omitted] * 9,
-        *parameters,
-        apart,
-        time_major,
-        *norms * 2,
-    ]
+    inputs = [x, *weights * 2, *state * 2, *[omitted] * 9]
+    inputs += [*parameters, apart, time_major, *norms * 2]
     outputs = [*step["outputs"], backward]
     both = {"type": "BIDIRECTIONAL_SEQUENCE_LSTM", "inputs": inputs, "outputs": outputs}
     graph = {**main, "operands": operands, "operations": [both], "outputs": outputs}

@@ -3,9 +3,11 @@
 import itertools
 
 import numpy as np
+import pytest
 
+import ranvier
 from ranvier.graph.types import f32, f64, i8, i16, i32, i64, u8
-from tests.support.tflite_models import Spec, schema
+from tests.support.tflite_models import DEVICES, Spec, run_litert, run_ranvier, schema
 from tests.tflite.cases import (
     PLAIN_KERNELS,
     QUANTIZED,
@@ -90,9 +92,8 @@ def convolutions():
     narrow = parameters("int16", (7, 3, 3, 6), bias_type=i32)
     options |= {"quantizedBiasType": schema.TensorType.INT32}
     yield case("CONV_2D", image("int16", 1, 5, 4, 6), *narrow, out=result("int16"), **options)
-    yield case(
-        "CONV_2D", x(1, 5, 4, 3), x(2, 2, 2, 3), x(2), **sliding(SAME, (1, 1), (1, 1)), loose=(0,)
-    )
+    options = sliding(SAME, (1, 1), (1, 1))
+    yield case("CONV_2D", x(1, 5, 4, 3), x(2, 2, 2, 3), x(2), loose=(0,), **options)
 
 
 def transposed_and_volumes():
@@ -103,10 +104,8 @@ def transposed_and_volumes():
     for scheme in ("float", "uint8", "int8", "int16", "hybrid"):
         for options, shape in geometries:
             weights, bias = parameters(scheme, (5, 3, 4, 6))
-            operand = image(scheme, 2, 4, 5, 6)
-            yield case(
-                "TRANSPOSE_CONV", shape, weights, operand, bias, out=result(scheme), **options
-            )
+            operand, out = image(scheme, 2, 4, 5, 6), result(scheme)
+            yield case("TRANSPOSE_CONV", shape, weights, operand, bias, out=out, **options)
     operands = given([1, 6, 6, 2]), fixed(x(2, 3, 3, 4)), x(1, 3, 3, 4)
     yield case("TRANSPOSE_CONV", *operands, out=Spec(), **sliding(SAME, (2, 2)))
     for padding, shape in ((SAME, [1, 6, 4, 10, 3]), (VALID, [1, 6, 8, 10, 3])):
@@ -130,6 +129,10 @@ def matrix_products():
         )
     operands = image("uint8", 4, 32), *parameters("uint8", (8, 32))
     yield case("FULLY_CONNECTED", *operands, out=stored(i16, 8.0))
+    weights = fixed(x(8, 32, dtype=i16, reach=0.11))
+    for bias_type in (i32, i64):
+        bias = fixed(Operand(Spec((8,), bias_type, stored(i16).scale * weights.spec.scale)))
+        yield case("FULLY_CONNECTED", image("int16", 50, 32), weights, bias, out=result("int16"))
     for dtype, (flip_a, flip_b) in zip((f32, f32, i8, i16), np.ndindex(2, 2), strict=True):
         a = x(2, 1, *(5, 7)[:: -1 if flip_a else 1], dtype=dtype, offset=3)
         b = x(3, *(7, 9)[:: -1 if flip_b else 1], dtype=dtype, reach=0.7, offset=-4)
@@ -161,10 +164,8 @@ def pools_and_resizing():
 
 def reductions():
     for name, dtype in itertools.product(("MEAN", "SUM"), (f32, i32, *QUANTIZED)):
-        operand, out = (
-            x(3, 5, 7, 19, dtype=dtype, offset=9),
-            stored(dtype, 2.0 if name == "MEAN" else 30.0, -6),
-        )
+        operand = x(3, 5, 7, 19, dtype=dtype, offset=9)
+        out = stored(dtype, 2.0 if name == "MEAN" else 30.0, -6)
         yield case(name, operand, [1, 2], out=out, keepDims=True)
         yield case(name, operand, [-1, 0, 0], out=out)
     for name, dtype in itertools.product(("REDUCE_MAX", "REDUCE_MIN"), (f32, i8, i64)):
@@ -184,16 +185,11 @@ def reductions():
     for exclusive, reverse in np.ndindex(2, 2):
         yield case("CUMSUM", x(3, 5, 2), -2, exclusive=exclusive, reverse=reverse)
     yield case("TOPK_V2", x(3, 19), 4, out=[Spec(), Spec((), i32)])
-    yield case(
-        "TOPK_V2", x(3, 19, dtype=i8, span=(0, 5)), given(7), out=[stored(i8), Spec((), i16)]
-    )
+    ties = x(3, 19, dtype=i8, span=(0, 5))
+    yield case("TOPK_V2", ties, given(7), out=[stored(i8), Spec((), i16)])
     for dtype in (f32, f64, i32):
-        yield case(
-            "BUCKETIZE",
-            x(9, 5, dtype=dtype, span=(-4, 4)),
-            out=Spec((), i32),
-            boundaries=[-2, 0, 0.5, 3],
-        )
+        operand = x(9, 5, dtype=dtype, span=(-4, 4))
+        yield case("BUCKETIZE", operand, out=Spec((), i32), boundaries=[-2, 0, 0.5, 3])
     outputs = [Spec((), i32), Spec((), i32)]
     yield case("UNIQUE", x(19, dtype=i32, span=(0, 6)), out=outputs, table="Unique")
     yield case("SEGMENT_SUM", x(5, 3), given([0, 0, 1, 2, 2]), resolver=PLAIN_KERNELS)
@@ -224,6 +220,16 @@ def test_unsigned_scales_multiply_in_float64():
         Operand(Spec(sums.shape, i32, scales[0] * scales[1]), values=sums),
     )
     options = sliding(VALID, (1, 1), (1, 1))
-    case(
-        "CONV_2D", pixel, fixed(weights), fixed(bias), out=Spec((), u8, scales[2]), **options
-    ).check()
+    out = Spec((), u8, scales[2])
+    case("CONV_2D", pixel, fixed(weights), fixed(bias), out=out, **options).check()
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_a_hybrid_layer_gives_literts_bits(asymmetric):
+    """A last bit here can become a whole step in the next layer, so no tolerance will do."""
+    operands = x(4000, 37, span=(-3, 5)), *parameters("hybrid", (5, 37))
+    model, inputs = case("FULLY_CONNECTED", *operands, asymmetricQuantizeInputs=asymmetric).build()
+    data = model.to_bytes()
+    for device in DEVICES:
+        found = run_ranvier(ranvier.load(data), [inputs], device)
+        np.testing.assert_array_equal(found, run_litert(data, [inputs]))

@@ -47,9 +47,8 @@ def photograph(details):
     pixels, dtype = pixels[None, rows][:, :, columns].astype(np.int32), np.dtype(details["dtype"])
     if dtype.kind == "f":
         return (pixels / 127.5 - 1).astype(dtype)
-    return (pixels * (np.iinfo(dtype).max // 255 or 1) + (-128 if dtype == np.int8 else 0)).astype(
-        dtype
-    )
+    steps = pixels * (np.iinfo(dtype).max // 255 or 1)
+    return (steps - 128 if dtype == np.int8 else steps).astype(dtype)
 
 
 def runs_for(data, count):

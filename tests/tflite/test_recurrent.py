@@ -65,9 +65,9 @@ class Layer(Model):
 
     def lstm_weights(self, variant, features=FEATURES):
         def recurrent():
-            return (
-                self.floats(UNITS) if "diagonal" in variant else self.weights(UNITS, width(variant))
-            )
+            if "diagonal" in variant:
+                return self.floats(UNITS)
+            return self.weights(UNITS, width(variant))
 
         projection = [self.weights(PROJECTED, UNITS), self.bias(PROJECTED)]
         return [
@@ -289,17 +289,10 @@ def test_svdf(kind, rank, memory, biased):
         bytes = {"dtype": np.int8, "scale": 0.02, "zero_point": -9}
         words = {"dtype": np.int16, "scale": 1e-4}
         times = model.integers((UNITS, memory), np.int16, 9000, 1e-4)
-    x, bias = (
-        model.stream((BATCH, FEATURES), **bytes),
-        model.bias(UNITS // rank) if biased else None,
-    )
-    operands = [
-        x,
-        model.weights(UNITS, FEATURES),
-        times,
-        bias,
-        model.state(BATCH, UNITS * memory, **words),
-    ]
+    x = model.stream((BATCH, FEATURES), **bytes)
+    bias = model.bias(UNITS // rank) if biased else None
+    state = model.state(BATCH, UNITS * memory, **words)
+    operands = [x, model.weights(UNITS, FEATURES), times, bias, state]
     options = {"rank": rank, "fusedActivationFunction": 1, "asymmetricQuantizeInputs": rank == 4}
     model.check(model.op("SVDF", operands, Spec(**bytes), **options))
 
@@ -312,6 +305,14 @@ def test_svdf_multiplies_its_scales_in_float64():
     weights = model.weights(UNITS, FEATURES), model.integers((UNITS, 1), np.int16, 9000, 1e-4)
     operands = [model.stream((batch, FEATURES), **bytes), *weights, None, state]
     model.check(model.op("SVDF", operands, Spec(**bytes), rank=1, fusedActivationFunction=1), state)
+
+
+def test_vast_weights_that_are_inputs_cost_nothing_to_lower():
+    model, units = Layer("hybrid"), 1 << 29
+    x, weights = model.input(Spec((1, 1))), model.input(Spec((units, 1), np.int8, 0.1))
+    times, state = model.input(Spec((units, 1))), model.state(1, units)
+    model.outputs(model.op("SVDF", [x, weights, times, None, state], rank=1))
+    assert ranvier.load(model.to_bytes()).outputs[0].shape == (1, units)
 
 
 def test_a_sequence_may_have_any_length():

@@ -47,16 +47,15 @@ def _symmetric(x: Tensor, axes: Sequence[int]) -> Rows:
 
 
 def _asymmetric(x: Tensor, axes: Sequence[int]) -> Rows:
-    low = x.reduce("min", axes).clamp(high=0).cast(f64)
-    high = x.reduce("max", axes).clamp(low=0).cast(f64)
-    scale = ((high - low) / (_MOST - _LEAST)).where(high.compare(">", low), 1)
+    low, high = x.reduce("min", axes).clamp(high=0), x.reduce("max", axes).clamp(low=0)
+    scale = ((high - low).cast(f64) / (_MOST - _LEAST)).where(high.compare(">", low), 1)
     # The zero point comes from whichever end loses less precision.
-    below, above = low / scale, high / scale
+    below, above = low.cast(f64) / scale, high.cast(f64) / scale
     is_low_nearer = (-_LEAST - below).compare("<", _MOST + above)
     zero_point = (_LEAST - below).where(is_low_nearer, _MOST - above)
     zero_point = zero_point.clamp(_LEAST, _MOST).unary("round_away").cast(f32)
     scale = scale.cast(f32)
-    stored = (x * (1 / scale) + zero_point).unary("round_away").clamp(_LEAST, _MOST)
+    stored = ((x * (1 / scale)).unary("round_away") + zero_point).clamp(_LEAST, _MOST)
     return Rows((stored - zero_point).cast(i16), scale)
 
 

@@ -124,8 +124,8 @@ def with_zero_points(op: ProductT, x: Tensor, weights: Tensor, bias: Tensor | No
     """The operator, told of its operands' zero points and of how wide its sums must be."""
     if is_float(x.dtype):
         return op
-    # 16-bit activations sum in 64 bits, unless a 32-bit bias says otherwise.
-    wide = x.dtype == i16 and (bias is None or bias.dtype == i64)
+    # 16-bit activations sum in 64 bits, unless a 32-bit bias beside narrower weights says not to.
+    wide = x.dtype == i16 and (bias is None or bias.dtype == i64 or weights.dtype == i16)
     return replace(
         op, input_zero_point=affine(x)[1], weight_zero_point=weight_zero_point(weights), wide=wide
     )

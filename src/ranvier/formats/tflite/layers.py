@@ -72,8 +72,9 @@ def fully_connected(op: Operation) -> Tensor | list[Tensor]:
         asymmetric = options.asymmetric_quantize_inputs
         result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric)
     else:
-        # Only the dense reference kernel rounds the real product.
-        rounding = Rounding.DOUBLE if op.declared(1).sparsity else Rounding.REAL
+        # Only the reference kernel for dense bytes rounds the real product.
+        is_real = weights.dtype != i16 and not op.declared(1).sparsity
+        rounding = Rounding.REAL if is_real else Rounding.DOUBLE
         result = linear.fully_connected(x, weights, bias, op.output, op.activation, rounding)
     return result.reshape(*x.shape[:-1], result.shape[-1]) if options.keep_num_dims else result
 
