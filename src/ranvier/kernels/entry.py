@@ -19,6 +19,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
 from ranvier.kernels import schedule
 from ranvier.kernels.call import FAULT_SLOT, Call
+from ranvier.kernels.clock import Clock
 from ranvier.kernels.family import Family
 from ranvier.kernels.parallel import SHARE_OUT
 from ranvier.kernels.schedule import Address, Block, Launch, Statement, Storage
@@ -30,7 +31,6 @@ _LEAST_SHARE_NANOSECONDS = 2500
 # After about this much work, the step looks at whether it should stop.
 _WATCH_NANOSECONDS = 200_000
 _POLL_NANOSECONDS = 100_000_000
-_CLOCK_MONOTONIC = 1
 _STEPS_PER_POLL = 256
 
 # An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
@@ -79,7 +79,7 @@ class Watch(Family):
     def emit(self, call: Call) -> None:
         k = call.k
         _stop_if_asked(k)
-        now, due = _now(k, k.stack(i64, 2)), k.words + Slot.NEXT_POLL
+        now, due = Clock(k.words + Slot.CLOCK).nanoseconds(), k.words + Slot.NEXT_POLL
         with k.when(now > due.load()):
             poll = (k.words + Slot.POLL).load_pointer(u8)
             with k.when(due.load() > 0), k.when(k.call(poll).cast(i32).compare("!=", 0)):
@@ -95,11 +95,6 @@ def _stop_if_asked(k: Kernel) -> None:
         k.leave(Status.STOPPED)
 
 
-def _now(k: Kernel, time: Ptr) -> Vec:
-    k.call((k.words + Slot.CLOCK).load_pointer(u8), _CLOCK_MONOTONIC, time)
-    return time.load() * 1_000_000_000 + (time + 1).load()
-
-
 class _Writer:
     def __init__(
         self, k: Kernel, block: Block, tensors: int, growing: int, options: EntryOptions
@@ -112,7 +107,7 @@ class _Writer:
         below = max((len(launch.kernel.symbols) for launch in launches), default=0)
         above = max((len(launch.addresses) for launch in launches), default=0) + 1
         self._arguments = k.stack(k.word, below + above) + below
-        self._time = k.stack(i64, 2)
+        self._now = Clock(k.words + Slot.CLOCK).nanoseconds
         self._unwatched = 0
         # The sizes, and the places with their sizes, that earlier statements have seen to.
         self._reserved: set[Dim | tuple[int, Dim]] = set()
@@ -253,9 +248,6 @@ class _Writer:
         status = k.call(k.function(WATCH.name), k.words, 0, 1, 0)
         with k.when(status.compare("!=", 0)):
             k.leave(status)
-
-    def _now(self) -> Vec:
-        return _now(self.k, self._time)
 
     def _fail_if(self, condition: Vec, failure: Failure) -> None:
         with self.k.when(condition):

@@ -50,8 +50,6 @@ class Word(IntEnum):
     BUSY = 0
     SYSCALL = 1
     YIELD = 2
+    CLOCK = 3
     KERNEL = 8
     ARGUMENTS = 9
-    WORK = 10
-    GRANULE = 11
-    SHARES = 12

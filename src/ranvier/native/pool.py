@@ -14,6 +14,7 @@ from ranvier.native.frame import MAILBOX_WORDS, Word
 from ranvier.native.memory import Code, address_of, function_address, libc, pages
 
 MOST_THREADS = 256
+_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Pool:
@@ -27,9 +28,7 @@ class Pool:
     def staff(self, threads: int, code: Code, worker_offset: int) -> None:
         """Start workers until there are enough for this many threads, the caller included."""
         with self._lock:
-            worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
-                code.address + worker_offset
-            )
+            worker = _WORKER(code.address + worker_offset)
             while len(self._workers) + 1 < min(threads, MOST_THREADS):
                 # A worker never returns, so its code and the pool must outlive the interpreter.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, self._memory)))
@@ -46,6 +45,7 @@ class Pool:
         words = memoryview(self._memory).cast("q")
         words[Word.SYSCALL] = function_address(libc.syscall)
         words[Word.YIELD] = function_address(libc.sched_yield)
+        words[Word.CLOCK] = function_address(libc.clock_gettime)
         if inherited:
             self.staff(len(inherited) + 1, *inherited[0])
 
