@@ -26,12 +26,12 @@ _PLAIN_LIST = re.compile(r"\[[^][\n]{0,400}+\]")
 _EXTENT = re.compile(r"([0-9]{1,19}|\?)\s*x")
 _UNRANKED = re.compile(r"\*\s*x")
 _SHAPE_TYPE = re.compile(r"!tosa\.shape<\s*([0-9]{1,4})\s*>")
-_INTEGER = r"[-+]?[0-9]{1,20}"
+_INTEGER = re.compile(r"[-+]?[0-9]{1,20}")
 _REAL = r"[-+]?[0-9]+\.[0-9]*(?:[eE][-+]?[0-9]+)?|[-+]?[0-9]{1,20}[eE][-+]?[0-9]+"
-_NUMBER = re.compile(rf"(?P<hex>0x[0-9A-Fa-f]{{1,16}})|(?P<real>{_REAL})|{_INTEGER}")
+_NUMBER = re.compile(rf"(?P<hex>0x[0-9A-Fa-f]{{1,16}})|(?P<real>{_REAL})|{_INTEGER.pattern}")
 _ARRAY = re.compile(r"array<\s*\w+\s*:?")
 _NUMBERS = re.compile(r"[^>/]*+(?://[^\n]*+[^>/]*+)*+")
-_FIELD = re.compile(rf"\b(\w+)\s*=\s*({_INTEGER})")
+_FIELD = re.compile(rf"\b(\w+)\s*=\s*({_INTEGER.pattern})")
 _ENUMERATION = re.compile(r"\s*(?:\w+\s+)?(\w+)\s*")
 _RESOURCE = re.compile(r'(?:"([^"\n]*+)"|(?<![\w$.-])([\w$.-]++))\s*+:\s*+"([^"]*+)"')
 _METADATA = re.compile(rf"{STRING.pattern}|(?:\"|//)[^\n]*|(?P<start>\{{-#)")
@@ -237,7 +237,7 @@ class Literals(Scanner):
         return Type(element, None, Quantization(scales, zero_points, axis))
 
     def _integer(self) -> int:
-        return int(self.take(re.compile(_INTEGER), "an integer")[0])
+        return int(self.take(_INTEGER, "an integer")[0])
 
     def _number(self, number: re.Match[str]) -> float:
         element = self.take(WORD, "a type")[0] if self.accept(":") else "i64"

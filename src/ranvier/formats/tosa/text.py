@@ -18,12 +18,14 @@ from ranvier.formats.tosa.program import (
     Type,
     check_operator_count,
 )
+from ranvier.formats.tosa.scanner import COMMENT, STRING
 from ranvier.graph.errors import ModelError
 from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK
 
 # The attributes in which converters keep the name of an input or an output.
 _NAMING = ("tosa.tensor_name", "ml_program.identifier", "iree.identifier", "onnx.name")
-_STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//[^\n]*')
+# The closing quote is optional, so that a string without one is passed over only once.
+_ANY_STRING = re.compile(STRING.pattern + "?")
 _WITHOUT_SIGNATURE = (
     "return", "tosa.yield", "tosa.cond_if", "tosa.variable", "tensor.cast", "arith.constant",
     "func.func",
@@ -59,7 +61,7 @@ def _operators_at_least(text: str) -> int:
     # Nearly every operator has a colon or a brace, so most texts need no closer look.
     if sum(map(text.count, ":{}")) <= MAX_OPERATORS:
         return 0
-    code, count = _STRING_OR_COMMENT.sub('""', text), 0
+    code, count = COMMENT.sub("", _ANY_STRING.sub('""', text)), 0
     for mark in _OPERATOR_MARKS:
         count += len(re.findall(mark, code))
         if count > MAX_OPERATORS:
