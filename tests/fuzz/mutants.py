@@ -13,11 +13,13 @@ import numpy as np
 import ranvier
 from ranvier.formats import tosa
 from ranvier.formats.flatbuffer import Buffer
+from tests.fuzz import tosa_edits
 from tests.support import needs, tosa_oracle
 from tests.tflite import fuzzing
 from tests.tflite.cases import Operand
 from tests.tosa import test_damage
 
+FORMATS = ("TFLite", "TOSA", "MLIR")
 # Between them they have loops, state and fused recurrent cells, which no one-operator case has.
 SHARED_MODELS = ("mnist_lstm_int8", "precise_gru_while_f32", "keyword_svdf_int8")
 _LONGEST_MUTATED_VECTOR = 64
@@ -65,7 +67,8 @@ class Mutants:
         return "TFLite", _altered(rng.choice(self._networks), rng)
 
     def _flatbuffer(self, rng):
-        damage = test_damage.damaged_bytes if rng.random() < 0.3 else _altered
+        damages = test_damage.damaged_bytes, _altered, tosa_edits.edited
+        (damage,) = rng.choices(damages, weights=(1, 2, 5))
         return "TOSA", damage(rng.choice(self._serialized), rng)
 
     def _text(self, rng):
