@@ -8,11 +8,11 @@ import warnings
 import numpy as np
 
 from ranvier.formats.tosa import elements
+from ranvier.formats.tosa.scanner import COMMENT
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import Array, f64, i64, is_float, u64
 
 _HEX_NUMBER = re.compile(r"0x[0-9A-Fa-f]{1,16}\b")
-_COMMENT = re.compile(r"//[^\n]*")
 _NO_BRACKETS = str.maketrans("[]", "  ")
 _ALIGNMENT_BYTES = 4
 
@@ -44,7 +44,7 @@ def from_hex(digits: str, element: str, shape: tuple[int, ...], *, is_blob: bool
 def from_numbers(text: str, element: str, shape: tuple[int, ...]) -> Array:
     """Nested lists of numbers, or one number that all elements share."""
     count, dtype = elements.count_of(element, shape), elements.dtype_of(element)
-    text = _COMMENT.sub("", text) if "/" in text else text
+    text = COMMENT.sub("", text)
     lists = text.count("[")
     if lists != text.count("]"):
         raise ModelError("the constant's brackets do not pair up")

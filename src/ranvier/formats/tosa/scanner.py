@@ -17,8 +17,9 @@ from ranvier.graph.limits import MAX_NESTING
 Item = TypeVar("Item")
 
 STRING = re.compile(r'"([^"\\\n]*+(?:\\.[^"\\\n]*+)*+)"')
+COMMENT = re.compile(r"//[^\n]*")
 WORD = re.compile(r"[A-Za-z_][\w$.]*")
-_BLANKS = re.compile(r"(?:\s+|//[^\n]*)*+")
+_BLANKS = re.compile(rf"(?:\s+|{COMMENT.pattern})*+")
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _BRACKETS = re.compile(rf"{STRING.pattern}|->|>=|[][(){{}}<>\"]")
 _NEXT_WORD = re.compile(r"\w{1,24}|.")
