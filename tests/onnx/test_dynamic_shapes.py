@@ -125,6 +125,21 @@ def test_windows_over_symbolic_images(operator):
     assert compare(parse(text, 19, **constants), *images) == 1
 
 
+@pytest.mark.parametrize("pool", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1,"])
+def test_a_pool_may_be_a_little_larger_than_its_image(pool):
+    operator = f"{pool} kernel_shape = [3, 2], strides = [3, 2]>(x)"
+    model = parse(f"(float[1, 2, h, w] x) => (float[] y) {{ y = {operator} }}", 19)
+    compare(model, floats(1, 2, 3, 8), floats(1, 2, 2, 8))
+
+
+def test_integers_that_are_resized_against_aliasing_are_rounded():
+    text = """(int32[1, 1, h, w] x) => (int32[] y) {
+        y = Resize<mode = "linear", antialias = 1>(x, , scales)
+    }"""
+    image = np.int32(floats(1, 1, 2, 12) * 100)
+    compare(parse(text, scales=np.float32([1, 1, 1, 0.3])), image)
+
+
 def test_sizes_that_pass_through_floats_leave_the_channels_known():
     text = """(float[1, 3, h, w] x) => (float[?, ?, ?, ?] y) {
         kept = Shape<end = 2>(x)  plane = Shape<start = 2>(x)  real = Cast<to = 1>(plane)

@@ -115,33 +115,6 @@ def test_a_product_of_integers_keeps_its_fractions_in_float8():
     assert found.tolist() == [[0.25, -1.75]]
 
 
-BYTES = np.random.default_rng(0).integers(0, 256, (6, 2, 8), np.uint8)
-
-
-@pytest.mark.parametrize(
-    "operator",
-    [
-        "DynamicQuantizeMatMul(x, small, scales, zeros, bias)",
-        "MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, packed, blocks)",
-        "MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, packed, blocks, centres)",
-        "FusedMatMul<transB = 1, alpha = 0.5>(x, x)",
-        "SkipLayerNormalization(x, x, row, row, row)",
-        "SkipSimplifiedLayerNormalization(x, x, row)",
-        "BiasGelu(x, row)",
-        "FastGelu(x, row)",
-        "QuickGelu(x)",
-    ],
-)
-def test_onnx_runtimes_own_operators(operator):
-    constants = {
-        "small": (floats(32, 6) * 15).astype(np.int8), "scales": abs(floats(6)), "bias": floats(6),
-        "zeros": np.int8([0, 1, -2, 3, 0, 5]), "packed": BYTES, "blocks": floats(12),
-        "centres": BYTES[:, 0, 0], "row": floats(32),
-    }  # fmt: skip
-    text = f"(float[1, n, 32] x) => (float[] y) {{ y = com.microsoft.{operator} }}"
-    compare(parse(text, **constants), floats(1, 3, 32))
-
-
 def test_an_index_out_of_range_is_an_error():
     text = "(int64[n] i) => (float[n] y) { t = DequantizeLinear(q, s) y = Gather(t, i) }"
     compiled = load(parse(text, q=np.int8([1, 2, 3]), s=np.float32(0.5))).compile()

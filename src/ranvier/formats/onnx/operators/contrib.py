@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import elementary
+from ranvier import ops
+from ranvier.formats.lowering.elementary import gelu, rsqrt, widened
 from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply, multiply_integers
 from ranvier.formats.onnx.operators.quantized import (
     along,
@@ -11,12 +13,19 @@ from ranvier.formats.onnx.operators.quantized import (
     quantize,
     quantize_dynamically,
 )
+from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last
+from ranvier.graph.dims import Dim
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import DType, f32, i32, u8
 from ranvier.ops.tensor import Tensor
 
 _DOMAIN = "com.microsoft."
+# Each with the names of its parameters.
+_FUSED_ACTIVATIONS = {
+    "Identity": (), "Relu": (), "Sigmoid": (), "Tanh": (), "HardSwish": (), "LeakyRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"), "Clip": ("min", "max"),
+}  # fmt: skip
 
 
 def _names(*names: str) -> list[str]:
@@ -142,9 +151,65 @@ def fused_product(call: Call) -> Tensor:
     return (sums * call.real("alpha", 1)).cast(call[0].dtype)
 
 
+@lowers(*_names("FusedConv", "FusedGemm"))
+def fused_layer(call: Call) -> Tensor:
+    layer = call.lower_as(call.name.removeprefix(_DOMAIN + "Fused"), *call.operands[:3])
+    result, name = _plus(layer, call.optional(3)), call.choice("activation", *_FUSED_ACTIVATIONS)
+    keys = _FUSED_ACTIVATIONS[name]
+    if call.name.endswith("Conv"):
+        parameters = dict(zip(keys, call.several("activation_params", float, []), strict=True))
+    else:
+        parameters = {key: call.real(f"activation_{key}") for key in keys}
+    return call.lower_as(name, result, **parameters)
+
+
+@lowers(_DOMAIN + "EmbedLayerNormalization")
+def embedding(call: Call) -> list[Tensor]:
+    tokens, mask = call[0], call.optional(7)
+    batch, length = tokens.type.expect_rank(2)
+    total = call[2].gather(tokens, 0) + call[3].gather(call.optional(8) or tokens.iota(length), 0)
+    total = total + call[4].gather(call[1], 0) if call.optional(1) else total
+    epsilon = call.real("epsilon", 1e-12)
+    result = call.lower_as("LayerNormalization", total, call[5], call[6], epsilon=epsilon)
+    kept = mask.compare("==", 1).cast(i32) if mask else tokens.like(0).broadcast_to(batch, 1)
+    return [result, kept.reduce("add", [1], keep=False), total]
+
+
+@lowers(_DOMAIN + "Attention")
+@widening
+def self_attention(call: Call, x: Tensor) -> Tensor:
+    if call.optional(4) or call.flag("unidirectional") or call.flag("do_rotary"):
+        raise UnsupportedError(
+            "com.microsoft.Attention is supported only as an encoder's",
+            remedy="use the model as it was before ONNX Runtime optimized it",
+        )
+    (batch, length, _), heads = x.type.expect_rank(3), call.integer("num_heads")
+    widths: list[Dim] = [*call.several("qkv_hidden_sizes", int, [])] or [call[1].shape[1] // 3] * 3
+    projected = _plus(multiply(x, widened(call[1])), widened(call[2]) if call.optional(2) else None)
+    query, key, value = (
+        part.reshape(batch, length, heads, part.shape[2] // heads).move_axis(2, 1)
+        for part in pieces(projected, 2, widths)
+    )
+    scale = call.real("scale", 0) or rsqrt(x.like(query.shape[3]))
+    scores = multiply(query, key.move_axis(2, 3)) * scale
+    if mask := call.optional(3):
+        penalty = x.like(call.real("mask_filter_value", -10000))
+        scores = scores + penalty.where(_hidden_keys(mask, batch, length), 0)
+    scores = scores + widened(call[5]) if call.optional(5) else scores
+    context = multiply(scores.apply(ops.Softmax()), value)
+    return context.move_axis(1, 2).reshape(batch, length, widths[2])
+
+
+def _hidden_keys(mask: Tensor, batch: Dim, length: Dim) -> Tensor:
+    """The mask is each item's length, or has a flag for each key, or for each query and key."""
+    if mask.rank == 1:
+        return mask.iota(length).compare(">=", mask.reshape(batch, 1, 1, 1))
+    return (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1).compare("<=", 0)
+
+
 @lowers(*_names("BiasGelu", "FastGelu"))
 def biased_gelu(call: Call) -> Tensor:
-    return elementary.gelu(_plus(call[0], call.optional(1)), approximate="Fast" in call.name)
+    return gelu(_plus(call[0], call.optional(1)), approximate="Fast" in call.name)
 
 
 @lowers(_DOMAIN + "QuickGelu")

@@ -55,6 +55,8 @@ def resize(call: Call) -> Tensor:
             inside = inside & _on_axis(within, result, place)
     if inside.rank:
         result = result.where(inside, call.real("extrapolation_value", 0))
+    if mode != "nearest" and call.flag("antialias") and not is_float(x.dtype):
+        result = result.unary("round_away")
     result = result.cast(x.dtype)
     return result.move_axis(-1, 1) if moved else result
 

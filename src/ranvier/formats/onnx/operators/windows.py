@@ -124,10 +124,19 @@ def convolution(call: Call) -> Tensor:
     return channels_first((sums + bias.cast(sums.dtype) if bias else sums).cast(x.dtype))
 
 
+def _with_one_window(slide: Slide, extent: Dim, size: int) -> Slide:
+    """ONNX Runtime pools an axis that is shorter than the window by less than a stride."""
+    missing = _reach(slide, size) - (slide.before + extent + slide.after)
+    is_short = isinstance(missing, int) and 0 < missing < slide.stride
+    return slide._replace(after=slide.after + missing) if is_short else slide
+
+
 def _pool_slides(call: Call, x: Tensor, window: Sequence[int]) -> list[Slide]:
     slides = _slides(call, x, window)
-    if not call.flag("ceil_mode") or _auto_pad(call).startswith("SAME"):
+    if _auto_pad(call).startswith("SAME"):
         return slides
+    if not call.flag("ceil_mode"):
+        return list(map(_with_one_window, slides, x.shape[2:], window))
     # A last, partial window counts, unless it would start in the padding.
     return [
         slide._replace(after=dims.minimum(slide.after + slide.stride, _reach(slide, size)) - 1)
