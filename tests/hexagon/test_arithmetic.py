@@ -23,9 +23,8 @@ def any_bits(seed, count, dtype):
     if dtype.kind == "f":
         edges = SPECIAL_FLOATS
     else:
-        numbers >>= (rng.integers(0, 8 * dtype.itemsize, count) * rng.integers(0, 2, count)).astype(
-            dtype
-        )
+        shifts = rng.integers(0, 8 * dtype.itemsize, count) * rng.integers(0, 2, count)
+        numbers >>= shifts.astype(dtype)
         edges = [*integer_range(dtype), 0, 1]
     places = rng.random(count) < 0.2
     numbers[places] = rng.choice(np.array(edges, dtype), places.sum())

@@ -35,9 +35,8 @@ def check_against_the_cpu(name, devices, batch=1):
     execution.compute()
     for position, expected in enumerate(model.compile(["cpu"]).run(*inputs)):
         np.testing.assert_array_equal(execution.output(position), expected, strict=True)
-    return compiled.placement, [
-        s for device, s in internals.samples(execution) if device == "hexagon"
-    ]
+    samples = [sample for device, sample in internals.samples(execution) if device == "hexagon"]
+    return compiled.placement, samples
 
 
 @pytest.mark.parametrize("name", WHOLLY_ON_THE_DSP)

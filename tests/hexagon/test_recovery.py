@@ -69,9 +69,8 @@ def put_on_path(monkeypatch, folder, script):
 
 
 def test_one_process_serves_every_run_and_constants_go_once(compute):
-    first, second = (
-        compiled.execution() for compiled in [ranvier.load(DIGITS).compile(["hexagon"])] * 2
-    )
+    compiled = ranvier.load(DIGITS).compile(["hexagon"])
+    first, second = compiled.execution(), compiled.execution()
     assert compute(first) == []
     process = DSP.session.transport.process
     assert compute(first) == compute(second) == []

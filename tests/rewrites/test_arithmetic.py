@@ -23,6 +23,7 @@ CASES = {
     "double negation": (i32, lambda x: ~~x, ""),
     "relu6": (f32, lambda x: x.binary("max", 0).binary("min", 6), "Clamp"),
     "disjoint clamps": (f32, lambda x: x.clamp(-2, -1).clamp(1, 2), "Clamp"),
+    "bound that is no number": (f32, lambda x: x.clamp(np.nan).clamp(0, 6), "Clamp Clamp"),
     "clamp of the whole range": (i8, lambda x: x.clamp(-128, 500), ""),
     "huge bound": (i64, lambda x: x.binary("max", 2**62 + 1), "Clamp"),
     "clamp after requantize": (i32, lambda x: requantized(x).clamp(0, 90), "Requantize"),

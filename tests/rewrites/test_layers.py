@@ -119,6 +119,16 @@ def test_layer(name):
     assert names(simplified(function, type)) == expected
 
 
+def test_a_large_table_is_not_copied_for_each_product_that_shares_it():
+    def function(*steps):
+        table = steps[0].like(weights(100, 200), f32)
+        hot = (x.unsqueeze(-1).compare("==", np.arange(100)).cast(f32) for x in steps)
+        return [x.apply(ops.MatMul(), table) for x in hot]
+
+    graph = simplified(function, *[typed(4, dtype=i8)] * 3)
+    assert len({v for node in graph.nodes for v in node.inputs if v.shape[-1:] == (200,)}) == 1
+
+
 def test_a_scale_that_would_overflow_the_weights_stays():
     def function(x):
         return x.apply(ops.MatMul(), np.full((4, 40), 1e30)) * 1e30

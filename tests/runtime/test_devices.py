@@ -57,15 +57,22 @@ class Absent:
 
     def unavailable(self):
         return "no board is attached; plug one in"
+
+class Bare:
+    name = "bare"
+
+    def unavailable(self):
+        return None
 """
     targets = {"absent": "boards:Absent", "broken": "boards:Nothing", "misnamed": "boards:Absent"}
-    install(tmp_path, "boards", targets | {"cpu": "boards:Absent"}, source)
+    install(tmp_path, "boards", targets | {"cpu": "boards:Absent", "bare": "boards:Bare"}, source)
     monkeypatch.syspath_prepend(tmp_path)
     found = {device.name: device for device in registry.survey()}
     assert list(found)[:3] == ["cpu", "hexagon", "reference"]
     assert (found["cpu"].provider, found["cpu"].unavailable) == ("ranvier", None)
     assert found["absent"][2:] == ("boards", "no board is attached; plug one in")
     assert "AttributeError" in found["broken"].unavailable
+    assert found["bare"].unavailable == "it has no version"
     assert "calls itself 'absent'" in found["misnamed"].unavailable
 
     with pytest.raises(ranvier.DeviceError, match="plug one in") as caught:

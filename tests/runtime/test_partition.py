@@ -100,9 +100,8 @@ def test_an_operator_is_never_split():
     mock = MockDevice()
     refuse = MockDevice(()).assess
     mock.assess = lambda node: refuse(node) if node.op == ops.Unary("cos") else 1e-3
-    compiled = chain(SIN, ("BOTH", lambda t: t[-1].unary("sin").unary("cos"))).compile(
-        [mock, host()]
-    )
+    both = ("BOTH", lambda t: t[-1].unary("sin").unary("cos"))
+    compiled = chain(SIN, both).compile([mock, host()])
     assert [len(step.nodes) for step in internals.plan(compiled).steps] == [1, 2]
 
 

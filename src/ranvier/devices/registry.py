@@ -43,6 +43,8 @@ def find(name: str) -> Device:
     try:
         device = _make(name)
         reason = device.unavailable()
+        if reason is None and not hasattr(device, "version"):
+            reason = "it has no version"
     except Exception as error:
         raise _unavailable(name, f"it failed to load: {type(error).__name__}: {error}") from error
     if reason is not None:

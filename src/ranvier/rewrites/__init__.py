@@ -1,4 +1,4 @@
-"""Rewrites that help every device, and never change an integer result."""
+"""Rewrites that help every device, and never change integer arithmetic."""
 
 from __future__ import annotations
 

@@ -42,7 +42,8 @@ def extreme_to_clamp(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
 def merge_clamp(graph: Rewriter, node: Node[ops.Clamp]) -> Value | None:
     """A clamp goes if it cannot bite, and otherwise narrows a clamp or saturation before it."""
     (x,) = node.inputs
-    if math.isnan(node.op.low) or math.isnan(node.op.high):
+    clamps = filter(None, (node, x.produced_by(ops.Clamp)))
+    if any(math.isnan(clamp.op.low) or math.isnan(clamp.op.high) for clamp in clamps):
         return None
     before = known_range(x)
     low, high = _clamped(before, node)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ranvier import ops
+from ranvier.graph.dims import typical
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter
 from ranvier.rewrites.matching import REACH, broadcast_operands, is_per_channel
+
+# Weights that several products share are copied for one of them only up to this many elements.
+_LARGEST_COPIED_WEIGHTS = 1 << 14
 
 
 class Layer(NamedTuple):
@@ -58,6 +62,11 @@ def layer_ending_in(graph: Rewriter, value: Value) -> Layer | None:
 
 def private_layer(graph: Rewriter, value: Value) -> Layer | None:
     return layer_ending_in(graph, value) if graph.users(value) == 1 else None
+
+
+def may_copy(graph: Rewriter, weights: Value) -> bool:
+    """Whether a rule may replace these constant weights by an altered copy."""
+    return graph.users(weights) == 1 or typical(weights.type.size) <= _LARGEST_COPIED_WEIGHTS
 
 
 def channel_axes(product: Node[ops.Product]) -> tuple[int, ...]:

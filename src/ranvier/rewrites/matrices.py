@@ -11,6 +11,7 @@ from ranvier.graph.ir import Node
 from ranvier.graph.types import f32, f64, i32, is_integer
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
+from ranvier.rewrites.layers import may_copy
 
 
 @rewrite(ops.MatMul)
@@ -43,8 +44,10 @@ def one_hot_product_to_gather(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor
     compare = cast.inputs[0].produced_by(ops.Compare) if cast else None
     if compare is None or compare.op.relation != "==" or table is None or table.ndim != 2:
         return None
+    if node.op != ops.MatMul() or not may_copy(graph, node.inputs[1]):
+        return None
     # Zero times an infinite weight would not be zero.
-    if table.dtype not in (f32, f64) or node.op != ops.MatMul() or not np.isfinite(table).all():
+    if table.dtype not in (f32, f64) or not np.isfinite(table).all():
         return None
     rows = len(table)
     for index, classes in (compare.inputs, compare.inputs[::-1]):

@@ -16,11 +16,8 @@ from ranvier.graph.op import Op
 from ranvier.graph.types import Array, f32, f64
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
-from ranvier.rewrites.layers import channel_axes
+from ranvier.rewrites.layers import channel_axes, may_copy
 from ranvier.rewrites.matching import operand_pairs, per_channel, unary_operand
-
-# Weights that several products share are copied for one of them only up to this many elements.
-_LARGEST_COPIED_WEIGHTS = 1 << 14
 
 
 class _Affine(NamedTuple):
@@ -59,7 +56,7 @@ def _scaled_weights(
     data = weights.constant
     if data is None or data.dtype != product.output.dtype or product.op.weight_zero_point:
         return None
-    if graph.users(weights) > 1 and data.size > _LARGEST_COPIED_WEIGHTS:
+    if not may_copy(graph, weights):
         return None
     shape = [extent if axis in axes else 1 for axis, extent in enumerate(data.shape)]
     with np.errstate(all="ignore"):

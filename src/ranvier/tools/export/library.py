@@ -23,11 +23,11 @@ from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.op import Op
 from ranvier.graph.types import u8
-from ranvier.kernels.arena import ALIGNMENT, SLACK
+from ranvier.kernels.arena import ALIGNMENT
 from ranvier.kernels.entry import ENTRY, EntryOptions, Failure
 from ranvier.kernels.program import Program, build_program
 from ranvier.native.elf import read_object
-from ranvier.native.frame import Slot, Status
+from ranvier.native.frame import SLACK, Slot, Status
 from ranvier.tools.export.machines import Machine
 
 # Code must reach the weights with 32-bit offsets, and a DSP's addresses have no more.
