@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,15 +21,13 @@ from ranvier.kernels import schedule
 from ranvier.kernels.call import FAULT_SLOT, Call
 from ranvier.kernels.clock import Clock
 from ranvier.kernels.family import Family
-from ranvier.kernels.parallel import SHARE_OUT
+from ranvier.kernels.parallel import SHARE_OUT, may_be_shared
 from ranvier.kernels.schedule import Address, Block, Launch, Statement, Storage
 from ranvier.native.frame import Slot, Status
 
 ENTRY = "ranvier_entry"
-# A thread is worth waking for a share that takes this long.
-_LEAST_SHARE_NANOSECONDS = 2500
 # After about this much work, the step looks at whether it should stop.
-_WATCH_NANOSECONDS = 200_000
+_WATCH_PICOSECONDS = 200_000_000
 _POLL_NANOSECONDS = 100_000_000
 _STEPS_PER_POLL = 256
 
@@ -109,6 +107,7 @@ class _Writer:
         self._arguments = k.stack(k.word, below + above) + below
         self._now = Clock(k.words + Slot.CLOCK).nanoseconds
         self._unwatched = 0
+        self._addresses: dict[int, Ptr] = {}
         # The sizes, and the places with their sizes, that earlier statements have seen to.
         self._reserved: set[Dim | tuple[int, Dim]] = set()
 
@@ -136,8 +135,7 @@ class _Writer:
         k = self.k
         match statement:
             case Launch():
-                with k.when(statement.size >= 1):
-                    self._launch(statement)
+                self._launch(statement)
             case schedule.Reserve(buffer) if buffer.storage is Storage.GROWING:
                 self._reserve(statement)
             case schedule.Assign(sizes):
@@ -180,35 +178,30 @@ class _Writer:
         if launch.fault:
             (arguments + FAULT_SLOT).store_pointer(k.words + Slot.FAULT)
             (k.words + Slot.FAULT).store(0)
-        started = self._now() if self._options.profile else None
-        self._call(launch)
-        if started is not None:
-            counters = self._table_row(self._growing).of(i64) + 2 * len(self.launches)
-            counters.store(counters.load() + 1)
-            (counters + 1).store((counters + 1).load() + self._now() - started)
+        call = self._call(launch)
+        # All else stays outside the branch, so that later launches can use the same sizes.
+        with k.when(launch.size >= 1):
+            started = self._now() if self._options.profile else None
+            call()
+            if started is not None:
+                counters = self._table_row(self._growing).of(i64) + 2 * len(self.launches)
+                counters.store(counters.load() + 1)
+                (counters + 1).store((counters + 1).load() + self._now() - started)
         self.launches.append(launch)
         if launch.fault:
             self._fail_if((k.words + Slot.FAULT).load().compare("!=", 0), launch.fault)
-        self._unwatched += typical(launch.nanoseconds)
-        if self._options.hosted and self._unwatched > _WATCH_NANOSECONDS:
+        self._unwatched += typical(launch.picoseconds)
+        if self._options.hosted and self._unwatched > _WATCH_PICOSECONDS:
             self._watch()
 
-    def _call(self, launch: Launch) -> None:
-        k, kernel = self.k, launch.kernel
+    def _call(self, launch: Launch) -> Callable[[], Vec]:
+        k, kernel, threads = self.k, launch.kernel, self._options.threads
         function, work = k.function(kernel.name), dims.substitute(kernel.work, launch.sizes)
-        worth = launch.nanoseconds // _LEAST_SHARE_NANOSECONDS
-        granules = dims.ceil_divide(work, kernel.granule)
-        shares = dims.minimum(dims.minimum(worth, self._options.threads), granules)
-        alone = partial(k.call, function, self._arguments, 0, work, 0)
-        if (shares <= 1) is True:
-            alone()
-            return
-        with k.when(shares > 1):
-            job = function.as_word(), self._arguments.as_word(), work, kernel.granule, shares
-            k.call(k.function(SHARE_OUT), self._slot(Slot.POOL), *job)
-        if (shares > 1) is not True:
-            with k.when(shares <= 1):
-                alone()
+        if threads == 1 or not may_be_shared(work, kernel.granule, launch.picoseconds):
+            return partial(k.call, function, self._arguments, 0, k.index(work), 0)
+        job = function.as_word(), self._arguments.as_word(), k.index(work), kernel.granule
+        sharing = threads, k.index(launch.picoseconds)
+        return partial(k.call, k.function(SHARE_OUT), self._slot(Slot.POOL), *job, *sharing)
 
     def _reserve(self, reserve: schedule.Reserve) -> None:
         k, (buffer, type) = self.k, reserve
@@ -254,8 +247,12 @@ class _Writer:
             self.k.leave(Status.FIRST_FAILURE + len(self.failures))
         self.failures.append(failure)
 
-    def _slot(self, slot: Dim) -> Ptr:
-        return (self.k.words + slot).load_pointer(u8)
+    def _slot(self, slot: int) -> Ptr:
+        """The address in one of the frame's words, which stays as it is during a run."""
+        if slot not in self._addresses:
+            with self.k.at_entry():
+                self._addresses[slot] = (self.k.words + slot).load_pointer(u8)
+        return self._addresses[slot]
 
     def _table_row(self, number: int) -> Ptr:
         """A growing buffer's address, then its capacity."""

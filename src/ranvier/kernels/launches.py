@@ -41,10 +41,10 @@ from ranvier.kernels.schedule import Address, Launch, temporary
 from ranvier.kernels.views import View
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 
-# Rough rates, which decide only whether a kernel is worth sharing between threads.
-_PRODUCTS_PER_NANOSECOND = 40
-_STEPS_PER_NANOSECOND = 12
-_BYTES_PER_NANOSECOND = 24
+# Rough picoseconds, which decide only how work is shared between threads and cut into bands.
+_PER_PRODUCT = 25
+_PER_STEP = 83
+_PER_BYTE = 42
 _NORMALIZE_STEPS = 8
 _LONE_STEPS = 12
 _FEW_CHANNELS = 8
@@ -159,9 +159,9 @@ class Launcher:
         op, shape = anchor.op, group.result.shape
         assert isinstance(op, Gemm | Stencil)
         operands = [self._fusion.view(value) for value in anchor.inputs]
-        depth, rate = operands[0].shape[3:5], _PRODUCTS_PER_NANOSECOND // 2
+        depth, cost = operands[0].shape[3:5], 2 * _PER_PRODUCT
         if isinstance(op, Gemm):
-            depth, rate = operands[0].shape[-op.depth_axes :], _PRODUCTS_PER_NANOSECOND
+            depth, cost = operands[0].shape[-op.depth_axes :], _PER_PRODUCT
             operands[0] = operands[0].broadcast_to((*shape[:-1], *depth))
             operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
         accesses = [*map(self._access, operands, (value.dtype for value in anchor.inputs))]
@@ -174,7 +174,7 @@ class Launcher:
         launch = self._launch(kernel, shape, epilogue.effort)
         products = dims.product(shape) * dims.product(depth)
         launch.multiply_accumulates = products if len(operands) > 1 else 0
-        launch.nanoseconds += products // rate
+        launch.picoseconds += products * cost
         if self._fault or not epilogue.destination:
             return launch
         slots = accesses[0].slot, epilogue.destination.slot
@@ -195,7 +195,7 @@ class Launcher:
         self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
         launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
-        launch.nanoseconds += launch.multiply_accumulates // (2 * _PRODUCTS_PER_NANOSECOND)
+        launch.picoseconds += launch.multiply_accumulates * (_PER_PRODUCT // 2)
         return launch
 
     def _expression(
@@ -253,7 +253,6 @@ class Launcher:
 
     def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
         size = dims.product(shape)
-        nanoseconds = size * steps // _STEPS_PER_NANOSECOND + self._bytes // _BYTES_PER_NANOSECOND
         kernel, sizes = generalised(kernel)
         return Launch(
             kernel,
@@ -261,7 +260,7 @@ class Launcher:
             tuple(self._origins),
             size,
             sizes,
-            nanoseconds=nanoseconds,
+            picoseconds=size * steps * _PER_STEP + self._bytes * _PER_BYTE,
             bytes_moved=self._bytes,
             fault=self._fault,
         )

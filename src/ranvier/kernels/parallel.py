@@ -16,6 +16,7 @@ from functools import partial
 from ranvier.codegen.kernel import Kernel
 from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec
+from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, i32, u8
 from ranvier.kernels.clock import Clock
@@ -26,6 +27,8 @@ SHARE_OUT, WORKER = "ranvier_share_out", "ranvier_worker"
 _SPINS = 8000
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
+# A thread is worth waking for a share that takes this long.
+_LEAST_SHARE_PICOSECONDS = 2_500_000
 _PAR = 1024
 _MOST_SPEED_RATIO = 4
 # A shorter share says more about caches than about its core.
@@ -58,21 +61,32 @@ def generate_pool(target: Target) -> list[str]:
     return [_share_out(target), _worker(target)]
 
 
+def may_be_shared(work: Dim, granule: int, picoseconds: Dim) -> bool:
+    is_long = dims.range_of(picoseconds)[1] >= 2 * _LEAST_SHARE_PICOSECONDS
+    return is_long and dims.range_of(work)[1] > granule
+
+
 def _share_out(target: Target) -> str:
-    """`share_out(pool, kernel, arguments, work, granule, shares)`."""
-    k = Kernel(target, SHARE_OUT, integers=5)
-    pool, (kernel, arguments, work, granule, shares) = k.words, k.integers
+    """`share_out(pool, kernel, arguments, work, granule, threads, picoseconds)`."""
+    k = Kernel(target, SHARE_OUT, integers=6)
+    pool, (kernel, arguments, work, granule, threads, picoseconds) = k.words, k.integers
+    granules = (work + granule - 1) / granule
+    shares = (picoseconds / _LEAST_SHARE_PICOSECONDS).minimum(threads).minimum(granules)
+
+    def run_alone_if(condition: Vec) -> None:
+        with k.when(condition):
+            k.call(k.pointer(kernel), arguments, 0, work, 0)
+            k.leave(0)
+
+    run_alone_if(shares <= 1)
     # Another execution has the workers, and with them the processors.
-    with k.when(~(pool + Word.BUSY).of(i32).replace(0, 1)):
-        k.call(k.pointer(kernel), arguments, 0, work, 0)
-        k.leave(0)
+    run_alone_if(~(pool + Word.BUSY).of(i32).replace(0, 1))
     (pool + Word.KERNEL).store(kernel)
     (pool + Word.ARGUMENTS).store(arguments)
     workers = partial(k.loop, 1, k.symbol(shares))
     total = k.variable(k.index(_PAR))
     with workers() as share:
         total.value = total.value + _speed(k, share)
-    granules = (work + granule - 1) / granule
 
     def boundary(speed: Vec) -> Vec:
         return ((granules * speed + (total.value >> 1)) / total.value * granule).minimum(work)

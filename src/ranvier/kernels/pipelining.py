@@ -38,7 +38,7 @@ _LOOKAHEAD = 16
 # Each thread has the same memory for its windows in every pipeline, so no other cache holds it.
 _DESK_BYTES = 512 << 10
 # What it costs to slide the windows, and the share of time lost when they are twice too large.
-_BAND_NANOSECONDS = 500
+_BAND_PICOSECONDS = 500_000
 _OVERFLOW_COST = 0.03
 
 
@@ -198,19 +198,19 @@ def _rows(chain: _Chain, threads: int) -> Dim:
     def cost(rows: int) -> float:
         bands, rest = divmod(strip, rows)
         overflow = max(typical(sum(chain.window_bytes(rows))) / _WINDOW_BYTES - 1, 0)
-        nanoseconds = bands * _band_cost(chain, rows) + _band_cost(chain, rest)
-        return nanoseconds * (1 + _OVERFLOW_COST * overflow)
+        picoseconds = bands * _band_cost(chain, rows) + _band_cost(chain, rest)
+        return picoseconds * (1 + _OVERFLOW_COST * overflow)
 
     return min(range(min(2 * room + 1, strip), 0, -1), key=cost)
 
 
 def _band_cost(chain: _Chain, rows: int) -> float:
     """The time for one band, in which a tile that is partly filled costs as much as a full one."""
-    total = _BAND_NANOSECONDS if rows else 0.0
+    total = _BAND_PICOSECONDS if rows else 0.0
     for launch, band in reversed(chain.layers):
         work, granule = typical(band.work), _tile_rows(launch, band)
         done = -(-rows * work // granule) * granule
-        total += typical(launch.nanoseconds) * done / (work * typical(band.rows))
+        total += typical(launch.picoseconds) * done / (work * typical(band.rows))
         rows *= band.stride
     return total
 
@@ -236,7 +236,7 @@ def _launch(chain: _Chain, pipeline: Pipeline, windows: Address) -> Launch:
         tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins)),
         launches[-1].size,
         sizes,
-        nanoseconds=sum(launch.nanoseconds for launch in launches),
+        picoseconds=sum(launch.picoseconds for launch in launches),
         multiply_accumulates=sum(launch.multiply_accumulates for launch in launches),
         bytes_moved=sum(launch.bytes_moved for launch in launches) - 2 * spared,
     )

@@ -81,7 +81,8 @@ class Launch:
     size: Dim
     # What each of the kernel's symbols stands for.
     sizes: dict[str, Dim] = field(default_factory=dict)
-    nanoseconds: Dim = 0
+    # A rough time, in a unit that needs no division.
+    picoseconds: Dim = 0
     multiply_accumulates: Dim = 0
     bytes_moved: Dim = 0
     # What it means if the kernel raises the fault flag.
