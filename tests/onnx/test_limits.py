@@ -35,7 +35,7 @@ def loops_over_a_sequence(*counts, condition="Identity(go)"):
 @pytest.mark.parametrize("condition", ["Identity(go)", "Cast<to = 9>(true)"])
 @pytest.mark.parametrize("counts", [[MAX_SEQUENCE + 1], [MAX_SEQUENCE] * 2, [4] * 10])
 def test_loops_over_sequences_are_refused_before_they_are_unrolled(negations, counts, condition):
-    with pytest.raises(ranvier.LimitError, match=r"steps|unrolled"):
+    with pytest.raises(ranvier.LimitError, match=r"steps|expand"):
         load(loops_over_a_sequence(*counts, condition=condition)).compile()
     assert len(negations) < 10
 
@@ -56,6 +56,17 @@ def test_nested_loops_that_stack_items_are_not_traced_exponentially_often(negati
     text = f"(float[2] x) => (float[2] item{depth}) {{ {step} }}"
     compare(parse(text, one=1, true=True, first=[0]), floats(2), device="reference")
     assert len(negations) < 2 * depth**2
+
+
+def test_calls_that_double_a_costly_operator_are_refused_after_the_first(negations):
+    header, depth = '<domain: "local", opset_import: ["" : 18, "local" : 1]>', 15
+    text = f"""(float[1] x) => (float[1] y) {{ y = local.F{depth}(x) }}
+        {header} F0 (x) => (y) {{ less = Neg(x)  y = Sum({", ".join(["less"] * 200)}) }}"""
+    for i in range(depth):
+        text += f"{header} F{i + 1} (x) => (y) {{ a = local.F{i}(x)  y = local.F{i}(a) }}"
+    with pytest.raises(ranvier.LimitError, match="2,000,000"):
+        load(parse(text)).compile()
+    assert len(negations) < 10
 
 
 def test_a_sequence_cannot_be_built_past_the_limit():

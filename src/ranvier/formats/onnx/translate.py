@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import reprlib
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -107,7 +109,7 @@ class Scope:
     selections: dict[Value, Selection] = field(default_factory=dict)
     # What each loop stacks, once it is known not to be a plain count.
     stacked: dict[Hashable, list[TensorType]] = field(default_factory=dict)
-    # How often the unrolled loops round this scope have yet to pass through it.
+    # How often the calls and unrolled loops round this scope have yet to pass through it.
     repeats: int = 1
     depth: int = 0
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -119,20 +121,35 @@ class Scope:
             changes |= {"scaled": {}, "unrounded": {}, "selections": {}}
         return replace(self, builder=builder, names=names, depth=self.depth + 1, **changes)
 
-    def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> list[Item]:
-        """The body's outputs. With no `subgraph` to name, its nodes keep the caller's origin."""
+    def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> None:
+        """Lower the body. With no `subgraph` to name, its nodes keep the caller's origin."""
         if len(inputs) != len(body.inputs):
             raise ModelError(f"a graph takes {len(body.inputs)} inputs, but gets {len(inputs)}")
         for name, array in body.constants.items():
             self.names[name] = Tensor(self.builder, self.builder.constant(array, name=name))
         self.names.update(zip(body.inputs, inputs, strict=True))
+        calls = Counter(each.name for each in body.operators if each.name in self.functions)
         for position in body.schedule:
             operator, origin = body.operators[position], self.builder.facts.origin
             if subgraph is not None:
                 origin = Origin(self.model, position, operator.type, operator.label, subgraph)
-            with self.builder.at(origin):
+            times = calls[operator.name]
+            calls[operator.name] = max(times - 1, 0)
+            with self.builder.at(origin), self.recurring(times) if times else nullcontext():
                 self._lower(operator)
-        return [self.find(name) for name in body.outputs]
+
+    @contextmanager
+    def recurring(self, times: int, most_operators: int = MAX_NODES) -> Iterator[None]:
+        """Refuse after the block, if so many like it would pass a limit much later."""
+        outer, self.repeats = self.repeats, self.repeats * times
+        operators, nodes = next(self.serial_numbers), len(self.builder.nodes)
+        yield
+        operators += (next(self.serial_numbers) - operators) * self.repeats
+        nodes += (len(self.builder.nodes) - nodes) * self.repeats
+        self.repeats = outer
+        for count, most in ((operators, most_operators), (nodes, MAX_NODES)):
+            if count > most:
+                raise LimitError(f"its calls and loops expand to over {most:,} operators")
 
     def find(self, name: str) -> Item:
         if name and name not in self.names:
@@ -171,10 +188,10 @@ class Scope:
         parameters = {**function.defaults, **call.attributes}
         inner = self.nested(self.builder, {}, opsets=opsets, parameters=parameters)
         omitted = [None] * (len(function.body.inputs) - len(call.operands))
+        inner.run(function.body, [*call.operands, *omitted], None)
         # The standard's functions may leave out what the caller does not ask for.
-        used = (name if call.wants(i) else "" for i, name in enumerate(function.body.outputs))
-        body = replace(function.body, outputs=tuple(used))
-        return inner.run(body, [*call.operands, *omitted], None)
+        outputs = enumerate(function.body.outputs)
+        return [inner.find(name) if call.wants(i) else None for i, name in outputs]
 
 
 def _described(call: Call) -> str:

@@ -38,7 +38,6 @@ class Closure:
         operands: Sequence[Tensor],
         inputs: Sequence[Item] = (),
         step: Tensor | None = None,
-        repeats: int = 1,
     ) -> list[Item]:
         """A subgraph's outputs. `operands` end with what stands for `self.tensors` there."""
         inner = iter(operands[len(operands) - len(self.tensors) :])
@@ -54,9 +53,10 @@ class Closure:
         place += f" of {owner.subgraph}" if owner.subgraph else ""
         # What is inlined belongs to the operator itself, so that reports can account for it.
         subgraph = None if builder is self.call.builder else place
-        outer = self.call.scope
-        scope = outer.nested(builder, names, epoch=epoch, repeats=outer.repeats * repeats)
-        return scope.run(self.call.attribute(attribute, Body), inputs, subgraph)
+        scope = self.call.scope.nested(builder, names, epoch=epoch)
+        body = self.call.attribute(attribute, Body)
+        scope.run(body, inputs, subgraph)
+        return [scope.find(name) for name in body.outputs]
 
 
 def _take(tensors: Iterator[Tensor], count: int) -> tuple[Tensor, ...]:

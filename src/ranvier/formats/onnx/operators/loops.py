@@ -82,15 +82,14 @@ class _Loop:
         return [dim for dim in shape if dims.symbols_of([dim]) <= symbols]
 
     def step(
-        self, number: Tensor, carried: Sequence[Item], operands: Sequence[Tensor], repeats: int = 1
+        self, number: Tensor, carried: Sequence[Item], operands: Sequence[Tensor]
     ) -> tuple[Tensor, list[Item], list[Tensor]]:
         """One pass: whether to go on, what is carried, and the items to stack."""
         scalars = zip([number, number.like(True, self.going.dtype)], self.body.inputs, strict=False)
         # ONNX Runtime gives these two the rank that the body declares.
-        inputs = [x.reshape(1) if name in self.body.vectors else x for x, name in scalars]
-        flag, *results = self.closure.run(
-            "body", number.builder, operands, [*inputs, *carried], number, repeats
-        )
+        own = [x.reshape(1) if name in self.body.vectors else x for x, name in scalars]
+        inputs = [*own, *carried]
+        flag, *results = self.closure.run("body", number.builder, operands, inputs, number)
         going, *items = only_tensors([flag, *results[len(carried) :]])
         return going.reshape(), results[: len(carried)], items
 
@@ -156,16 +155,8 @@ class _Loop:
             left = limit - index if is_counted else 1
             if index + left > MAX_SEQUENCE:
                 raise LimitError(f"a loop over a sequence has more than {MAX_SEQUENCE:,} steps")
-            before = next(call.scope.serial_numbers)
-            number = call.constant(index, i64)
-            going, carried, items = self.step(number, carried, self.closure.tensors, left)
+            with call.scope.recurring(left, MAX_OPERATORS):
+                number = call.constant(index, i64)
+                going, carried, items = self.step(number, carried, self.closure.tensors)
             rows.append([item.unsqueeze(0) for item in items])
-            self._look_ahead(before, left)
         return [*carried, *(first.concat(rest, 0) for first, *rest in zip(*rows, strict=True))]
-
-    def _look_ahead(self, before: int, steps: int) -> None:
-        """Refuse now if the steps that are sure to come, like the last, would pass the limit."""
-        scope = self.call.scope
-        each = next(scope.serial_numbers) - before
-        if before + each * steps * scope.repeats > MAX_OPERATORS:
-            raise LimitError(f"with loops unrolled there are over {MAX_OPERATORS:,} operators")
