@@ -63,11 +63,12 @@ def tflite_case(path, batch=1, stretch=(1, 1)):
     return Case(path.stem, path, inputs, litert_oracle)
 
 
-def matching(folder, suffix, pattern):
+def matching(folder, suffix, *patterns):
+    """The models whose names have every pattern in them."""
     paths = sorted((MODELS / folder).glob(f"*{suffix}"))
     if not paths:
         raise SystemExit(f"the benchmark needs the models in ../shared/models/{folder}")
-    return [path for path in paths if re.search(pattern, path.stem)]
+    return [path for path in paths if all(re.search(p, path.stem) for p in patterns)]
 
 
 def tflite_cases(pattern):

@@ -21,7 +21,7 @@ TABLE = Table(
 
 
 def measure(settings):
-    for path in matching("tflite", ".tflite", f"^(?=.*({settings.filter})).*({MODELS})"):
+    for path in matching("tflite", ".tflite", MODELS, settings.filter):
         try:
             yield {"model": path.stem, **_count(ranvier.load(path), tflite_case(path).inputs)}
         except ranvier.Error as error:

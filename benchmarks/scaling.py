@@ -18,12 +18,11 @@ STRETCHED = r"mobilenet_v2_224_(int8|f16)"
 
 
 def measure(settings):
-    for path in matching("tflite", ".tflite", f"^(?=.*({settings.filter}))({BATCHED})"):
+    for path in matching("tflite", ".tflite", BATCHED, settings.filter):
         yield _row(path, "batch of 10", tflite_case(path, batch=BATCH), _one_at_a_time, settings)
-    for path in matching("tflite", ".tflite", f"^(?=.*({settings.filter}))({STRETCHED})"):
-        yield _row(
-            path, "10× the pixels", tflite_case(path, stretch=STRETCH), litert_oracle, settings
-        )
+    for path in matching("tflite", ".tflite", STRETCHED, settings.filter):
+        large = tflite_case(path, stretch=STRETCH)
+        yield _row(path, "10× the pixels", large, litert_oracle, settings)
 
 
 def _one_at_a_time(job):

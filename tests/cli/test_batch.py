@@ -48,6 +48,15 @@ def assert_each_row_once(expected):
     np.testing.assert_array_equal(np.load("out/arrays/output_0.npy"), expected, strict=True)
 
 
+def peak_bytes(*arguments, status=0):
+    tracemalloc.start()
+    try:
+        ranvier(*arguments, status=status)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def wait_for_results(more_than=0):
     deadline = time.monotonic() + 120
     while not JOURNAL.exists() or JOURNAL.stat().st_size <= more_than:
@@ -56,13 +65,13 @@ def wait_for_results(more_than=0):
 
 
 def test_a_folder_with_bad_inputs():
-    good = ["=1+1.png", 'a, "b".png', "deep/a.jpg", "deep/a.png", "é\nè.png"]
+    good = ["=1+1.png", 'a, "b".png', "deep/a.jpg", "deep/a.png", "é\nè.png", "猫" * 82]
     pictures(*(f"in/{name}" for name in good), "in/.DS_Store")
     Path("in/broken.png").write_bytes(SEVEN.read_bytes()[:500])
     Path("in/dangling.png").symlink_to("nowhere")
     os.mkfifo("in/pipe")
     summary = report("batch", DIGITS, "in", "--output", "out", "--top", 2, status=1)
-    assert (summary["inputs"], summary["failed"]) == (7, 2)
+    assert (summary["inputs"], summary["failed"]) == (8, 2)
     assert [r["input"] for r in records() if "error" in r] == ["broken.png", "dangling.png"]
     assert [r["input"] for r in table() if r["error"]] == ["broken.png", "dangling.png"]
     firsts = [(row["input"], row["label"]) for row in table() if row["rank"] == "1"]
@@ -91,6 +100,41 @@ def test_a_job_that_never_began_can_be_corrected():
     Path("labels.txt").write_text("too\nfew\n")
     assert "2 labels" in failure("batch", DIGITS, SEVEN, "-o", "out", "--labels", "labels.txt")
     assert report("batch", DIGITS, SEVEN, "--output", "out")["failed"] == 0
+
+
+def test_a_job_in_which_all_failed_says_why_and_can_be_corrected():
+    arguments = "batch", DIGITS, SEVEN, "--output", "out"
+    assert "'seven.png': the mean and std" in ranvier(*arguments, "--mean", "1,2", status=1).stdout
+    assert report(*arguments)["failed"] == 0
+    assert [row["error"] for row in table()] == [""] * 5
+
+
+def test_names_whose_arrays_clash_do_not_stop_the_rest():
+    pictures("in/a", "in/a.npy/b", "in/c")
+    summary = report("batch", DIGITS, "in", "--output", "out", status=1)
+    assert (summary["inputs"], summary["failed"]) == (3, 1)
+    assert summary["first_failure"]["input"] == "a.npy/b"
+
+
+def test_a_film_among_the_pictures_is_not_read_whole():
+    pictures("in/a.png")
+    with open("in/film.mp4", "wb") as film:
+        film.write(b"\0\0\0\x20ftypisom")
+        film.truncate(1 << 28)
+    arguments = "batch", DIGITS, "in", "--output", "out", "--device", "reference"
+    assert peak_bytes(*arguments, status=1) < 1 << 26
+    assert ["error" in record for record in records()] == [False, True]
+
+
+def test_changed_external_weights_make_another_job():
+    onnx = needs.module("onnx", "onnx")
+    np.save("x.npy", np.ones((1, 2), np.float32))
+    onnx_model("m.onnx", [("Mul", ["x", "w"], "y")], {"x": [2]}, {"y": [2]}, {"w": np.ones(2, "f")})
+    apart = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+    onnx.save(onnx.load("m.onnx"), "m.onnx", **apart)
+    ranvier("batch", "m.onnx", "x.npy", "--output", "out")
+    Path("weights").write_bytes(bytes(8))
+    assert "another model" in failure("batch", "m.onnx", "x.npy", "--output", "out")
 
 
 def test_resuming_takes_new_files_and_a_torn_line_but_not_its_own_results():
@@ -133,13 +177,7 @@ def test_after_kill_9_nothing_is_lost_or_repeated():
 
 def test_memory_does_not_grow_with_the_array():
     arguments, expected = negation(rows=1000, width=32768)
-    tracemalloc.start()
-    try:
-        ranvier(*arguments, "--jobs", 1, "--device", "reference")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < expected.nbytes / 2
+    assert peak_bytes(*arguments, "--jobs", 1, "--device", "reference") < expected.nbytes / 2
     assert_each_row_once(expected)
 
 

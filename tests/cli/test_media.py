@@ -1,6 +1,7 @@
 """Pictures, sounds and labels, as people really save them."""
 
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,27 @@ def test_exif_turns_a_picture_upright(kind, orientation, turns):
     np.testing.assert_array_equal(read(file, (1, 6, 8, 3))[0], PIXELS)
 
 
+@pytest.mark.parametrize("tag", [(0x11A, 2, 3, b"72"), (0x128, 4, 1, b"\xff\xff\xff")])
+def test_a_spoilt_exif_tag_does_not_matter(tag):
+    def exif(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+    file = saved(np.rot90(PIXELS), exif=exif((0x112, 3, 1, b"\6"), tag))
+    np.testing.assert_array_equal(read(file, (1, 6, 8, 3))[0], PIXELS)
+
+
+def test_a_lab_picture_can_be_made_grey():
+    file = saved(Image.fromarray(GREY).convert("RGB").convert("LAB"), "TIFF")
+    np.testing.assert_allclose(read(file, (6, 8)), GREY.astype(int), atol=2)
+
+
+def test_an_array_of_grey_pixels_needs_no_channel_axis():
+    np.save(file := io.BytesIO(), GREY)
+    found = read(file, (1, 6, 8, 1), np.float32)
+    np.testing.assert_allclose(found[0, ..., 0], GREY / 127.5 - 1, rtol=1e-6)
+
+
 def test_what_is_transparent_is_white():
     alpha = np.where(GREY > 128, 255, 0).astype(np.uint8)
     found = read(saved(np.dstack([PIXELS, alpha])), (1, 6, 8, 3))[0]
@@ -128,7 +150,7 @@ def test_pixels_are_scaled_for_the_input(dtype, quantization, normalization, exp
 def test_what_cannot_be_a_picture_is_refused():
     with pytest.raises(InputError, match="holds no picture"):
         read(saved(PIXELS), (1, 640))
-    with pytest.raises(InputError, match="1 value or 3"):
+    with pytest.raises(InputError, match="3 channels"):
         read(saved(PIXELS), (1, 6, 8, 3), normalization=Normalization((1, 2), (1,)))
 
 
@@ -154,6 +176,12 @@ def recorded(samples, rate, kind="WAV", subtype=None):
 )
 def test_recordings_read_alike(file):
     np.testing.assert_allclose(read(file, (1, 16000), np.float32)[0], tone(16000), atol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("MP3", None), ("WAV", "GSM610"), ("CAF", None)])
+def test_compressed_recordings_are_read_whole(kind, subtype):
+    found = read(recorded(tone(16000), 16000, kind, subtype), (symbol("t"),), np.float32)
+    assert np.abs(found[:16000] - tone(16000)).mean() < 0.02
 
 
 def test_a_recording_is_fitted_to_the_input():

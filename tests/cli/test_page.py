@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
-from tests.support.commands import DIGITS, onnx_model, ranvier
+from tests.support.commands import DIGITS, onnx_model, ranvier, tflite
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 MARKUP = [
@@ -68,6 +68,20 @@ def test_a_profile_is_coloured_by_time_or_by_device(show):
     page.select_option("#colour", "device")
     assert len(set(fills(page)[1:])) == 1
     assert page.inner_text("#legend") == "cpu"
+
+
+def test_operators_listed_before_their_sources_are_drawn_below_them(show):
+    nodes = [("Neg", ["b"], "y"), ("Identity", ["a"], "b"), ("Relu", ["x"], "a")]
+    page = show("explain", onnx_model("m.onnx", nodes, {"x": [4]}, {"y": [4]}))
+    entry, neg, identity, relu = (box.bounding_box()["y"] for box in page.locator(".box").all())
+    assert entry < relu < min(identity, neg)
+
+
+def test_a_loop_is_given_the_time_of_its_body(show):
+    page = show("profile", tflite("precise_gru_while_f32"), "--seconds", 0, "--device", "reference")
+    page.get_by_role("button", name="10 WHILE").click()
+    assert "57.4 k" in page.inner_text("#details")
+    assert "for subgraph 2: 8 FULLY_CONNECTED" in page.inner_text("#details")
 
 
 def test_two_thousand_operators_can_be_searched_and_zoomed(show):

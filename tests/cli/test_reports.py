@@ -44,6 +44,11 @@ def network(path="net.onnx", gain=2.0):
     return onnx_model(path, nodes, {"x": [1, 3, 8, 8]}, {"y": [1, 4, 6, 6]}, constants)
 
 
+def traced(phase):
+    events = json.loads(Path("trace.json").read_text("utf-8"))["traceEvents"]
+    return [event for event in events if event["ph"] == phase]
+
+
 @pytest.fixture(params=["tflite", "onnx", "mlir"])
 def any_format(request):
     """The arguments that name a model, and its number of operators."""
@@ -69,6 +74,34 @@ def test_inspect_counts_the_work_that_the_manifest_does():
     macs = {model["file"]: model["macs"] for model in manifest["models"]}
     for path in map(tflite, ("mobilenet_v1_025_128_f32", "mediapipe_face_detection_f16")):
         assert report("inspect", path)["multiply_accumulates"] == macs[path.name]
+    # This one loops 29 times.
+    found = report("inspect", tflite("precise_gru_while_f32"), "--shape", "1,29,13")
+    assert found["multiply_accumulates"] == macs["precise_gru_while_f32.tflite"]
+
+
+def test_inspect_counts_through_branches_loops_and_calls():
+    onnx = needs.module("onnx", "onnx")
+    steps = " ".join(f"b{n} = Tanh(a{n}) a{n + 1} = Add(a{n}, b{n})" for n in range(600))
+    loop = """<body = body (int64 i, bool c, float[2,2] v) => (bool d, float[2,2] w) {
+        d = Identity(c) w = MatMul(v, v) }>"""
+    text = f"""
+        <ir_version: 8, opset_import: ["": 17, "own": 1]>
+        main (float[2,2] x, bool flag, int64 count) => (float[2,2] y) <int64 five = {{5}}> {{
+            a = If(flag) <
+                then_branch = once () => (float[2,2] p) {{ p = MatMul(x, x) }},
+                else_branch = twice () => (float[2,2] r) {{ q = MatMul(x, x) r = MatMul(q, x) }}>
+            b = Loop(five, "", a) {loop}
+            c = Loop(count, "", b) {loop}
+            y = own.deep(c)
+        }}
+        <domain: "own", opset_import: ["": 17]>
+        deep (x) => (y) {{ a0 = MatMul(x, x) {steps} y = Neg(a600) }}
+    """
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    found = report("inspect", "m.onnx")
+    assert [o["multiply_accumulates"] for o in found["operators"]] == [2 * 8, 5 * 8, 8, 8]
+    assert [o["after"] for o in found["operators"]] == [[], [0], [1], [2]]
+    assert found["multiply_accumulates"] == 9 * 8
 
 
 def test_inspect_gives_a_batch_to_a_model_exported_without_one():
@@ -106,9 +139,8 @@ def test_inspect_refines_unranked_tosa():
     Path("m.mlir").write_text(TOSA_TEXT)
     assert "--shape" in ranvier("inspect", "m.mlir").stdout
     assert report("inspect", "m.mlir", "--shape", "n,5")["outputs"][0]["shape"] == ["n", 1]
-    assert (
-        "tensor<2x1xf32>" in ranvier("inspect", "m.mlir", "--shape", "2x5", "--emit", "mlir").stdout
-    )
+    emitted = ranvier("inspect", "m.mlir", "--shape", "2x5", "--emit", "mlir").stdout
+    assert "tensor<2x1xf32>" in emitted
     assert "TOSA" in failure("inspect", DIGITS, "--emit", "mlir")
 
 
@@ -156,9 +188,7 @@ def test_profile_on_every_format(any_format):
     assert {p for row in found["rows"] for p in row["positions"]} <= set(range(count))
     assert sum(row["share"] for row in found["rows"]) == pytest.approx(1)
     assert min(found["roofline"].values()) > 0
-    events = [
-        e for e in json.loads(Path("trace.json").read_text())["traceEvents"] if e["ph"] == "X"
-    ]
+    events = traced("X")
     assert [event["name"] for event in events] == [row["title"] for row in found["rows"]]
     for first, second in itertools.pairwise(events):
         assert first["ts"] + first["dur"] == pytest.approx(second["ts"])
@@ -184,10 +214,20 @@ def test_what_an_emulated_device_counts_is_not_shown_as_time(monkeypatch):
     shown = ranvier("profile", network(), *options).stdout
     assert "under emulation" in shown
     assert "k packets" in shown
-    assert {e["ph"] for e in json.loads(Path("trace.json").read_text())["traceEvents"]} == {
-        "M",
-        "i",
-    }
+    assert traced("M")[0]["args"]["name"].startswith("Not time: packets")
+    for first, second in itertools.pairwise(traced("X")):
+        assert second["ts"] - first["ts"] == first["args"]["cost"] / 1000 > 0
+
+
+def test_a_trace_has_names_as_perfetto_reads_them():
+    ranvier("profile", network("modèle.onnx"), "--seconds", 0, "--trace", "trace.json")
+    assert '"modèle.onnx"' in Path("trace.json").read_text("utf-8")
+
+
+def test_random_inputs_that_are_too_small_point_to_the_option():
+    shapes = {"x": [1, 3, "h", "w"]}, {"y": [None] * 4}
+    model = onnx_model("m.onnx", [("Conv", ["x", "k"], "y")], *shapes, {"k": WEIGHTS})
+    assert "--shape" in failure("compare", model, "--device", "reference")
 
 
 def test_bench_times_the_peers_that_can_run_the_model():
@@ -237,6 +277,13 @@ def test_compare_with_peers_layer_by_layer():
     assert len(report("compare", network(), "--against", "onnxruntime")["layers"]) == 4
 
 
+def test_a_peer_runs_a_signature():
+    needs.module("ai_edge_litert", "ai-edge-litert")
+    model = tflite("toy_transformer_kv_f32"), "--signature", "signature_2"
+    found = report("compare", *model, "--device", "reference", "--against", "litert")
+    assert (found["agree"], len(found["layers"]), len(found["outputs"])) == (True, 97, 3)
+
+
 def test_compare_names_the_first_tensor_that_diverges():
     arguments = "compare", network(), "--against", network("louder.onnx", gain=2.5)
     first = report(*arguments, status=1)["first_divergence"]
@@ -253,9 +300,26 @@ def test_compare_a_float_model_with_its_quantized_twin():
     assert 0 < found["outputs"][0]["difference"]["largest"] < 0.02
 
 
+def test_compare_across_formats():
+    tosa = needs.shared("models", "tosa", "mlperf_vww_int8.tosa")
+    options = "--against", tosa, "--device", "reference"
+    assert len(report("compare", tosa.with_suffix(".mlir"), *options)["layers"]) == 90
+    # The TOSA network has no scales, and ends before the softmax.
+    model = tflite("mlperf_vww_int8"), given("astronaut_300.png")
+    (features,) = report("compare", *model, *options, status=1)["layers"]
+    assert (features["operator"], features["difference"]["unequal"]) == ("RESHAPE", 0)
+
+
+def test_compare_pairs_inputs_and_outputs_that_a_converter_reordered():
+    nodes = [("Sub", ["a", "b"], "d"), ("Add", ["a", "b"], "s")]
+    onnx_model("first.onnx", nodes, {"a": [3], "b": [3]}, {"d": [3], "s": [3]})
+    onnx_model("second.onnx", nodes, {"b": [3], "a": [3]}, {"s": [3], "d": [3]})
+    assert report("compare", "first.onnx", "--against", "second.onnx", "--tolerance", 0)["agree"]
+
+
 def test_compare_explains_what_cannot_be_compared():
     assert "not a device, a peer or a file" in failure("compare", DIGITS, "--against", "nothing")
-    assert failure("compare", DIGITS, "--against", network())
+    assert "one model takes [1, 3, 8, 8]" in failure("compare", DIGITS, "--against", network())
 
 
 def test_devices():

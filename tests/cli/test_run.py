@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -120,6 +121,21 @@ def test_an_input_is_never_overwritten(subtraction, first):
     assert np.load("a.npy").tolist() == [5, 7]
 
 
+@pytest.mark.parametrize("command", ["explain --html", "profile --html", "profile --trace"])
+def test_a_model_is_never_overwritten(subtraction, command):
+    assert "overwrite an input" in failure(*command.split(), subtraction, subtraction)
+
+
+def test_a_pipe_or_a_link_is_written_through_and_a_folder_is_refused():
+    os.mkfifo("pipe.npy")
+    Path("link.npy").symlink_to("y.npy")
+    with open(os.open("pipe.npy", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        for name in ("pipe.npy", "link.npy"):
+            ranvier("run", "--demo", "--output", name)
+        assert pipe.read() == Path("y.npy").read_bytes()
+    assert "Is a directory" in failure("explain", DIGITS, "--html", ".")
+
+
 def test_real_values_are_quantized_only_when_asked():
     picture = Image.open(SEVEN).resize((28, 28), Image.BILINEAR)
     np.save("real.npy", np.asarray(picture)[None, ..., None] / 127.5 - 1)
@@ -183,6 +199,14 @@ def test_a_bad_option_is_explained(option):
 
 def test_an_unknown_device_is_explained():
     assert "no device named 'gpu'" in failure("run", "--demo", "--device", "gpu")
+
+
+@pytest.mark.parametrize("module", ["click", "numpy"])
+def test_ctrl_c_while_importing_shows_no_traceback(module):
+    Path(f"{module}.py").write_text("raise KeyboardInterrupt")
+    command = [sys.executable, "-m", "ranvier", "run", "--demo"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (1, "Aborted!")
 
 
 def test_a_warm_run_imports_nothing_heavy():

@@ -7,14 +7,14 @@ import io
 import sys
 from typing import Any
 
-import click
-
 from ranvier.graph.errors import Error, LimitError
 
-COMMANDS = (
-    *("run", "inspect", "explain", "bench", "profile", "compare", "batch", "export"),
-    *("devices", "cache"),
-)
+try:
+    import click
+except KeyboardInterrupt:  # From here on, click answers Ctrl-C.
+    sys.exit("Aborted!")
+
+COMMANDS = "run inspect explain bench profile compare batch export devices cache".split()  # noqa: SIM905
 
 
 class _Commands(click.Group):
@@ -26,18 +26,23 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
-        )
+        module = importlib.import_module(f"{__name__}.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (Error, MemoryError) as error:
-            shown = error if isinstance(error, Error) else LimitError("the memory ran out")
-            click.echo(f"{type(shown).__name__}: {shown}", err=True)
-            ctx.exit(1)
+        except BrokenPipeError:
+            raise  # The reader has seen enough, and click ends quietly.
+        except Error as error:
+            shown = error
+        except MemoryError:
+            shown = LimitError("the memory ran out")
+        except OSError as error:
+            shown = Error(str(error), remedy="check the free space and the permissions")
+        click.echo(f"{type(shown).__name__}: {shown}", err=True)
+        raise SystemExit(1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -55,7 +55,8 @@ def batch(
     an interrupted batch. The exit status is 1 if any input failed.
     """
     subject = options.subject_of(model, **settings)
-    how = job.Settings(inputs, output, form == "csv", arrays, jobs, scheduler)
+    with_csv = form == "csv"
+    how = job.Settings(inputs, output, with_csv, arrays, jobs, scheduler)
     with _progress_bar() as progress:
         summary = job.batch(subject, subject.answerer(labels, top), how, progress)
     terminal.report(summary, as_json, _show)
@@ -85,5 +86,7 @@ def _show(summary: job.Summary) -> None:
     if summary.resumed:
         text += f"; {summary.resumed:,} were finished before"
     terminal.line(text)
+    if first := summary.first_failure:
+        terminal.line(f"The first that failed is {first.input!r}: {first.error}")
     failures = f", with the reasons why {summary.failed:,} failed" if summary.failed else ""
     terminal.line(f"The results are in {summary.results}{failures}.")

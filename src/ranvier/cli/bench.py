@@ -28,12 +28,14 @@ def bench(model: Path, against: list[str], seconds: float, as_json: bool, **sett
 
     Without INPUTS it uses seeded random ones.
     """
-    found = tool.bench(options.subject_of(model, **settings), options.names(against), seconds)
+    subject = options.subject_of(model, **settings)
+    with subject.advising_on_shapes():
+        found = tool.bench(subject, options.names(against), seconds)
     terminal.report(found, as_json, _show)
 
 
 def _show(found: tool.Benchmark) -> None:
-    shapes = ", ".join(map(show_shape, found.input_shapes))
+    shapes = ", ".join(map(show_shape, found.input_shapes)) or "no input"
     terminal.line(f"{found.model} on {shapes}", bold=True)
     threads = units.several(found.threads, "thread")
     terminal.line(f"{', '.join(found.devices)}; {threads} of {found.processor}")

@@ -39,13 +39,9 @@ def _show(found: Contents) -> None:
     used = f"{units.size(found.nbytes)} of at most {units.size(found.limit_bytes)}"
     terminal.line(f"{found.directory}: {used}", bold=True)
     if found.entries:
-        rows = [
-            (
-                time.strftime("%F %H:%M", time.localtime(e.used)),
-                units.size(e.nbytes),
-                e.kind,
-                e.model,
-            )
-            for e in found.entries
-        ]
-        terminal.table("<><<", rows, ("Last used", "Size", "Kind", "Model"))
+        terminal.table("<><<", map(_row, found.entries), ("Last used", "Size", "Kind", "Model"))
+
+
+def _row(entry: store.Entry) -> tuple[str, ...]:
+    used = time.strftime("%F %H:%M", time.localtime(entry.used))
+    return used, units.size(entry.nbytes), entry.kind, entry.model

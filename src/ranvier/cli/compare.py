@@ -25,7 +25,7 @@ from ranvier.tools.reports import compare as tool
 )
 @click.option(
     "--tolerance",
-    type=click.FloatRange(min=0),
+    type=options.amount,
     metavar="T",
     help="The largest error allowed, over the tensor's largest magnitude. [default: 0 for "
     f"integers, {FLOAT_TOLERANCE} for floats, {tool.TWIN_TOLERANCE} between two models]",
@@ -40,7 +40,9 @@ def compare(
 
     Without INPUTS it uses seeded random ones. The exit status is 1 past the tolerance.
     """
-    found = tool.compare(options.subject_of(model, **settings), against, tolerance)
+    subject = options.subject_of(model, **settings)
+    with subject.advising_on_shapes():
+        found = tool.compare(subject, against, tolerance)
     terminal.report(found, as_json, _show)
     if not found.agree:
         raise SystemExit(1)
@@ -54,17 +56,14 @@ def _show(found: tool.Comparison) -> None:
         maker = "an output"
         if first.operator:
             maker = f"from operator {first.position} ({first.operator})"
-        name = terminal.shortened(first.tensor)
-        terminal.heading(
-            f"The first tensor that diverges is {name!r}, {maker}: {first.difference}."
-        )
+        tensor = f"{terminal.shortened(first.tensor)!r}, {maker}"
+        terminal.heading(f"The first tensor that diverges is {tensor}: {first.difference}.")
         if found.agree:
             terminal.line("The outputs agree nonetheless.")
     else:
         layers = units.several(len(found.layers), "layer")
-        terminal.heading(
-            f"They agree on {layers} and {units.several(len(found.outputs), 'output')}."
-        )
+        outputs = units.several(len(found.outputs), "output")
+        terminal.heading(f"They agree on {layers} and {outputs}.")
 
 
 def _row(row: tool.Row) -> tuple[object, ...]:

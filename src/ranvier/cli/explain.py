@@ -28,6 +28,7 @@ def explain(model: Path, verbose: bool, html: Path | None, as_json: bool, **sett
     INPUTS are needed only where the plan depends on their ranks or values.
     """
     subject = options.subject_of(model, **settings)
+    subject.expect_apart(html)
     inputs = subject.arrays() if subject.files else None
     found = tool.explain(subject, inputs, listings=verbose)
     if html:

@@ -10,7 +10,8 @@ import click
 
 from ranvier.cli import options, terminal
 from ranvier.tools import units
-from ranvier.tools.operators import Operator, total
+from ranvier.tools.counting import total
+from ranvier.tools.operators import Operator
 from ranvier.tools.reports import inspect as tool
 
 
@@ -36,8 +37,7 @@ def _show(found: tool.Inspection) -> None:
     if found.multiply_accumulates is not None and found.weight_bytes is not None:
         facts.append(f"{units.size(found.weight_bytes)} of constants")
         work = units.scaled(found.multiply_accumulates, units.count)
-        outside = " outside branches and loops" * found.has_control_flow
-        facts.append(f"multiply-accumulates{outside}: {work}")
+        facts.append(f"multiply-accumulates: {work}")
     terminal.line(f"{found.model}: {', '.join(facts)}", bold=True)
     for title, names in (("Signatures", found.signatures), ("State", found.state)):
         if names:
@@ -54,6 +54,8 @@ def _show(found: tool.Inspection) -> None:
     counts = Counter(operator.name for operator in found.operators).most_common()
     terminal.line()
     terminal.line(", ".join(f"{count} {name}" for name, count in counts))
+    if found.has_control_flow:
+        terminal.line("Of two branches the larger counts. A loop of unknown length counts once.")
     if any(port.shape is None for port in found.inputs):
         terminal.line("To see every shape, give the inputs of unknown rank a --shape.")
     elif not isinstance(found.multiply_accumulates, int | None):
@@ -67,10 +69,11 @@ def _row(operator: Operator) -> tuple[object, ...]:
         (operator.weight_bytes, units.size),
         (operator.multiply_accumulates, units.count),
     )
+    results = [str(tensor) for tensor in operator.outputs]
     return (
         operator.position,
         operator.name,
-        ", ".join(map(str, operator.outputs[:2])) + ", ..." * (len(operator.outputs) > 2),
+        ", ".join([*results[:2], "..."] if len(results) > 2 else results),
         *(units.scaled(n, show) if n != 0 else "" for n, show in amounts),
         terminal.shortened(operator.label),
     )

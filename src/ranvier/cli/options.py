@@ -42,9 +42,9 @@ def _divisors(text: str) -> tuple[float, ...]:
     return numbers
 
 
-def _seconds(text: str) -> float:
+def amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
-        raise ValueError(f"{text} is not a duration")
+        raise ValueError(f"{text} is not a finite number from 0 up")
     return float(text)
 
 
@@ -71,7 +71,7 @@ inputs = click.argument("files", metavar="[INPUTS]...", nargs=-1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 html = click.option("--html", type=PATH, metavar="FILE", help="Write the graph as a web page.")
 seconds = click.option(
-    "--seconds", type=_seconds, default="1", metavar="S", help="How long to measure. [default: 1]"
+    "--seconds", type=amount, default="1", metavar="S", help="How long to measure. [default: 1]"
 )
 loading = _together(
     click.option("--signature", metavar="NAME", help="The model's entry point, if it has several."),

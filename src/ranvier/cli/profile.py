@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
+from ranvier.graph.types import show_shape
 from ranvier.tools import units
 from ranvier.tools.files import write_text
 from ranvier.tools.plain import to_json
@@ -38,16 +39,21 @@ def profile(
     Without INPUTS it uses seeded random ones.
     """
     subject = options.subject_of(model, **settings)
-    found = tool.profile(subject, seconds)
+    subject.expect_apart(trace, html)
+    with subject.advising_on_shapes():
+        found = tool.profile(subject, seconds)
     if trace:
-        write_text(trace, to_json(tool.trace(found)))
+        # Perfetto would show the \u escapes in a track's name as they are.
+        write_text(trace, to_json(tool.trace(found), escaped=False))
     if html:
         write_text(html, page(subject, found.operators, explain(subject, subject.arrays()), found))
     terminal.report(found, as_json, _show)
 
 
 def _show(found: tool.Profile) -> None:
-    terminal.line(f"{found.model}: {found.summary} (the median of {found.runs:,})", bold=True)
+    shapes = ", ".join(map(show_shape, found.input_shapes)) or "no input"
+    summary = f"{found.summary} (the median of {found.runs:,})"
+    terminal.line(f"{found.model} on {shapes}: {summary}", bold=True)
     terminal.line(
         f"One core of {found.processor} peaks at "
         f"{units.count(found.roofline.float_macs)}MAC/s in float32, "
@@ -80,9 +86,8 @@ def _figures(row: tool.Row) -> tuple[str, ...]:
 
     roofline = ""
     if row.floor_seconds and row.cost:
-        roofline = (
-            f"{row.floor_seconds / row.cost:.0%} {'MAC' if row.bound == 'arithmetic' else 'mem'}"
-        )
+        bound = "MAC" if row.bound == "arithmetic" else "mem"
+        roofline = f"{row.floor_seconds / row.cost:.0%} {bound}"
     return (
         units.cost(row.cost, row.unit),
         f"{row.share:.1%}",

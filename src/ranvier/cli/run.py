@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.graph.errors import InputError
 from ranvier.graph.types import show_shape
 from ranvier.tools.files import save_arrays
 from ranvier.tools.media.answers import Detection, Summary
@@ -59,9 +56,8 @@ def run(
         model, files = SAMPLE / "digits.tflite", (str(model or SAMPLE / "seven.png"), *files)
     if model is None:
         raise click.UsageError("Give a MODEL and its INPUTS, or --demo.")
-    if output:
-        _expect_apart(output, files)
     subject = options.subject_of(model, files=files, **settings)
+    subject.expect_apart(output)
     answerer, feeds = subject.answerer(labels, top), subject.feeds()
     outputs = subject.compile().run(*(feed.array for feed in feeds))
     if output:
@@ -73,24 +69,13 @@ def run(
     terminal.report(Result(given, *answerer.answer(outputs)), as_json, _show)
 
 
-def _expect_apart(output: Path, files: Sequence[str]) -> None:
-    """Each of the files is FILE or NAME=FILE."""
-    for argument in files:
-        for path in (argument, argument.partition("=")[2]):
-            with suppress(OSError):
-                if path and output.samefile(path):
-                    cause = "saving the outputs here would overwrite an input"
-                    raise InputError(cause, where=output, remedy="give --output another name")
-
-
 def _show(result: Result) -> None:
     for given in result.inputs:
         if given.note:
             terminal.line(f"input {terminal.shortened(given.name)!r}: {given.note}")
     for output in result.outputs:
-        text = (
-            f"output {terminal.shortened(output.name)!r}: {output.dtype}{show_shape(output.shape)}"
-        )
+        name = terminal.shortened(output.name)
+        text = f"output {name!r}: {output.dtype}{show_shape(output.shape)}"
         if output.mean is not None and output.least == output.largest:
             text += f" = {output.mean:.6g}"
         elif output.mean is not None:
@@ -100,12 +85,12 @@ def _show(result: Result) -> None:
             if len(output.top) > 1:
                 terminal.line(f"  item {number} of {len(output.top)}")
             terminal.table(">><", [(f"{c.score:.3f}", f"#{c.number}", c.label) for c in classes])
-    if result.detections is not None:
-        terminal.line(
-            "detections (top, left, bottom, right):" if result.detections else "no detections"
-        )
+    if result.detections:
+        terminal.line("detections (top, left, bottom, right):")
         rows = [
             (f"{d.score:.3f}", f"#{d.number}", d.label, ", ".join(f"{edge:z.2f}" for edge in d.box))
             for d in result.detections
         ]
         terminal.table(">><<", rows)
+    elif result.detections is not None:
+        terminal.line("no detections")

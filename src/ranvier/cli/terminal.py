@@ -33,7 +33,7 @@ def heading(text: str) -> None:
 
 def table(alignments: str, rows: Iterable[Sequence[object]], titles: Sequence[str] = ()) -> None:
     """`alignments` has a < or a > for each column."""
-    cells = [[_escaped(str(cell)) for cell in row] for row in (*[titles] * bool(titles), *rows)]
+    cells = [[_escaped(str(cell)) for cell in row] for row in (titles, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
         padded = (f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=True))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.graph.types import Array
+from ranvier.tools.units import several
 
 FLOAT_TOLERANCE = 1e-4
 
@@ -31,8 +32,10 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         if not self.unequal:
             return "equal"
+        if math.isinf(self.largest):
+            return "another shape, or a NaN or an infinity"
         if self.integers:
-            return f"{self.largest:g} step{'s' * (self.largest != 1)}"
+            return several(int(self.largest), "step")
         return f"{self.relative:.1e}"
 
 

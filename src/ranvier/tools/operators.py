@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
+from ranvier.graph.origin import Origin
 from ranvier.graph.source import Port, Source
 from ranvier.graph.types import Array, DType, Quantization, is_integer, show_shape
 from ranvier.model import Model, internals
 from ranvier.ops import Scan, Sizes
 from ranvier.runtime.ports import Shapes
+from ranvier.tools.counting import multiply_accumulates
 
 
 @runtime_checkable
@@ -44,7 +46,8 @@ class Tensor(NamedTuple):
 
 class Operator(NamedTuple):
     """`after` has the positions of the operators whose results it reads, and `inputs` those of
-    the model's inputs. A `constant` one needs no data: it is computed from constants and sizes."""
+    the model's inputs. A `constant` one needs no data: it is computed from constants and sizes.
+    `subgraphs` names the branches, loop bodies and functions that it runs."""
 
     position: int
     name: str
@@ -56,6 +59,7 @@ class Operator(NamedTuple):
     integer_products: bool = False
     weight_bytes: int = 0
     constant: bool = False
+    subgraphs: tuple[str, ...] = ()
 
 
 def tapped(model: Model) -> tuple[Model, tuple[int, ...]]:
@@ -92,22 +96,22 @@ def operators(model: Model, shapes: Shapes | None) -> list[Operator]:
     makers: dict[Value, int] = {}
     found = []
     for operator in bare_operators(model):
-        own, made = nodes[operator.position], results[operator.position]
-        # An operator that changes nothing has no nodes: its result is its operand.
-        read = [value for node in own for value in node.inputs] + made
-        sources = set(_sources(read, operator.position, makers))
+        made = results[operator.position]
+        own, sources = _trace(operator.position, nodes[operator.position], made, makers)
         makers.update((value, operator.position) for value in made if not value.is_constant)
-        products = [node for node in own if node.multiply_accumulates != 0]
+        everywhere = list(Graph((), tuple(own), ()).walk())
+        products = [n for n in everywhere if not n.op.subgraphs and n.multiply_accumulates != 0]
         inputs = (entries[s] for s in sources if isinstance(s, Value) and s in entries)
         found.append(
             operator._replace(
                 outputs=tuple(tensors[operator.position]),
                 after=tuple(sorted(s for s in sources if isinstance(s, int))),
                 inputs=tuple(sorted(i for i in inputs if i < len(model.inputs))),
-                multiply_accumulates=items * total(node.multiply_accumulates for node in products),
+                multiply_accumulates=items * multiply_accumulates(own),
                 integer_products=any(is_integer(node.inputs[0].dtype) for node in products),
                 weight_bytes=weight_bytes(own),
                 constant=bool(made) and all(v.is_constant or v.produced_by(Sizes) for v in made),
+                subgraphs=tuple(sorted({node.origin.subgraph for node in everywhere} - {""})),
             )
         )
     return found
@@ -127,28 +131,40 @@ def _for_one_item(graph: Graph) -> tuple[Graph, Dim, dict[Value, int]]:
     return graph, 1, positions
 
 
+def main_positions(origins: Iterable[Origin]) -> list[int]:
+    return sorted({o.position for o in origins if o.position >= 0 and not o.subgraph})
+
+
 def shapes_of(arrays: Sequence[Array]) -> Shapes:
     return {position: array.shape for position, array in enumerate(arrays)}
 
 
-def _sources(read: list[Value], position: int, makers: dict[Value, int]) -> Iterator[int | Value]:
-    """The other operators, or else the graph's inputs, that these values come from."""
-    for value in read:
-        if value in makers:
-            yield makers[value]
-        elif value.producer is None:
-            yield value
-        elif value.producer.origin.position < 0 or value.producer.origin.subgraph:
-            yield from _sources(list(value.producer.inputs), position, makers)
-        elif value.producer.origin.position != position:
-            yield value.producer.origin.position
-
-
-def total(terms: Iterable[Dim]) -> Dim:
-    result: Dim = 0
-    for term in terms:
-        result = result + term
-    return result
+def _trace(
+    position: int, nodes: Sequence[Node[Op]], made: Sequence[Value], makers: Mapping[Value, int]
+) -> tuple[list[Node[Op]], set[int | Value]]:
+    """An operator's nodes with those of the calls that were expanded in its place, and the other
+    operators, or else the graph's inputs, that they read."""
+    own = list(nodes)
+    sources: set[int | Value] = set()
+    seen: set[Node[Op]] = set()
+    # An operator that changes nothing has no nodes: its result is its operand.
+    pending = [*made, *(value for node in nodes for value in node.inputs)]
+    while pending:
+        value = pending.pop()
+        node = value.producer
+        producers = main_positions([node.origin] if node else [])
+        if position in producers:
+            continue
+        if value in makers or node is None:
+            sources.add(makers.get(value, value))
+        elif producers:
+            sources.update(producers)
+        elif node not in seen:
+            seen.add(node)
+            pending += node.inputs
+            if node.origin.subgraph:
+                own.append(node)
+    return own, sources
 
 
 def weight_bytes(nodes: Iterable[Node[Op]]) -> int:

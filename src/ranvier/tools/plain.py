@@ -8,9 +8,9 @@ import math
 from ranvier.graph.errors import Error
 
 
-def to_json(report: object, indent: int | None = None) -> str:
+def to_json(report: object, indent: int | None = None, *, escaped: bool = True) -> str:
     """Symbolic sizes, element types and paths become text. NaN and infinity become null."""
-    return json.dumps(_plain(report), indent=indent, default=str)
+    return json.dumps(_plain(report), indent=indent, default=str, ensure_ascii=escaped)
 
 
 def _plain(value: object) -> object:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ranvier.graph.errors import LimitError
-from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, DType, integer_range, is_integer
 
 
@@ -17,8 +15,7 @@ def random_array(rng: np.random.Generator, dtype: DType, shape: Sequence[int]) -
 
     Wider integers are usually indices or masks, so they are 0 or 1.
     """
-    if math.prod(shape) * dtype.itemsize > MAX_TENSOR_BYTES:
-        raise LimitError(f"an input of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")
+    check_tensor_size(shape, dtype.itemsize, "an input")
     if is_integer(dtype) and dtype.itemsize <= 2:
         return np.asarray(rng.integers(*integer_range(dtype), shape, dtype, endpoint=True))
     if dtype.kind in "biu":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ranvier.graph.errors import InputError
+from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.errors import InputError, ShapeError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
 from ranvier.model import Model, internals, load
@@ -34,7 +37,7 @@ class Subject:
     devices: Sequence[str] | None = None
     threads: int | None = None
     fallback: bool = True
-    shapes: Sequence[tuple[str, tuple[int | str | None, ...]]] = ()
+    shapes: Sequence[tuple[str, Sequence[Dim | str | None]]] = ()
     files: Sequence[str] = ()
     hints: Hints = field(default_factory=Hints)
 
@@ -104,6 +107,26 @@ class Subject:
         ports = self.model.outputs
         own = [self.metadata.labels.get(position, ()) for position in range(len(ports))]
         return Answerer(ports, read_labels(labels) if labels else (), own, count)
+
+    def expect_apart(self, *outputs: Path | None) -> None:
+        """A slip in the arguments must not cost the user the model or an input."""
+        sources = [str(self.path), *self.files, *(file.partition("=")[2] for file in self.files)]
+        for output, source in itertools.product(filter(None, outputs), filter(None, sources)):
+            with suppress(OSError):
+                if output.samefile(source):
+                    cause = "writing here would overwrite an input"
+                    raise InputError(cause, where=output, remedy="choose another name")
+
+    @contextmanager
+    def advising_on_shapes(self) -> Iterator[None]:
+        """Random inputs have 1 for each open extent, which is too little for many models."""
+        try:
+            yield
+        except ShapeError as error:
+            is_open = any(isinstance(dim, Expr) for port in self.ports for dim in port.shape or ())
+            if is_open and not self.files:
+                error.remedy = "give input files, or sizes with --shape: each open size was 1"
+            raise
 
     def feeds(self) -> list[Feed]:
         try:

@@ -13,22 +13,32 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
-from ranvier.tools.media.inputs import damage_to_arrays
+from ranvier.tools.media.inputs import damage_to_arrays, reading
 
 _WINDOW_BYTES = 1 << 23
 
 
 class Item(NamedTuple):
-    """A file's bytes, a row, or why it could not be read. Workers need no shared disk."""
+    """A file, a row, a file's bytes, or why those could not be read."""
 
     name: str | int
-    content: bytes | Array | InputError
+    content: Path | Array | bytes | InputError
+
+    def portable(self) -> Item:
+        """For a worker that does not share this machine's disk."""
+        if not isinstance(self.content, Path):
+            return self
+        try:
+            with reading(self.content) as file:
+                return Item(self.name, file.read())
+        except InputError as error:
+            return Item(self.name, error)
 
     @property
     def nbytes(self) -> int:
-        if isinstance(self.content, InputError):
-            return 0
-        return len(self.content) if isinstance(self.content, bytes) else self.content.nbytes
+        if isinstance(self.content, Path):
+            return os.path.getsize(self.content) if os.path.isfile(self.content) else 0
+        return self.content.nbytes if isinstance(self.content, np.ndarray) else 0
 
 
 class Files:
@@ -53,13 +63,7 @@ class Files:
 
     def remaining(self, done: Iterable[str | int]) -> Iterator[Item]:
         finished = set(done)
-        return (self._read(name) for name in self.names if name not in finished)
-
-    def _read(self, name: str) -> Item:
-        try:
-            return Item(name, (self.root / name).read_bytes())
-        except OSError as error:
-            return Item(name, InputError(str(error.strerror)))
+        return (Item(name, self.root / name) for name in self.names if name not in finished)
 
 
 class Rows:
@@ -86,7 +90,7 @@ class Rows:
             yield from (Item(start + i, rows[i, ...]) for i in range(len(rows)))
 
     def _open(self) -> Array:
-        with damage_to_arrays():
+        with damage_to_arrays(self.path):
             array: Array = np.load(self.path, mmap_mode="r")
         return array
 
@@ -117,6 +121,8 @@ def _files_below(paths: list[str], ignored: Path) -> Iterator[str]:
             # A link that leads nowhere is an input that fails, but a pipe is no input.
             if os.path.isfile(path) or not os.path.exists(path):
                 yield path
+        elif not os.access(path, os.R_OK | os.X_OK):
+            yield path  # It fails as an input, or its files would be missed in silence.
         elif (real := os.path.realpath(path)) not in entered:
             entered.add(real)
             pending += sorted(glob.glob(os.path.join(glob.escape(path), "*")))

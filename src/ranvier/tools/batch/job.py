@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.graph.source import Port
+from ranvier.model import internals
 from ranvier.runtime.threads import default_threads
 from ranvier.tools.batch import items, work
-from ranvier.tools.batch.store import JOURNAL, TABLE, Store
+from ranvier.tools.batch.store import JOURNAL, TABLE, Failure, Store
 from ranvier.tools.media.answers import Answerer
 from ranvier.tools.subject import Subject
 
@@ -44,6 +45,7 @@ class Summary(NamedTuple):
     inputs_per_second: float
     results: Path
     note: str
+    first_failure: Failure | None
 
 
 def batch(
@@ -58,9 +60,10 @@ def batch(
     names = [port.name for port in compiled.outputs]
     store = Store(settings.output, names, len(found) if is_rows else None)
     jobs = settings.jobs or max(default_threads() // compiled.threads, 1)
-    pool = (
-        work.cluster(task, settings.scheduler) if settings.scheduler else work.threads(task, jobs)
-    )
+    if settings.scheduler:
+        pool = work.cluster(task, settings.scheduler)
+    else:
+        pool = work.threads(task, jobs)
     with pool as workers, store.claim(_identity(subject, task, found.identity)):
         remaining = found.remaining(store.resume())
         resumed, started, note = store.finished, time.perf_counter(), ""
@@ -73,23 +76,34 @@ def batch(
         if settings.csv:
             store.write_table()
     seconds = time.perf_counter() - started
-    rate = (store.finished - resumed) / seconds
-    results = settings.output / (TABLE if settings.csv else JOURNAL)
-    return Summary(store.finished, resumed, store.failed, seconds, rate, results, note)
+    return Summary(
+        inputs=store.finished,
+        resumed=resumed,
+        failed=store.failed,
+        seconds=seconds,
+        inputs_per_second=(store.finished - resumed) / seconds,
+        results=settings.output / (TABLE if settings.csv else JOURNAL),
+        note=note,
+        first_failure=store.first_failure,
+    )
 
 
 def _identity(subject: Subject, task: work.Task, inputs: str) -> dict[str, object]:
     """Whatever decides the results. A folder never mixes those of two jobs."""
-    with subject.path.open("rb") as file:
-        model = hashlib.file_digest(file, "sha256").hexdigest()
+    weights = getattr(internals.source(subject.model), "external_files", ())
     return {
-        "model": [model, subject.signature],
+        "model": [_digest(subject.path), subject.signature, *map(_digest, sorted(weights))],
         "source of inputs": inputs,
         "preparation": [subject.shapes, subject.hints],
         "list of labels": hashlib.sha256(repr(task.answerer.labels).encode()).hexdigest(),
         "--top": task.answerer.top,
         "--arrays": task.keep_arrays,
     }
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _chunks(

@@ -11,7 +11,7 @@ import io
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,12 +22,18 @@ from numpy.lib.format import open_memmap
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
 from ranvier.tools.batch.work import Outcome
-from ranvier.tools.files import replacing, save_arrays, storable, write_text
+from ranvier.tools.files import remedy_for, replacing, save_arrays, storable, write_text
 from ranvier.tools.media.inputs import damage_to_arrays
 from ranvier.tools.plain import to_json
 
 JOURNAL, TABLE, JOB, ARRAYS = "results.jsonl", "results.csv", "job.json", "arrays"
 _BOX = ("top", "left", "bottom", "right")
+_LONGEST_NAME = 255
+
+
+class Failure(NamedTuple):
+    input: str | int
+    error: str
 
 
 class _Stack(NamedTuple):
@@ -45,6 +51,7 @@ class Store:
         self.folder, self.outputs, self.rows = folder, outputs, rows
         self.journal = folder / JOURNAL
         self.finished = self.failed = 0
+        self.first_failure: Failure | None = None
         self._stacks: dict[int, _Stack] = {}
         self._open_files = ExitStack()
 
@@ -61,15 +68,14 @@ class Store:
             raise self._refusal("another batch is writing here", "wait for it to end") from None
         except OSError as error:
             cause = f"the results cannot be written: {error.strerror}"
-            raise self._refusal(cause, "free the space and run again") from None
+            raise self._refusal(cause, remedy_for(error, "")) from None
 
     def resume(self) -> Iterator[str | int]:
         """The names of the finished inputs. A line that was cut short is dropped."""
         length = 0
         for line, record in self._records():
             length += len(line)
-            self.finished += 1
-            self.failed += "error" in record
+            self._count(record["input"], record.get("error"))
             yield record["input"]
         os.truncate(self.journal, length)
 
@@ -79,17 +85,17 @@ class Store:
             error = outcome.error or self._save(outcome)
             result = {"error": error} if error else {"top": outcome.top}
             lines.append(to_json({"input": outcome.name, **result}) + "\n")
-            self.failed += bool(error)
+            self._count(outcome.name, error)
         with self.journal.open("a") as journal:
             journal.write("".join(lines))
-        self.finished += len(lines)
 
     def write_table(self) -> None:
         """One line for each class of each input, or one with the input's error."""
         has_boxes = any("box" in best for _, r in self._records() for best in r.get("top", ()))
         with replacing(self.folder / TABLE) as file:
             text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-            columns = ["input", "rank", "number", "label", "score", *_BOX * has_boxes, "error"]
+            box = _BOX if has_boxes else ()
+            columns = ["input", "rank", "number", "label", "score", *box, "error"]
             table = csv.DictWriter(text, columns, extrasaction="ignore")
             table.writeheader()
             for _, record in self._records():
@@ -99,25 +105,37 @@ class Store:
                     table.writerow({column: _inert(cell) for column, cell in cells.items()})
             text.detach()
 
+    def _count(self, name: str | int, error: str | None) -> None:
+        self.finished += 1
+        if error:
+            self.failed += 1
+            self.first_failure = self.first_failure or Failure(name, error)
+
     def _check(self, job: dict[str, Any]) -> None:
         path = self.folder / JOB
-        has_results = any((self.folder / name).exists() for name in (TABLE, ARRAYS))
-        # A job that failed before its first result may be replaced by a corrected one.
-        never_began = (
-            self.journal.stat().st_size == 0 if self.journal.exists() else not path.exists()
-        )
-        if never_began and not has_results:
+        if not any((self.folder / name).exists() for name in (JOB, JOURNAL, TABLE, ARRAYS)):
             write_text(path, to_json(job, indent=1) + "\n")
         try:
             earlier = dict(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise self._refusal("the folder has results that no batch of Ranvier's wrote") from None
-        if changed := [key for key in job if job[key] != earlier.get(key)]:
+        changed = [key for key in job if job[key] != earlier.get(key)]
+        if changed and self._holds_only_failures():
+            # The job was mistaken, and this is its correction.
+            self.journal.write_bytes(b"")
+            (self.folder / TABLE).unlink(missing_ok=True)
+            write_text(path, to_json(job, indent=1) + "\n")
+        elif changed:
             cause = f"the folder has the results of a batch with another {' and '.join(changed)}"
             raise self._refusal(cause, "give the same arguments to resume it")
 
+    def _holds_only_failures(self) -> bool:
+        if not self.journal.exists() or (self.folder / ARRAYS).exists():
+            return False
+        return all("error" in record for _, record in self._records())
+
     def _refusal(self, cause: str, remedy: str = "") -> InputError:
-        remedy = f"{remedy}{', or ' * bool(remedy)}give another --output"
+        remedy = f"{remedy}, or give another --output" if remedy else "give another --output"
         return InputError(cause, where=self.folder, remedy=remedy)
 
     def _records(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
@@ -138,14 +156,17 @@ class Store:
         if isinstance(outcome.name, int):
             errors = [self._stack(i, outcome.name, x) for i, x in enumerate(outcome.arrays)]
             return next(filter(None, errors), None)
-        if outcome.arrays:
-            path = self.folder / ARRAYS / outcome.name
+        if not outcome.arrays:
+            return None
+        suffix = "npy" if len(outcome.arrays) == 1 else "npz"
+        path = self.folder / ARRAYS / f"{outcome.name}.{suffix}"
+        if len(os.fsencode(path.name)) > _LONGEST_NAME:
+            return "the name is too long to save arrays under"
+        with suppress(FileExistsError, NotADirectoryError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            # The longest name that file systems take, less the suffix.
-            if len(os.fsencode(path.name)) > 251:
-                return "the name is too long to save arrays under"
-            suffix = "npy" if len(outcome.arrays) == 1 else "npz"
-            save_arrays(Path(f"{path}.{suffix}"), self.outputs, outcome.arrays)
+        if path.is_dir() or not path.parent.is_dir():
+            return "another input's arrays are in the way of this one's"
+        save_arrays(path, self.outputs, outcome.arrays)
         return None
 
     def _stack(self, position: int, row: int, array: Array) -> str | None:
@@ -167,11 +188,10 @@ class Store:
             # Rows not yet written are a hole in the file, so this takes no time or memory.
             with replacing(path) as file:
                 open_memmap(file.name, "w+", first.dtype, (self.rows, *first.shape))  # type: ignore[no-untyped-call]
-        with damage_to_arrays():
+        with damage_to_arrays(path):
             stack = np.load(path, mmap_mode="r")
-        return _Stack(
-            self._open_files.enter_context(path.open("r+b")), stack.offset, stack.shape[1:]
-        )
+        file = self._open_files.enter_context(path.open("r+b"))
+        return _Stack(file, stack.offset, stack.shape[1:])
 
 
 def _inert(cell: object) -> object:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import io
+import logging
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ranvier.graph.errors import DeviceError, Error, InputError
 from ranvier.graph.types import Array
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.tools.batch.items import Item
 from ranvier.tools.media.answers import Answerer, Class, Detection
-from ranvier.tools.media.inputs import Reader
+from ranvier.tools.media.inputs import Feed, Reader, reading
 
 _CONNECT_SECONDS = 10
 
@@ -43,20 +46,29 @@ class Task(NamedTuple):
 
     def _one(self, item: Item) -> Outcome:
         try:
-            if isinstance(item.content, InputError):
-                raise item.content
-            if isinstance(item.content, bytes):
-                feeds = self.reader.from_file(io.BytesIO(item.content))
-            else:
-                feeds = self.reader.from_arrays([item.content])
+            feeds = self._feeds(item)
             arrays = self.compiled.run(*(feed.array for feed in feeds))
         except DeviceError:
             raise  # It is not this input's fault, and a later attempt may succeed.
         except Error as error:
             return Outcome(item.name, error=error.cause)
+        except MemoryError:
+            return Outcome(item.name, error="the memory ran out")
         top = self.answerer.best(arrays)
         note = "; ".join(feed.note for feed in feeds if feed.note)
         return Outcome(item.name, arrays if self.keep_arrays else (), top, note)
+
+    def _feeds(self, item: Item) -> list[Feed]:
+        match item.content:
+            case InputError() as error:
+                raise error
+            case Path() as path:
+                with reading(path) as file:
+                    return self.reader.from_file(file)
+            case bytes() as data:
+                return self.reader.from_file(io.BytesIO(data))
+            case row:
+                return self.reader.from_arrays([row])
 
 
 class Workers(NamedTuple):
@@ -85,6 +97,8 @@ def cluster(task: Task, address: str) -> Iterator[Workers]:
             "a cluster needs Dask",
             remedy="pip install 'dask[distributed]', here and on the workers",
         ) from None
+    # Dask logs a traceback for each failure, which it also raises.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -94,29 +108,28 @@ def cluster(task: Task, address: str) -> Iterator[Workers]:
             remedy="give the address that `dask scheduler` printed",
         ) from None
 
+    def ask(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except Error:
+            raise
+        except Exception as error:
+            raise DeviceError(
+                f"the cluster failed: {error!r}",
+                where=address,
+                remedy="check that it is up and has this version of Ranvier, then run again",
+            ) from error
+
     def submit(items: Sequence[Item]) -> Callable[[], list[Outcome]]:
-        future = client.submit(_run_pickled, shared, pickle.dumps(items), pure=False)
-
-        def wait() -> list[Outcome]:
-            try:
-                outcomes: list[Outcome] = future.result()
-            except Error:
-                raise
-            except Exception as error:
-                raise DeviceError(
-                    f"the cluster failed: {error!r}",
-                    where=address,
-                    remedy="check that the workers have this version of Ranvier, then run again",
-                ) from error
-            return outcomes
-
-        return wait
+        pickled = pickle.dumps([item.portable() for item in items])
+        future = ask(client.submit, _run_pickled, shared, pickled, pure=False)
+        return partial(ask, future.result)
 
     with client, warnings.catch_warnings():
         # Scattered data would be lost with its worker. The result of a task is made again.
         warnings.filterwarnings("ignore", "Sending large graph")
         shared = client.submit(pickle.loads, pickle.dumps(task), pure=False)
-        yield Workers(submit, lambda: sum(client.nthreads().values()))
+        yield Workers(submit, lambda: sum(ask(client.nthreads).values()))
 
 
 def _run_pickled(task: Task, items: bytes) -> list[Outcome]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -21,13 +22,15 @@ Runner = Callable[[], list[Array]]
 
 
 class Job(NamedTuple):
-    """A model and its inputs. `outputs` has the outputs' names in the order wanted."""
+    """A model and its inputs. `outputs` has the outputs' names in the order wanted. If the
+    job `is_inner`, they may name any operator's results."""
 
     path: Path
     inputs: Sequence[Array]
     outputs: Sequence[str] = ()
     threads: int = 1
     signature: str | None = None
+    is_inner: bool = False
 
 
 def _import(module: str, package: str) -> Any:
@@ -120,7 +123,7 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
 
 
 @contextmanager
-def blaming(peer: str, job: Job) -> Iterator[None]:
+def _blaming(peer: str, job: Job) -> Iterator[None]:
     """Turn whatever a peer raises into a `DeviceError` that names it."""
     try:
         yield
@@ -134,38 +137,51 @@ def blaming(peer: str, job: Job) -> Iterator[None]:
         ) from error
 
 
-def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
-    """The peer ready to run the job, and the outputs of its first run."""
+def expect_known(peer: str) -> None:
     if peer not in PEERS:
         raise InputError(f"there is no peer {peer!r}", remedy=f"choose from {', '.join(PEERS)}")
-    if job.signature is not None:
-        raise DeviceError(f"{peer} runs only the main graph here", remedy="leave out --signature")
-    with blaming(peer, job):
+
+
+def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
+    """The peer ready to run the job, and the outputs of its first run."""
+    with tempfile.TemporaryDirectory() as folder, _blaming(peer, job):
+        if job.signature is not None or job.is_inner:
+            job = _on_a_copy(job, Path(folder) / job.path.name)
         run = PEERS[peer](job)
         return run, [array.copy() for array in run()]
 
 
-def with_outputs(job: Job, names: Sequence[str], folder: Path) -> Job:
-    """The job on a copy of its model, written in `folder`, that gives these tensors instead."""
-    data, copy = job.path.read_bytes(), folder / job.path.name
+def _on_a_copy(job: Job, copy: Path) -> Job:
+    """Peers run a main graph and give its outputs, so the copy has those that the job wants."""
+    data = job.path.read_bytes()
     if data[4:8] == b"TFL3":
-        schema = _import("ai_edge_litert.schema_py_generated", "ai-edge-litert")
-        model = schema.ModelT.InitFromPackedBuf(data)
-        graph, model.signatureDefs = model.subgraphs[0], None
-        made = (index for operator in graph.operators for index in operator.outputs)
-        indices = {graph.tensors[index].name: index for index in made}
-        graph.outputs = [indices[name.encode()] for name in names]
-        for buffer in model.buffers:
-            if buffer.offset > 1:
-                buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
-                buffer.offset = buffer.size = 0
-        builder = _import("flatbuffers", "flatbuffers").Builder()
-        builder.Finish(model.Pack(builder), b"TFL3")
-        copy.write_bytes(builder.Output())
+        copy.write_bytes(_rewritten_tflite(data, job))
     else:
         onnx = _import("onnx", "onnx")
-        model = onnx.load(job.path)
+        model = onnx.load(job.path, "protobuf")
         del model.graph.output[:]
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        onnx.save(model, copy)
-    return job._replace(path=copy, outputs=names)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in job.outputs)
+        onnx.save(model, copy, "protobuf")
+    return job._replace(path=copy)
+
+
+def _rewritten_tflite(data: bytes, job: Job) -> bytearray:
+    schema = _import("ai_edge_litert.schema_py_generated", "ai-edge-litert")
+    model = schema.ModelT.InitFromPackedBuf(data)
+    if job.signature is not None:
+        entry = {s.signatureKey: s for s in model.signatureDefs}[job.signature.encode()]
+        # The graph also stays where it was, because operators know graphs by their positions.
+        model.subgraphs[0] = model.subgraphs[entry.subgraphIndex]
+        model.subgraphs[0].outputs = [output.tensorIndex for output in entry.outputs]
+    graph, model.signatureDefs = model.subgraphs[0], None
+    if job.is_inner:
+        made = (index for operator in graph.operators for index in operator.outputs)
+        indices = {graph.tensors[index].name: index for index in made}
+        graph.outputs = [indices[name.encode()] for name in job.outputs]
+    for buffer in model.buffers:
+        if buffer.offset > 1:
+            buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
+    builder = _import("flatbuffers", "flatbuffers").Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytearray(builder.Output())

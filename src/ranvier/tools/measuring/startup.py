@@ -44,7 +44,8 @@ def start(subject: Subject, inputs: Sequence[Array]) -> Start:
     # A copy has the settings only, without the model that this process has loaded.
     request = pickle.dumps((replace(subject), inputs))
     command = [sys.executable, "-P", "-c", f"import {__name__} as this; this.serve()"]
-    done = subprocess.run(command, input=request, stdout=subprocess.PIPE)
+    # In a session of its own, it is ended by this process and not by Ctrl-C, so it ends quietly.
+    done = subprocess.run(command, input=request, stdout=subprocess.PIPE, start_new_session=True)
     if done.returncode:
         raise DeviceError(f"a new process ended with status {done.returncode}", where=subject.path)
     answer: Start | Error = pickle.loads(done.stdout)

@@ -29,9 +29,8 @@ class Latency(NamedTuple):
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> Latency:
-        least, low, median, high, p90, p99 = np.percentile(
-            seconds, [0, 25, 50, 75, 90, 99]
-        ).tolist()
+        percentiles = np.percentile(seconds, [0, 25, 50, 75, 90, 99])
+        least, low, median, high, p90, p99 = percentiles.tolist()
         return cls(
             median=median,
             mean=float(np.mean(seconds)),
@@ -58,7 +57,7 @@ def interleave(
             for name in names[first:] + names[:first]:
                 if len(names) > 1:
                     wait_for_idle_threads()
-                samples[name] += _turn(contestants[name], seconds / rounds)
+                samples[name] += turn(contestants[name], seconds / rounds)
     finally:
         if was_collecting:
             gc.enable()
@@ -74,7 +73,8 @@ def wait_for_idle_threads() -> None:
             return
 
 
-def _turn(call: Callable[[], object], seconds: float) -> list[float]:
+def turn(call: Callable[[], object], seconds: float) -> list[float]:
+    """The time of each of the calls that fit in `seconds`, of which there is at least one."""
     call()  # Not timed: it refills the caches and wakes the contestant's own threads.
     clock = time.perf_counter
     samples: list[float] = []

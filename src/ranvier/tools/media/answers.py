@@ -67,7 +67,8 @@ class Answerer(NamedTuple):
         """The detections, or the top classes of the first output that has labels, or scores."""
         if (detections := self._detections(outputs)) is not None:
             return detections
-        rankings = [top[0] for top in self._tops(outputs) if top]
+        firsts = [x[:1] if x.ndim > 1 else x for x in outputs]
+        rankings = [top[0] for top in self._tops(firsts) if top]
         return max(rankings, key=lambda ranking: any(c.label for c in ranking), default=())
 
     def _detections(self, outputs: Sequence[Array]) -> list[Detection] | None:

@@ -18,7 +18,8 @@ from ranvier.tools.quantized import is_quantized, to_stored
 from ranvier.tools.units import several
 
 _NPY, _NPZ = b"\x93NUM", b"PK\x03\x04"
-_SOUNDS = (b"fLaC", b"OggS", b"RF64", b"FORM")
+_MP3 = (b"ID3", b"\xff\xfb", b"\xff\xfa", b"\xff\xf3", b"\xff\xf2", b"\xff\xe3")
+_SOUNDS = (b"fLaC", b"OggS", b"RF64", b"FORM", b"caff", b".snd", b"NIST_1A", *_MP3)
 
 
 class Feed(NamedTuple):
@@ -46,7 +47,7 @@ class Reader(NamedTuple):
             else:
                 unnamed.append(Path(argument))
         if len(arguments) == 1 and not paths:
-            with _reading(unnamed[0]) as opened:
+            with reading(unnamed[0]) as opened:
                 return self.from_file(opened)
         free = [position for position in range(len(names)) if position not in paths]
         if len(free) != len(unnamed):
@@ -54,7 +55,7 @@ class Reader(NamedTuple):
         paths.update(zip(free, unnamed, strict=True))
         feeds = []
         for position in range(len(names)):
-            with _reading(paths[position]) as opened:
+            with reading(paths[position]) as opened:
                 feeds += Reader([self.ports[position]], [self.hints[position]]).from_file(opened)
         return feeds
 
@@ -109,21 +110,25 @@ class Reader(NamedTuple):
 
 
 @contextmanager
-def damage_to_arrays() -> Iterator[None]:
+def damage_to_arrays(where: object = "") -> Iterator[None]:
     try:
         yield
     except Error:
         raise
     except Exception as error:  # NumPy, zipfile, zlib and the header's parser all have their own.
         raise InputError(
-            f"the array cannot be read: {error}", remedy="save numbers with numpy.save or savez"
+            f"the array cannot be read: {error}",
+            where=where,
+            remedy="save numbers with numpy.save or savez",
         ) from None
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[IO[bytes]]:
+def reading(path: Path) -> Iterator[IO[bytes]]:
+    """Only what a decoder asks for is read, so a film among the pictures costs no memory."""
     try:
-        yield io.BytesIO(path.read_bytes())
+        with path.open("rb") as file:
+            yield file if file.seekable() else io.BytesIO(file.read())
     except OSError as error:
         raise InputError(str(error.strerror), where=path, remedy="check the path") from None
     except Error as error:
@@ -132,10 +137,10 @@ def _reading(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _fit_array(array: Array, port: Port, hints: Hints) -> Feed:
-    lacks_batch = port.shape is not None and array.ndim == len(port.shape) - 1
-    if array.dtype == np.uint8 and lacks_batch and (feed := _as_picture(array, port, hints)):
+    missing_axes = 0 if port.shape is None else len(port.shape) - array.ndim
+    if array.dtype == np.uint8 and missing_axes > 0 and (feed := _as_picture(array, port, hints)):
         return feed
-    if lacks_batch:
+    if missing_axes == 1:
         array = array[None]
     if array.dtype == port.dtype:
         return Feed(array)

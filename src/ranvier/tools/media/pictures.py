@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ranvier.graph.source import Port
 from ranvier.graph.types import Array, integer_range, is_integer, show_shape
 from ranvier.tools.media.hints import Normalization
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
+from ranvier.tools.units import several
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _AS_THEY_ARE = Normalization((0.0,), (1.0,), "assumed")
@@ -51,11 +53,13 @@ def decode(file: IO[bytes]) -> Image.Image:
         with warnings.catch_warnings(action="ignore"):
             picture: Image.Image = Image.open(file)
             picture.load()
-            ImageOps.exif_transpose(picture, in_place=True)
+            # Pillow turns the picture and then rewrites its other tags, which cameras often spoil.
+            with suppress(Exception):
+                ImageOps.exif_transpose(picture, in_place=True)
     except UnidentifiedImageError:
         raise InputError(
             "the file is not an array, a picture or a sound in a format that Ranvier reads",
-            remedy="save it as .npy, .npz, PNG, JPEG, WAV or FLAC",
+            remedy="save it as .npy, .npz, PNG, JPEG, WAV, FLAC or MP3",
         ) from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise InputError(
@@ -66,7 +70,8 @@ def decode(file: IO[bytes]) -> Image.Image:
         deep = np.nan_to_num(np.asarray(picture, np.float32))
         white = 65535 if picture.mode != "F" else 1 if deep.max() <= 1 else 255
         return Image.fromarray(np.clip(np.round(deep * (255 / white)), 0, 255).astype(np.uint8))
-    return picture
+    # Pillow has no way from this mode to grey.
+    return picture.convert("RGB") if picture.mode == "LAB" else picture
 
 
 def fit(picture: Image.Image, port: Port, given: Normalization | None) -> tuple[Array, str]:
@@ -93,14 +98,10 @@ def fit(picture: Image.Image, port: Port, given: Normalization | None) -> tuple[
         values = table[0].take(pixels)
     else:
         values = np.stack([row.take(pixels[..., c]) for c, row in enumerate(table)], axis=-1)
-    arranged = np.ascontiguousarray(
-        np.einsum(f"nhwc->{layout.axes}", values).astype(port.dtype, copy=False)
-    )
+    arranged = np.einsum(f"nhwc->{layout.axes}", values)
     colours = "grey" if mode == "L" else mode
-    return (
-        arranged,
-        f"{picture.width}×{picture.height} picture as {width}×{height} {colours}; {scaling}",
-    )
+    note = f"{picture.width}×{picture.height} picture as {width}×{height} {colours}; {scaling}"
+    return np.ascontiguousarray(arranged, port.dtype), note
 
 
 @functools.lru_cache(maxsize=16)
@@ -116,8 +117,8 @@ def _table(port: Port, channels: int, given: Normalization | None) -> tuple[Arra
         chosen = given or _guess(port)
         if not {len(chosen.mean), len(chosen.std)} <= {1, channels}:
             raise InputError(
-                f"the mean and std must have 1 value or {channels}, one for each channel",
-                remedy="write them as --mean 127.5 or --mean 123.7,116.3,103.5",
+                f"the mean and std do not fit an input of {several(channels, 'channel')}",
+                remedy="give each one value, as in --mean 127.5, or one for each channel",
             )
         real = (pixels - np.array(chosen.mean)[:, None]) / np.array(chosen.std)[:, None]
         table, note = to_stored(real, port), chosen.describe("pixel")

@@ -27,12 +27,12 @@ def fit(
         with soundfile.SoundFile(file) as sound:
             own_rate, duration = sound.samplerate, sound.frames / sound.samplerate
             # One second more than the model takes keeps the resampler's edge out of the input.
-            frames = -1 if length is None else (length // wanted_rate + 2) * own_rate
+            frames = sound.frames if length is None else (length // wanted_rate + 2) * own_rate
             channels = sound.read(frames, "float32", always_2d=True)
-    except soundfile.LibsndfileError as error:
-        raise InputError(
-            f"the sound cannot be decoded: {error.error_string}", remedy="save it as WAV or FLAC"
-        ) from None
+    except (soundfile.LibsndfileError, ValueError) as error:
+        reason = getattr(error, "error_string", "its header gives no length")
+        cause = f"the sound cannot be decoded: {reason}"
+        raise InputError(cause, remedy="save it again, as WAV or FLAC") from None
     if not len(channels):
         raise InputError("the recording has no samples", remedy="record or save it again")
     samples = _resample(channels.mean(axis=1), wanted_rate / own_rate)

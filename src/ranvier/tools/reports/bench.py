@@ -39,6 +39,8 @@ class Benchmark(NamedTuple):
 
 
 def bench(subject: Subject, against: Sequence[str], seconds: float) -> Benchmark:
+    for peer in against:
+        peers.expect_known(peer)
     inputs = subject.arrays()
     with empty_cache():
         cold, warm = start(subject, inputs), start(subject, inputs)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +11,17 @@ from typing import NamedTuple
 from ranvier.devices import registry
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.source import Port
-from ranvier.graph.types import Array
+from ranvier.graph.types import Array, is_integer, show_shape
 from ranvier.tools.difference import Difference, difference
 from ranvier.tools.measuring import peers
 from ranvier.tools.operators import operators, shapes_of, tapped
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
 from ranvier.tools.subject import Subject
+from ranvier.tools.units import several
 
 # Quantizing to 8 bits commonly costs a few hundredths of a tensor's range.
 TWIN_TOLERANCE = 0.1
+_SAME_NETWORK = "compare two forms of the same network"
 
 
 class Row(NamedTuple):
@@ -68,7 +69,7 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
     elif against in devices:
         layers, outputs = _against_device(subject, against)
     elif Path(against).is_file():
-        layers, outputs = _against_twin(subject, replace(subject, path=Path(against)))
+        layers, outputs = _against_twin(subject, Path(against))
         is_twin = True
         tolerance = TWIN_TOLERANCE if tolerance is None else tolerance
     else:
@@ -107,12 +108,14 @@ def _run(subject: Subject, inputs: Sequence[Array]) -> Side:
     return Side(layers, outputs)
 
 
-def _pairs(ours: Sequence[Seen], theirs: Sequence[Array]) -> Pairs:
+def _expect_as_many(ours: Sized, theirs: Sized, what: str) -> None:
     if len(ours) != len(theirs):
-        raise InputError(
-            f"one side has {len(ours)} outputs and the other {len(theirs)}",
-            remedy="compare two forms of the same network",
-        )
+        cause = f"one side has {several(len(ours), what)} and the other {len(theirs)}"
+        raise InputError(cause, remedy=_SAME_NETWORK)
+
+
+def _pairs(ours: Sequence[Seen], theirs: Sequence[Array]) -> Pairs:
+    _expect_as_many(ours, theirs, "output")
     return list(zip(ours, theirs, strict=True))
 
 
@@ -136,37 +139,77 @@ def _against_peer(subject: Subject, peer: str) -> tuple[Pairs, Pairs]:
     named = [found[0] for name, found in by_name.items() if name and len(found) == 1]
     if not named:
         return [], outputs
-    with tempfile.TemporaryDirectory() as folder, peers.blaming(peer, job):
-        job = peers.with_outputs(job, [seen.port.name for seen in named], Path(folder))
-        return _pairs(named, peers.start(peer, job)[1]), outputs
+    job = job._replace(outputs=[seen.port.name for seen in named], is_inner=True)
+    return _pairs(named, peers.start(peer, job)[1]), outputs
 
 
-def _against_twin(subject: Subject, twin: Subject) -> tuple[Pairs, Pairs]:
+def _against_twin(subject: Subject, path: Path) -> tuple[Pairs, Pairs]:
     """Both get the same real inputs, and are compared in real values."""
-    if len(subject.ports) != len(twin.ports):
-        raise InputError(
-            f"one model has {len(subject.ports)} inputs and the other {len(twin.ports)}",
-            remedy="compare two forms of the same network",
-        )
+    shapes = [(str(position), shape) for position, shape in subject.given_shapes.items()]
+    twin = replace(subject, path=path, shapes=shapes)
+    _expect_as_many(subject.ports, twin.ports, "input")
     # The quantized one knows the range of its inputs, and can hold fewer values.
     lead = twin if any(map(is_quantized, twin.ports)) else subject
-    real = list(map(to_real, lead.arrays(), lead.ports))
-    ours, theirs = (_run(s, list(map(to_stored, real, s.ports))) for s in (subject, twin))
-
-    def in_real_values(pairs: Pairs) -> Pairs:
-        return [(seen._replace(array=_real(seen)), array) for seen, array in pairs]
-
-    # Converters rename tensors and add conversions, so layers are matched by kind and shape.
-    first, second = ([(s.operator, s.array.shape) for s in side.layers] for side in (ours, theirs))
-    blocks = difflib.SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
-    layers = [
-        (ours.layers[start + step], _real(theirs.layers[other + step]))
-        for start, other, length in blocks
-        for step in range(length)
-    ]
-    outputs = _pairs(ours.outputs, list(map(_real, theirs.outputs)))
-    return in_real_values(layers), in_real_values(outputs)
+    inputs = list(map(Seen, lead.ports, lead.arrays()))
+    ours, theirs = (_run(s, _inputs_for(s.ports, inputs)) for s in (subject, twin))
+    _expect_as_many(ours.outputs, theirs.outputs, "output")
+    layers = [_on_one_scale(*pair) for pair in _like_layers(ours.layers, theirs.layers)]
+    wanted = [seen.port._replace(shape=seen.array.shape) for seen in ours.outputs]
+    return layers, list(map(_on_one_scale, ours.outputs, _in_order_of(wanted, theirs.outputs)))
 
 
-def _real(seen: Seen) -> Array:
-    return to_real(seen.array, seen.port)
+def _inputs_for(ports: Sequence[Port], inputs: Sequence[Seen]) -> list[Array]:
+    arrays = []
+    for port, given in zip(ports, _in_order_of(ports, inputs), strict=True):
+        if not _fits(given.array, port):
+            ours, theirs = show_shape(port.shape), show_shape(given.array.shape)
+            cause = f"one model takes {ours} and the other {theirs}"
+            raise InputError(cause, where=f"input {port.name!r}", remedy=_SAME_NETWORK)
+        real = to_real(given.array, given.port)
+        arrays.append(given.array if _share_steps(port, given.port) else to_stored(real, port))
+    return arrays
+
+
+def _in_order_of(ports: Sequence[Port], tensors: Sequence[Seen]) -> Iterator[Seen]:
+    """Converters reorder inputs and outputs. The shape decides, then the name, then the order."""
+    left = list(tensors)
+    for port in ports:
+        likeness = [(_fits(seen.array, port), seen.port.name == port.name) for seen in left]
+        yield left.pop(likeness.index(max(likeness)))
+
+
+def _fits(array: Array, port: Port) -> bool:
+    """A model exported for one item also takes a batch."""
+    if port.shape is None:
+        return True
+    extents = enumerate(zip(port.shape, array.shape, strict=False))
+    fixed = ((a, b) for axis, (a, b) in extents if isinstance(a, int) and (axis or a != 1))
+    return len(port.shape) == array.ndim and all(a == b for a, b in fixed)
+
+
+def _share_steps(first: Port, second: Port) -> bool:
+    """TOSA and ONNX give an integer tensor no scale, so it is taken to have its twin's."""
+    return first.dtype == second.dtype and not (is_quantized(first) and is_quantized(second))
+
+
+def _on_one_scale(ours: Seen, theirs: Seen) -> tuple[Seen, Array]:
+    if _share_steps(ours.port, theirs.port):
+        return ours, theirs.array
+    return ours._replace(array=to_real(ours.array, ours.port)), to_real(theirs.array, theirs.port)
+
+
+def _like_layers(ours: Sequence[Seen], theirs: Sequence[Seen]) -> Iterator[tuple[Seen, Seen]]:
+    """Converters rename tensors and add conversions, so layers are matched by kind and shape."""
+
+    def likeness(seen: Seen) -> tuple[str, tuple[int, ...]]:
+        return str(seen.operator).lower().removeprefix("tosa."), seen.array.shape
+
+    def is_real(seen: Seen) -> bool:
+        return is_quantized(seen.port) or not is_integer(seen.port.dtype)
+
+    first, second = list(map(likeness, ours)), list(map(likeness, theirs))
+    matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
+    for start, other, length in matcher.get_matching_blocks():
+        for a, b in zip(ours[start : start + length], theirs[other : other + length], strict=True):
+            if a.port.dtype == b.port.dtype or is_real(a) == is_real(b):
+                yield a, b

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import Array
 from ranvier.model import internals
-from ranvier.tools.operators import total
+from ranvier.tools.counting import total
+from ranvier.tools.operators import main_positions
 from ranvier.tools.subject import Subject
 from ranvier.tools.units import several
 
@@ -62,11 +63,10 @@ def explain(
         if listings:
             describe = getattr(step.executable, "describe", None)
             listing = describe() if describe else str(plan.step_graphs[number])
-        positions = {o.position for o in step.origins if o.position >= 0 and not o.subgraph}
         steps.append(
             Step(
                 device=step.device,
-                operators=sorted(positions),
+                operators=main_positions(step.origins),
                 bytes_in=total(plan.tensors[slot].type.nbytes for slot in step.inputs),
                 bytes_out=total(plan.tensors[slot].type.nbytes for slot in step.outputs),
                 estimated_seconds=step.seconds,

@@ -12,7 +12,8 @@ from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
 from ranvier.model import internals
 from ranvier.ops import If, While
-from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, total, weight_bytes
+from ranvier.tools.counting import multiply_accumulates
+from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, weight_bytes
 from ranvier.tools.subject import Subject
 
 
@@ -23,10 +24,7 @@ class Condition(NamedTuple):
 
 
 class Inspection(NamedTuple):
-    """With a `problem`, the model could not be lowered, and less is known of it.
-
-    Work inside branches and while loops depends on the data, and is not counted.
-    """
+    """With a `problem`, the model could not be lowered, and less is known of it."""
 
     model: str
     file_bytes: int
@@ -62,7 +60,7 @@ def inspect(subject: Subject) -> Inspection:
         operators=operators(model, subject.given_shapes),
         state=tuple(state.name for state in graph.state),
         conditions=_conditions(graph),
-        multiply_accumulates=total(node.multiply_accumulates for node in graph.nodes),
+        multiply_accumulates=multiply_accumulates(graph.nodes),
         has_control_flow=any(isinstance(node.op, If | While) for node in graph.walk()),
         weight_bytes=weight_bytes(graph.nodes),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
@@ -9,9 +10,12 @@ from typing import NamedTuple
 from ranvier.tools import units
 from ranvier.tools.operators import Operator, Tensor
 from ranvier.tools.plain import to_json
-from ranvier.tools.reports.explain import Explanation, Refused
-from ranvier.tools.reports.profile import SECONDS, Profile
+from ranvier.tools.reports.explain import Explanation, Placed, Refused
+from ranvier.tools.reports.profile import Profile, Row
 from ranvier.tools.subject import Subject
+
+# Each of a row's operators repeats its title, which names them all.
+_LONGEST_TITLE = 200
 
 
 class Box(NamedTuple):
@@ -39,13 +43,7 @@ def page(
         for position, tensor in enumerate(map(Tensor.of, subject.ports))
     ]
     placed = {operator.position: operator for operator in explanation.operators}
-    drawn = {
-        o.position: _box(o)._replace(
-            device=placed[o.position].device, refusals=placed[o.position].refusals
-        )
-        for o in operators
-        if not o.constant
-    }
+    drawn = {o.position: _box(o, placed[o.position]) for o in operators if not o.constant}
     summary = explanation.summary
     if profile:
         _add_costs(drawn, profile)
@@ -71,12 +69,11 @@ def _facts(tensors: Sequence[Tensor], label: str = "") -> list[tuple[str, str]]:
     return [("Gives", "\n".join(types)), ("Name", "\n".join(names))]
 
 
-def _box(operator: Operator) -> Box:
+def _box(operator: Operator, placed: Placed) -> Box:
     facts = []
     if operator.multiply_accumulates != 0:
-        facts.append(
-            ("Multiply-accumulates", units.scaled(operator.multiply_accumulates, units.count))
-        )
+        work = units.scaled(operator.multiply_accumulates, units.count)
+        facts.append(("Multiply-accumulates", work))
     if operator.weight_bytes:
         facts.append(("Constants", units.size(operator.weight_bytes)))
     return Box(
@@ -85,6 +82,8 @@ def _box(operator: Operator) -> Box:
         subtitle=", ".join(map(str, operator.outputs)),
         facts=facts + _facts(operator.outputs, operator.label),
         after=[*(f"input {position}" for position in operator.inputs), *map(str, operator.after)],
+        device=placed.device,
+        refusals=placed.refusals,
     )
 
 
@@ -92,19 +91,26 @@ def _add_costs(boxes: dict[int, Box], profile: Profile) -> None:
     """Fused operators split their kernel's cost by their work, or else evenly."""
     work = {o.position: o.multiply_accumulates for o in profile.operators}
     costs: dict[int, float] = {}
+    details: dict[int, list[str]] = {}
     for row in profile.rows:
         # An operator's products are in its first kernel. A later one only finishes its result.
-        left = {position: work.pop(position, 0) for position in row.positions if position in boxes}
+        positions = [p for p in dict.fromkeys(row.positions + row.inside) if p in boxes]
+        left = {position: work.pop(position, 0) for position in positions}
         weights = {position: n if isinstance(n, int) else 0 for position, n in left.items()}
         whole = sum(weights.values())
+        detail = _detail(row)
         for position, weight in weights.items():
             part, box = weight / whole if whole else 1 / len(weights), boxes[position]
             costs[position] = costs.get(position, 0) + part * row.cost
-            detail = f"{units.cost(row.cost, row.unit)} for {row.title}"
-            if row.floor_seconds and row.cost and row.unit == SECONDS:
-                detail += f"\n{row.floor_seconds / row.cost:.0%} of the roofline ({row.bound})"
-            boxes[position] = box._replace(
-                facts=[("Cost", detail), *box.facts],
-                share=box.share + part * row.share,
-                cost=units.cost(costs[position], row.unit),
-            )
+            details.setdefault(position, []).append(detail)
+            cost = units.cost(costs[position], row.unit)
+            boxes[position] = box._replace(share=box.share + part * row.share, cost=cost)
+    for position, lines in details.items():
+        boxes[position].facts.insert(0, ("Cost", "\n".join(lines)))
+
+
+def _detail(row: Row) -> str:
+    text = f"{units.cost(row.cost, row.unit)} for {textwrap.shorten(row.title, _LONGEST_TITLE)}"
+    if row.floor_seconds and row.cost:
+        text += f"\n{row.floor_seconds / row.cost:.0%} of the roofline ({row.bound})"
+    return text

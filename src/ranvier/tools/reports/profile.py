@@ -14,21 +14,27 @@ from ranvier.model import internals
 from ranvier.runtime.execution import Execution
 from ranvier.tools import units
 from ranvier.tools.measuring import machine
-from ranvier.tools.operators import Operator, operators, shapes_of
+from ranvier.tools.measuring.timing import turn
+from ranvier.tools.operators import Operator, main_positions, operators, shapes_of
 from ranvier.tools.subject import Subject
 
 SECONDS = "seconds"
 _MOST_ROUNDS = 1000
+# Of the time, for runs without the probes, which can slow a loop of small kernels severalfold.
+_PLAIN_SHARE = 0.25
 
 
 class Row(NamedTuple):
     """What one run spends on an operator, or on several that were fused.
 
-    `share` is of all rows in the same unit. `floor_seconds` is the least that the processor's
-    peak allows, and `bound` says whether arithmetic or memory sets it.
+    `positions` are those of the main graph's operators, and `inside` those of the ones in whose
+    branch, loop or call the row lies. `share` is of all rows in the same unit. `floor_seconds` is
+    the least that the processor's peak allows, and `bound` says whether arithmetic or memory
+    sets it.
     """
 
     positions: list[int]
+    inside: list[int]
     title: str
     device: str
     kernels: list[str]
@@ -42,11 +48,13 @@ class Row(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """`rows` are in the order in which they run. `seconds` is the median of a whole run."""
+    """`rows` are in the order in which they run. `seconds` is the median of a whole run, with
+    no clock read between its kernels."""
 
     model: str
     processor: str
     threads: int
+    input_shapes: list[tuple[int, ...]]
     roofline: machine.Roofline
     runs: int
     seconds: float
@@ -55,11 +63,11 @@ class Profile(NamedTuple):
 
     @property
     def summary(self) -> str:
-        took = (
-            f"a run takes {units.seconds(self.seconds)} on {units.several(self.threads, 'thread')}"
-        )
-        is_emulated = any(row.unit != SECONDS for row in self.rows)
-        return took + " under emulation, which says nothing of real hardware" * is_emulated
+        threads = units.several(self.threads, "thread")
+        text = f"a run takes {units.seconds(self.seconds)} on {threads}"
+        if any(row.unit != SECONDS for row in self.rows):
+            text += " under emulation, which says nothing of real hardware"
+        return text
 
 
 class _Key(NamedTuple):
@@ -70,41 +78,58 @@ class _Key(NamedTuple):
 
 def profile(subject: Subject, seconds: float) -> Profile:
     inputs = subject.arrays()
-    compiled = internals.profiled(subject.compile())
-    execution = compiled.execution()
+    compiled = subject.compile()
+    plain, probed = compiled.execution(), internals.profiled(compiled).execution()
     for position, array in enumerate(inputs):
-        execution.set_input(position, array)
-    runs, whole, costs = _measure(execution, seconds)
+        plain.set_input(position, array)
+        probed.set_input(position, array)
+    runs, costs = _measure(probed, seconds * (1 - _PLAIN_SHARE))
+    if all(key.unit == SECONDS for key in costs):
+        wholes = turn(plain.compute, seconds * _PLAIN_SHARE)
+    else:
+        wholes = [probed.timing.driver]  # An emulator is slow, and its time means little.
     listed, roofline = operators(subject.model, shapes_of(inputs)), machine.roofline()
     integer = {operator.position for operator in listed if operator.integer_products}
+    holders = {name: operator.position for operator in listed for name in operator.subgraphs}
     totals: dict[str, float] = defaultdict(float)
     for key, cost in costs.items():
         totals[key.unit] += cost
     rows = []
-    for key, samples in _grouped(execution).items():
-        positions = sorted({o.position for o in key.origins if o.position >= 0 and not o.subgraph})
+    for key, samples in _grouped(probed).items():
+        products = sum(sample.multiply_accumulates * sample.executions for sample in samples)
+        moved = sum(sample.bytes_moved * sample.executions for sample in samples)
         row = Row(
-            positions=positions,
+            positions=main_positions(key.origins),
+            inside=sorted({holders[o.subgraph] for o in key.origins if o.subgraph in holders}),
             title=_title(key.origins),
             device=key.device,
             kernels=[sample.kernel for sample in samples],
             cost=costs[key],
             unit=key.unit,
             share=costs[key] and costs[key] / totals[key.unit],
-            multiply_accumulates=sum(s.multiply_accumulates * s.executions for s in samples)
-            // runs,
-            bytes_moved=sum(s.bytes_moved * s.executions for s in samples) // runs,
+            multiply_accumulates=products // runs,
+            bytes_moved=moved // runs,
             floor_seconds=None,
             bound=None,
         )
-        peak = roofline.float_macs if integer.isdisjoint(positions) else roofline.int8_macs
+        is_float = integer.isdisjoint(row.positions + row.inside)
+        peak = roofline.float_macs if is_float else roofline.int8_macs
         rows.append(_with_floor(row, peak * compiled.threads, roofline.memory_bytes))
-    name, threads = subject.model.name, compiled.threads
-    return Profile(name, machine.processor(), threads, roofline, runs, whole, rows, listed)
+    return Profile(
+        model=subject.model.name,
+        processor=machine.processor(),
+        threads=compiled.threads,
+        input_shapes=[array.shape for array in inputs],
+        roofline=roofline,
+        runs=len(wholes),
+        seconds=median(wholes),
+        rows=rows,
+        operators=listed,
+    )
 
 
-def _measure(execution: Execution, seconds: float) -> tuple[int, float, dict[_Key, float]]:
-    """The number of runs, and the median cost of a whole run and of each of its parts.
+def _measure(execution: Execution, seconds: float) -> tuple[int, dict[_Key, float]]:
+    """The number of runs, and the median cost of each part of a run.
 
     Devices keep only totals, so those are read after each short round. A mean would blame
     whichever operator was running when the system took the core away.
@@ -115,19 +140,17 @@ def _measure(execution: Execution, seconds: float) -> tuple[int, float, dict[_Ke
 
     execution.compute()  # The first run touches every page, and is not timed.
     runs, before, end = 1, totals(), time.perf_counter() + seconds
-    wholes: list[float] = []
     parts: dict[_Key, list[float]] = defaultdict(list)
-    while not wholes or time.perf_counter() < end:
+    while runs == 1 or time.perf_counter() < end:
         count, started = 0, time.perf_counter()
         while not count or time.perf_counter() - started < seconds / _MOST_ROUNDS:
             execution.compute()
             count += 1
-        wholes.append((time.perf_counter() - started) / count)
         after = totals()
         for key, total in after.items():
             parts[key].append((total - before.get(key, 0)) / count)
         runs, before = runs + count, after
-    return runs, median(wholes), {key: median(costs) for key, costs in parts.items()}
+    return runs, {key: median(costs) for key, costs in parts.items()}
 
 
 def _grouped(execution: Execution) -> dict[_Key, list[Sample]]:
@@ -138,11 +161,13 @@ def _grouped(execution: Execution) -> dict[_Key, list[Sample]]:
 
 
 def _title(origins: Sequence[Origin]) -> str:
-    titles = (
-        f"{o.subgraph}{':' * bool(o.subgraph)}{o.position} {o.operator}"
-        for o in sorted(set(origins), key=lambda o: (o.subgraph, o.position))
-        if o.position >= 0
-    )
+    """As in `3 ADD + 4 RELU`, or `subgraph 1: 0 LESS`."""
+    members: dict[str, list[str]] = defaultdict(list)
+    for origin in sorted(set(origins), key=lambda origin: (origin.subgraph, origin.position)):
+        if origin.position >= 0:
+            prefix = f"{origin.subgraph}: " if origin.subgraph else ""
+            members[prefix].append(f"{origin.position} {origin.operator}")
+    titles = (prefix + " + ".join(names) for prefix, names in members.items())
     return " + ".join(titles) or "inputs and outputs"
 
 
@@ -157,25 +182,26 @@ def _with_floor(row: Row, peak: float, bandwidth: float) -> Row:
 def trace(report: Profile) -> dict[str, Any]:
     """The median run in Chrome's trace format, with a track for each device.
 
-    What an emulated device counts is not time, so its rows are instants that carry the count.
+    What an emulated device counts is not time. Its rows go into a process of their own, named for
+    the scale at which they are drawn, and take no room between the others.
     """
-    devices = list(dict.fromkeys(row.device for row in report.rows))
-    events: list[dict[str, Any]] = [
-        {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": report.model}}
-    ]
-    events += (
-        {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": device}}
-        for track, device in enumerate(devices, 1)
-    )
-    now = 0.0
+    processes = {unit: n for n, unit in enumerate(dict.fromkeys(r.unit for r in report.rows), 1)}
+    tracks: dict[tuple[str, str], int] = {}
+    events: list[dict[str, Any]] = []
+    for unit, process in processes.items():
+        name = report.model if unit == SECONDS else f"Not time: {unit}, 1 ns each"
+        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
+    # In whole nanoseconds, or rounding would make neighbours overlap.
+    clocks = dict.fromkeys(processes, 0)
     for row in report.rows:
-        event = {"name": row.title, "cat": row.device, "ts": now, "args": row._asdict()}
-        event |= {"pid": 1, "tid": devices.index(row.device) + 1}
-        if row.unit == SECONDS:
-            # Whole nanoseconds, or rounding would make neighbours overlap.
-            microseconds = round(row.cost * 1e6, 3)
-            events.append({**event, "ph": "X", "dur": microseconds})
-            now = round(now + microseconds, 3)
-        else:
-            events.append({**event, "ph": "i", "s": "t"})
+        is_new = (row.unit, row.device) not in tracks
+        track = tracks.setdefault((row.unit, row.device), len(processes) + len(tracks) + 1)
+        place = {"pid": processes[row.unit], "tid": track}
+        if is_new:
+            events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": row.device}})
+        length = round(row.cost * 1e9 if row.unit == SECONDS else row.cost)
+        span = {"ph": "X", "ts": clocks[row.unit] / 1000, "dur": length / 1000}
+        about = {"name": row.title, "cat": row.device, "args": row._asdict()}
+        events.append(span | place | about)
+        clocks[row.unit] += length
     return {"traceEvents": events, "displayTimeUnit": "ms"}

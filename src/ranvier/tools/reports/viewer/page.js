@@ -32,14 +32,20 @@ function assignLayers() {
   for (const box of boxes) Object.assign(box, { layer: 0, users: [], edges: [] });
   for (const box of boxes) {
     box.sources = box.after.map((key) => byKey.get(key)).filter(Boolean);
-    for (const source of box.sources) {
-      source.users.push(box);
-      box.layer = Math.max(box.layer, source.layer + 1);
+    box.waiting = box.sources.length;
+    for (const source of box.sources) source.users.push(box);
+  }
+  // A file may list an operator before its sources. This list grows as it is read.
+  const ordered = boxes.filter((box) => !box.waiting);
+  for (const box of ordered) {
+    for (const user of box.users) {
+      user.layer = Math.max(user.layer, box.layer + 1);
+      if (!--user.waiting) ordered.push(user);
     }
   }
   // A box that feeds as many as it reads moves down to its users, so that side chains sit
   // where they are needed.
-  for (const box of [...boxes].reverse()) {
+  for (const box of ordered.reverse()) {
     if (box.users.length && box.users.length >= box.sources.length) {
       box.layer = box.users.reduce((least, user) => Math.min(least, user.layer), Infinity) - 1;
     }
