@@ -8,7 +8,7 @@ import pytest
 from ranvier import ops
 from ranvier.codegen.compiler import assembly
 from ranvier.codegen.targets import target_named
-from ranvier.graph.types import i8
+from ranvier.graph.types import f32, i8, u8
 from ranvier.kernels.entry import EntryOptions
 from ranvier.kernels.families.pipeline import Pipeline
 from ranvier.kernels.families.winograd import WinogradKernel
@@ -101,6 +101,16 @@ def test_integer_products_use_the_targets_instruction_and_keep_sums_in_registers
     loops = [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)]
     assert any(re.search(instruction, loop) for loop in loops)
     assert not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop) for loop in loops)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "seed"), [(f32, 1, 0), (f32, 3, 0), (i8, 1, 0), (u8, 2, 2)]
+)
+def test_weights_that_are_read_in_streams(dtype, rows, seed):
+    make = Maker(seed)
+    x = make.input(dtype, rows, 1030, free=(0,))
+    graph, sizes, inputs = make.case(x.apply(ops.MatMul(), make.array(x.dtype, 1030, 523)))
+    assert_same(Native(graph)(*inputs, sizes=sizes), run(graph, inputs, sizes))
 
 
 @pytest.mark.parametrize("depth", [1840, 1842], ids=["with room", "without"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from operator import add
 from typing import Literal, NamedTuple
 
 from ranvier.codegen import narrow_floats
-from ranvier.codegen.kernel import Variable
+from ranvier.codegen.kernel import Kernel, Variable
 from ranvier.codegen.target import Target
 from ranvier.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph import dims
@@ -32,6 +33,8 @@ _CHAINS = 8
 _UNROLLED_PRODUCTS = 36
 _MOST_PREFETCHING_TILES = 48
 _STREAMED_BYTES = 512 << 10
+_STREAMS = 4
+_LEAST_STREAMED_STEPS = 64
 _LINE_BYTES = 64
 
 
@@ -157,13 +160,12 @@ class GemmKernel(Family):
         Zero where rows are so many, or weights so few, that waiting for them costs nothing.
         """
         fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
-        nbytes = typical(dims.product(self.depth) * self.op.columns) * self.weights.dtype.itemsize
         step = self.width * self.op.dot.group
         if not call.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
             return 0
-        # A single tile streams the weights once, which is fast enough while they stay in cache.
-        least = _STREAMED_BYTES if most == 1 else 2 * _L1_BLOCK_BYTES
-        if nbytes < least or fewest > _MOST_PREFETCHING_TILES:
+        # A single tile reads the weights once, and faster without.
+        is_few = self._weight_bytes < 2 * _L1_BLOCK_BYTES
+        if is_few or most == 1 or fewest > _MOST_PREFETCHING_TILES:
             return 0
         tiles = dims.maximum(dims.ceil_divide(rows, self.op.rows), 1)
         return call.k.let(dims.ceil_divide(step, tiles))
@@ -198,16 +200,15 @@ class GemmKernel(Family):
             run = dot(taps, dense_strides(self.depth[:-1]))
             inputs = [call.at(self.x, [*place, *taps, 0]) for place in places]
             weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
-            for first, count in sweep(k, self._steps, self._unrolling(k.target, products, chains)):
-                if ahead:
-                    self._prefetch(call, ahead, count)
-                rows = [
-                    k.target.repeat_groups(x + first * group, group, self.lanes, count)
-                    for x in inputs
-                ]
-                for i in range(count):
-                    step = first + i
-                    self._step(sums[i % chains], rows, weights + step * self.weights.strides[-1])
+            for turn in self._turns(k, tile.height, products, chains):
+                if ahead and len(turn) == 1:
+                    self._prefetch(call, ahead, turn[0][1])
+                turns = itertools.cycle(sums)
+                for first, count in turn:
+                    groups = (x + first * group for x in inputs)
+                    rows = [k.target.repeat_groups(x, group, self.lanes, count) for x in groups]
+                    for step in (first + i for i in range(count)):
+                        self._step(next(turns), rows, weights + step * self.weights.strides[-1])
         totals = [
             [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             for row in range(tile.height)
@@ -217,6 +218,29 @@ class GemmKernel(Family):
     @property
     def _steps(self) -> Dim:
         return dims.ceil_divide(self.depth[-1], self.op.dot.group)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return typical(dims.product(self.depth) * self.op.columns) * self.weights.dtype.itemsize
+
+    def _turns(
+        self, k: Kernel, height: int, products: int, chains: int
+    ) -> Iterator[list[tuple[Dim, int]]]:
+        """The innermost loop. Each turn takes runs of steps, as (first, count)."""
+        steps = self._steps
+        is_only_tile = height == 1 or height == self.extents["rows"]
+        is_streamed = is_only_tile and self._weight_bytes >= _STREAMED_BYTES and k.target.prefetches
+        if not is_streamed or not isinstance(steps, int) or steps < _LEAST_STREAMED_STEPS:
+            for run in sweep(k, steps, self._unrolling(k.target, products, chains)):
+                yield [run]
+            return
+        # Memory delivers half as much again from several places at once as from one.
+        streams = _STREAMS if height == 1 else _STREAMS // 2
+        length, rest = divmod(steps, streams)
+        with k.loop(0, length) as step:
+            yield [(stream * length + step, 1) for stream in range(streams)]
+        if rest:
+            yield [(steps - rest, rest)]
 
     def _unrolling(self, target: Target, products: int, chains: int) -> int:
         """The steps in one turn of the innermost loop, if possible with none left over."""
