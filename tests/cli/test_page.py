@@ -78,7 +78,7 @@ def test_operators_listed_before_their_sources_are_drawn_below_them(show):
 
 
 def test_a_loop_is_given_the_time_of_its_body(show):
-    page = show("profile", tflite("precise_gru_while_f32"), "--seconds", 0, "--device", "reference")
+    page = show("profile", tflite("precise_gru_while_f32"), "--seconds", 0)
     page.get_by_role("button", name="10 WHILE").click()
     assert "57.4 k" in page.inner_text("#details")
     assert "for subgraph 2: 8 FULLY_CONNECTED" in page.inner_text("#details")
