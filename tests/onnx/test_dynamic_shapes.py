@@ -140,6 +140,15 @@ def test_integers_that_are_resized_against_aliasing_are_rounded():
     compare(parse(text, scales=np.float32([1, 1, 1, 0.3])), image)
 
 
+@pytest.mark.parametrize("aligned", [0, 1])
+def test_an_affine_grid_for_any_batch_and_size(aligned):
+    text = f"""(float[n, 2, 3] theta, int64[4] size) => (float[] y) {{
+        y = AffineGrid<align_corners = {aligned}>(theta, size)
+    }}"""
+    feeds = [(floats(1, 2, 3), [1, 3, 4, 5]), (floats(2, 2, 3), [2, 3, 1, 2])]
+    assert compare(parse(text, 20), *feeds) == 1
+
+
 def test_sizes_that_pass_through_floats_leave_the_channels_known():
     text = """(float[1, 3, h, w] x) => (float[?, ?, ?, ?] y) {
         kept = Shape<end = 2>(x)  plane = Shape<start = 2>(x)  real = Cast<to = 1>(plane)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ranvier.formats.lowering import control
+from ranvier.formats.lowering.movement import stack
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
@@ -158,5 +159,5 @@ class _Loop:
             with call.scope.recurring(left, MAX_OPERATORS):
                 number = call.constant(index, i64)
                 going, carried, items = self.step(number, carried, self.closure.tensors)
-            rows.append([item.unsqueeze(0) for item in items])
-        return [*carried, *(first.concat(rest, 0) for first, *rest in zip(*rows, strict=True))]
+            rows.append(items)
+        return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]

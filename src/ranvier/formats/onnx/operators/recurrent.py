@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ranvier.formats.lowering.control import scan
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.lowering.indexing import check
+from ranvier.formats.lowering.movement import stack
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.contrib import dynamic_product
 from ranvier.formats.onnx.operators.linear import multiply
@@ -93,8 +94,7 @@ def recurrent(call: Call) -> list[Tensor]:
     runs = [_run(call, i, back, activations) for i, back in enumerate(backwards)]
     results = []
     for parts in zip(*runs, strict=True):
-        first, *others = (part.unsqueeze(-3) for part in parts)
-        joined = (first.concat(others, -3) if others else first).cast(call[0].dtype)
+        joined = stack(parts, -3).cast(call[0].dtype)
         results.append(joined.move_axis(-2, 0) if call.flag("layout") else joined)
     return results
 

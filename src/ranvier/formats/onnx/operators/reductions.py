@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import elementary, indexing
+from ranvier.formats.lowering import elementary, indexing, reduction
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
@@ -80,14 +80,9 @@ def top(call: Call) -> list[Tensor]:
 
 @lowers("CumSum", "CumProd")
 def accumulate(call: Call) -> Tensor:
-    x, adds = call[0], call.name == "CumSum"
-    axis = x.axis(call.static(1, "the axis").item())
-    x = x.flip(axis) if call.flag("reverse") else x
-    if call.flag("exclusive"):
-        widths = [(int(i == axis), 0) for i in range(x.rank)]
-        x = x.pad(widths, 0 if adds else 1).slice(axis, 0, x.shape[axis])
-    totals = x.apply(ops.Accumulate("add" if adds else "mul", axis))
-    return totals.flip(axis) if call.flag("reverse") else totals
+    axis = call.static(1, "the axis").item()
+    options = {name: call.flag(name) for name in ("exclusive", "reverse")}
+    return reduction.accumulate("add" if call.name == "CumSum" else "mul", call[0], axis, **options)
 
 
 def _hardmax(x: Tensor) -> Tensor:

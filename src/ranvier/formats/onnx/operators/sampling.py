@@ -82,6 +82,26 @@ def grid_sample(call: Call, x: Tensor) -> Tensor:
     return channels_first(terms.reduce("add", [-2], keep=False))
 
 
+@lowers("AffineGrid")
+@widening
+def affine_grid(call: Call, theta: Tensor) -> Tensor:
+    """The standard's function for this loses a batch of one."""
+    _, _, *extents = sizes.read(call[1], 0)
+    batch, count = theta.shape[0], len(extents)
+    call.builder.facts.same_shape(
+        theta.shape, (batch, count, count + 1), because="the matrices must fit the size"
+    )
+    spread = (batch, *[1] * count, count)
+    *columns, grid = (theta.slice(2, i, 1).reshape(*spread) for i in range(count + 1))
+    margin = 0 if call.flag("align_corners") else 1
+    # The matrices list x before y.
+    for axis, (extent, column) in enumerate(zip(extents, reversed(columns), strict=True)):
+        span = theta.like(extent - 1 + margin).clamp(1)
+        points = 1 - (theta.iota(extent).flip(0).cast(theta.dtype) * 2 + margin) / span
+        grid = grid + points.reshape(extent, *[1] * (count - axis)) * column
+    return grid
+
+
 @lowers("RoiAlign")
 @widening
 def align_regions(call: Call, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import math
 from ranvier import ops
 from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.lowering.indexing import positions
+from ranvier.formats.lowering.movement import pad_axis, stack
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.graph import dims
@@ -25,19 +26,15 @@ def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
     return real, x.slice(-1, 1, 1).squeeze(-1)
 
 
-def _joined(real: Tensor, imaginary: Tensor) -> Tensor:
-    return real.unsqueeze(-1).concat([imaginary.unsqueeze(-1)], -1)
-
-
 def _with_length(x: Tensor, length: Dim) -> Tensor:
     """The signal cut, or padded with zeros, along its last axis but one."""
     missing = dims.maximum(length - x.shape[-2], 0)
-    return x.pad([(0, 0)] * (x.rank - 2) + [(0, missing), (0, 0)]).slice(-2, 0, length)
+    return pad_axis(x, -2, 0, missing).slice(-2, 0, length)
 
 
 def _forward(x: Tensor, one_sided: bool) -> Tensor:
     real, imaginary = _parts(x)
-    spectrum = _joined(*real.apply_many(ops.Fourier(), imaginary))
+    spectrum = stack(real.apply_many(ops.Fourier(), imaginary), -1)
     return spectrum.slice(-2, 0, x.shape[-2] // 2 + 1) if one_sided else spectrum
 
 
@@ -59,7 +56,7 @@ def fourier(call: Call) -> Tensor:
         x = x.where(own, (x * 2).where(twice.compare("<", length), 0))
     real, imaginary = _parts(x)
     imaginary, real = imaginary.apply_many(ops.Fourier(), real)
-    result = real.unsqueeze(-1) if one_sided else _joined(real, imaginary)
+    result = real.unsqueeze(-1) if one_sided else stack([real, imaginary], -1)
     return (result / length).move_axis(-2, axis).cast(call[0].dtype)
 
 

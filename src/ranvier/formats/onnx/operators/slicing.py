@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from ranvier.formats.lowering.indexing import positions
+from ranvier.formats.lowering.movement import join
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.graph import dims
@@ -81,8 +82,8 @@ def _at_most(builder: Builder, index: Dim, high: Dim) -> Dim:
 @lowers("Concat")
 def concat(call: Call) -> Tensor:
     # Exporters join empty tensors whose other extents do not match.
-    first, *others = [part for part in call if part.type.size != 0] or call
-    return first.concat(others, call.integer("axis")) if others else first
+    parts = [part for part in call if part.type.size != 0] or list(call)
+    return join(parts, call.integer("axis"))
 
 
 @lowers("Split")
