@@ -153,23 +153,13 @@ def test_views_read_and_write_in_place(api):
         x = ~x
 
 
-def test_a_held_view_blocks_the_interpreter(api):
-    interpreter = allocated(api, DENSE)
-    row = interpreter.tensor(INPUT)()[0]
-    for call in (interpreter.invoke, interpreter.allocate_tensors):
-        with pytest.raises(RuntimeError, match="reference to internal data"):
-            call()
-    del row
-    interpreter.invoke()
-
-
 def test_a_held_view_blocks_the_interpreter_until_it_is_dropped(api):
     interpreter = allocated(api, DENSE)
     row = interpreter.tensor(INPUT)()[0].view(np.uint8)[::2]
-    for _ in range(2):
+    for call in (interpreter.invoke, interpreter.allocate_tensors):
         interpreter.tensor(INPUT)().fill(0)
         with pytest.raises(RuntimeError, match="reference to internal data"):
-            interpreter.invoke()
+            call()
     del row
     interpreter.invoke()
 

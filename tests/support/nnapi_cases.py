@@ -107,11 +107,8 @@ def tolerances(case, dtype):
     operands = (operand for graph in case["subgraphs"] for operand in graph["operands"])
     if dtype.kind != "f":
         return (0 if dtype.kind == "b" else 1), 0
-    if (
-        dtype == np.float16
-        or case["relaxed"]
-        or any(o["type"] == "TENSOR_FLOAT16" for o in operands)
-    ):
+    has_float16 = any(operand["type"] == "TENSOR_FLOAT16" for operand in operands)
+    if dtype == np.float16 or case["relaxed"] or has_float16:
         return 5 * 2**-10, 5 * 2**-10
     return 1e-5, 5 * 2**-23
 
@@ -123,9 +120,7 @@ def check_outputs(case, outputs):
         if operand.get("ignored"):
             continue
         expected = contents(operand, "expected") if size_of(operand) else np.empty(operand["dims"])
-        expect(
-            actual.shape == expected.shape, f"output {i} is {actual.shape}, not {expected.shape}"
-        )
+        expect(actual.shape == expected.shape, f"output {i} has the shape {actual.shape}")
         expect(actual.dtype == dtype_of(operand), f"output {i} is {actual.dtype}")
         atol, rtol = tolerances(case, actual.dtype)
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)

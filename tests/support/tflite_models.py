@@ -77,6 +77,11 @@ class Graph:
         self.table.tensors[index].buffer = self.model.buffer(data.tobytes())
         return index
 
+    def quantize_in_blocks(self, index, scales, size):
+        quantization = self.table.tensors[index].quantization = schema.QuantizationParametersT()
+        quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+        quantization.details = schema.BlockwiseQuantizationT(self.constant(scales), -1, size)
+
     def op(self, name, inputs, outputs=Spec(), /, *, custom=None, intermediates=(), **options):
         """`outputs` is one spec or a list. None omits an input. `custom` is the options' bytes."""
         operator, code = schema.OperatorT(), schema.OperatorCodeT()
@@ -215,9 +220,8 @@ def check(data, *runs, resolver="BUILTIN_REF", devices=DEVICES):
     """Ranvier gives what LiteRT does on every device, over these successive lists of inputs."""
     expected, model = run_litert(data, runs, resolver), ranvier.load(data)
     for device in devices:
-        for run, (ours, theirs) in enumerate(
-            zip(run_ranvier(model, runs, device), expected, strict=True)
-        ):
+        found = run_ranvier(model, runs, device)
+        for run, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             for position, pair in enumerate(zip(ours, theirs, strict=True)):
                 assert_same(*pair, f"output {position} of run {run} on {device}")
     return expected

@@ -129,25 +129,11 @@ def test_operators_are_counted_before_any_is_read(monkeypatch):
         lowered(model)
 
 
-def quantized_in_blocks(model):
-    """Tensor 1, which is (4, 64), gets a scale for each half of a row."""
-    scales = model.constant(np.linspace(0.1, 0.8, 8, dtype=f16).reshape(4, 2))
-    quantization = model.table.tensors[1].quantization = schema.QuantizationParametersT()
-    quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
-    quantization.details = schema.BlockwiseQuantizationT(scales, zeroPoints=-1, blockSize=32)
-    return model.to_bytes()
-
-
 def test_int4_weights_with_a_scale_per_block():
     weights = fixed(Operand(Spec((4, 64), i8, type="INT4"), (-7, 7)))
     model, inputs = case("FULLY_CONNECTED", x(2, 64), weights, fixed(x(4))).build()
-    check(quantized_in_blocks(model), inputs, resolver=PLAIN_KERNELS)
-
-
-def test_an_int4_table_with_a_scale_per_block():
-    table = fixed(Operand(Spec((4, 64), i8, type="INT4"), (-7, 7)))
-    model, inputs = case("EMBEDDING_LOOKUP", given([3, 0, 3]), table, out=Spec()).build()
-    check(quantized_in_blocks(model), inputs, resolver=PLAIN_KERNELS)
+    model.quantize_in_blocks(1, np.linspace(0.1, 0.8, 8, dtype=f16).reshape(4, 2), size=32)
+    check(model.to_bytes(), inputs, resolver=PLAIN_KERNELS)
 
 
 def test_shuffled_weights():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier
-from tests.support.tflite_models import DEVICES, Model, Spec, check, run_ranvier, schema
+from tests.support.tflite_models import DEVICES, Model, Spec, check, run_ranvier
 
 ROWS = np.array([3, 0, 3, 4], np.int32)
 
@@ -37,12 +37,7 @@ def test_embedding(dtype, spec, result):
 
 def test_embedding_in_blocks():
     model = embedding(draw((5, 64), np.int8, reach=8), Spec(type="INT4"), Spec())
-    blocks = schema.BlockwiseQuantizationT()
-    blocks.scales = model.constant(draw((5, 2), np.float16, seed=1))
-    blocks.zeroPoints, blocks.blockSize = -1, 32
-    quantization = model.table.tensors[1].quantization = schema.QuantizationParametersT()
-    quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
-    quantization.details = blocks
+    model.quantize_in_blocks(1, draw((5, 2), np.float16, seed=1), size=32)
     check(model.to_bytes(), [ROWS])
 
 

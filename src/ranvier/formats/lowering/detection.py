@@ -90,9 +90,8 @@ def detect_each_class(
     spare = [(0, dims.maximum(limit - kept.type.size, 0))]
     top_scores, places = kept_scores.reshape(-1).pad(spare, NO_SCORE).apply_many(ops.TopK(limit))
     top_boxes = boxes.gather(rows.reshape(-1).pad(spare).gather(places, 0), 0)
-    return _blanked(
-        Detections(top_boxes, places / each, top_scores, top_scores.compare(">", NO_SCORE))
-    )
+    found = top_scores.compare(">", NO_SCORE)
+    return _blanked(Detections(top_boxes, places / each, top_scores, found))
 
 
 def _suppress(boxes: Tensor, scores: Tensor, thresholds: Thresholds, limit: int) -> Tensor:
@@ -102,9 +101,8 @@ def _suppress(boxes: Tensor, scores: Tensor, thresholds: Thresholds, limit: int)
 
 def _blanked(detections: Detections) -> Detections:
     boxes, classes, scores, found = detections
-    return Detections(
-        boxes.where(found.unsqueeze(-1), 0), classes.where(found, 0), scores.where(found, 0), found
-    )
+    boxes = boxes.where(found.unsqueeze(-1), 0)
+    return Detections(boxes, classes.where(found, 0), scores.where(found, 0), found)
 
 
 def suppress(

@@ -83,11 +83,14 @@ def split_sizes(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
 
 def tile(x: Tensor, multiples: Sequence[Dim]) -> Tensor:
     pairs = list(zip(multiples, x.type.expect_rank(len(multiples)), strict=True))
-    # Only an axis that repeats needs a second one beside it.
-    spread = [(n,) if count == 1 else (count, n) for count, n in pairs]
-    apart = x.reshape(*(dim for group in spread for dim in (1, group[-1])[-len(group) :]))
-    repeated = apart.broadcast_to(*(dim for group in spread for dim in group))
-    return repeated.reshape(*(count * n for count, n in pairs))
+    apart: list[Dim] = []
+    repeated: list[Dim] = []
+    for count, extent in pairs:
+        # Only an axis that repeats needs a second one beside it.
+        apart += [extent] if count == 1 else [1, extent]
+        repeated += [extent] if count == 1 else [count, extent]
+    tiled = (count * extent for count, extent in pairs)
+    return x.reshape(*apart).broadcast_to(*repeated).reshape(*tiled)
 
 
 def pad(x: Tensor, widths: Widths, fill: Operand | None = None) -> Tensor:

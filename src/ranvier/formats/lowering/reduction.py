@@ -23,6 +23,7 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import DType, i32, i64, is_float
+from ranvier.ops.reduction import identity
 from ranvier.ops.tensor import Tensor
 
 
@@ -74,13 +75,17 @@ def arg_extreme(combine: Literal["max", "min"], x: Tensor, axis: int, dtype: DTy
     return x.apply(ops.ArgReduce(combine, x.axis(axis))).squeeze(axis).cast(dtype)
 
 
-def cumulative_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+def accumulate(
+    combine: Literal["add", "mul"], x: Tensor, axis: int, *, exclusive: bool, reverse: bool
+) -> Tensor:
+    """Running sums or products. An `exclusive` one leaves out its own element."""
     axis = x.axis(axis)
     terms = x.flip(axis) if reverse else x
     if exclusive:
-        terms = pad_axis(terms, axis, 1, 0).slice(axis, 0, x.shape[axis])
-    sums = terms.apply(ops.Accumulate("add", axis))
-    return sums.flip(axis) if reverse else sums
+        terms = pad_axis(terms, axis, 1, 0, identity(combine, x.dtype))
+        terms = terms.slice(axis, 0, x.shape[axis])
+    totals = terms.apply(ops.Accumulate(combine, axis))
+    return totals.flip(axis) if reverse else totals
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> Dim:

@@ -83,6 +83,7 @@ class Call:
         return int(self.real(name, default))
 
     def real(self, name: str, default: float | None = None) -> float:
+        """A scalar, which must be known before the model runs."""
         if default is not None and not self.has(name):
             return default
         return float(self.builder.static(self.stored(name).value, name).item())

@@ -179,9 +179,8 @@ def _resize(
     """`layout` is the flag where that must be given, and otherwise empty."""
     targets = {"output_width": INT, "output_height": INT}, {"x_scale": REAL, "y_scale": REAL}
     flags = _LAYOUT, {"align_corners": FLAG}, {"half_pixel_centers": FLAG}
-    forms = [
-        form for target in targets for form in trailing({"input": IMAGE} | target | layout, *flags)
-    ]
+    required = ({"input": IMAGE} | target | layout for target in targets)
+    forms = [form for start in required for form in trailing(start, *flags)]
 
     @operation(code, REALS, forms)
     def lower(call: Call) -> Tensor:

@@ -117,9 +117,8 @@ def suppress_boxes(call: Call) -> list[Tensor]:
     _check_order(boxes)
     decay, is_object = _DECAYS[kernel], scores.iota(classes).compare(">", 0)
     reach = call.real("sigma" if decay == "gaussian" else "overlap_threshold")
-    op = SoftSuppress(
-        decay, reach, call.real("floor"), None if limit < 0 else limit, call.builder.fresh()
-    )
+    most = None if limit < 0 else limit
+    op = SoftSuppress(decay, reach, call.real("floor"), most, call.builder.fresh())
     is_candidate = is_object & scores.compare(">", call.tensor("score_threshold"))
     kept, kept_scores = scores.where(is_candidate, NO_SCORE).apply_many(op, boxes, batches)
     kept_boxes = boxes.reshape(count * classes, 4).gather(kept, 0)

@@ -54,8 +54,7 @@ def position_of_extreme(op: Operation) -> Tensor:
 
 @builtin("CUMSUM", options="Cumsum", types="float32, int32, int64")
 def cumulative_sum(op: Operation) -> Tensor:
-    axis, options = op.integer(1, "the axis"), op.options
-    return reduction.cumulative_sum(op.input(0), axis, options.exclusive, options.reverse)
+    return reduction.accumulate("add", op.input(0), op.integer(1, "the axis"), **vars(op.options))
 
 
 @builtin("TOPK_V2", types=NUMBERS)

@@ -144,9 +144,8 @@ class TfliteSource:
             raise
         shape = tuple(_extent(tensor, axis, position, taken) for axis in range(len(tensor.shape)))
         is_unranked = not shape and not tensor.has_rank and self._declares_ranks
-        return Port(
-            alias or tensor.name, dtype, None if is_unranked else shape, tensor.integer_quantization
-        )
+        known = None if is_unranked else shape
+        return Port(alias or tensor.name, dtype, known, tensor.integer_quantization)
 
     @cached_property
     def _declares_ranks(self) -> bool:
