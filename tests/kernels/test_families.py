@@ -113,6 +113,26 @@ def test_weights_that_are_read_in_streams(dtype, rows, seed):
     assert_same(Native(graph)(*inputs, sizes=sizes), run(graph, inputs, sizes))
 
 
+@pytest.mark.parametrize("floats_come_first", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        (ops.Conv2d, (16, 1, 1, 16)),
+        (ops.Conv2d, (16, 3, 3, 16)),
+        (ops.DepthwiseConv2d, (3, 3, 16, 1)),
+    ],
+)
+def test_floats_beside_a_quantized_layer_round_to_nearest(kind, shape, floats_come_first):
+    make = Maker(0)
+    x = make.input(i8, 1, 8, 8, 16)
+    early = (x.cast(f32) * (1 / 3) * 3).cast(i8)
+    sums = x.apply(kind(window=SAME if 3 in shape else ops.Window()), make.array(i8, *shape))
+    scaling = sums.like(1 << 30), sums.like(40)
+    y = sums.apply(ops.Requantize(ops.Rounding.DOUBLE, i8), *scaling)
+    graph, sizes, inputs = make.case(y + early if floats_come_first else y.cast(f32) * 0.1)
+    np.testing.assert_equal(Native(graph)(*inputs), run(graph, inputs, sizes))
+
+
 @pytest.mark.parametrize("depth", [1840, 1842], ids=["with room", "without"])
 def test_integer_winograd_is_exact_on_the_largest_sums(depth):
     make = Maker(0)

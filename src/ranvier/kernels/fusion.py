@@ -16,6 +16,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
+from ranvier.graph.types import is_float
 from ranvier.kernels.machine_ops import Gemm, Rebias, Stencil, Windows, Winograd
 from ranvier.kernels.views import VIEW_OPS, View, view_through
 
@@ -152,6 +153,11 @@ class Fusion:
         return [self.prologues[node]]
 
     def _fits(self, node: Node[Op], group: Group) -> bool:
+        # Floats would be computed in the mode of an anchor that rounds down.
+        if _rounds_down(node) and any(map(_has_floats, group.nodes)):
+            return False
+        if group.anchor and _rounds_down(group.anchor) and _has_floats(node):
+            return False
         if isinstance(node.op, ANCHORS):
             return group.takes_anchor and node.output.shape == group.result.shape
         size = group.result.type.size
@@ -184,3 +190,11 @@ class Fusion:
         latest = max((self._bound_at.get(name, -1) for name in dims.symbols_of(shape)), default=-1)
         # The parts of a nested concatenation are written earlier still.
         return latest < (0 if isinstance(at.op, ops.Concat) else self._order[at])
+
+
+def _rounds_down(node: Node[Op]) -> bool:
+    return isinstance(node.op, Gemm | Stencil | Winograd) and node.op.rescale is not None
+
+
+def _has_floats(node: Node[Op]) -> bool:
+    return any(is_float(value.dtype) for value in (*node.inputs, *node.outputs))

@@ -136,6 +136,9 @@ def _extended(chain: _Chain, block: Block, uses: Counter[Buffer]) -> _Chain | No
 
 def _fits(chain: _Chain) -> bool:
     """Whether the weights and the windows can stay in cache together."""
+    # However large one of attention's heads is, all of them are larger.
+    if chain.layers[0][1].stacked:
+        return True
     buffers = {address.buffer for launch, _ in chain.layers for address in launch.addresses}
     if sum(b.nbytes for b in buffers if b and b.storage is Storage.CONSTANT) > _MOST_WEIGHT_BYTES:
         return False

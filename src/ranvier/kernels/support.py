@@ -46,7 +46,7 @@ def find_gap(node: Node[Op]) -> Gap | None:
 
 
 def _computes(dtype: DType) -> bool:
-    is_native = dtype.kind in "biuf" and dtype.isbuiltin == 1 and dtype.itemsize <= 8
+    is_native = dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.type.__module__ == "numpy"
     return is_native or dtype.name in narrow_floats.FORMATS
 
 

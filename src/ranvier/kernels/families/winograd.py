@@ -32,8 +32,8 @@ _STAGGER = 16
 _WEIGHTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], float)
 # How far integer sums are shifted up.
 SCALE_BITS = 2
-# The most that their transform multiplies the weights by.
-WEIGHT_GAIN = 9
+# The most that the transforms multiply a magnitude by.
+INPUT_GAIN, WEIGHT_GAIN = 4, 9
 
 Line = Sequence[Vec]
 

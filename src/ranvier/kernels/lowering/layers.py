@@ -62,7 +62,7 @@ def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
     weights = _by_channel(anchor)
     reach = None
     if not is_float(sums):
-        low, high = (bound - op.input_zero_point for bound in integer_range(x.dtype))
+        low, high = _input_range(x, op.input_zero_point)
         if weights is not None and x.dtype.itemsize <= 2 and weights.dtype.itemsize <= 4:
             reach = np.abs(weights).sum(1, dtype=i64) * max(-low, high)
         if sums == i32 or (reach is not None and reach.max(initial=0) < 1 << 31):
@@ -84,6 +84,17 @@ def find_layer(target: Target, graph: Graph, anchor: Node[Op]) -> Layer:
     return layer
 
 
+def _input_range(x: Value, zero_point: int) -> tuple[int, int]:
+    """Bounds on `x - zero_point`, which take in the zero that pads it."""
+    low, high = integer_range(x.dtype)
+    cast = x.produced_by(ops.Cast)
+    clamp = cast.inputs[0].produced_by(ops.Clamp) if cast else None
+    # A NaN passes the clamp and becomes 0.
+    if clamp and clamp.output.dtype == f32 and low <= clamp.op.low <= 0 <= clamp.op.high <= high:
+        low, high = map(int, np.array([clamp.op.low, clamp.op.high], f32))
+    return min(low - zero_point, 0), max(high - zero_point, 0)
+
+
 def _suits_winograd(target: Target, conv: Node[Op]) -> bool:
     """Whether there are channels and pixels enough to pay for the transforms."""
     op, weights = conv.op, conv.inputs[1]
@@ -101,10 +112,12 @@ def _fits_winograd(layer: Layer, weights: Array, reach: Array | None) -> bool:
     conv = layer.nodes[0]
     if reach is None or layer.dot is None:
         return weights.dtype == f32
-    if (layer.dot.inputs, conv.inputs[0].dtype.itemsize, conv.output.dtype) != (i16, 1, i32):
+    assert isinstance(conv.op, ops.Conv2d)
+    if (layer.dot.inputs, conv.output.dtype) != (i16, i32):
         return False
-    has_room = winograd.WEIGHT_GAIN * int(np.abs(weights).max()) < 1 << 15
-    return has_room and int(reach.max()) << winograd.SCALE_BITS < 1 << 31
+    largest = max(map(abs, _input_range(conv.inputs[0], conv.op.input_zero_point)))
+    largest = max(winograd.INPUT_GAIN * largest, winograd.WEIGHT_GAIN * int(np.abs(weights).max()))
+    return largest < 1 << 15 and int(reach.max()) << winograd.SCALE_BITS < 1 << 31
 
 
 def _by_channel(anchor: Node[Op]) -> Array | None:
