@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ranvier import ops
+from ranvier.formats.lowering import movement
 from ranvier.formats.tosa.operators.numbers import scalar
 from ranvier.formats.tosa.operators.table import STORED, Site, invalid, operator, pairs
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.dims import Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import show_shape
 from ranvier.ops.tensor import Tensor
@@ -75,13 +76,7 @@ def tile(site: Site, x: Tensor, multiples: Tensor) -> Tensor:
     counts = _stated_sizes(site, multiples)
     because = f"the multiples {show_shape(counts)} must be positive"
     site.require(*(count >= 1 for count in counts), because=because)
-    single: list[Dim] = []
-    repeated: list[Dim] = []
-    for count, extent in zip(counts, x.shape, strict=True):
-        single += [extent] if count == 1 else [1, extent]
-        repeated += [extent] if count == 1 else [count, extent]
-    tiled = (count * extent for count, extent in zip(counts, x.shape, strict=True))
-    return x.reshape(*single).broadcast_to(*repeated).reshape(*tiled)
+    return movement.tile(x, counts)
 
 
 @operator("transpose", "T:r -> T:r", STORED)
