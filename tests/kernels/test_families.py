@@ -133,6 +133,13 @@ def test_floats_beside_a_quantized_layer_round_to_nearest(kind, shape, floats_co
     np.testing.assert_equal(Native(graph)(*inputs), run(graph, inputs, sizes))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_float_sum_keeps_its_low_bits(axis):
+    make, x = Maker(0), np.moveaxis(np.full((200_000, 16), 0.1, f32), 0, axis).copy()
+    graph = make.case(make.input(f32, *x.shape).reduce("add", [axis])).graph
+    np.testing.assert_allclose(Native(graph)(x)[0], 20_000, rtol=1e-6)
+
+
 @pytest.mark.parametrize("depth", [1840, 1842], ids=["with room", "without"])
 def test_integer_winograd_is_exact_on_the_largest_sums(depth):
     make = Maker(0)

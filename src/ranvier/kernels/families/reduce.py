@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from ranvier import ops
 from ranvier.codegen.target import Target
 from ranvier.codegen.values import Vec
+from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import i32, integer_range
+from ranvier.graph.types import f64, i32, integer_range
 from ranvier.kernels import arithmetic
 from ranvier.kernels.call import Call
 from ranvier.kernels.expression import Expression
@@ -19,6 +20,8 @@ from ranvier.kernels.families.loop import Sweep, best_vector
 from ranvier.kernels.loops import nest, sweep
 from ranvier.kernels.views import coalesce
 from ranvier.ops.reduction import Combiner, identity
+
+_BLOCK = 32
 
 
 def fold_lanes(combine: str, x: Vec) -> Vec:
@@ -82,34 +85,60 @@ class Reduction(Sweep):
             total = self._reduce(call, place, lanes)
             call.write(self.epilogue, place, len(place) - 1, lanes, total)
 
-    def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
-        k, dtype, width = call.k, self.prologue.dtype, max(lanes, self.across)
-        start = identity(self.combine, dtype)
-        total = k.variable(k.constant(start, dtype, width))
-        position = k.variable(k.constant(0, i32, width))
+    def _terms(self, call: Call, place: Sequence[Dim], lanes: int) -> Iterator[tuple[Dim, Vec]]:
+        """The loops over the reduced axes: each vector, and where it is along the last."""
+        k, start = call.k, identity(self.combine, self.prologue.dtype)
         with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
             for first, count in sweep(k, self.reduced[-1], self.across):
                 at = [*place, *outer, first]
                 if self.across > 1:
                     x = call.compute(self.prologue, [at], len(at) - 1, count)
-                    x = fill_lanes(x, width, start)
+                    yield first, fill_lanes(x, self.across, start)
                 else:
-                    x = call.compute(self.prologue, [at], len(place) - 1, lanes)
-                if self.finds_position:
-                    wins = self._beats(x, total.value)
-                    total.value = wins.select(x, total.value)
-                    here = k.index(first).cast(i32) + k.vector(np.arange(self.across, dtype=i32))
-                    position.value = wins.select(here, position.value)
-                else:
-                    total.value = arithmetic.combine(self.combine, total.value, x)
+                    yield first, call.compute(self.prologue, [at], len(place) - 1, lanes)
+
+    def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
+        k, dtype = call.k, self.prologue.dtype
+        start = k.constant(identity(self.combine, dtype), dtype, max(lanes, self.across))
+        terms = self._terms(call, place, lanes)
+        if self.finds_position:
+            return self._position(start, terms)
+        is_long = (dims.product(self.reduced) <= _BLOCK * self.across) is not True
+        if self.combine == "add" and start.is_float and is_long and k.target.has_vectors_of([f64]):
+            result = _sum_in_blocks(start, terms)
+        else:
+            total = k.variable(start)
+            for _, x in terms:
+                total.value = arithmetic.combine(self.combine, total.value, x)
+            result = total.value
+        return result if self.across == 1 else fold_lanes(self.combine, result)
+
+    def _position(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        k = start.k
+        best, position = k.variable(start), k.variable(k.constant(0, i32, start.lanes))
+        for first, x in terms:
+            wins = self._beats(x, best.value)
+            here = k.index(first).cast(i32) + k.vector(np.arange(self.across, dtype=i32))
+            best.value, position.value = (
+                wins.select(x, best.value),
+                wins.select(here, position.value),
+            )
         if self.across == 1:
-            return position.value if self.finds_position else total.value
-        best = fold_lanes(self.combine, total.value)
-        if not self.finds_position:
-            return best
-        loses = self._beats(best.splat(width), total.value)
+            return position.value
+        loses = self._beats(fold_lanes(self.combine, best.value).splat(start.lanes), best.value)
         return fold_lanes("min", loses.select(integer_range(i32)[1], position.value))
 
     def _beats(self, x: Vec, best: Vec) -> Vec:
         wins = x > best if self.combine == "max" else x < best
         return wins | (x.is_nan() & ~best.is_nan()) if x.is_float else wins
+
+
+def _sum_in_blocks(zero: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+    """A small term added to a large total loses its low bits, so terms meet each other first."""
+    k = zero.k
+    total, block, count = k.variable(zero.cast(f64)), k.variable(zero), k.variable(k.index(0))
+    for _, x in terms:
+        block.value, count.value = block.value + x, count.value + 1
+        with k.when((count.value & _BLOCK - 1).compare("==", 0)):
+            total.value, block.value = total.value + block.value.cast(f64), zero
+    return (total.value + block.value.cast(f64)).cast(zero.dtype)
