@@ -136,8 +136,8 @@ def test_a_vast_transform_is_left_to_the_reference():
 
 
 def test_a_vast_depthwise_window_is_left_to_the_reference():
-    text = """(float[1, 2, 4, 4] x, float[2, 1, 5000, 5000] w) => (float[] y) {
-        y = Conv<group = 2, auto_pad = "SAME_UPPER">(x, w)
+    text = """(float[1, 2, 5000, 5000] x, float[2, 1, 5000, 5000] w) => (float[] y) {
+        y = Conv<group = 2>(x, w)
     }"""
     (placed,) = onnx_text.load(onnx_text.parse(text)).compile().placement
     assert "weights" in placed.refusals["cpu"].needs

@@ -156,3 +156,26 @@ def test_space_to_batch_becomes_dilation(batch, block, dtype):
     graph = simplified(function, typed(batch, 11, 7, 4, dtype=dtype))
     assert names(graph) == ("Conv2d add Requantize" if dtype == i8 else "Conv2d add")
     assert graph.nodes[0].op.window == ops.Window((1, 1), block, ((down,) * 2, (across,) * 2))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_taps_that_see_only_padding_are_dropped(seed):
+    random = np.random.default_rng(seed)
+    image, size, stride, dilation = (tuple(random.integers(1, n, 2).tolist()) for n in (5, 6, 4, 7))
+    padding = []
+    for taps, gap in zip(size, dilation, strict=True):
+        before = int(random.integers(0, taps * gap))
+        padding.append((before, max((taps - 1) * gap - before, 0)))
+    window = ops.Window(stride, dilation, tuple(padding))
+    op, *operands = [
+        (ops.Conv2d(window, input_zero_point=3), weights(2, *size, 4, dtype=i8)),
+        (ops.DepthwiseConv2d(window), weights(*size, 4, 1, dtype=i8)),
+        (ops.Pool2d("max", size, window),),
+    ][seed % 3]
+    simplified(lambda x: x.apply(op, *operands), typed(1, *image, 4, dtype=i8))
+
+
+def test_a_vast_dilation_leaves_the_middle_tap():
+    window = ops.Window(dilation=(500, 500), padding=((500, 500), (500, 500)))
+    (node,) = simplified(lambda x: conv(x, window=window), typed(1, 6, 6, 4)).nodes
+    assert node.inputs[1].shape[1:3] == (1, 1)

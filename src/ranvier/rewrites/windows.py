@@ -11,6 +11,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Node, Value
 from ranvier.ops.linear import NO_PADDING, Padding
+from ranvier.ops.movement import concrete
 from ranvier.ops.reduction import identity
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.axes import essential_transpose
@@ -70,6 +71,38 @@ def fold_pad_into_pool(graph: Rewriter, node: Node[ops.Pool2d]) -> Value | None:
         if not (is_least and overlaps and window.dilation == (1, 1)):
             return None
     return graph.add(replace(pool, window=window), image)
+
+
+@rewrite(ops.Conv2d, ops.DepthwiseConv2d, ops.Pool2d)
+def drop_taps_in_padding(graph: Rewriter, node: Node[Convolution | ops.Pool2d]) -> Tensor | None:
+    """A window that is wider than the image has taps that only ever see padding."""
+    op, (x, *weights) = node.op, map(graph.tensor, node.inputs)
+    first_axis = 1 if isinstance(op, ops.Conv2d) else 0
+    whole = op.size if isinstance(op, ops.Pool2d) else weights[0].shape[first_axis:][:2]
+    size, padding = [*whole], [*op.window.padding]
+    for axis, gap in enumerate(op.window.dilation):
+        known = dims.static_shape((node.output.shape[axis + 1], size[axis], *padding[axis]))
+        if known is None:
+            continue
+        positions, taps, before, after = known
+        travel = (positions - 1) * op.window.stride[axis]
+        first = min(_idle_taps(before, travel, gap), taps - 1)
+        # The last position may stop short of the end of the padding.
+        last = min(_idle_taps(after, travel + op.window.stride[axis] - 1, gap), taps - 1 - first)
+        size[axis], padding[axis] = taps - first - last, (before - first * gap, after - last * gap)
+        weights = [w.slice(first_axis + axis, first, size[axis]) for w in weights]
+    if tuple(size) == whole:
+        return None
+    window = op.window._replace(padding=_padding(*padding))
+    if isinstance(op, ops.Pool2d):
+        height, width = concrete(tuple(size))
+        return x.apply(ops.Pool2d(op.combine, (height, width), window))
+    return x.apply(replace(op, window=window), *weights)
+
+
+def _idle_taps(padding: int, travel: int, gap: int) -> int:
+    """How many taps at one end never leave that end's padding, and can go with some of it."""
+    return max(min(-(-(padding - travel) // gap), padding // gap), 0)
 
 
 @rewrite(ops.Pool2d)
