@@ -1,4 +1,4 @@
-"""Damages TFLite, TOSA and MLIR files, then loads, compiles and runs them on the CPU.
+"""Damages TFLite, TOSA, MLIR and ONNX files, then loads, compiles and runs them on the CPU.
 
     python conformance/fuzz.py [--first N] [--count N] [--generated FOLDER] [--keep FOLDER]
 
@@ -20,10 +20,9 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from tests.fuzz.mutants import Mutants  # noqa: E402
+from tests.fuzz.mutants import FORMATS, Mutants  # noqa: E402
 from tests.fuzz.trial import STAGES, attempt  # noqa: E402
 
-FORMATS = ("TFLite", "TOSA", "MLIR")
 PROCESSOR_SECONDS = 4
 WALL_SECONDS = 300
 MEMORY_BYTES = 3 << 30

@@ -1,4 +1,4 @@
-"""Valid small models in the formats that Ranvier parses itself, and ways to damage them."""
+"""Valid small models in each format, and ways to damage them."""
 
 import math
 import random
@@ -14,12 +14,12 @@ import ranvier
 from ranvier.formats import tosa
 from ranvier.formats.flatbuffer import Buffer
 from tests.fuzz import tosa_edits
-from tests.support import needs, tosa_oracle
+from tests.support import needs, onnx_mutants, tosa_oracle
 from tests.tflite import fuzzing
 from tests.tflite.cases import Operand
 from tests.tosa import test_damage
 
-FORMATS = ("TFLite", "TOSA", "MLIR")
+FORMATS = ("TFLite", "TOSA", "MLIR", "ONNX")
 # Between them they have loops, state and fused recurrent cells, which no one-operator case has.
 SHARED_MODELS = ("mnist_lstm_int8", "precise_gru_while_f32", "keyword_svdf_int8")
 _LONGEST_MUTATED_VECTOR = 64
@@ -44,12 +44,13 @@ class Mutants:
             for name in SHARED_MODELS
         ]
         self._built = cache(lambda index: self._cases[index].build()[0].to_bytes())
+        onnx_mutants.seeds()  # Loaded now, so that forked workers inherit them.
 
     def __getitem__(self, number):
         """The format's name and the file."""
         rng = random.Random(number)
-        makers = self._one_operator, self._network, self._flatbuffer, self._text
-        return rng.choices(makers, weights=(400, 2, 300, 300))[0](rng)
+        makers = self._one_operator, self._network, self._flatbuffer, self._text, self._onnx
+        return rng.choices(makers, weights=(350, 2, 250, 250, 150))[0](rng)
 
     def _one_operator(self, rng):
         numpy_rng = np.random.default_rng(rng.getrandbits(32))
@@ -70,6 +71,9 @@ class Mutants:
         damages = test_damage.damaged_bytes, _altered, tosa_edits.edited
         (damage,) = rng.choices(damages, weights=(1, 2, 5))
         return "TOSA", damage(rng.choice(self._serialized), rng)
+
+    def _onnx(self, rng):
+        return "ONNX", onnx_mutants.mutant(rng)
 
     def _text(self, rng):
         text = rng.choice(self._texts)
