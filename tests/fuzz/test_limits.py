@@ -160,6 +160,14 @@ def test_a_size_that_nests_too_deep_is_compiled_for_its_value(excess):
     check(joining(count, nested=True), [onnx_text.floats(5, seed=i) for i in range(count)])
 
 
+def test_code_grows_no_faster_than_a_chain_of_nested_sizes():
+    def code_bytes(count):
+        (step,) = internals.plan(compiled(joining(count, nested=True))).steps
+        return len(step.executable.code)
+
+    assert code_bytes(40) < 2.2 * code_bytes(20)
+
+
 def test_a_size_may_be_a_long_sum():
     count = 40
     check(joining(count, nested=False), [onnx_text.floats(i % 3 + 1) for i in range(count)])

@@ -27,13 +27,21 @@ Place = Sequence[Dim]
 
 
 class Tile(NamedTuple):
-    """Rows of an anchor's results, `pitch` apart. Each runs on from its `place`."""
+    """Rows of an anchor's results. Each runs along the last axis from its `place`."""
 
-    start: Ptr
-    pitch: Dim
     rows: int
     columns: Dim
+    dtype: DType
     place: Callable[[Dim], Place]
+    # The results from a row and a column on, in this many lanes.
+    fetch: Callable[[Dim, Dim, int], Vec]
+
+    @classmethod
+    def stored(cls, start: Ptr, rows: int, columns: Dim, place: Callable[[Dim], Place]) -> Tile:
+        def fetch(row: Dim, column: Dim, lanes: int) -> Vec:
+            return (start + (row * columns + column)).load(lanes)
+
+        return cls(rows, columns, start.dtype, place, fetch)
 
 
 class Call:
@@ -146,17 +154,16 @@ class Call:
         k, destination = self.k, expression.destination
         assert destination is not None
         # The rest of a symbolic number of columns goes one by one, so it should be short.
-        vectors = 1 if isinstance(tile.columns, Expr) else k.target.side_by_side
-        most = vectors * k.target.lanes(tile.start.dtype)
+        is_wide = expression.is_heavy and not isinstance(tile.columns, Expr)
+        most = (k.target.side_by_side if is_wide else 1) * k.target.lanes(tile.dtype)
         most = most if k.target.has_vectors_of(expression.dtypes) else 1
         together = min(max(most // max(dims.typical(tile.columns), 1), 1), _MOST_ROWS_TOGETHER)
         for first, count in sweep(k, tile.rows, together):
-            starts = [
-                (tile.start + (first + i) * tile.pitch, tile.place(first + i)) for i in range(count)
-            ]
+            rows = [first + i for i in range(count)]
+            starts = [*map(tile.place, rows)]
             for column, lanes in sweep(k, tile.columns, most):
-                anchor = concatenate([(row + column).load(lanes) for row, _ in starts])
-                places = [[*place[:-1], place[-1] + column] for _, place in starts]
+                anchor = concatenate([tile.fetch(row, column, lanes) for row in rows])
+                places = [[*start[:-1], start[-1] + column] for start in starts]
                 axis = len(places[0]) - 1
                 result = _encoded(self.compute(expression, places, axis, lanes, anchor), expression)
                 for place, part in zip(places, result.split(lanes), strict=True):

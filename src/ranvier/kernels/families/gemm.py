@@ -35,6 +35,7 @@ _MOST_PREFETCHING_TILES = 48
 _STREAMED_BYTES = 512 << 10
 _STREAMS = 4
 _LEAST_STREAMED_STEPS = 64
+_LEAST_DEPTH_TO_LOOP = 64
 _LINE_BYTES = 64
 
 
@@ -283,34 +284,45 @@ class GemmKernel(Family):
     def _finish(
         self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
     ) -> None:
-        k, first = call.k, panel * self.width
-        waiting = None
-        if isinstance(columns, Expr) or call.defers(self.epilogue):
-            waiting = k.stack(
-                i16 if self.op.rescale else self.op.dot.sums, tile.height * self.width
-            )
+        k, first, rescales = call.k, panel * self.width, self.op.rescale is not None
+        # After a long sum, a loop over the rows costs nothing, and is much less to compile.
+        is_long = rescales and typical(dims.product(self.depth)) >= _LEAST_DEPTH_TO_LOOP
+        if not (isinstance(columns, Expr) or is_long or call.defers(self.epilogue)):
+            together = 2 if rescales else k.target.finished_together if self.lanes > 1 else 1
+            for row, sums in enumerate(totals):
+                for v in range(0, len(sums), together):
+                    done = v * self.lanes
+                    result = self._result(call, sums[v : v + together], panel, done)
+                    lanes, place = (
+                        min(result.lanes, columns - done),
+                        [*tile.place(row), first + done],
+                    )
+                    call.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
+            return
+        waiting = k.stack(self.op.dot.sums, tile.height * self.width)
         for row, sums in enumerate(totals):
-            place = tile.place(row)
-            for done, result in self._results(call, sums, panel):
-                if waiting:
-                    (waiting + (row * self.width + done)).store(result)
-                else:
-                    lanes = min(result.lanes, typical(columns) - done)
-                    result = result.part(0, lanes)
-                    call.write(self.epilogue, [*place, first + done], len(place), lanes, result)
-        if waiting:
-            rows = Tile(
-                waiting, self.width, tile.height, columns, lambda r: [*tile.place(r), first]
-            )
-            call.write_tile(self.epilogue, rows)
+            for v, total in enumerate(sums):
+                (waiting + (row * self.width + v * self.lanes)).store(total)
 
-    def _results(self, call: Call, sums: list[Vec], panel: Dim) -> Iterator[tuple[int, Vec]]:
-        """One row's results in parts, each with its first column."""
-        together = call.k.target.finished_together if self.lanes > 1 else 1
-        for v in range(0, len(sums), 2 if self.op.rescale else together):
-            done = v * self.lanes
-            if self.op.rescale and self.parameters:
-                parameters = call.at(self.parameters, [panel, 0, done])
-                yield done, rescale(self.op.rescale, sums[v : v + 2], parameters, self.width)
-            else:
-                yield done, concatenate(sums[v : v + together])
+        def fetch(row: Dim, column: Dim, lanes: int) -> Vec:
+            start = waiting + (row * self.width + column)
+            if not rescales:
+                return start.load(lanes)
+            sums = [(start + done).load(self.lanes) for done in range(0, lanes, self.lanes)]
+            return self._result(call, sums, panel, column).part(0, lanes)
+
+        dtype = i16 if rescales else self.op.dot.sums
+        results = Tile(tile.height, columns, dtype, lambda row: [*tile.place(row), first], fetch)
+        call.write_tile(self.epilogue, results)
+
+    def _result(self, call: Call, sums: list[Vec], panel: Dim, column: Dim) -> Vec:
+        """Neighbouring vectors of sums as one vector of results."""
+        if not self.op.rescale or not self.parameters:
+            return concatenate(sums)
+        parameters = call.at(self.parameters, [panel, 0, column])
+        return concatenate(
+            [
+                rescale(self.op.rescale, sums[v : v + 2], parameters + v * self.lanes, self.width)
+                for v in range(0, len(sums), 2)
+            ]
+        )

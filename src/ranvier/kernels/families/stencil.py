@@ -162,7 +162,7 @@ class StencilKernel(Family):
             waiting = call.k.stack(joined[0].dtype, len(joined) * joined[0].lanes)
             for number, result in enumerate(joined):
                 (waiting + number * result.lanes).store(result)
-            call.write_tile(self.epilogue, Tile(waiting, piece, count, piece, place))
+            call.write_tile(self.epilogue, Tile.stored(waiting, count, piece, place))
             return
         pixels = (part for result in results for part in result.split(piece))
         for pixel, result in zip(range(count), pixels, strict=False):

@@ -159,11 +159,9 @@ class WinogradKernel(Family):
         if call.defers(self.epilogue):
             inside = [(0, dims.minimum(height - row, 2)), (0, dims.minimum(width - column, 2))]
             with nest(k, inside) as (down, across):
-                start, pixel_place = (
-                    waiting + (2 * down + across) * pitch,
-                    [image, row + down, column + across, 0],
-                )
-                call.write_tile(self.epilogue, Tile(start, 0, 1, outputs, lambda _: pixel_place))
+                start = waiting + (2 * down + across) * pitch
+                first = [image, row + down, column + across, 0]
+                call.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
 
     def _results(self, call: Call, points: Ptr, channel: Dim, lanes: int) -> Iterator[Vec]:
         """The patch's four pixels, in the whole vectors that hold these channels."""
