@@ -262,3 +262,9 @@ def test_ten_thousand_operators_are_each_judged_once():
     assert [position for part in parts for position in part.nodes] == list(range(10_000))
     assert min(len(part.nodes) for part in parts if part.device is mock) >= 40
     assert 20 < len(parts) < 200
+
+
+def test_a_device_that_cannot_price_a_transfer_gets_the_blame():
+    broken = MockDevice(takes={"SIN"}, transfer=lambda nbytes: 1 / 0)
+    with pytest.raises(ranvier.DeviceError, match=r"(?s)'mock'.*ZeroDivisionError"):
+        chain(SIN, COS).compile([broken, "cpu"])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ranvier.devices.protocol import Device, Refusal
 from ranvier.devices.registry import REFERENCE
 from ranvier.graph import dims
-from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.errors import DeviceError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.origin import Origin
 from ranvier.runtime.partitioning.mincut import worth_taking
@@ -148,10 +148,20 @@ def _worthwhile(
             theirs = _LONGEST_SECONDS
         gains[number] = _picoseconds(max(theirs, _PREFERENCE * own) - own) + 1
     crossings = (
-        (touching, _picoseconds(device.transfer_seconds(dims.typical(value.type.nbytes))))
+        (touching, _transfer_picoseconds(device, value))
         for value, touching in _shared_tensors(graph, units)
     )
     return worth_taking(gains, crossings) | unrivalled
+
+
+def _transfer_picoseconds(device: Device, value: Value) -> int:
+    nbytes = dims.typical(value.type.nbytes)
+    try:
+        return _picoseconds(device.transfer_seconds(nbytes))
+    except Exception as error:
+        cause = f"it could not price a transfer: {type(error).__name__}: {error}"
+        remedy = "leave the device out, or tell its makers"
+        raise DeviceError(cause, where=f"device {device.name!r}", remedy=remedy) from error
 
 
 def _shared_tensors(graph: Graph, units: list[Unit]) -> Iterator[tuple[Value, set[int]]]:
