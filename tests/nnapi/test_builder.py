@@ -55,6 +55,14 @@ def test_codes_are_nnapis():
     assert (Op.ARGMAX, Op.RANK, Type.TENSOR_QUANT8_ASYMM_SIGNED, Type.MODEL) == (39, 101, 14, 15)
 
 
+def test_a_pickled_model_with_a_constant_still_runs_on_the_cpu():
+    builder = adder()
+    builder.identify_inputs_and_outputs([0], [2])
+    builder.set_operand_value(1, [7, 11])
+    compiled = pickle.loads(pickle.dumps(builder.finish())).compile(["cpu"], fallback=False)
+    assert compiled.run([1, 2])[0].tolist() == [8, 13]
+
+
 def test_a_finished_model_is_an_ordinary_one():
     model = adder((0, 2)).finish()
     assert isinstance(model, ranvier.Model)
