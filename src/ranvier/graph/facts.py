@@ -100,18 +100,25 @@ class Facts:
 
     def _record(self, requirement: Requirement) -> None:
         condition = requirement.condition
+        symbols = condition.symbols
+        # A bound that no solved symbol bears on is as open as when it was made.
+        if condition.relation == ">=" and symbols and self.solved.keys().isdisjoint(symbols):
+            self._keep(requirement, symbols)
+            return
         remaining = condition.given(self.solved)
         if remaining is False:
-            names = sorted(condition.symbols & self.solved.keys())
-            causes = [self._solved_by[name] for name in names]
+            causes = [self._solved_by[name] for name in sorted(symbols & self.solved.keys())]
             self._contradict(requirement.demand, causes)
         if not isinstance(remaining, Condition):
             return
-        self.requirements[condition] = requirement
-        for name in remaining.symbols:
-            self._about.setdefault(name, []).append(requirement)
+        self._keep(requirement, remaining.symbols)
         if remaining.relation == "==" and remaining.symbols <= self.solvable:
             self._solve(remaining.left - remaining.right, requirement)
+
+    def _keep(self, requirement: Requirement, symbols: frozenset[str]) -> None:
+        self.requirements[requirement.condition] = requirement
+        for name in symbols:
+            self._about.setdefault(name, []).append(requirement)
 
     def _solve(self, zero: Dim, requirement: Requirement) -> None:
         """Learn from `zero == 0` that a symbol is a constant, or is another symbol."""

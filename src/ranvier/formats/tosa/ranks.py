@@ -113,7 +113,8 @@ def _same(*rows: Sequence[Name]) -> Iterator[_Tie]:
 def _links(entry: Entry, operation: Operation) -> Iterator[_Tie | _Either]:
     if operation.kind in OPERATORS:
         terms = OPERATORS[operation.kind].terms(operation)
-        yield _Tie([(name, term) for name, term in terms if term.scale])
+        if tied := [(name, term) for name, term in terms if term.scale]:
+            yield _Tie(tied)
     elif operation.kind == "while_loop":
         test, step = operation.regions
         rows = test.parameters, step.parameters, step.results
