@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ranvier.formats.calls import check_calls
 from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
 from ranvier.formats.onnx import schemas
@@ -86,7 +88,9 @@ def run_main_graph(
     scope = Scope(name, document.functions, builder, document.opsets)
     if not used.isdisjoint(RANDOM_OPERATORS):
         scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
-    scope.run(document.graph, inputs)
+    # A scale of zero gives infinities, here as in a run, and no warning.
+    with np.errstate(all="ignore"):
+        scope.run(document.graph, inputs)
     return scope
 
 
