@@ -28,7 +28,7 @@ _SPINS = 8000
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
 # A thread is worth waking for a share that takes this long.
-_LEAST_SHARE_PICOSECONDS = 2_500_000
+_LEAST_SHARE_PICOSECONDS = 4_000_000
 _PAR = 1024
 _MOST_SPEED_RATIO = 4
 # A shorter share says more about caches than about its core.
