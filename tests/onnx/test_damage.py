@@ -24,6 +24,13 @@ def test_operands_that_do_not_fit_are_described():
         load(parse(text, repeats=[2])).compile()
 
 
+@pytest.mark.parametrize("value", ["1.5", '"yes"', "[1]"])
+def test_a_standard_function_checks_the_types_of_its_attributes(value):
+    text = f"(float[1, 1, 2, 2] x) => (float[] y) {{ y = Attention<is_causal = {value}>(x, x, x) }}"
+    with pytest.raises(ranvier.ModelError, match="'is_causal' has the wrong type"):
+        load(parse(text, 23)).compile()
+
+
 def test_operators_in_a_circle_are_refused():
     text = "(float[2] x) => (float[2] y) { a = Add(x, y)  y = Neg(a) }"
     with pytest.raises(ranvier.ModelError, match="its own results"):

@@ -74,7 +74,13 @@ def _node(operator: Operator, schema: Any) -> onnx.NodeProto:
     node = onnx.helper.make_node(operator.type, operator.inputs, operator.outputs)
     for name, value in operator.attributes.items():
         kind: Any = int(schema.attributes[name].type)
-        node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+        if isinstance(value, list) and not value:
+            attribute = onnx.AttributeProto(name=name, type=kind)
+        else:
+            attribute = onnx.helper.make_attribute(name, value)
+        if attribute.type != kind:
+            raise ModelError(f"the attribute {name!r} has the wrong type")
+        node.attribute.append(attribute)
     return node
 
 
