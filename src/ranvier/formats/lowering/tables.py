@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -65,7 +64,7 @@ def through_floats(x: Tensor, function: Function, output: Encoding) -> Tensor:
 def by_c_library(name: str, x: Tensor) -> Tensor:
     """A function of a float32 constant. LiteRT calls this library, whose last bit is its own."""
     assert x.constant is not None
-    function = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)[name]
+    function = ctypes.CDLL(None)[name]
     function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
     return x.like(np.array([function(real) for real in x.constant.tolist()]))
 
