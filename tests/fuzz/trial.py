@@ -14,6 +14,8 @@ from tests.support.native import guarded
 STAGES = ("tried", "loaded", "lowered", "distinct", "compiled", "ran", "compared")
 # A valid model that would take more steps than this is compiled, but not run.
 _MOST_WORK = 1 << 22
+# One that would take the reference more than this is run, but not compared.
+_MOST_PYTHON_STEPS = 20_000
 _LOOP_SECONDS = 0.02
 _UNKNOWN_EXTENT = 4
 
@@ -52,7 +54,7 @@ def _go_through(data, seen, reach):
     ]
     found = _run(compiled, inputs)
     reach("ran")
-    if graph and all(value.dtype.kind in "biu" for value in _values(graph)):
+    if graph and _has_only_integers(graph) and _python_steps(graph) <= _MOST_PYTHON_STEPS:
         expected = _run(model.compile(["reference"]), inputs)
         for have, want in zip(found, expected, strict=True):
             np.testing.assert_array_equal(have, want, strict=True)
@@ -91,6 +93,16 @@ def _work(graph):
         *(math.prod(node.op.size) for node in graph.walk() if isinstance(node.op, ops.Pool2d)),
     ]
     return max(_concrete(tuple(amounts)), default=0)
+
+
+def _has_only_integers(graph):
+    return all(value.dtype.kind in "biu" for value in _values(graph))
+
+
+def _python_steps(graph):
+    """The nodes that the reference evaluates in scans, which NumPy cannot take at once."""
+    scans = [node.op for node in graph.walk() if isinstance(node.op, ops.Scan)]
+    return sum(_concrete(tuple(scan.steps * len(scan.body.nodes) for scan in scans)))
 
 
 def _identity(graph):
