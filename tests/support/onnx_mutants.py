@@ -102,7 +102,7 @@ def _change_attribute(model, rng):
         letters = list(attribute.s)
         _resize_list(letters, rng, ord("."))
         attribute.s = bytes(letters)
-    elif attribute.type == attribute.TENSOR:
+    elif attribute.HasField("t"):
         _change_tensor(attribute.t, rng)
     elif attribute.type == attribute.GRAPH:
         values = rng.choice([attribute.g.input, attribute.g.output])
