@@ -30,7 +30,7 @@ try:
 except ImportError as error:
     raise UnsupportedError(
         f"reading an ONNX model needs the onnx package ({error})",
-        remedy="pip install 'ranvier[onnx]'",
+        remedy="pip install onnx",
     ) from None
 
 
