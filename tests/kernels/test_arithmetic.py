@@ -153,3 +153,15 @@ def test_the_tails_of_erf_are_good_enough_for_gelu(target):
     x = np.linspace(-5, -2.51, 5000, dtype=f32)
     ((found, expected),) = both_ways(target, lambda x: [x.unary("erf")], x)
     assert (found != expected).mean() < 0.02
+
+
+@every_target
+def test_sums_of_booleans_do_not_wrap(target):
+    def compute(flags):
+        places = flags.like(np.array([0, 0, 2]), i32)
+        running = flags.apply(ops.Accumulate("add", 0))
+        return [running, flags.apply(ops.Scatter("add"), places, flags)]
+
+    for found, expected in both_ways(target, compute, np.array([True, True, True])):
+        np.testing.assert_array_equal(found, [True] * 3)
+        np.testing.assert_array_equal(expected, [True] * 3)

@@ -75,7 +75,8 @@ def apply(op: Op, operands: Sequence[Element], dtype: DType) -> Vec:
 
 
 def combine(function: str, a: Vec, b: Vec) -> Vec:
-    """One step of a reduction."""
+    """One step of a reduction. As in NumPy, a sum of booleans is true if either is."""
+    function = "or" if function == "add" and a.dtype == boolean else function
     return _binary(function, Element(a, a.dtype), Element(b, b.dtype))
 
 
