@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier.graph import evaluate
+from ranvier.graph import evaluate, limits
 from ranvier.graph.op import Context
 from ranvier.kernels import entry
 from ranvier.model import internals
@@ -94,7 +94,7 @@ def outcome(run, *arguments, **options):
 
 def check(model, inputs, positions, monkeypatch):
     """The inputs at these positions are replaced."""
-    for module in (evaluate, entry):
+    for module in (limits, entry):
         monkeypatch.setattr(module, "MAX_TENSOR_BYTES", MOST_BYTES)
     graph, random = simplify(internals.lower(model)), np.random.default_rng(0)
     state = [variable.initial for variable in graph.state]
