@@ -214,7 +214,12 @@ class GemmKernel(Family):
             [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             for row in range(tile.height)
         ]
-        self._finish(call, totals, tile, panel, columns)
+        # After a long sum, a loop over the rows costs little, and is much less to compile.
+        is_long = op.rescale and typical(dims.product(self.depth)) >= _LEAST_DEPTH_TO_LOOP
+        if isinstance(columns, Expr) or is_long or call.defers(self.epilogue):
+            self._finish_in_loop(call, totals, tile, panel, columns)
+        else:
+            self._finish_in_registers(call, totals, tile, panel, columns)
 
     @property
     def _steps(self) -> Dim:
@@ -282,24 +287,23 @@ class GemmKernel(Family):
                 for totals, x in zip(sums, held, strict=True):
                     totals[v].value = target.dot(totals[v].value, x, w)
 
-    def _finish(
+    def _finish_in_registers(
+        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
+    ) -> None:
+        together = call.k.target.finished_together if self.lanes > 1 else 1
+        together = 2 if self.op.rescale else together
+        for row, sums in enumerate(totals):
+            for v in range(0, len(sums), together):
+                done = v * self.lanes
+                result = self._result(call, sums[v : v + together], panel, done)
+                lanes = min(result.lanes, columns - done)
+                place = [*tile.place(row), panel * self.width + done]
+                call.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
+
+    def _finish_in_loop(
         self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
     ) -> None:
         k, first, rescales = call.k, panel * self.width, self.op.rescale is not None
-        # After a long sum, a loop over the rows costs nothing, and is much less to compile.
-        is_long = rescales and typical(dims.product(self.depth)) >= _LEAST_DEPTH_TO_LOOP
-        if not (isinstance(columns, Expr) or is_long or call.defers(self.epilogue)):
-            together = 2 if rescales else k.target.finished_together if self.lanes > 1 else 1
-            for row, sums in enumerate(totals):
-                for v in range(0, len(sums), together):
-                    done = v * self.lanes
-                    result = self._result(call, sums[v : v + together], panel, done)
-                    lanes, place = (
-                        min(result.lanes, columns - done),
-                        [*tile.place(row), first + done],
-                    )
-                    call.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
-            return
         waiting = k.stack(self.op.dot.sums, tile.height * self.width)
         for row, sums in enumerate(totals):
             for v, total in enumerate(sums):
