@@ -35,7 +35,6 @@ _MOST_PREFETCHING_TILES = 48
 _STREAMED_BYTES = 512 << 10
 _STREAMS = 4
 _LEAST_STREAMED_STEPS = 64
-_LEAST_DEPTH_TO_LOOP = 64
 _LINE_BYTES = 64
 
 
@@ -214,9 +213,7 @@ class GemmKernel(Family):
             [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             for row in range(tile.height)
         ]
-        # After a long sum, a loop over the rows costs little, and is much less to compile.
-        is_long = op.rescale and typical(dims.product(self.depth)) >= _LEAST_DEPTH_TO_LOOP
-        if isinstance(columns, Expr) or is_long or call.defers(self.epilogue):
+        if isinstance(columns, Expr) or call.defers(self.epilogue):
             self._finish_in_loop(call, totals, tile, panel, columns)
         else:
             self._finish_in_registers(call, totals, tile, panel, columns)
