@@ -10,8 +10,9 @@ from ranvier import nnapi
 
 MODULES = {
     "ranvier": """
-        CompiledModel DataError DeadlineError DeviceError Error Execution InputError LimitError
-        Model ModelError OutputSizeError ResultCode ShapeError StateError UnsupportedError load
+        CompiledModel DataError DeadlineError DeviceError Error Execution InputError
+        InternalError LimitError Model ModelError OutputSizeError ResultCode ShapeError StateError
+        UnsupportedError load
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
     "ranvier.nnapi": "ModelBuilder OperandType OperationType",

@@ -125,6 +125,12 @@ class DeadlineError(Error):
     code = ResultCode.MISSED_DEADLINE_TRANSIENT
 
 
+class InternalError(Error):
+    """A fault of Ranvier's own. The exception behind it is its `__cause__`."""
+
+    default_remedy = "this is a bug in Ranvier, not in the model: please report it"
+
+
 def loop_timed_out(seconds: float, where: object = "") -> DeadlineError:
     remedy = "check the loop's inputs, or raise the loop timeout"
     return DeadlineError(f"a loop ran for more than {seconds:g} s", where=where, remedy=remedy)

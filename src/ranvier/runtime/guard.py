@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ranvier.graph.errors import Error, LimitError, ModelError, ResultCode
+from ranvier.graph.errors import Error, InternalError, LimitError, ResultCode
 from ranvier.graph.source import NeedsValues
 
 _OBJECTS_PER_COLLECTION = 200_000
@@ -44,8 +44,4 @@ def guarded(model: str) -> Iterator[None]:
     except MemoryError as error:
         raise out_of_memory(model) from error
     except Exception as error:
-        raise ModelError(
-            f"the model could not be understood ({type(error).__name__}: {error})",
-            where=model,
-            remedy="export the model again; if other runtimes take it, report this as a bug",
-        ) from error
+        raise InternalError(f"{type(error).__name__}: {error}", where=model) from error
