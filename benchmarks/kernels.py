@@ -35,7 +35,7 @@ folder, threads, *models = sys.argv[1:]
 parse, modules = binding.parse_assembly, []
 binding.parse_assembly = lambda text, *context: modules.append(text) or parse(text, *context)
 for model in map(Path, models):
-    ranvier.load(model).compile(threads=int(threads))
+    ranvier.load(model).compile(["cpu", "reference"], int(threads), fallback=False)
     Path(folder, model.parent.name + "-" + model.stem).write_text("\\0".join(modules), "utf-8")
     modules.clear()
 """
@@ -45,7 +45,8 @@ def source_of(commit, folder):
     if commit is None:
         return ROOT / "src"
     archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
     return folder / "src"
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier.codegen.compiler import assembly
-from ranvier.codegen.targets import target_named
-from ranvier.kernels.entry import EntryOptions
-from ranvier.kernels.families.gemm import GemmKernel
-from ranvier.kernels.families.stencil import StencilKernel
-from ranvier.kernels.program import build_program
+from ranvier.backends.llvm.codegen.compiler import assembly
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.backends.llvm.families.gemm import GemmKernel
+from ranvier.backends.llvm.families.stencil import StencilKernel
+from ranvier.backends.llvm.program import build_program
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier.backends.llvm import entry
 from ranvier.graph import evaluate, limits
 from ranvier.graph.op import Context
-from ranvier.kernels import entry
 from ranvier.model import internals
 from ranvier.rewrites import simplify
 from tests.support import onnx_text, tosa_text

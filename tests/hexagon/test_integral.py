@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ranvier import ops
+from ranvier.backends.llvm.lowering import integral
 from ranvier.graph.types import f64, i8, i32
-from ranvier.kernels.lowering import integral
 from ranvier.rewrites.engine import apply_rules, rules_of
 from tests.support.random_graphs import assert_same, run
 from tests.support.tracing import graph_of, typed

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ranvier import ops
-from ranvier.codegen.compiler import assembly, compile_object
-from ranvier.codegen.hexagon import Hvx
+from ranvier.backends.llvm.codegen.compiler import assembly, compile_object
+from ranvier.backends.llvm.codegen.hexagon import Hvx
+from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.backends.llvm.program import build_program
 from ranvier.graph.errors import DataError
 from ranvier.graph.types import f32, i8, i32, u8
-from ranvier.kernels.entry import EntryOptions
-from ranvier.kernels.program import build_program
 from ranvier.native.elf import read_object
 from tests.support.dsp import run_on_dsp
 from tests.support.random_graphs import assert_same, run

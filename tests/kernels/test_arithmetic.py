@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from ranvier import ops
-from ranvier.codegen.targets import target_named
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.lowering import lower_for
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, integer_range, u8, u32
-from ranvier.kernels.lowering import lower_for
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
 from tests.support.kernel_cases import CASES

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from ranvier import ops
-from ranvier.codegen.compiler import assembly
-from ranvier.codegen.targets import target_named
+from ranvier.backends.llvm.codegen.compiler import assembly
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.backends.llvm.families.pipeline import Pipeline
+from ranvier.backends.llvm.families.winograd import WinogradKernel
+from ranvier.backends.llvm.program import build_program
 from ranvier.graph.types import f32, i8, u8
-from ranvier.kernels.entry import EntryOptions
-from ranvier.kernels.families.pipeline import Pipeline
-from ranvier.kernels.families.winograd import WinogradKernel
-from ranvier.kernels.program import build_program
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CASES, SAME, Maker
 from tests.support.native import Fenced, Native

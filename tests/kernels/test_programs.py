@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from ranvier import ops, rewrites
-from ranvier.codegen.targets import target_named
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.backends.llvm.program import build_program
+from ranvier.backends.llvm.support import find_gap
 from ranvier.formats.tflite import open_source
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import DataError, LimitError, ShapeError
 from ranvier.graph.source import Argument
 from ranvier.graph.types import TensorType, f32, i32, i64, u8
-from ranvier.kernels.entry import EntryOptions
-from ranvier.kernels.program import build_program
-from ranvier.kernels.support import find_gap
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
 from tests.support import needs

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ranvier.formats.lowering import elementary, indexing
-from ranvier.formats.lowering.random import Generator
+from ranvier.formats.recipes import elementary, indexing
+from ranvier.formats.recipes.random import Generator
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import DataError
 from ranvier.graph.evaluate import evaluate

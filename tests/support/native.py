@@ -8,9 +8,9 @@ import numpy as np
 from ranvier.devices.cpu import CpuDevice, executable
 from ranvier.devices.protocol import Control, Options
 from ranvier.graph import dims
-from ranvier.kernels import arena
 from ranvier.native.frame import Slot
 from ranvier.native.memory import address_of, libc, pages
+from ranvier.schedule import arena
 
 _OVERREAD = 3
 

@@ -6,10 +6,10 @@ supplied as a function that does what Intel's manual says it does.
 
 import re
 
-from ranvier.codegen.kernel import Kernel
-from ranvier.codegen.target import Target
-from ranvier.codegen.targets import TARGETS
-from ranvier.codegen.values import concatenate
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.targets import TARGETS
+from ranvier.backends.llvm.codegen.values import concatenate
 
 # These work on each half of a register alone.
 _HALVES = {

@@ -38,8 +38,8 @@ class CpuDevice:
         return None
 
     def assess(self, node: Node[Op]) -> Refusal | float:
+        from ranvier.backends.llvm.support import find_gap
         from ranvier.graph.dims import typical
-        from ranvier.kernels.support import find_gap
 
         if gap := find_gap(node):
             return Refusal(*gap)

@@ -5,22 +5,22 @@ from __future__ import annotations
 from functools import cache
 
 from ranvier import ops
-from ranvier.codegen.compiler import compile_object
-from ranvier.codegen.target import Target
-from ranvier.codegen.targets import target_named
+from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.entry import ENTRY, EntryOptions
+from ranvier.backends.llvm.objects import compile_kernels
+from ranvier.backends.llvm.parallel import WORKER, generate_pool
+from ranvier.backends.llvm.program import build_program
 from ranvier.devices.cpu.executable import CpuExecutable, Output, Probe
 from ranvier.devices.protocol import Options
 from ranvier.graph.errors import DeviceError
 from ranvier.graph.ir import Graph
-from ranvier.kernels.entry import ENTRY, EntryOptions
-from ranvier.kernels.objects import compile_kernels
-from ranvier.kernels.parallel import WORKER, generate_pool
-from ranvier.kernels.program import build_program
-from ranvier.kernels.schedule import Storage
 from ranvier.native.host import architecture
 from ranvier.native.linker import LinkError, link
 from ranvier.native.pool import MOST_THREADS
 from ranvier.rewrites.batch import per_item
+from ranvier.schedule.statements import Storage
 
 
 def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecutable:

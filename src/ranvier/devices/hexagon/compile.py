@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.codegen.compiler import compile_object
-from ranvier.codegen.hexagon import Hvx
+from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.hexagon import Hvx
+from ranvier.backends.llvm.entry import ENTRY, EntryOptions
+from ranvier.backends.llvm.objects import compile_kernels
+from ranvier.backends.llvm.program import build_program
 from ranvier.devices.hexagon.executable import Image
 from ranvier.devices.hexagon.nodes import DspNode, Source, four_dimensional
 from ranvier.graph.dims import typical
 from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.ir import Graph
 from ranvier.graph.types import TensorType, u8
-from ranvier.kernels.entry import ENTRY, EntryOptions
-from ranvier.kernels.objects import compile_kernels
-from ranvier.kernels.program import build_program
-from ranvier.kernels.schedule import Buffer, Launch, Storage
 from ranvier.native.linker import LinkError, link
+from ranvier.schedule.statements import Buffer, Launch, Storage
 
 _TARGET = Hvx()
 # Half of what a 32-bit processor can address, so that no offset overflows.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import struct
 from functools import cache
 
-from ranvier.codegen.compiler import compile_object
-from ranvier.codegen.hexagon import Hvx
-from ranvier.codegen.kernel import Kernel
-from ranvier.codegen.values import Ptr, Vec
+from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.hexagon import Hvx
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.devices.hexagon.messages import ANSWER, FAILED, REQUEST, SEAL, Command
 from ranvier.devices.hexagon.transport import VERSION
 from ranvier.graph.dims import Dim

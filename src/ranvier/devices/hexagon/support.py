@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ranvier import ops
+from ranvier.backends.llvm.support import find_gap
 from ranvier.devices.hexagon.nodes import RANK
 from ranvier.devices.protocol import Refusal
 from ranvier.graph.errors import ShapeError
@@ -16,8 +17,7 @@ from ranvier.graph.facts import Facts
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import DType, boolean, f32, f64, i8, i16, i32, i64, u8
-from ranvier.kernels.support import find_gap
-from ranvier.kernels.views import VIEW_OPS
+from ranvier.schedule.views import VIEW_OPS
 
 _BYTES_OR_FLOATS = u8, i8, f32
 # Each operator, under its names in TFLite and NNAPI, in TOSA, and in ONNX.

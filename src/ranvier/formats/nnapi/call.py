@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranvier.formats.lowering.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
 from ranvier.formats.nnapi.network import Network, blaming, operand_place, referenced
 from ranvier.formats.nnapi.operands import Operand
 from ranvier.formats.nnapi.signature import OPERATIONS, Kind, rank_rule
+from ranvier.formats.recipes.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.formats.lowering import control
 from ranvier.formats.nnapi.call import Call, lower_network
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.operands import DTYPES
 from ranvier.formats.nnapi.signature import MASK, TENSORS, one_of, operation
+from ranvier.formats.recipes import control
 from ranvier.graph.builder import Builder
 from ranvier.ops.tensor import Tensor
 

@@ -7,11 +7,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import linear, pooling, resize, windows
-from ranvier.formats.lowering.indexing import vector
-from ranvier.formats.lowering.quantization import Bounds
-from ranvier.formats.lowering.transposed import convolve_transposed
-from ranvier.formats.lowering.volume import Slide
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.signature import (
@@ -32,6 +27,11 @@ from ranvier.formats.nnapi.signature import (
     operation,
     trailing,
 )
+from ranvier.formats.recipes import linear, pooling, resize, windows
+from ranvier.formats.recipes.indexing import vector
+from ranvier.formats.recipes.quantization import Bounds
+from ranvier.formats.recipes.transposed import convolve_transposed
+from ranvier.formats.recipes.volume import Slide
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, i32

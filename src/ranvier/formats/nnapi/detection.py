@@ -11,11 +11,6 @@ from typing import Literal
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import detection
-from ranvier.formats.lowering.control import scan
-from ranvier.formats.lowering.detection import NO_SCORE, halves
-from ranvier.formats.lowering.indexing import check, gather_elements, true_positions
-from ranvier.formats.lowering.quantization import dequantize, is_quantized, quantize
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
@@ -33,6 +28,11 @@ from ranvier.formats.nnapi.signature import (
     operation,
     same_unless_quantized,
 )
+from ranvier.formats.recipes import detection
+from ranvier.formats.recipes.control import scan
+from ranvier.formats.recipes.detection import NO_SCORE, halves
+from ranvier.formats.recipes.indexing import check, gather_elements, true_positions
+from ranvier.formats.recipes.quantization import dequantize, is_quantized, quantize
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape

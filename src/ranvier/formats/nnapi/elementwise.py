@@ -5,18 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ranvier.formats.lowering import activations, arithmetic, elementary, quantization
-from ranvier.formats.lowering.quantization import (
-    RELU,
-    RELU1,
-    RELU6,
-    UNBOUNDED,
-    Bounds,
-    Encoding,
-    activate,
-    dequantize,
-    is_quantized,
-)
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
@@ -37,6 +25,18 @@ from ranvier.formats.nnapi.signature import (
     Types,
     one_of,
     operation,
+)
+from ranvier.formats.recipes import activations, arithmetic, elementary, quantization
+from ranvier.formats.recipes.quantization import (
+    RELU,
+    RELU1,
+    RELU6,
+    UNBOUNDED,
+    Bounds,
+    Encoding,
+    activate,
+    dequantize,
+    is_quantized,
 )
 from ranvier.graph.types import Quantization, i32, integer_range, u8
 from ranvier.ops.elementwise import Relation

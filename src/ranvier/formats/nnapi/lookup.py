@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import lookup
-from ranvier.formats.lowering.random import Generator
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
@@ -17,6 +15,8 @@ from ranvier.formats.nnapi.signature import (
     one_of,
     operation,
 )
+from ranvier.formats.recipes import lookup
+from ranvier.formats.recipes.random import Generator
 from ranvier.graph.types import u8, u64
 from ranvier.ops.entropy import Entropy
 from ranvier.ops.tensor import Tensor

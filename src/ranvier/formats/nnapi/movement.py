@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import movement, slicing
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.signature import (
@@ -21,6 +20,7 @@ from ranvier.formats.nnapi.signature import (
     operation,
     trailing,
 )
+from ranvier.formats.recipes import movement, slicing
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32

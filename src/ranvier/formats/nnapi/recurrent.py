@@ -4,16 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ranvier.formats.lowering import recurrent, recurrent_float, recurrent_integer
-from ranvier.formats.lowering.recurrent import (
-    GATES,
-    LSTM_AUXILIARY,
-    LSTM_NORMS,
-    LSTM_WEIGHTS,
-    Cell,
-    Lstm,
-    stacked,
-)
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
@@ -29,6 +19,16 @@ from ranvier.formats.nnapi.signature import (
     one_of,
     operation,
     trailing,
+)
+from ranvier.formats.recipes import recurrent, recurrent_float, recurrent_integer
+from ranvier.formats.recipes.recurrent import (
+    GATES,
+    LSTM_AUXILIARY,
+    LSTM_NORMS,
+    LSTM_WEIGHTS,
+    Cell,
+    Lstm,
+    stacked,
 )
 from ranvier.graph.types import Quantization
 from ranvier.ops.tensor import Tensor

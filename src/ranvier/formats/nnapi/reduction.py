@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Literal
 
 from ranvier import ops
-from ranvier.formats.lowering import normalization, reduction, softmax
 from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.elementwise import from_zero_to_one
@@ -25,6 +24,7 @@ from ranvier.formats.nnapi.signature import (
     operation,
     trailing,
 )
+from ranvier.formats.recipes import normalization, reduction, softmax
 from ranvier.ops.reduction import Combiner
 from ranvier.ops.tensor import Tensor
 

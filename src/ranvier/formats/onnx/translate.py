@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ranvier.formats.calls import check_calls
-from ranvier.formats.lowering.random import COUNTER_TYPE, counter_state
 from ranvier.formats.onnx import schemas
 from ranvier.formats.onnx.call import LOWERINGS, Call, Item
 from ranvier.formats.onnx.document import (
@@ -27,6 +26,7 @@ from ranvier.formats.onnx.document import (
 from ranvier.formats.onnx.halves import lower_in_float32
 from ranvier.formats.onnx.operators.indexing import Selection
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
+from ranvier.formats.recipes.random import COUNTER_TYPE, counter_state
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
 from ranvier.graph.ir import Graph, Value

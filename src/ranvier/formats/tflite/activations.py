@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ranvier.formats.lowering import activations, softmax
-from ranvier.formats.lowering.quantization import RELU, RELU1, RELU6, Bounds, Encoding
+from ranvier.formats.recipes import activations, softmax
+from ranvier.formats.recipes.quantization import RELU, RELU1, RELU6, Bounds, Encoding
 from ranvier.formats.tflite.operation import FLOAT, NUMBERS, QUANTIZED, Operation, builtin
 from ranvier.ops.elementwise import UnaryFunction
 from ranvier.ops.tensor import Tensor

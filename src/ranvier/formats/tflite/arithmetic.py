@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import reduce
 
-from ranvier.formats.lowering import arithmetic, fixed_point
-from ranvier.formats.lowering.indexing import check
-from ranvier.formats.lowering.quantization import activate, affine, centered, is_quantized
-from ranvier.formats.lowering.tables import power_of_two
+from ranvier.formats.recipes import arithmetic, fixed_point
+from ranvier.formats.recipes.indexing import check
+from ranvier.formats.recipes.quantization import activate, affine, centered, is_quantized
+from ranvier.formats.recipes.tables import power_of_two
 from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operation import ANY, INTEGERS, NUMBERS, QUANTIZED, Operation, builtin
 from ranvier.graph.types import f64, i16, integer_range, is_float

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ranvier.formats.lowering import control
+from ranvier.formats.recipes import control
 from ranvier.formats.tflite.frame import Complex, Frame, Held, Resource
 from ranvier.formats.tflite.operation import ANY, Operation, builtin
 from ranvier.graph.builder import Builder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import quantization
+from ranvier.formats.recipes import quantization
 from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operation import ANY, FLOAT, QUANTIZED, Operation, builtin
 from ranvier.formats.tflite.reader import PACKED_TYPES

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.lowering.indexing import check
-from ranvier.formats.lowering.random import Generator
+from ranvier.formats.recipes.indexing import check
+from ranvier.formats.recipes.random import Generator
 from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
 from ranvier.graph.dims import Shape

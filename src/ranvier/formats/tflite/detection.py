@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import detection
-from ranvier.formats.lowering.indexing import check
-from ranvier.formats.lowering.quantization import single
+from ranvier.formats.recipes import detection
+from ranvier.formats.recipes.indexing import check
+from ranvier.formats.recipes.quantization import single
 from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import f32

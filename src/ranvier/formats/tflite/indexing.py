@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing, movement
+from ranvier.formats.recipes import indexing, movement
 from ranvier.formats.tflite.operation import ANY, NUMBERS, Operation, builtin
 from ranvier.graph import dims
 from ranvier.graph.types import boolean

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import hybrid, linear, pooling, resize, volume, windows
-from ranvier.formats.lowering.quantization import Bounds, activate
-from ranvier.formats.lowering.transposed import convolve_transposed
-from ranvier.formats.lowering.volume import Slide
+from ranvier.formats.recipes import hybrid, linear, pooling, resize, volume, windows
+from ranvier.formats.recipes.quantization import Bounds, activate
+from ranvier.formats.recipes.transposed import convolve_transposed
+from ranvier.formats.recipes.volume import Slide
 from ranvier.formats.tflite import schema
 from ranvier.formats.tflite.operation import FLOAT, QUANTIZED, Operation, builtin
 from ranvier.graph.dims import Dim

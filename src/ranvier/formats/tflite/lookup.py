@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ranvier.formats.lowering import hybrid, lookup, normalization
+from ranvier.formats.recipes import hybrid, lookup, normalization
 from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import is_float, u8

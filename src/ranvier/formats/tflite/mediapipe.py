@@ -7,8 +7,8 @@ import struct
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import windows
-from ranvier.formats.lowering.quantization import UNBOUNDED
+from ranvier.formats.recipes import windows
+from ranvier.formats.recipes.quantization import UNBOUNDED
 from ranvier.formats.tflite.layers import transposed_2d
 from ranvier.formats.tflite.operation import FLOAT, Operation, custom
 from ranvier.graph.errors import ModelError, UnsupportedError

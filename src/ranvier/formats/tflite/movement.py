@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ranvier.formats.lowering import movement, slicing
-from ranvier.formats.lowering.quantization import activate
+from ranvier.formats.recipes import movement, slicing
+from ranvier.formats.recipes.quantization import activate
 from ranvier.formats.tflite.operation import ANY, Operation, builtin
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr

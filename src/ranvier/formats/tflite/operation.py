@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from ranvier import ops
-from ranvier.formats.lowering.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
+from ranvier.formats.recipes.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
 from ranvier.formats.tflite.reader import OperatorInfo, TensorInfo
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.formats.lowering import recurrent, recurrent_float, recurrent_integer
-from ranvier.formats.lowering.recurrent import (
+from ranvier.formats.recipes import recurrent, recurrent_float, recurrent_integer
+from ranvier.formats.recipes.recurrent import (
     GATES,
     LSTM_AUXILIARY,
     LSTM_NORMS,
@@ -13,7 +13,7 @@ from ranvier.formats.lowering.recurrent import (
     Cell,
     Lstm,
 )
-from ranvier.formats.lowering.recurrent_integer import GateSteps, NarrowGateCell, WideGateCell
+from ranvier.formats.recipes.recurrent_integer import GateSteps, NarrowGateCell, WideGateCell
 from ranvier.formats.tflite.operation import Operation, builtin
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import Quantization, is_float

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing, reduction
+from ranvier.formats.recipes import indexing, reduction
 from ranvier.formats.tflite.operation import NUMBERS, Operation, builtin
 from ranvier.graph.types import f32, f64, i32, is_float
 from ranvier.ops.reduction import Combiner, identity

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering.movement import pad_axis
+from ranvier.formats.recipes.movement import pad_axis
 from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
 from ranvier.graph import dims

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import movement, random
+from ranvier.formats.recipes import movement, random
 from ranvier.formats.tflite.operation import ANY, NUMBERS, Operation, builtin
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ranvier.formats.lowering import control
+from ranvier.formats.recipes import control
 from ranvier.formats.tosa.blame import with_causes
 from ranvier.formats.tosa.conditions import distilled
 from ranvier.formats.tosa.elements import count_of, dtype_of

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ranvier.graph.source import Port
 from ranvier.graph.types import f32
-from ranvier.kernels.arena import ALIGNMENT
 from ranvier.native.frame import SLACK
 from ranvier.ops.movement import concrete
+from ranvier.schedule.arena import ALIGNMENT
 from ranvier.tools.export.library import Library
 from ranvier.tools.export.machines import Machine
 

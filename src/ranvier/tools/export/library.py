@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from ranvier.codegen.compiler import compile_library
-from ranvier.codegen.kernel import Kernel
-from ranvier.codegen.values import Vec
+from ranvier.backends.llvm.codegen.compiler import compile_library
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.entry import ENTRY, EntryOptions, Failure
+from ranvier.backends.llvm.program import Program, build_program
 from ranvier.devices.cpu import CpuDevice
 from ranvier.devices.hexagon.support import refusal as dsp_refusal
 from ranvier.devices.protocol import Refusal
@@ -23,11 +25,9 @@ from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.op import Op
 from ranvier.graph.types import u8
-from ranvier.kernels.arena import ALIGNMENT
-from ranvier.kernels.entry import ENTRY, EntryOptions, Failure
-from ranvier.kernels.program import Program, build_program
 from ranvier.native.elf import read_object
 from ranvier.native.frame import SLACK, Slot, Status
+from ranvier.schedule.arena import ALIGNMENT
 from ranvier.tools.export.machines import Machine
 
 # Code must reach the weights with 32-bit offsets, and a DSP's addresses have no more.

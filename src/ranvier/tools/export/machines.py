@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ranvier.graph.errors import InputError
 
 if TYPE_CHECKING:
-    from ranvier.codegen.target import Target
+    from ranvier.backends.llvm.codegen.target import Target
 
 # The name of each processor's instruction set. The first of an architecture is its default.
 PROCESSORS = {
@@ -50,8 +50,8 @@ class Machine(NamedTuple):
 
     @property
     def target(self) -> Target:
-        from ranvier.codegen.hexagon import Hvx
-        from ranvier.codegen.targets import target_named
+        from ranvier.backends.llvm.codegen.hexagon import Hvx
+        from ranvier.backends.llvm.codegen.targets import target_named
 
         name = PROCESSORS[self.architecture][self.processor]
         return Hvx() if self.is_dsp else target_named(name, self.architecture.replace("-", "_"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering.elementary import is_nan, widened
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes.elementary import is_nan, widened
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import DType, boolean, f32, i8, i32, is_float, u8
 from ranvier.ops.tensor import Tensor

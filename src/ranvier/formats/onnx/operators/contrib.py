@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering.elementary import gelu, rsqrt, widened
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply, multiply_integers
@@ -15,6 +14,7 @@ from ranvier.formats.onnx.operators.quantized import (
 )
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last
+from ranvier.formats.recipes.elementary import gelu, rsqrt, widened
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import DType, f32, i32, u8

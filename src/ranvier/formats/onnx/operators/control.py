@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import control
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
+from ranvier.formats.recipes import control
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ShapeError, UnsupportedError
 from ranvier.graph.types import u64

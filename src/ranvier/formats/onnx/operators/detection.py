@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing
-from ranvier.formats.lowering.control import scan
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes import indexing
+from ranvier.formats.recipes.control import scan
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import i64

@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from ranvier.formats.lowering import elementary
-from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes import elementary
+from ranvier.formats.recipes.elementary import widened
 from ranvier.graph.types import f64, is_float, is_integer
 from ranvier.ops.elementwise import BinaryFunction, Relation, UnaryFunction
 from ranvier.ops.tensor import Tensor

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple, cast
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing
-from ranvier.formats.lowering.indexing import Combine, wrap_negative
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes import indexing
+from ranvier.formats.recipes.indexing import Combine, wrap_negative
 from ranvier.graph import dims
 from ranvier.graph.types import i64
 from ranvier.ops.tensor import Tensor

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering.control import scan
-from ranvier.formats.lowering.elementary import widened
-from ranvier.formats.lowering.indexing import positions
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.scaled import centred, factors, rescaled
+from ranvier.formats.recipes.control import scan
+from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.indexing import positions
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError, ShapeError

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ranvier.formats.lowering import control
-from ranvier.formats.lowering.movement import stack
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
 from ranvier.formats.onnx.operators.control import Closure, only_tensors
+from ranvier.formats.recipes import control
+from ranvier.formats.recipes.movement import stack
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering.elementary import rsqrt, widened
-from ranvier.formats.lowering.volume import Slide, pool
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.reductions import mean, merge_from, norm
+from ranvier.formats.recipes.elementary import rsqrt, widened
+from ranvier.formats.recipes.volume import Slide, pool
 from ranvier.graph import dims
 from ranvier.graph.types import f32
 from ranvier.ops.tensor import Tensor

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, convert, unpacked
 from ranvier.formats.onnx.operators.linear import multiply_integers
 from ranvier.formats.onnx.operators.windows import convolve_integers
 from ranvier.formats.onnx.scaled import Scaled, dequantized
+from ranvier.formats.recipes.elementary import widened
 from ranvier.graph.types import DType, f32, i32, is_float, is_integer, u8
 from ranvier.ops.tensor import Tensor
 

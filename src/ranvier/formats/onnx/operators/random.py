@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.lowering.random import Generator
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.document import RANDOM_FILLS
+from ranvier.formats.recipes.random import Generator
 from ranvier.graph.types import f32, i32, u32, u64
 from ranvier.ops.tensor import Tensor
 

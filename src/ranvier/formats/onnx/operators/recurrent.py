@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ranvier.formats.lowering.control import scan
-from ranvier.formats.lowering.elementary import widened
-from ranvier.formats.lowering.indexing import check
-from ranvier.formats.lowering.movement import stack
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.contrib import dynamic_product
 from ranvier.formats.onnx.operators.linear import multiply
+from ranvier.formats.recipes.control import scan
+from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.indexing import check
+from ranvier.formats.recipes.movement import stack
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ShapeError, UnsupportedError
 from ranvier.ops.tensor import Tensor

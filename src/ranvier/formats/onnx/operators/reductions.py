@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import elementary, indexing, reduction
-from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes import elementary, indexing, reduction
+from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
 from ranvier.graph.types import f64, i64, is_float
 from ranvier.ops.tensor import Tensor

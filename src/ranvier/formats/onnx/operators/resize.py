@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ranvier.formats.lowering.elementary import widened
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError

@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.formats.lowering.control import scan
-from ranvier.formats.lowering.elementary import widened
-from ranvier.formats.lowering.indexing import positions
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
@@ -17,6 +14,9 @@ from ranvier.formats.onnx.operators.linear import multiply
 from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.resize import cubic_weights
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last, declared_slides
+from ranvier.formats.recipes.control import scan
+from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.indexing import positions
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ranvier import ops
-from ranvier.formats.lowering.elementary import widened
-from ranvier.formats.lowering.indexing import positions
-from ranvier.formats.lowering.movement import pad_axis, stack
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.indexing import positions
+from ranvier.formats.recipes.movement import pad_axis, stack
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError

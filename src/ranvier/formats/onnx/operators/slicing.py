@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from ranvier.formats.lowering.indexing import positions
-from ranvier.formats.lowering.movement import join
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.recipes.indexing import positions
+from ranvier.formats.recipes.movement import join
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr

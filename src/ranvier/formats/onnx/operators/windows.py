@@ -9,15 +9,15 @@ import math
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.lowering import indexing
-from ranvier.formats.lowering.elementary import widened
-from ranvier.formats.lowering.transposed import convolve_transposed
-from ranvier.formats.lowering.volume import Slide, convolve, pool
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.reductions import mean, norm
 from ranvier.formats.onnx.scaled import centred, factors, rescaled
+from ranvier.formats.recipes import indexing
+from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.transposed import convolve_transposed
+from ranvier.formats.recipes.volume import Slide, convolve, pool
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError

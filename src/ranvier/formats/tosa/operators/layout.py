@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.lowering import movement
+from ranvier.formats.recipes import movement
 from ranvier.formats.tosa.operators.numbers import scalar
 from ranvier.formats.tosa.operators.table import STORED, Site, invalid, operator, pairs
 from ranvier.graph import dims

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TypeVar
 
 from ranvier import ops
-from ranvier.formats.lowering.transposed import convolve_transposed
-from ranvier.formats.lowering.volume import Slide, convolve, window
+from ranvier.formats.recipes.transposed import convolve_transposed
+from ranvier.formats.recipes.volume import Slide, convolve, window
 from ranvier.formats.tosa.operators.numbers import check_accumulator, shifted, zero_point
 from ranvier.formats.tosa.operators.table import Site, operator
 from ranvier.formats.tosa.operators.windows import slides

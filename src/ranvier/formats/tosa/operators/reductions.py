@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.lowering.pooling import average_pool, max_pool
-from ranvier.formats.lowering.volume import window
+from ranvier.formats.recipes.pooling import average_pool, max_pool
+from ranvier.formats.recipes.volume import window
 from ranvier.formats.tosa.operators.numbers import (
     check_accumulator,
     extreme,

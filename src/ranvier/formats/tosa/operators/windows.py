@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.formats.lowering.volume import Slide
+from ranvier.formats.recipes.volume import Slide
 from ranvier.formats.tosa.operators.table import Site
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr

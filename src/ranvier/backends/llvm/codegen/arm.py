@@ -1,0 +1,120 @@
+"""The AArch64 instruction sets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
+from ranvier.graph.types import i8, i16, i32, u8
+
+_WORDS = 4
+# For the weights that stream past a tile's rows, and the epilogue's constants.
+_SPARE_REGISTERS = 8
+# A lane of 16 bits must be in the first 16 registers, and more rows than this spill from those.
+_MOST_ROWS = 8
+# One instruction looks in a table of four registers.
+_TABLE_BYTES = 64
+_FULL_SYSTEM = 15
+
+
+class Neon(Target):
+    """Armv8.0. Subnormals are not slow here, so the float mode is left alone."""
+
+    name = "neon"
+    processor = "cortex-a53"
+    features = "-aes,-sha2,-crc,+fix-cortex-a53-835769"
+    registers = 32
+    steps_per_load = 4
+    multiplies_halves = True
+    paired_pixels = 3
+    finished_together = 2
+    side_by_side = 2
+    converts_halves = True
+    shuffles_freely = True
+
+    def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
+        """In instructions, because the smaller cores overlap few loads with products."""
+        if rows > _MOST_ROWS or rows * vectors + rows + _SPARE_REGISTERS > self.registers:
+            return math.inf
+        step = rows * vectors + vectors + (rows + 3) / self.steps_per_load
+        return steps * step + rows * (3 * vectors + 4 * (vectors % 2)) + 16
+
+    def repeat_groups(self, first: Ptr, group: int, lanes: int, count: int) -> Iterator[Vec]:
+        """A product can take one operand from a lane, so that one load serves several steps."""
+        for start in range(0, count, self.steps_per_load):
+            size = min(self.steps_per_load, count - start)
+            held = (first + start * group).load(size * group)
+            held = held.bitcast(i32) if group > 1 else held
+            for lane in range(size):
+                yield held.shuffle([lane] * lanes).bitcast(first.dtype)
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        if (total.dtype, a.dtype, b.dtype, a.lanes, total.lanes) != (i32, i16, i16, _WORDS, _WORDS):
+            return super().dot(total, a, b)
+        return total + _instruction("smull.v4i32", total, b, a)
+
+    def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
+        """The square of the least integer saturates, which no caller can tell from wrapping."""
+        if x.lanes == 1:
+            return super().multiply_high(x, multiplier, rounded=rounded)
+        name = "sqrdmulh.v4i32" if rounded else "sqdmulh.v4i32"
+        return _by_register(lambda a, b: _instruction(name, a, a, b), x, multiplier)
+
+    def shift_rounding(self, x: Vec, count: Vec) -> Vec:
+        if x.lanes == 1:
+            return super().shift_rounding(x, count)
+        return _by_register(lambda a, n: _instruction("srshl.v4i32", a, a, n), x, x.like(-count))
+
+    def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
+        return x.generic(mode)
+
+    def look_up(self, table: Ptr, indices: Vec) -> Vec:
+        if indices.lanes < 8 or indices.bits != 8 or table.dtype not in (i8, u8):
+            return super().look_up(table, indices)
+        if indices.is_signed:
+            table, indices = table + -128, indices ^ -128
+
+        def in_register(places: Vec) -> Vec:
+            found = table.k.constant(0, table.dtype, places.lanes)
+            # An index outside the quarter leaves its lane as it was.
+            for start in range(0, 256, _TABLE_BYTES):
+                quarter = (table + start).load(_TABLE_BYTES).split(self.vector_bytes)
+                found = _instruction("tbx4.v16i8", found, found, *quarter, places - start)
+            return found
+
+        return _by_register(in_register, indices)
+
+    def pause(self, k: Kernel) -> None:
+        # On most cores `yield` takes no time, and a worker would give up spinning too soon.
+        k.effect("llvm.aarch64.isb", k.constant(_FULL_SYSTEM, i32))
+
+
+class NeonDot(Neon):
+    """Adds the instruction that sums four products of bytes into each lane."""
+
+    name = "neon-dot"
+    processor = "generic"
+    features = "+dotprod"
+    # The second is for weights that take nine bits once their zero point is gone.
+    matrix_dots = (Dot(i8, i8, i32, group=4), Dot(i16, i16, i32))
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        if (a.dtype, a.lanes, total.lanes) != (i8, self.vector_bytes, _WORDS):
+            return super().dot(total, a, b)
+        return _instruction("sdot.v4i32.v16i8", total, total, b, a)
+
+
+def _instruction(name: str, model: Vec, *operands: Vec) -> Vec:
+    """The result is like the model."""
+    return model.k.intrinsic(f"llvm.aarch64.neon.{name}", model.dtype, model.lanes, *operands)
+
+
+def _by_register(compute: Callable[..., Vec], *operands: Vec) -> Vec:
+    """A function of whole registers, for operands of any length."""
+    lanes, size = operands[0].lanes, Neon.vector_bytes // operands[0].dtype.itemsize
+    registers = (x.padded(lanes + -lanes % size).split(size) for x in operands)
+    return concatenate([compute(*row) for row in zip(*registers, strict=True)]).part(0, lanes)

@@ -1,0 +1,78 @@
+"""Turns modules into object code. This is the only place that calls LLVM."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from llvmlite import binding
+
+from ranvier.backends.llvm.codegen.target import Target
+
+# A target machine keeps state while it compiles.
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def compile_object(target: Target, modules: Sequence[str], *, quick: bool = False) -> bytes:
+    """One relocatable ELF object. `quick` suits long code that only calls other functions."""
+    with _lock:
+        machine = _machine(target, quick)
+        return bytes(machine.emit_object(_tidied(machine, modules)))
+
+
+def assembly(target: Target, modules: Sequence[str]) -> str:
+    with _lock:
+        machine = _machine(target, False)
+        return str(machine.emit_assembly(_tidied(machine, modules)))
+
+
+def compile_library(target: Target, modules: Sequence[str], public: str) -> bytes:
+    """An object that shows a linker only one name, so that a program can hold several."""
+    with _lock:
+        machine = _machine(target, False)
+        module = _tidied(machine, modules)
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != public:
+                value.linkage = "internal"
+        return bytes(machine.emit_object(module))
+
+
+@cache
+def _machine(target: Target, quick: bool) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    _set_options(target.llvm_options)
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.processor, target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _set_options(options: tuple[str, ...]) -> None:
+    for option in options:
+        binding.set_option("ranvier", option)
+
+
+@cache
+def _tidier(machine: Any) -> Any:
+    return binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(1))
+
+
+def _tidied(machine: Any, modules: Sequence[str]) -> Any:
+    """Kernels are written as they should run, so the costly IR optimiser has nothing to add."""
+    context = binding.create_context()
+    module, *others = (binding.parse_assembly(text, context) for text in modules)
+    for other in others:
+        module.link_in(other)
+    module.data_layout = str(machine.target_data)
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, _tidier(machine))
+    return module

@@ -1,0 +1,218 @@
+"""Elementary functions on vectors of float32 or float64, with no call to a library.
+
+The float32 forms are within these units in the last place of the true value: `exp` and `log` 2,
+`expm1`, `sigmoid` and `tanh` 4, `erf` 6. The others work in float64 and round once; `sin` and
+`cos` keep that accuracy for arguments under 2**30.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.graph.types import DType, f32, f64, i32, i64
+
+# Each constant is split so that a whole multiple of the first parts is exact.
+_LN2 = {f32: (0.693359375, -2.1219444005469e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
+_PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605716316238e-14)
+# Minimax fits in x * x: erf(x) / x as a ratio up to 2.5, then (1 - erf(x)) ** (-1 / 16) up to 4.
+_ERF_TOP = (1.128379143, 0.3259882439, 0.06426999558, 7.841863256e-3, 1.478495942e-4)
+_ERF_BOTTOM = (1.0, 0.6222320188, 0.1643742796, 0.02331248281, 1.669717336e-3)
+_ERF_TAIL = (1.047450493, 0.0807152998, 1.390730542e-3, 9.292843461e-5)
+# (exp(r) - 1 - r) / r**2 for |r| up to ln(2) / 2: a fit for float32, the series for float64.
+_EXP_TAIL = {
+    f32: (0.499999981, 0.166665432, 0.0416672018, 0.00836658059, 0.00138825102),
+    f64: tuple(1 / math.factorial(n) for n in range(2, 14)),
+}
+
+
+def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """The coefficients start with the constant term."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def exp(x: Vec) -> Vec:
+    reach = 104 if x.dtype == f32 else 746
+    octaves, rest = _split_exp(x.clamp(-reach, reach))
+    return x.k.target.scale_by_power_of_two(_small_expm1(rest) + 1, octaves.whole)
+
+
+def exp_of_negative(x: Vec) -> Vec:
+    """`exp` for arguments that are not positive; results below the normal range become zero."""
+    octaves, rest = _split_exp(x.maximum((np.finfo(x.dtype).minexp - 1) * math.log(2)))
+    power = octaves.power_of_two
+    return _small_expm1(rest).multiply_add(power, power)
+
+
+def expm1(x: Vec) -> Vec:
+    return (x > 16).select(exp(x) - 1, _moderate_expm1(x.clamp(-40, 16)))
+
+
+def sigmoid(x: Vec) -> Vec:
+    """`1 / (1 + exp(-x))`, with `exp` as a ratio, so that one division serves both."""
+    # At these bounds the power of two is infinity and zero.
+    reach = np.finfo(x.dtype).maxexp * math.log(2)
+    octaves, rest = _split_exp(x.clamp(-reach, reach - math.log(2)), sign=-1)
+    even, odd = _exp_ratio(rest)
+    rising, falling = rest.multiply_add(odd, even), (-rest).multiply_add(odd, even)
+    return rising / octaves.power_of_two.multiply_add(falling, rising)
+
+
+def tanh(x: Vec) -> Vec:
+    rise = _moderate_expm1(abs(x).minimum(20) * 2)
+    return (rise / (rise + 2)).generic("copysign", x)
+
+
+def erf(x: Vec) -> Vec:
+    """For float32 only. The tails are rounded correctly, because GELU adds 1 and sees every bit."""
+    size = abs(x).minimum(4)
+    square, is_tail = size * size, size > 2.5
+    tail = polynomial(square, _ERF_TAIL)
+    for _ in range(4):
+        tail = tail * tail
+    top = is_tail.select(1, size * polynomial(square, _ERF_TOP))
+    ratio = top / is_tail.select(tail, polynomial(square, _ERF_BOTTOM))
+    return is_tail.select(1 - ratio, ratio).generic("copysign", x)
+
+
+def log(x: Vec) -> Vec:
+    info, whole = np.finfo(x.dtype), _integer(x.dtype)
+    subnormal = x < float(info.smallest_normal)
+    bits = subnormal.select(x * 2.0**60, x).bitcast(whole)
+    exponent = bits - x.like(math.sqrt(0.5)).bitcast(whole) >> info.nmant
+    fraction = (bits - (exponent << info.nmant)).bitcast(x.dtype) - 1
+    octaves = subnormal.select(exponent - 60, exponent).cast(i32).cast(x.dtype)
+    # log(1 + f) = 2 atanh(s) = f - s f + s * tail, where s = f / (2 + f).
+    s = fraction / (fraction + 2)
+    terms = 4 if x.dtype == f32 else 11
+    tail = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
+    high, low = _LN2[x.dtype]
+    result = octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
+    special = x.compare("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def sin(x: Vec) -> Vec:
+    return _sine(x, 0.0)
+
+
+def cos(x: Vec) -> Vec:
+    return _sine(x, 0.5)
+
+
+def power(base: Vec, exponent: Vec) -> Vec:
+    x, y, target = base.cast(f64), exponent.cast(f64), base.k.target
+    size = abs(x).compare("==", 1).select(y.is_nan().select(y, 1), exp(y * log(abs(x))))
+    is_whole = target.round(y, "trunc").compare("==", y)
+    if base.dtype == f64:
+        # With no wider type to round from, only multiplying keeps 3 ** 6 a whole number.
+        size = (is_whole & (y > 0) & (y < 64)).select(_small_power(abs(x), y), size)
+    is_odd = is_whole & target.round(y * 0.5, "trunc").compare("!=", y * 0.5)
+    result = is_odd.select(size.generic("copysign", x), size)
+    result = ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, result)
+    return (y.compare("==", 0) | x.compare("==", 1)).select(1, result).cast(base.dtype)
+
+
+def atan2(rise: Vec, run: Vec) -> Vec:
+    y, x = rise.cast(f64), run.cast(f64)
+    steep = abs(y) > abs(x)
+    small, large = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
+    ratio = small.compare("==", large).select(1, small / large)
+    slope = large.compare("==", 0).select(small, ratio)
+    # Halving the angle twice brings the series within reach.
+    for _ in range(2):
+        slope = slope / (slope.multiply_add(slope, 1).generic("sqrt") + 1)
+    terms = 6 if rise.dtype == f32 else 12
+    angle = slope * polynomial(slope * slope, [4 * (-1) ** n / (2 * n + 1) for n in range(terms)])
+    angle = steep.select(math.pi / 2 - angle, angle)
+    angle = (x.bitcast(i64) < 0).select(math.pi - angle, angle)
+    return angle.generic("copysign", y).cast(rise.dtype)
+
+
+def remainder(a: Vec, b: Vec) -> Vec:
+    """C's `fmod` for float32: long division in float64, where 24 bits at a time are exact."""
+    k = a.k
+    rest, divisor = k.variable(abs(a).cast(f64)), abs(b).cast(f64)
+    step = k.variable(divisor * 2.0**264)
+    with k.loop(0, 12):
+        quotient = k.target.round(rest.value / step.value, "trunc")
+        reduced = rest.value - quotient * step.value
+        rest.value = quotient.compare("==", 0).select(rest.value, reduced)
+        step.value = step.value * 2.0**-24
+    return rest.value.cast(f32).generic("copysign", a)
+
+
+def _small_power(x: Vec, exponent: Vec) -> Vec:
+    bits, result = exponent.is_nan().select(0, exponent.clamp(0, 63)).cast(i32), x.like(1)
+    for bit in range(6):
+        result, x = (bits & 1 << bit).compare("!=", 0).select(result * x, result), x * x
+    return result
+
+
+def _integer(dtype: DType) -> DType:
+    return i32 if dtype == f32 else i64
+
+
+class _Nearest:
+    """`x * factor` rounded to a whole number."""
+
+    def __init__(self, x: Vec, factor: float) -> None:
+        self._info = np.finfo(x.dtype)
+        # Adding this pushes the fraction out, and leaves an exponent's field in the low bits.
+        self._magic = x.like(1.5 * 2.0**self._info.nmant + self._info.maxexp - 1)
+        self._shifted = x.multiply_add(factor, self._magic)
+        self.real = self._shifted - self._magic
+
+    @property
+    def whole(self) -> Vec:
+        dtype = _integer(self.real.dtype)
+        return self._shifted.bitcast(dtype) - self._magic.bitcast(dtype)
+
+    @property
+    def power_of_two(self) -> Vec:
+        dtype = self.real.dtype
+        return (self._shifted.bitcast(_integer(dtype)) << self._info.nmant).bitcast(dtype)
+
+
+def _split_exp(x: Vec, sign: int = 1) -> tuple[_Nearest, Vec]:
+    """`n` and a small `r` such that `x = sign * n * log(2) + r`."""
+    octaves = _Nearest(x, sign / math.log(2))
+    for part in _LN2[x.dtype]:
+        x = octaves.real.multiply_add(-sign * part, x)
+    return octaves, x
+
+
+def _small_expm1(r: Vec) -> Vec:
+    return (r * r).multiply_add(polynomial(r, _EXP_TAIL[r.dtype]), r)
+
+
+def _exp_ratio(r: Vec) -> tuple[Vec, Vec]:
+    """Padé's `even` and `odd`, such that `exp(r) = (even + r * odd) / (even - r * odd)`."""
+    order = 3 if r.dtype == f32 else 6
+    terms = [math.comb(order, n) / math.perm(2 * order, n) for n in range(order + 1)]
+    return polynomial(r * r, terms[::2]), polynomial(r * r, terms[1::2])
+
+
+def _moderate_expm1(x: Vec) -> Vec:
+    octaves, rest = _split_exp(x)
+    power = octaves.power_of_two
+    return _small_expm1(rest).multiply_add(power, power - 1)
+
+
+def _sine(angle: Vec, half_turns: float) -> Vec:
+    """`sin(angle + half_turns * pi)`."""
+    x = angle.cast(f64)
+    turns = _Nearest(x + half_turns * math.pi, 1 / math.pi)
+    for part in _PI:
+        x = (turns.real - half_turns).multiply_add(-part, x)
+    # Past the range that reduces exactly, the result is at least a sine of something.
+    x = (abs(angle) < math.inf).select(x.clamp(-2, 2), math.nan)
+    terms = 7 if angle.dtype == f32 else 12
+    result = x * polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
+    return (turns.whole & 1).compare("==", 0).select(result, -result).cast(angle.dtype)

@@ -1,0 +1,173 @@
+"""The x86-64 instruction sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
+from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u64
+
+_FLUSH_SUBNORMALS = 0x9FC0
+_ROUND_DOWN = 0x2000
+# Each instruction by the 32-bit lanes of its registers.
+_MULTIPLY_BYTES = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
+}
+_MULTIPLY_HALVES = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+_PACK = {
+    4: "llvm.x86.sse2.packssdw.128",
+    8: "llvm.x86.avx2.packssdw",
+    16: "llvm.x86.avx512.packssdw.512",
+}
+
+
+class Avx2(Target):
+    name = "avx2"
+    processor = "x86-64-v3"
+    # Regrouping sums shortens chains that a tile already overlaps, and makes it spill.
+    llvm_options = ("-x86-machine-combiner=false",)
+    vector_bytes = 32
+    stack_alignment = 64
+    side_by_side = 2
+    can_round_down = True
+    converts_halves = True
+    prefetches = True
+    shuffles_freely = True
+    matrix_dots: tuple[Dot, ...] = (
+        Dot(u8, i8, i32, group=4, temporaries=2, weight_range=(-64, 64)),
+        Dot(i16, i16, i32, group=2, temporaries=1),
+    )
+    depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2, temporaries=1),)
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        if not self._has_dot(total, a):
+            return super().dot(total, a, b)
+        if a.dtype == u8:
+            a = total.k.intrinsic(_MULTIPLY_BYTES[total.lanes], i16, 2 * total.lanes, a, b)
+            b = a.like(1)
+        return total + total.k.intrinsic(_MULTIPLY_HALVES[total.lanes], i32, total.lanes, a, b)
+
+    def pair_order(self, lanes: int) -> list[int]:
+        # Packing and unpacking work inside each 128 bits.
+        if lanes % 4:
+            return super().pair_order(lanes)
+        return [c for half in (0, 1) for c in range(2 * lanes) if c // 4 % 2 == half]
+
+    def narrow(self, first: Vec, second: Vec) -> Vec:
+        if not self._is_register(first):
+            return super().narrow(first, second)
+        return first.k.intrinsic(_PACK[first.lanes], i16, 2 * first.lanes, first, second)
+
+    def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
+        if x.lanes % 2:
+            return super().multiply_high(x, multiplier, rounded=rounded)
+        # The widening multiply reads even lanes, so taking even and odd apart needs no packing.
+        products = []
+        for parity in (0, 1):
+            picked = [lane - lane % 2 + parity for lane in range(x.lanes)]
+            a, b = (v.shuffle(picked).bitcast(i64) << 32 >> 32 for v in (x, multiplier))
+            products.append((a * b + (rounded << 30)).bitcast(u64))
+        even, odd = (products[0] >> 31).bitcast(i32), (products[1] << 1).bitcast(i32)
+        return even.shuffle((lane + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
+
+    def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
+        return x.generic(mode)
+
+    def round_to_int32(self, x: Vec) -> Vec:
+        most = self.lanes(f32)
+        if x.lanes > most and x.lanes % most == 0:
+            return concatenate([self.round_to_int32(part) for part in x.split(most)])
+        if x.lanes not in (4, 8):
+            return x.generic("rint").cast(i32)
+        name = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256"}[x.lanes]
+        return x.k.intrinsic(f"llvm.x86.{name}", i32, x.lanes, x)
+
+    def look_up(self, table: Ptr, indices: Vec) -> Vec:
+        if indices.bits != 8 or table.dtype not in (i8, u8) or indices.lanes < 8:
+            return super().look_up(table, indices)
+        lanes = 16 if indices.lanes <= 16 else 32
+        whole = indices.padded(-(-indices.lanes // lanes) * lanes)
+        found = [self._look_up_bytes(table, part) for part in whole.split(lanes)]
+        return concatenate(found).part(0, indices.lanes)
+
+    def _look_up_bytes(self, table: Ptr, indices: Vec) -> Vec:
+        """Shuffle each row of 16 entries by the low bits, then choose a row by the high ones."""
+        name = "llvm.x86." + ("ssse3.pshuf.b.128" if indices.lanes == 16 else "avx2.pshuf.b")
+        columns = indices & 15
+
+        def choose(first: int, bit: int) -> Vec:
+            if bit == 3:
+                start = first - 256 if indices.is_signed and first >= 128 else first
+                row = (table + start).load(16)
+                repeated = row.shuffle(lane % 16 for lane in range(indices.lanes))
+                return table.k.intrinsic(name, table.dtype, indices.lanes, repeated, columns)
+            clear, raised = choose(first, bit - 1), choose(first + (1 << bit), bit - 1)
+            return ((indices.bitcast(i16) << 7 - bit).bitcast(i8) < 0).select(raised, clear)
+
+        return choose(0, 7)
+
+    @contextmanager
+    def float_mode(self, k: Kernel, *, round_down: bool = False) -> Iterator[None]:
+        saved, wanted = k.stack(i32, 1), k.stack(i32, 1)
+        k.effect("llvm.x86.sse.stmxcsr", saved)
+        wanted.store(_FLUSH_SUBNORMALS | (_ROUND_DOWN if round_down else 0))
+        k.effect("llvm.x86.sse.ldmxcsr", wanted)
+        yield
+        k.effect("llvm.x86.sse.ldmxcsr", saved)
+
+    def pause(self, k: Kernel) -> None:
+        k.effect("llvm.x86.sse2.pause")
+
+    def _has_dot(self, total: Vec, a: Vec) -> bool:
+        fills_lanes = a.lanes * a.bits == total.lanes * 32
+        return a.dtype in (u8, i16) and fills_lanes and self._is_register(total)
+
+    def _is_register(self, words: Vec) -> bool:
+        return words.dtype == i32 and words.lanes in (4, 8, self.lanes(i32))
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    processor = "x86-64-v4"
+    vector_bytes = 64
+    registers = 32
+
+    def round_to_int32(self, x: Vec) -> Vec:
+        if x.lanes != 16:
+            return super().round_to_int32(x)
+        k = x.k
+        unmasked, current_mode = (k.constant(0, i32, 16), k.constant(-1, i16)), k.constant(4, i32)
+        return k.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", i32, 16, x, *unmasked, current_mode)
+
+
+class Vnni(Avx2):
+    """Adds the instructions that multiply and accumulate integers in one step."""
+
+    matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i16, i16, i32, group=2))
+    depthwise_dots = (Dot(i16, i16, i32, group=2),)
+
+    def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
+        if not self._has_dot(total, a):
+            return super().dot(total, a, b)
+        name = f"llvm.x86.avx512.{'vpdpbusd' if a.dtype == u8 else 'vpdpwssd'}.{32 * total.lanes}"
+        return total.k.intrinsic(name, i32, total.lanes, total, a, b)
+
+
+class AvxVnni(Vnni):
+    name = "avx-vnni"
+    features = "+avxvnni"
+
+
+class Avx512Vnni(Vnni, Avx512):
+    name = "avx512-vnni"
+    features = "+avx512vnni"

@@ -1,0 +1,274 @@
+"""Generates the function that runs a whole schedule: `status entry(word *frame)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from ranvier.backends.llvm.call import FAULT_SLOT, Call
+from ranvier.backends.llvm.clock import Clock
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
+from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.parallel import SHARE_OUT, may_be_shared
+from ranvier.graph import dims
+from ranvier.graph.dims import Condition, Dim, typical
+from ranvier.graph.errors import Error, LimitError
+from ranvier.graph.facts import Requirement
+from ranvier.graph.limits import MAX_TENSOR_BYTES
+from ranvier.graph.origin import Origin
+from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
+from ranvier.native.frame import Slot, Status
+from ranvier.schedule import statements
+from ranvier.schedule.statements import Address, Block, Launch, Statement, Storage
+
+ENTRY = "ranvier_entry"
+# After about this much work, the step looks at whether it should stop.
+_WATCH_PICOSECONDS = 200_000_000
+_POLL_NANOSECONDS = 100_000_000
+_STEPS_PER_POLL = 256
+
+# An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
+Failure = Error | Requirement | Origin
+
+
+class EntryOptions(NamedTuple):
+    threads: int = 1
+    # Count each launch's runs and clock time in the table, after the growing buffers.
+    profile: bool = False
+    # Without a host there is no control block, clock or poll, so nothing stops a run.
+    hosted: bool = True
+
+
+class Entry(NamedTuple):
+    module: str
+    # Each symbol's word in the frame.
+    symbols: dict[str, int]
+    failures: list[Failure]
+    launches: list[Launch]
+
+
+def generate_entry(
+    target: Target,
+    block: Block,
+    tensors: int,
+    symbols: Iterable[str],
+    growing: int,
+    options: EntryOptions,
+) -> Entry:
+    """`symbols` are those that the caller sets."""
+    writer = _Writer(Kernel(target, ENTRY), block, tensors, growing, options)
+    for name in sorted(symbols):
+        writer.symbol(name)
+    if options.hosted:
+        (writer.k.words + Slot.NEXT_POLL).store(0)
+        _stop_if_asked(writer.k)
+    writer.block(block)
+    return Entry(str(writer.k.finish()), writer.symbols, writer.failures, writer.launches)
+
+
+@dataclass(frozen=True)
+class Watch(Family):
+    """Stop if asked to, and now and then let Python see signals. Its words are the frame."""
+
+    def emit(self, call: Call) -> None:
+        k = call.k
+        _stop_if_asked(k)
+        now, due = Clock(k.words + Slot.CLOCK).nanoseconds(), k.words + Slot.NEXT_POLL
+        with k.when(now > due.load()):
+            poll = (k.words + Slot.POLL).load_pointer(u8)
+            with k.when(due.load() > 0), k.when(k.call(poll).cast(i32).compare("!=", 0)):
+                k.leave(Status.INTERRUPTED)
+            due.store(now + _POLL_NANOSECONDS)
+
+
+WATCH = Watch()
+
+
+def _stop_if_asked(k: Kernel) -> None:
+    with k.when((k.words + Slot.CONTROL).load_pointer(i64).load().compare("!=", 0)):
+        k.leave(Status.STOPPED)
+
+
+class _Writer:
+    def __init__(
+        self, k: Kernel, block: Block, tensors: int, growing: int, options: EntryOptions
+    ) -> None:
+        self.k, self._tensors, self._growing, self._options = k, tensors, growing, options
+        self.symbols: dict[str, int] = {}
+        self.failures: list[Failure] = []
+        self.launches: list[Launch] = []
+        launches = [s for s in statements.walk(block) if isinstance(s, Launch)]
+        below = max((len(launch.kernel.symbols) for launch in launches), default=0)
+        above = max((len(launch.addresses) for launch in launches), default=0) + 1
+        self._arguments = k.stack(k.word, below + above) + below
+        self._now = Clock(k.words + Slot.CLOCK).nanoseconds
+        self._unwatched = 0
+        self._addresses: dict[int, Ptr] = {}
+        # The sizes, and the places with their sizes, that earlier statements have seen to.
+        self._reserved: set[Dim | tuple[int, Dim]] = set()
+
+    def symbol(self, name: str) -> Ptr:
+        """Symbols live in the frame, where the caller finds those that data bound."""
+        if name not in self.symbols:
+            self.symbols[name] = Slot.FIRST_TENSOR + self._tensors + len(self.symbols)
+            self.k.bind(name, self.k.words + self.symbols[name])
+        return self.k.words + self.symbols[name]
+
+    def block(self, block: Block) -> None:
+        self._forget()
+        for statement in block:
+            self._statement(statement)
+            if isinstance(statement, statements.Assign | statements.ReadSizes):
+                self._forget()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Symbols may have new values, so what was worked out from them no longer holds."""
+        self._reserved.clear()
+        self.k.forget()
+
+    def _statement(self, statement: Statement) -> None:
+        k = self.k
+        match statement:
+            case Launch():
+                self._launch(statement)
+            case statements.Reserve(buffer) if buffer.storage is Storage.GROWING:
+                self._reserve(statement)
+            case statements.Assign(sizes):
+                for target, value in [(target, k.index(dim)) for target, dim in sizes.items()]:
+                    self.symbol(str(target)).store(value)
+            case statements.ReadSizes(targets, address, dtype, error):
+                for position, target in enumerate(targets):
+                    value = (self._address(address).of(dtype) + position).load().cast(i64)
+                    low, high = target.range
+                    low = low if dtype.kind == "i" else max(low, 0)
+                    self._fail_if((value < low) | (value > high), error)
+                    self.symbol(str(target)).store(value.cast(k.word))
+            case statements.WriteSizes(contents, address, dtype):
+                for position, dim in enumerate(contents):
+                    (self._address(address).of(dtype) + position).store(k.index(dim).cast(dtype))
+            case statements.Require(condition, failure):
+                self._fail_if(~self._flag(condition), failure)
+            case statements.Branch(flag, then, otherwise):
+                taken = self._flag(flag)
+                for condition_met, block in ((taken, then), (~taken, otherwise)):
+                    with k.when(condition_met):
+                        self.block(block)
+            case statements.Repeat():
+                self._repeat(statement)
+            case statements.Count(counter, steps, body):
+                with k.loop(0, steps) as step:
+                    self.symbol(str(counter)).store(k.index(step))
+                    if self._options.hosted:
+                        with k.when(dims.equals(step % _STEPS_PER_POLL, _STEPS_PER_POLL - 1)):
+                            self._watch()
+                    self.block(body)
+
+    def _launch(self, launch: Launch) -> None:
+        k, kernel, arguments = self.k, launch.kernel, self._arguments
+        for slot, address in enumerate(launch.addresses, 1):
+            word = self._address(address).as_word() if address.buffer else k.index(address.offset)
+            (arguments + slot).store(word)
+        for position, name in enumerate(kernel.symbols):
+            (arguments + (-1 - position)).store(k.index(launch.sizes[name]))
+        if launch.fault:
+            (arguments + FAULT_SLOT).store_pointer(k.words + Slot.FAULT)
+            (k.words + Slot.FAULT).store(0)
+        call = self._call(launch)
+        # All else stays outside the branch, so that later launches can use the same sizes.
+        with k.when(launch.size >= 1):
+            started = self._now() if self._options.profile else None
+            call()
+            if started is not None:
+                counters = self._table_row(self._growing).of(i64) + 2 * len(self.launches)
+                counters.store(counters.load() + 1)
+                (counters + 1).store((counters + 1).load() + self._now() - started)
+        self.launches.append(launch)
+        if launch.fault:
+            self._fail_if((k.words + Slot.FAULT).load().compare("!=", 0), launch.fault)
+        self._unwatched += typical(launch.picoseconds)
+        if self._options.hosted and self._unwatched > _WATCH_PICOSECONDS:
+            self._watch()
+
+    def _call(self, launch: Launch) -> Callable[[], Vec]:
+        k, kernel, threads = self.k, launch.kernel, self._options.threads
+        function, work = k.function(kernel.name), dims.substitute(kernel.work, launch.sizes)
+        if threads == 1 or not may_be_shared(work, kernel.granule, launch.picoseconds):
+            return partial(k.call, function, self._arguments, 0, k.index(work), 0)
+        job = function.as_word(), self._arguments.as_word(), k.index(work), kernel.granule
+        sharing = threads, k.index(launch.picoseconds)
+        return partial(k.call, k.function(SHARE_OUT), self._slot(Slot.POOL), *job, *sharing)
+
+    def _reserve(self, reserve: statements.Reserve) -> None:
+        k, (buffer, type) = self.k, reserve
+        if (buffer.place, type.nbytes) in self._reserved:
+            return
+        if type.nbytes not in self._reserved:
+            self._check_size(type)
+        self._reserved.update([type.nbytes, (buffer.place, type.nbytes)])
+        capacity, needed = self._table_row(buffer.place) + 1, k.index(type.nbytes)
+        with k.when(capacity.load() <= needed):
+            k.call(self._slot(Slot.GROW), buffer.place, needed)
+            with k.when(capacity.load() <= needed):
+                k.leave(Status.OUT_OF_MEMORY)
+
+    def _check_size(self, type: TensorType) -> None:
+        # Floats cannot wrap round, however large the extents are.
+        size = self.k.constant(type.dtype.itemsize, f64)
+        for extent in type.shape:
+            size = size * self.k.index(dims.maximum(extent, 1)).cast(f64)
+        error = LimitError(f"a tensor of type {type} is over {MAX_TENSOR_BYTES:,} bytes")
+        self._fail_if(size > MAX_TENSOR_BYTES, error)
+
+    def _repeat(self, loop: statements.Repeat) -> None:
+        k = self.k
+        started = self._now() if self._options.hosted else None
+        with k.forever() as leave_if:
+            self.block(loop.condition)
+            leave_if(~self._flag(loop.flag))
+            if started is not None:
+                timeout = (self._slot(Slot.CONTROL).of(i64) + 1).load()
+                self._watch()
+                self._fail_if((timeout > 0) & (self._now() - started > timeout), loop.origin)
+            self.block(loop.body)
+
+    def _watch(self) -> None:
+        k, self._unwatched = self.k, 0
+        status = k.call(k.function(WATCH.name), k.words, 0, 1, 0)
+        with k.when(status.compare("!=", 0)):
+            k.leave(status)
+
+    def _fail_if(self, condition: Vec, failure: Failure) -> None:
+        with self.k.when(condition):
+            self.k.leave(Status.FIRST_FAILURE + len(self.failures))
+        self.failures.append(failure)
+
+    def _slot(self, slot: int) -> Ptr:
+        """The address in one of the frame's words, which stays as it is during a run."""
+        if slot not in self._addresses:
+            with self.k.at_entry():
+                self._addresses[slot] = (self.k.words + slot).load_pointer(u8)
+        return self._addresses[slot]
+
+    def _table_row(self, number: int) -> Ptr:
+        """A growing buffer's address, then its capacity."""
+        return self._slot(Slot.TABLE).of(self.k.word) + 2 * number
+
+    def _flag(self, flag: Address | Condition | bool) -> Vec:
+        if isinstance(flag, Address):
+            return self._address(flag).of(boolean).load()
+        return self.k.holds(flag)
+
+    def _address(self, address: Address) -> Ptr:
+        buffer, offset = address
+        assert buffer is not None
+        if buffer.storage is Storage.CALLER:
+            return self._slot(Slot.FIRST_TENSOR + buffer.place) + offset
+        if buffer.storage is Storage.GROWING:
+            return self._table_row(buffer.place).load_pointer(u8) + offset
+        start = self._slot(Slot.ARENA if buffer.storage is Storage.ARENA else Slot.CONSTANTS)
+        return start + (buffer.place + offset)

@@ -1,0 +1,330 @@
+"""Convolutions and matrix products: a tile of sums in registers, over packed weights."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Literal, NamedTuple
+
+from ranvier.backends.llvm.call import Call, Place, Tile
+from ranvier.backends.llvm.codegen import narrow_floats
+from ranvier.backends.llvm.codegen.kernel import Kernel, Variable
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
+from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
+from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.loops import cover, nest, sweep, unflatten
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr, Shape, typical
+from ranvier.graph.types import i16
+from ranvier.schedule.expression import Access, Expression
+from ranvier.schedule.machine_ops import Gemm
+from ranvier.schedule.views import coalesce, dense_strides, dot
+
+# Panels are taken a block at a time, so that their weights stay cached across rows.
+_L1_BLOCK_BYTES = 16 << 10
+_L2_BLOCK_BYTES = 96 << 10
+# This many independent sums hide the latency of a fused multiply-add.
+_CHAINS = 8
+_UNROLLED_PRODUCTS = 36
+_MOST_PREFETCHING_TILES = 48
+_STREAMED_BYTES = 512 << 10
+_STREAMS = 4
+_LEAST_STREAMED_STEPS = 64
+_LINE_BYTES = 64
+
+
+class Rows(NamedTuple):
+    """The rows of one tile."""
+
+    height: int
+    place: Callable[[Dim], Place]
+
+
+class Ahead(NamedTuple):
+    """Where in the weights prefetching has got to, and how far it moves with each step."""
+
+    position: Variable
+    pace: Dim
+
+
+@dataclass(frozen=True)
+class GemmKernel(Family):
+    """The axes are batches (where the weights differ), rows, then depth or columns."""
+
+    op: Gemm
+    lanes: int
+    batches: Shape
+    rows: Shape
+    depth: Shape
+    x: Access
+    weights: Access
+    parameters: Access | None
+    epilogue: Expression
+    split: Literal["batches", "rows", "panels"]
+    # Whether a range of rows may end in the middle of a tile.
+    ragged: bool = False
+
+    @classmethod
+    def over(
+        cls,
+        target: Target,
+        op: Gemm,
+        shape: Shape,
+        operands: Sequence[Access],
+        epilogue: Expression,
+    ) -> GemmKernel:
+        """`shape` is the input's, and the operands' leading axes are broadcast to it."""
+        x, weights, *parameters = operands
+        leading = len(shape) - op.depth_axes
+        layouts = [x.strides, weights.strides, *epilogue.layouts]
+        batches = coalesce(shape, layouts, [a for a in range(leading) if weights.strides[a] != 0])
+        rows = coalesce(shape, layouts, [a for a in range(leading) if weights.strides[a] == 0])
+        axes, height = [*batches, *rows], typical(dims.product(rows.values()))
+        lanes = target.lanes(op.dot.sums)
+        # Threads that split the rows keep their part of the image from one layer to the next, which
+        # is worth each reading all the weights unless those are far larger.
+        margin = 24 if dims.static_shape(rows.values()) is not None else 6
+        by_panels = margin * height < typical(op.columns) >= 4 * op.vectors * lanes
+        return cls(
+            op,
+            lanes,
+            tuple(batches.values()),
+            tuple(rows.values()),
+            shape[leading:],
+            x.along([*axes, *range(leading, len(shape))]),
+            weights.along([*batches, *range(leading, leading + 3)]),
+            parameters[0] if parameters else None,
+            epilogue.along([*axes, leading]),
+            "batches" if batches else "panels" if by_panels else "rows",
+        )
+
+    @property
+    def width(self) -> int:
+        return self.op.vectors * self.lanes
+
+    @property
+    def extents(self) -> dict[str, Dim]:
+        panels = dims.ceil_divide(self.op.columns, self.width)
+        return {
+            "batches": dims.product(self.batches),
+            "rows": dims.product(self.rows),
+            "panels": panels,
+        }
+
+    @property
+    def work(self) -> Dim:
+        return self.extents[self.split]
+
+    @property
+    def granule(self) -> int:
+        return self.op.rows if self.split == "rows" else 1
+
+    def emit(self, call: Call) -> None:
+        k, op = call.k, self.op
+        ranges: dict[str, tuple[Dim, Dim]] = {name: (0, n) for name, n in self.extents.items()}
+        batches, rows, panels = (ranges | {self.split: (call.begin, call.end)}).values()
+        full, block = op.columns // self.width, self._block()
+        tail, pace = op.columns - full * self.width, self._pace(call, rows[1] - rows[0])
+        with ExitStack() as scopes:
+            scopes.enter_context(arithmetic_mode(k, op.dot, op.rescale))
+            batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
+            first = scopes.enter_context(k.loop(*panels, block, runs=True))
+            last = dims.minimum(first + block, panels[1])
+            ahead = None
+            if pace != 0:
+                ahead = Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
+            for start, height in cover(k, *rows, self.extents["rows"], op.rows, self.ragged):
+                tile = self._rows(call, batch, start, height)
+                if full != 0:
+                    with k.loop(first, dims.minimum(last, full), runs=tail == 0) as panel:
+                        self._tile(call, tile, panel, self.width, ahead)
+                if tail != 0:
+                    with k.when(last > full):
+                        self._tile(call, tile, full, tail, ahead)
+
+    def _block(self) -> int:
+        depth, rows = typical(dims.product(self.depth)), self.extents["rows"]
+        panel_bytes = max(depth, 1) * self.width * self.weights.dtype.itemsize
+        input_bytes = rows * depth * self.x.dtype.itemsize
+        input_stays = isinstance(input_bytes, int) and input_bytes <= 2 * _L2_BLOCK_BYTES
+        return max((_L1_BLOCK_BYTES if input_stays else _L2_BLOCK_BYTES) // panel_bytes, 1)
+
+    def _pace(self, call: Call, rows: Dim) -> Dim:
+        """The weights to prefetch per step, so that the next block arrives as this one is done.
+
+        Zero where rows are so many, or weights so few, that waiting for them costs nothing.
+        """
+        fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
+        step = self.width * self.op.dot.group
+        if not call.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
+            return 0
+        # A single tile reads the weights once, and faster without.
+        is_few = self._weight_bytes < 2 * _L1_BLOCK_BYTES
+        if is_few or most == 1 or fewest > _MOST_PREFETCHING_TILES:
+            return 0
+        tiles = dims.maximum(dims.ceil_divide(rows, self.op.rows), 1)
+        return call.k.let(dims.ceil_divide(step, tiles))
+
+    def _prefetch(self, call: Call, ahead: Ahead, steps: int) -> None:
+        position, count = ahead.position, steps * ahead.pace
+        dtype = self.weights.dtype
+        weights = call.pointer(self.weights.slot, dtype) + call.k.symbol(position.value)
+        reach = count if isinstance(count, int) else 1
+        for offset in range(0, reach, _LINE_BYTES // dtype.itemsize):
+            call.k.prefetch(weights + offset)
+        position.value = position.value + call.k.index(count)
+
+    def _rows(self, call: Call, batch: Place, start: Dim, height: int) -> Rows:
+        if self.rows and self.rows[-1] % height == 0:
+            *line, column = (call.k.let(i) for i in unflatten(start, self.rows))
+            return Rows(height, lambda row: [*batch, *line, column + row])
+        return Rows(height, lambda row: [*batch, *unflatten(start + row, self.rows)])
+
+    def _tile(self, call: Call, tile: Rows, panel: Dim, columns: Dim, ahead: Ahead | None) -> None:
+        k, op, places = call.k, self.op, [*map(tile.place, range(tile.height))]
+        vectors = op.vectors if isinstance(columns, Expr) else -(-columns // self.lanes)
+        start = [k.constant(0, op.dot.sums, self.lanes)] * vectors
+        if self.parameters:
+            bias = call.at(self.parameters, [panel, 0, 0])
+            start = [(bias + v * self.lanes).load(self.lanes) for v in range(vectors)]
+        products, group = len(places) * vectors, op.dot.group
+        chains = max(_CHAINS // products, 1) if op.dot.is_slow_to_sum else 1
+        starts = [start, *[[start[0].like(0)] * vectors] * (chains - 1)]
+        sums = [[[k.variable(v) for v in first] for _ in places] for first in starts]
+        with nest(k, [(0, extent) for extent in self.depth[:-1]]) as taps:
+            run = dot(taps, dense_strides(self.depth[:-1]))
+            inputs = [call.at(self.x, [*place, *taps, 0]) for place in places]
+            weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
+            for turn in self._turns(k, tile.height, products, chains):
+                if ahead and len(turn) == 1:
+                    self._prefetch(call, ahead, turn[0][1])
+                turns = itertools.cycle(sums)
+                for first, count in turn:
+                    groups = (x + first * group for x in inputs)
+                    rows = [k.target.repeat_groups(x, group, self.lanes, count) for x in groups]
+                    for step in (first + i for i in range(count)):
+                        self._step(next(turns), rows, weights + step * self.weights.strides[-1])
+        totals = [
+            [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
+            for row in range(tile.height)
+        ]
+        if isinstance(columns, Expr) or call.defers(self.epilogue):
+            self._finish_in_loop(call, totals, tile, panel, columns)
+        else:
+            self._finish_in_registers(call, totals, tile, panel, columns)
+
+    @property
+    def _steps(self) -> Dim:
+        return dims.ceil_divide(self.depth[-1], self.op.dot.group)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return typical(dims.product(self.depth) * self.op.columns) * self.weights.dtype.itemsize
+
+    def _turns(
+        self, k: Kernel, height: int, products: int, chains: int
+    ) -> Iterator[list[tuple[Dim, int]]]:
+        """The innermost loop. Each turn takes runs of steps, as (first, count)."""
+        steps = self._steps
+        is_only_tile = height == 1 or height == self.extents["rows"]
+        is_streamed = is_only_tile and self._weight_bytes >= _STREAMED_BYTES and k.target.prefetches
+        if not is_streamed or not isinstance(steps, int) or steps < _LEAST_STREAMED_STEPS:
+            for run in sweep(k, steps, self._unrolling(k.target, products, chains)):
+                yield [run]
+            return
+        # Memory delivers half as much again from several places at once as from one.
+        streams = _STREAMS if height == 1 else _STREAMS // 2
+        length, rest = divmod(steps, streams)
+        with k.loop(0, length) as step:
+            yield [(stream * length + step, 1) for stream in range(streams)]
+        if rest:
+            yield [(steps - rest, rest)]
+
+    def _unrolling(self, target: Target, products: int, chains: int) -> int:
+        """The steps in one turn of the innermost loop, if possible with none left over."""
+        if (loaded := target.steps_per_load) > 1:
+            # One turn and a rest would make no loop, and LLVM would then hold too much at once.
+            is_short = self._steps in range(loaded + 1, 2 * loaded)
+            return max(chains, loaded // 2 if is_short else loaded)
+        # Given several steps, LLVM spills one sum of a full tile, and many inside a loop of taps.
+        is_full = self.op.dot.temporaries and products + 4 >= target.registers
+        if is_full and dims.product(self.depth[:-1]) != 1:
+            return 1
+        most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
+        even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
+        return next(even, most)
+
+    def _step(self, sums: list[list[Variable]], rows: list[Iterator[Vec]], weights: Ptr) -> None:
+        group, target = self.op.dot.group, weights.k.target
+        size = self.lanes * group
+
+        def column(v: int) -> Vec:
+            stored = (weights + v * size).load(size)
+            if narrow_floats.is_narrow(self.weights.dtype):
+                return narrow_floats.widen(stored, self.weights.dtype)
+            return stored.cast(self.op.dot.weights)
+
+        # One side waits in registers while the other streams past: the shorter, or else the rows
+        # if they are there already.
+        if len(sums[0]) <= len(sums) and target.steps_per_load == 1:
+            held = [column(v) for v in range(len(sums[0]))]
+            for row, totals in zip(rows, sums, strict=True):
+                x = next(row)
+                for total, w in zip(totals, held, strict=True):
+                    total.value = target.dot(total.value, x, w)
+        else:
+            held = [next(row) for row in rows]
+            for v in range(len(sums[0])):
+                w = column(v)
+                for totals, x in zip(sums, held, strict=True):
+                    totals[v].value = target.dot(totals[v].value, x, w)
+
+    def _finish_in_registers(
+        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
+    ) -> None:
+        together = call.k.target.finished_together if self.lanes > 1 else 1
+        together = 2 if self.op.rescale else together
+        for row, sums in enumerate(totals):
+            for v in range(0, len(sums), together):
+                done = v * self.lanes
+                result = self._result(call, sums[v : v + together], panel, done)
+                lanes = min(result.lanes, columns - done)
+                place = [*tile.place(row), panel * self.width + done]
+                call.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
+
+    def _finish_in_loop(
+        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
+    ) -> None:
+        k, first, rescales = call.k, panel * self.width, self.op.rescale is not None
+        waiting = k.stack(self.op.dot.sums, tile.height * self.width)
+        for row, sums in enumerate(totals):
+            for v, total in enumerate(sums):
+                (waiting + (row * self.width + v * self.lanes)).store(total)
+
+        def fetch(row: Dim, column: Dim, lanes: int) -> Vec:
+            start = waiting + (row * self.width + column)
+            if not rescales:
+                return start.load(lanes)
+            sums = [(start + done).load(self.lanes) for done in range(0, lanes, self.lanes)]
+            return self._result(call, sums, panel, column).part(0, lanes)
+
+        dtype = i16 if rescales else self.op.dot.sums
+        results = Tile(tile.height, columns, dtype, lambda row: [*tile.place(row), first], fetch)
+        call.write_tile(self.epilogue, results)
+
+    def _result(self, call: Call, sums: list[Vec], panel: Dim, column: Dim) -> Vec:
+        """Neighbouring vectors of sums as one vector of results."""
+        if not self.op.rescale or not self.parameters:
+            return concatenate(sums)
+        parameters = call.at(self.parameters, [panel, 0, column])
+        return concatenate(
+            [
+                rescale(self.op.rescale, sums[v : v + 2], parameters + v * self.lanes, self.width)
+                for v in range(0, len(sums), 2)
+            ]
+        )

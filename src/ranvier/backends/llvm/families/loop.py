@@ -1,0 +1,129 @@
+"""Elementwise loops and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.loops import cover, nest
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.graph.types import DType
+from ranvier.schedule.expression import Access, Expression, Load
+from ranvier.schedule.views import coalesce
+
+_LONG_ROW = 4096
+
+
+def best_vector(
+    target: Target, extents: dict[int, Dim], expressions: Sequence[Expression]
+) -> tuple[int, int]:
+    """The axis to vectorise and the lanes to use, for the fewest instructions per element."""
+    most = target.loop_lanes(max(expression.widest for expression in expressions))
+    if not all(target.has_vectors_of(expression.dtypes) for expression in expressions):
+        return max(extents), 1
+
+    def lanes(axis: int) -> int:
+        extent = typical(extents[axis])
+        if extent < most:
+            # Vectors of odd sizes load in pieces, so two that overlap do better.
+            return 1 << max(extent, 1).bit_length() - 1
+        if any(access.is_scattered(axis) for e in expressions for access in e.accesses):
+            return min(most, 8)
+        if any(expression.is_heavy for expression in expressions):
+            wide = target.side_by_side * most
+            return wide if extents[axis] % wide == 0 or extent >= 4 * wide else most
+        short = sum(len(expression.steps) for expression in expressions) < 12
+        return 2 * most if short and isinstance(extents[axis], int) and extent >= 8 * most else most
+
+    def cost(axis: int) -> float:
+        steps = -(-typical(extents[axis]) // lanes(axis))
+        each = sum(expression.cost(axis, lanes(axis)) for expression in expressions)
+        return (steps * each + 2) / max(typical(extents[axis]), 1)
+
+    axis = min(reversed(extents), key=cost)
+    return axis, lanes(axis)
+
+
+def split_axis(shape: Shape) -> int:
+    """The outermost axis that is long enough to share between threads."""
+    *outer, inner = shape
+    long = [axis for axis, extent in enumerate(outer) if isinstance(extent, int) and extent >= 8]
+    # An unknown extent far out is likely to be a batch of one.
+    unknown = [axis for axis, extent in enumerate(outer) if not isinstance(extent, int)]
+    if unknown and isinstance(inner, int) and inner < _LONG_ROW:
+        long.append(unknown[-1])
+    return long[0] if long else len(outer)
+
+
+@dataclass(frozen=True)
+class Sweep(Family):
+    """Visits each place of a shape, `lanes` at a time along the last axis."""
+
+    shape: Shape
+    lanes: int
+
+    @property
+    def work(self) -> Dim:
+        return self.shape[split_axis(self.shape)]
+
+    @property
+    def granule(self) -> int:
+        return self.lanes if split_axis(self.shape) == len(self.shape) - 1 else 1
+
+    def ranges(self, call: Call) -> list[tuple[Dim, Dim]]:
+        ranges: list[tuple[Dim, Dim]] = [(0, extent) for extent in self.shape]
+        ranges[split_axis(self.shape)] = call.begin, call.end
+        return ranges
+
+    def places(self, call: Call) -> Iterator[tuple[list[Dim], int]]:
+        ranges = self.ranges(call)
+        with nest(call.k, ranges[:-1]) as outer:
+            for start, lanes in cover(call.k, *ranges[-1], self.shape[-1], self.lanes):
+                yield [*outer, start], lanes
+
+
+@dataclass(frozen=True)
+class Loop(Sweep):
+    expression: Expression
+
+    @classmethod
+    def over(cls, target: Target, shape: Shape, expression: Expression) -> Loop:
+        """The shape has at least one axis."""
+        extents = coalesce(shape, expression.layouts, range(len(shape))) or {0: 1}
+        inner, lanes = best_vector(target, extents, [expression])
+        axes = [*(axis for axis in extents if axis != inner), inner]
+        return cls(tuple(extents[axis] for axis in axes), lanes, expression.along(axes))
+
+    def emit(self, call: Call) -> None:
+        for place, lanes in self.places(call):
+            call.write(self.expression, place, len(place) - 1, lanes)
+
+
+COUNT, RUN, PITCH = (dims.symbol(name) for name in ("count", "run", "pitch"))
+
+
+@dataclass(frozen=True)
+class Runs(Family):
+    """Copies, or fills with a scalar, `count` runs of `run` elements that lie `pitch` apart.
+
+    The sizes are arguments, so one kernel serves every plain copy and every border in a model.
+    """
+
+    dtype: DType
+    fills: bool
+    sizes: Shape = (COUNT, RUN, PITCH)
+
+    def emit(self, call: Call) -> None:
+        k = call.k
+        source = Access(1, self.dtype, (0, 0) if self.fills else (PITCH, 1))
+        expression = Expression((Load(source),), Access(2, self.dtype, (PITCH, 1)))
+        widths = {k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1}
+        for width in sorted(widths, reverse=True):
+            with k.when(dims.at_least(RUN, width)):
+                with k.loop(0, COUNT) as row, k.loop(0, RUN, width, runs=True) as start:
+                    call.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)
+                k.leave(0)

@@ -1,0 +1,144 @@
+"""Reductions, with an expression fused on either side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.backends.llvm import arithmetic
+from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.families.loop import Sweep, best_vector
+from ranvier.backends.llvm.loops import nest, sweep
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.types import f64, i32, integer_range
+from ranvier.ops.reduction import Combiner, identity
+from ranvier.schedule.expression import Expression
+from ranvier.schedule.views import coalesce
+
+_BLOCK = 32
+
+
+def fold_lanes(combine: str, x: Vec) -> Vec:
+    """All the lanes combined into one. Their number is a power of two."""
+    while x.lanes > 1:
+        x = arithmetic.combine(combine, *x.split(x.lanes // 2))
+    return x
+
+
+def fill_lanes(x: Vec, lanes: int, fill: float) -> Vec:
+    return x.shuffle((min(i, x.lanes) for i in range(lanes)), x.like(fill))
+
+
+@dataclass(frozen=True)
+class Reduction(Sweep):
+    """The prologue's axes are those of `shape`, then those of `reduced`.
+
+    Vectors lie along the last axis of `shape`, or of `reduced` if `across` is more than 1.
+    """
+
+    combine: Combiner
+    finds_position: bool
+    reduced: Shape
+    across: int
+    prologue: Expression
+    epilogue: Expression
+
+    @classmethod
+    def over(
+        cls,
+        target: Target,
+        op: ops.Reduce | ops.ArgReduce,
+        shape: Shape,
+        prologue: Expression,
+        epilogue: Expression,
+    ) -> Reduction:
+        """The shape has a leading axis of 1 that the operator does not count."""
+        axes = sorted(a + 1 for a in (op.axes if isinstance(op, ops.Reduce) else [op.axis]))
+        others = [axis for axis in range(len(shape)) if axis not in axes]
+        kept = coalesce(shape, prologue.layouts + epilogue.layouts, others) or {0: 1}
+        reduced = coalesce(shape, prologue.layouts, axes) or {0: 1}
+        inner, lanes = best_vector(target, kept | reduced, [prologue])
+        if inner in reduced and inner != 0 and lanes >= 4:
+            reduced[inner], across, lanes = reduced.pop(inner), lanes, 1
+        else:
+            inner, lanes = best_vector(target, kept, [prologue])
+            kept[inner], across = kept.pop(inner), 1
+        return cls(
+            tuple(kept.values()),
+            lanes,
+            op.combine,
+            isinstance(op, ops.ArgReduce),
+            tuple(reduced.values()),
+            across,
+            prologue.along([*kept, *reduced]),
+            epilogue.along([*kept]),
+        )
+
+    def emit(self, call: Call) -> None:
+        for place, lanes in self.places(call):
+            total = self._reduce(call, place, lanes)
+            call.write(self.epilogue, place, len(place) - 1, lanes, total)
+
+    def _terms(self, call: Call, place: Sequence[Dim], lanes: int) -> Iterator[tuple[Dim, Vec]]:
+        """The loops over the reduced axes: each vector, and where it is along the last."""
+        k, start = call.k, identity(self.combine, self.prologue.dtype)
+        with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
+            for first, count in sweep(k, self.reduced[-1], self.across):
+                at = [*place, *outer, first]
+                if self.across > 1:
+                    x = call.compute(self.prologue, [at], len(at) - 1, count)
+                    yield first, fill_lanes(x, self.across, start)
+                else:
+                    yield first, call.compute(self.prologue, [at], len(place) - 1, lanes)
+
+    def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
+        k, dtype = call.k, self.prologue.dtype
+        start = k.constant(identity(self.combine, dtype), dtype, max(lanes, self.across))
+        terms = self._terms(call, place, lanes)
+        if self.finds_position:
+            return self._position(start, terms)
+        is_long = (dims.product(self.reduced) <= _BLOCK * self.across) is not True
+        if self.combine == "add" and start.is_float and is_long and k.target.has_vectors_of([f64]):
+            result = _sum_in_blocks(start, terms)
+        else:
+            total = k.variable(start)
+            for _, x in terms:
+                total.value = arithmetic.combine(self.combine, total.value, x)
+            result = total.value
+        return result if self.across == 1 else fold_lanes(self.combine, result)
+
+    def _position(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        k = start.k
+        best, position = k.variable(start), k.variable(k.constant(0, i32, start.lanes))
+        for first, x in terms:
+            wins = self._beats(x, best.value)
+            here = k.index(first).cast(i32) + k.vector(np.arange(self.across, dtype=i32))
+            best.value, position.value = (
+                wins.select(x, best.value),
+                wins.select(here, position.value),
+            )
+        if self.across == 1:
+            return position.value
+        loses = self._beats(fold_lanes(self.combine, best.value).splat(start.lanes), best.value)
+        return fold_lanes("min", loses.select(integer_range(i32)[1], position.value))
+
+    def _beats(self, x: Vec, best: Vec) -> Vec:
+        wins = x > best if self.combine == "max" else x < best
+        return wins | (x.is_nan() & ~best.is_nan()) if x.is_float else wins
+
+
+def _sum_in_blocks(zero: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+    """A small term added to a large total loses its low bits, so terms meet each other first."""
+    k = zero.k
+    total, block, count = k.variable(zero.cast(f64)), k.variable(zero), k.variable(k.index(0))
+    for _, x in terms:
+        block.value, count.value = block.value + x, count.value + 1
+        with k.when((count.value & _BLOCK - 1).compare("==", 0)):
+            total.value, block.value = total.value + block.value.cast(f64), zero
+    return (total.value + block.value.cast(f64)).cast(zero.dtype)

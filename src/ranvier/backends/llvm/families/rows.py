@@ -1,0 +1,102 @@
+"""Softmax and normalization, which pass over each row several times while it is in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.codegen import elementary
+from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.families.reduce import fill_lanes, fold_lanes
+from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.loops import sweep, unflatten
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.types import DType
+from ranvier.schedule.expression import Expression
+from ranvier.schedule.views import coalesce
+
+
+def _total(call: Call, extent: Dim, dtype: DType, term: Callable[[Dim, int], Vec]) -> Vec:
+    k, target = call.k, call.k.target
+    lanes = 2 * target.lanes(dtype) if target.has_vectors_of([dtype]) else 1
+    total = k.variable(k.constant(0, dtype, lanes))
+    for start, count in sweep(k, extent, lanes):
+        total.value = total.value + fill_lanes(term(start, count), lanes, 0)
+    return fold_lanes("add", total.value)
+
+
+@dataclass(frozen=True)
+class Softmax(Family):
+    """The input and the output are dense, in slots 1 and 2."""
+
+    rows: Dim
+    columns: Dim
+    dtype: DType
+
+    @property
+    def work(self) -> Dim:
+        return self.rows
+
+    def emit(self, call: Call) -> None:
+        k, lanes = call.k, call.k.target.lanes(self.dtype)
+        with k.loop(call.begin, call.end, runs=True) as row:
+            x, out = (call.pointer(slot, self.dtype) + row * self.columns for slot in (1, 2))
+            # A NaN may be missed here, because it spoils the sum anyway.
+            largest = k.variable(k.constant(-math.inf, self.dtype, lanes))
+            for start, count in sweep(k, self.columns, lanes):
+                scores = fill_lanes((x + start).load(count), lanes, -math.inf)
+                largest.value = largest.value.maximum(scores)
+            peak = fold_lanes("max", largest.value)
+
+            def power(start: Dim, count: int) -> Vec:
+                value = elementary.exp_of_negative((x + start).load(count) - peak)
+                (out + start).store(value)
+                return value
+
+            scale = 1 / _total(call, self.columns, self.dtype, power)
+            for start, count in sweep(k, self.columns, lanes):
+                (out + start).store((out + start).load(count) * scale)
+
+
+@dataclass(frozen=True)
+class Normalize(Family):
+    """The input is dense, in the given slot."""
+
+    shape: Shape
+    dtype: DType
+    epsilon: float
+    slot: int
+    epilogue: Expression
+
+    @classmethod
+    def over(
+        cls, shape: Shape, dtype: DType, epsilon: float, slot: int, epilogue: Expression
+    ) -> Normalize:
+        rows = coalesce(shape, epilogue.layouts, range(len(shape) - 1))
+        epilogue = epilogue.along([*rows, len(shape) - 1])
+        return cls((*rows.values(), shape[-1]), dtype, epsilon, slot, epilogue)
+
+    @property
+    def work(self) -> Dim:
+        return dims.product(self.shape[:-1])
+
+    def emit(self, call: Call) -> None:
+        k, columns = call.k, self.shape[-1]
+        count = k.index(columns).cast(self.dtype)
+        with k.loop(call.begin, call.end, runs=True) as row:
+            x = call.pointer(self.slot, self.dtype) + row * columns
+            mean = _total(call, columns, self.dtype, lambda start, n: (x + start).load(n)) / count
+
+            def square(start: Dim, lanes: int) -> Vec:
+                centred = (x + start).load(lanes) - mean
+                return centred * centred
+
+            variance = _total(call, columns, self.dtype, square) / count
+            scale = 1 / (variance + self.epsilon).generic("sqrt")
+            place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
+            for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
+                result = ((x + start).load(lanes) - mean) * scale
+                call.write(self.epilogue, [*place, start], len(place), lanes, result)

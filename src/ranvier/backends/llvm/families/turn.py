@@ -1,0 +1,85 @@
+"""Elementwise loops with a transposed operand, which is turned round in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.families.loop import Sweep, split_axis
+from ranvier.backends.llvm.loops import cover, nest
+from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.schedule.expression import Access, AnchorResult, Expression, Load
+from ranvier.schedule.views import coalesce
+
+_SIDE = 8
+_TYPES = "float32", "int32", "int16", "int8", "uint8"
+
+
+@dataclass(frozen=True)
+class Turn(Sweep):
+    """Square tiles over the last two axes: `x` runs along one, the result along the other."""
+
+    x: Access
+    expression: Expression
+
+    @classmethod
+    def over(cls, target: Target, shape: Shape, expression: Expression) -> Turn | None:
+        """None unless an operand and the result run along different, long axes."""
+        extents = coalesce(shape, expression.layouts, range(len(shape)))
+        written = expression.destination
+        long = [axis for axis, extent in extents.items() if typical(extent) >= _SIDE]
+        across = next((axis for axis in long if written and written.strides[axis] == 1), None)
+        if across is None or not target.shuffles_freely:
+            return None
+        for position, step in enumerate(expression.steps):
+            if not isinstance(step, Load) or step.access.lookups or step.dtype.name not in _TYPES:
+                continue
+            down = next((axis for axis in long if step.access.strides[axis] == 1), None)
+            if down is not None and step.access.is_scattered(across):
+                steps = [*expression.steps]
+                steps[position] = AnchorResult(step.dtype)
+                axes = [*(axis for axis in extents if axis not in (down, across)), down, across]
+                rest = expression._replace(steps=tuple(steps)).along(axes)
+                ordered = tuple(extents[axis] for axis in axes)
+                return cls(ordered, _SIDE, step.access.along(axes), rest)
+        return None
+
+    @property
+    def granule(self) -> int:
+        return self.lanes if split_axis(self.shape) >= len(self.shape) - 2 else 1
+
+    def emit(self, call: Call) -> None:
+        k, last = call.k, len(self.shape) - 1
+        *outer, rows, columns = self.ranges(call)
+        with nest(k, outer) as place:
+            for row, height in cover(k, *rows, self.shape[-2], self.lanes):
+                for column, width in cover(k, *columns, self.shape[-1], self.lanes):
+                    tile = self._tile(call, [*place, row, column], height, width)
+                    for i, line in enumerate(tile):
+                        call.write(self.expression, [*place, row + i, column], last, width, line)
+
+    def _tile(self, call: Call, corner: list[Dim], height: int, width: int) -> list[Vec]:
+        """The rows of `x` from the corner on."""
+        *place, row, column = corner
+        if height == width:
+            columns = (call.at(self.x, [*place, row, column + i]) for i in range(width))
+            return _turned([start.load(height) for start in columns])
+        last = len(corner) - 1
+        return [call.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
+
+
+def _turned(lines: list[Vec]) -> list[Vec]:
+    """Transpose by swapping the off-diagonal blocks of ever smaller squares."""
+    side = len(lines)
+    block = side // 2
+    while block:
+        for i in (i for i in range(side) if not i & block):
+            upper, lower = lines[i], lines[i + block]
+            from_lefts = (side + n - block if n & block else n for n in range(side))
+            from_rights = (side + n if n & block else n + block for n in range(side))
+            lines[i] = upper.shuffle(from_lefts, lower)
+            lines[i + block] = upper.shuffle(from_rights, lower)
+        block //= 2
+    return lines

@@ -1,0 +1,277 @@
+"""Turns a fused group, a copy or a lone node into the launch of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.families import rows, sequential
+from ranvier.backends.llvm.families.gemm import GemmKernel
+from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
+from ranvier.backends.llvm.families.reduce import Reduction
+from ranvier.backends.llvm.families.stencil import StencilKernel
+from ranvier.backends.llvm.families.turn import Turn
+from ranvier.backends.llvm.families.winograd import WinogradKernel
+from ranvier.backends.llvm.family import Family, generalised
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.errors import DataError
+from ranvier.graph.ir import Node, Value
+from ranvier.graph.op import Op
+from ranvier.graph.origin import Origin
+from ranvier.graph.types import DType, TensorType, u8
+from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+from ranvier.schedule.arena import ALIGNMENT
+from ranvier.schedule.bands import image_band, stack_band
+from ranvier.schedule.expression import (
+    Access,
+    AnchorResult,
+    Apply,
+    Expression,
+    Immediate,
+    Load,
+    Step,
+)
+from ranvier.schedule.fusion import Fusion, Group
+from ranvier.schedule.machine_ops import Gemm, Stencil, Winograd
+from ranvier.schedule.statements import Address, Launch, temporary
+from ranvier.schedule.views import View
+
+# Rough picoseconds, which decide only how work is shared between threads and cut into bands.
+_PER_PRODUCT = 25
+_PER_STEP = 83
+_PER_BYTE = 42
+_NORMALIZE_STEPS = 8
+_LONE_STEPS = 12
+_FEW_CHANNELS = 8
+_LONGEST_LINE = 2048
+
+
+def runs(
+    dtype: DType,
+    source: Address,
+    destination: Address,
+    run: Dim,
+    origin: Origin,
+    *,
+    count: Dim = 1,
+    pitch: Dim = 0,
+    fills: bool = False,
+) -> Launch:
+    sizes = {str(COUNT): count, str(RUN): run, str(PITCH): pitch}
+    moved = count * run * dtype.itemsize
+    kernel, addresses = Runs(dtype, fills), [source, destination]
+    return Launch(kernel, addresses, (origin,), count * run, sizes, bytes_moved=2 * moved)
+
+
+def start_of(locate: Callable[[Value], Address], view: View) -> Address:
+    """The address of a view's first element."""
+    assert view.base is not None
+    return locate(view.base).plus(view.offset * view.base.dtype.itemsize)
+
+
+class Launcher:
+    """Collects the arguments of one launch. `locate` gives the address of a stored value."""
+
+    def __init__(
+        self, target: Target, threads: int, fusion: Fusion, locate: Callable[[Value], Address]
+    ) -> None:
+        self._target, self._threads, self._fusion, self._locate = target, threads, fusion, locate
+        self._addresses: list[Address] = []
+        self._origins: dict[Origin, None] = {}
+        self._fault: DataError | None = None
+        self._bytes: Dim = 0
+
+    def group(self, group: Group, destination: View) -> Launch:
+        anchor, shape, target = group.anchor, group.result.shape, self._target
+        if anchor is None:
+            expression = self._expression(group, (1, *shape), destination)
+            return self._launch(self._loop((1, *shape), expression), shape, expression.effort)
+        self._origins[anchor.origin] = None
+        op, x = anchor.op, anchor.inputs[0]
+        if isinstance(op, Gemm | Stencil):
+            return self._layer(anchor, group, destination)
+        if isinstance(op, Winograd):
+            return self._winograd(anchor, op, group, destination)
+        if isinstance(op, ops.Normalize):
+            slot = self._access(self._fusion.view(x), x.dtype).slot
+            epilogue = self._expression(group, shape, destination)
+            normalize = rows.Normalize.over(shape, x.dtype, op.epsilon, slot, epilogue)
+            return self._launch(normalize, shape, _NORMALIZE_STEPS)
+        assert isinstance(op, ops.Reduce | ops.ArgReduce)
+        prologue = self._expression(self._fusion.prologues[anchor], (1, *x.shape))
+        epilogue = self._expression(group, (1, *shape), destination)
+        reduction = Reduction.over(target, op, (1, *x.shape), prologue, epilogue)
+        launch = self._launch(reduction, x.shape, prologue.effort)
+        launch.size = group.result.type.size
+        return launch
+
+    def copy(self, source: View, destination: View, dtype: DType, origin: Origin) -> Launch:
+        self._origins[origin] = None
+        shape = (1, *destination.shape)
+        load = self._access(source.broadcast_to(shape), dtype)
+        store = self._access(destination.broadcast_to(shape), dtype)
+        return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
+
+    def lone(self, node: Node[Op], extra: Sequence[Address] = ()) -> Launch:
+        """A node whose operands and results are all dense."""
+        self._origins[node.origin] = None
+        x, operands = node.inputs[0], node.inputs
+        outer, last = dims.product(x.shape[:-1]), x.shape[-1]
+        kernel: Family
+        match node.op:
+            case ops.Softmax():
+                kernel = rows.Softmax(outer, last, x.dtype)
+            case ops.TopK(k):
+                kernel = sequential.TopK(x.dtype, outer, last, k)
+            case ops.Accumulate(combine, axis):
+                before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
+                kernel = sequential.Accumulate(combine, x.dtype, before, x.shape[axis], after)
+            case ops.Suppress(limit):
+                kernel = sequential.Suppress(node.output.shape[0], x.shape[0], limit)
+            case ops.Scatter(combine):
+                operands, row = operands[1:], dims.product(x.shape[1:])
+                kernel = sequential.Scatter(
+                    combine, x.dtype, operands[0].dtype, x.shape[0], operands[0].shape[0], row
+                )
+                self._fault = DataError(INDEX_OUT_OF_RANGE, where=node.origin)
+            case _:
+                raise AssertionError(node)
+        for value in (*operands, *node.outputs):
+            self._access(self._fusion.view(value), value.dtype)
+        self._addresses += extra
+        launch = self._launch(kernel, x.shape, _LONE_STEPS)
+        launch.size = node.outputs[0].type.size
+        if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
+            result = View.whole(node.output)
+            launch.band = stack_band(self._fusion.view(x), result, (1, 2), work=x.shape[-2])
+        return launch
+
+    def _loop(self, shape: Shape, expression: Expression) -> Family:
+        target = self._target
+        return Turn.over(target, shape, expression) or Loop.over(target, shape, expression)
+
+    def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
+        op, shape = anchor.op, group.result.shape
+        assert isinstance(op, Gemm | Stencil)
+        operands = [self._fusion.view(value) for value in anchor.inputs]
+        depth, cost = operands[0].shape[3:5], 2 * _PER_PRODUCT
+        if isinstance(op, Gemm):
+            depth, cost = operands[0].shape[-op.depth_axes :], _PER_PRODUCT
+            operands[0] = operands[0].broadcast_to((*shape[:-1], *depth))
+            operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
+        accesses = [*map(self._access, operands, (value.dtype for value in anchor.inputs))]
+        epilogue = self._expression(group, shape, destination)
+        kernel = (
+            GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+            if isinstance(op, Gemm)
+            else StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        )
+        launch = self._launch(kernel, shape, epilogue.effort)
+        products = dims.product(shape) * dims.product(depth)
+        launch.multiply_accumulates = products if len(operands) > 1 else 0
+        launch.picoseconds += products * cost
+        if self._fault or not epilogue.destination:
+            return launch
+        slots = accesses[0].slot, epilogue.destination.slot
+        if not isinstance(kernel, GemmKernel) or not kernel.batches:
+            launch.band = image_band(self._fusion, anchor, destination, slots)
+        elif len(depth) == 1 and dims.product(kernel.batches) == dims.product(shape[:-2]):
+            launch.band = stack_band(operands[0], destination, slots, work=1)
+        return launch
+
+    def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
+        shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
+        x, weights, parameters = (
+            self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs
+        )
+        epilogue, slot = self._expression(group, shape, destination), len(self._addresses) + 1
+        lanes = self._target.lanes(op.product.dot.sums)
+        kernel = WinogradKernel(op, lanes, shape, channels, x, weights, parameters, epilogue, slot)
+        self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
+        launch = self._launch(kernel, shape, epilogue.effort)
+        launch.multiply_accumulates = dims.product(shape) * 9 * channels
+        launch.picoseconds += launch.multiply_accumulates * (_PER_PRODUCT // 2)
+        return launch
+
+    def _expression(
+        self, group: Group, shape: Shape, destination: View | None = None
+    ) -> Expression:
+        steps: list[Step] = []
+        numbers: dict[Value, int] = {}
+
+        def number(value: Value) -> int:
+            if value not in numbers:
+                steps.append(self._leaf(value, group, shape))
+                numbers[value] = len(steps) - 1
+            return numbers[value]
+
+        for node in reversed(group.nodes):
+            self._origins[node.origin] = None
+            table = None
+            if isinstance(node.op, ops.Table):
+                self._addresses.append(start_of(self._locate, self._fusion.view(node.inputs[1])))
+                table = len(self._addresses)
+            operands = tuple(map(number, node.inputs if table is None else node.inputs[:1]))
+            numbers[node.output] = len(steps)
+            steps.append(Apply(node.op, operands, node.output.dtype, table))
+        number(group.result)
+        written = destination and self._access(destination.broadcast_to(shape), group.result.dtype)
+        return Expression(tuple(steps), written)
+
+    def _leaf(self, value: Value, group: Group, shape: Shape) -> Step:
+        if group.anchor is not None and value is group.anchor.output:
+            return AnchorResult(value.dtype)
+        if value.constant is not None and value.constant.size == 1:
+            return Immediate(value.constant.tobytes(), value.dtype)
+        if group.anchor is None and (line := _along_line(value, shape)):
+            value = line
+        return Load(self._access(self._fusion.view(value).broadcast_to(shape), value.dtype))
+
+    def _access(self, view: View, dtype: DType) -> Access:
+        if view.base is None:
+            self._addresses.append(Address(None, view.offset))
+        else:
+            self._addresses.append(start_of(self._locate, view))
+            elements = dims.minimum(view.base.type.size, dims.product(view.shape))
+            self._bytes += elements * dtype.itemsize
+        slot, lookups = len(self._addresses), []
+        for lookup in view.lookups:
+            index = self._access(lookup.indices, lookup.dtype)
+            lookups.append((index, lookup.stride, lookup.extent))
+            if lookup.extent is not None:
+                self._fault = self._fault or DataError(INDEX_OUT_OF_RANGE, where=lookup.origin)
+        access = Access(slot, dtype, view.strides, tuple(lookups), counts=view.base is None)
+        if self._target.unaligned_scalars:
+            return access
+        offset = self._addresses[slot - 1].offset
+        return access._replace(alignment=math.gcd(ALIGNMENT, dims.divisor(offset)))
+
+    def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
+        size = dims.product(shape)
+        kernel, sizes = generalised(kernel)
+        return Launch(
+            kernel,
+            self._addresses,
+            tuple(self._origins),
+            size,
+            sizes,
+            picoseconds=size * steps * _PER_STEP + self._bytes * _PER_BYTE,
+            bytes_moved=self._bytes,
+            fault=self._fault,
+        )
+
+
+def _along_line(value: Value, shape: Shape) -> Value | None:
+    """A constant for a few channels, repeated along a line of pixels so that vectors span them."""
+    line = dims.static_shape(shape[-2:])
+    if value.constant is None or line is None or value.shape[-1:] != (value.constant.size,):
+        return None
+    if line[-1] != value.constant.size or not line[-1] < _FEW_CHANNELS <= line[0] <= _LONGEST_LINE:
+        return None
+    repeated = np.broadcast_to(value.constant.ravel(), line)
+    return Value(value.type.with_shape(*line), constant=repeated)

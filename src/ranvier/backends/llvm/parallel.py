@@ -1,0 +1,190 @@
+"""The thread pool's code: one function that shares a kernel out, and one that workers run.
+
+Each worker has a mailbox. The caller opens them all, does the first share, and then takes back
+any share that its worker has not started. So a slow or missing worker never holds a run up, and
+while workers keep pace each gets the same part of every layer and finds it in its own cache.
+
+Cores differ in speed, by design or because a neighbour is busy. So each share is timed, and later
+ones are sized by how fast their workers have lately been.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import partial
+
+from ranvier.backends.llvm.clock import Clock
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.types import f32, i32, u8
+from ranvier.native.frame import MAILBOX_WORDS, Word
+
+SHARE_OUT, WORKER = "ranvier_share_out", "ranvier_worker"
+# About a fifth of a millisecond: enough to bridge layers, and calls from a Python loop.
+_SPINS = 8000
+_FUTEX = {"x86_64": 202, "aarch64": 98}
+_WAIT, _WAKE = 128, 129
+# A thread is worth waking for a share that takes this long.
+_LEAST_SHARE_PICOSECONDS = 4_000_000
+_PAR = 1024
+_MOST_SPEED_RATIO = 4
+# A shorter share says more about caches than about its core.
+_LEAST_TIMED_NANOSECONDS = 15_000
+# Each timing moves the estimate by one part in this many.
+_INERTIA = 8
+# Without a timing it fades, so that a worker once found slow gets another chance.
+_FORGETTING = 64
+
+
+class _Mail(IntEnum):
+    IDLE = 0
+    OPEN = 1
+    RUNNING = 2
+    ASLEEP = 3
+
+
+class _Field(IntEnum):
+    """The words of a mailbox after its `_Mail`."""
+
+    BEGIN = 1
+    END = 2
+    # Zero unless the worker ran the share.
+    NANOSECONDS = 3
+    # How much faster than the caller the worker has been, where `_PAR` is the caller's speed.
+    LEAD = 4
+
+
+def generate_pool(target: Target) -> list[str]:
+    return [_share_out(target), _worker(target)]
+
+
+def may_be_shared(work: Dim, granule: int, picoseconds: Dim) -> bool:
+    is_long = dims.range_of(picoseconds)[1] >= 2 * _LEAST_SHARE_PICOSECONDS
+    return is_long and dims.range_of(work)[1] > granule
+
+
+def _share_out(target: Target) -> str:
+    """`share_out(pool, kernel, arguments, work, granule, threads, picoseconds)`."""
+    k = Kernel(target, SHARE_OUT, integers=6)
+    pool, (kernel, arguments, work, granule, threads, picoseconds) = k.words, k.integers
+    granules = (work + granule - 1) / granule
+    shares = (picoseconds / _LEAST_SHARE_PICOSECONDS).minimum(threads).minimum(granules)
+
+    def run_alone_if(condition: Vec) -> None:
+        with k.when(condition):
+            k.call(k.pointer(kernel), arguments, 0, work, 0)
+            k.leave(0)
+
+    run_alone_if(shares <= 1)
+    # Another execution has the workers, and with them the processors.
+    run_alone_if(~(pool + Word.BUSY).of(i32).replace(0, 1))
+    (pool + Word.KERNEL).store(kernel)
+    (pool + Word.ARGUMENTS).store(arguments)
+    workers = partial(k.loop, 1, k.symbol(shares))
+    total = k.variable(k.index(_PAR))
+    with workers() as share:
+        total.value = total.value + _speed(k, share)
+
+    def boundary(speed: Vec) -> Vec:
+        return ((granules * speed + (total.value >> 1)) / total.value * granule).minimum(work)
+
+    dealt = k.variable(k.index(_PAR))
+    own = boundary(dealt.value)
+    with workers() as share:
+        _field(k, share, _Field.BEGIN).store(boundary(dealt.value))
+        dealt.value = dealt.value + _speed(k, share)
+        _field(k, share, _Field.END).store(boundary(dealt.value))
+        _field(k, share, _Field.NANOSECONDS).store(0)
+        with k.when(_mail(k, share).exchange(_Mail.OPEN).compare("==", _Mail.ASLEEP)):
+            _futex(k, _mail(k, share), _WAKE, 1)
+    nanoseconds = _run(k, k.index(0), own, 0)
+    with workers() as share:
+        mail = _mail(k, share)
+        is_open = mail.load_atomic().compare("==", _Mail.OPEN)
+        with k.when(is_open), k.when(mail.replace(_Mail.OPEN, _Mail.IDLE)):
+            _run(k, *_range(k, share), share)
+    with workers() as share:
+        _wait_for(k, share)
+        _learn_speed(k, share, granule, own, nanoseconds)
+    (pool + Word.BUSY).of(i32).exchange(0)
+    return str(k.finish())
+
+
+def _wait_for(k: Kernel, share: Dim) -> None:
+    spins = k.variable(k.index(0))
+    with k.forever() as leave_if:
+        leave_if(_mail(k, share).load_atomic().compare("!=", _Mail.RUNNING))
+        k.target.pause(k)
+        spins.value = spins.value + 1
+        with k.when(spins.value > _SPINS):
+            k.call((k.words + Word.YIELD).load_pointer(u8))
+
+
+def _learn_speed(k: Kernel, share: Dim, granule: Vec, own: Vec, own_nanoseconds: Vec) -> None:
+    (begin, end), nanoseconds = _range(k, share), _field(k, share, _Field.NANOSECONDS).load()
+
+    def rate(work: Vec, time: Vec) -> Vec:
+        return ((work + granule - 1) / granule).cast(f32) / time.cast(f32)
+
+    lead = _field(k, share, _Field.LEAD)
+    is_timed = (nanoseconds.minimum(own_nanoseconds) > _LEAST_TIMED_NANOSECONDS) & (own > 0)
+    with k.when(is_timed):
+        ratio = rate(end - begin, nanoseconds) / rate(own, own_nanoseconds)
+        seen = (ratio.clamp(1 / _MOST_SPEED_RATIO, _MOST_SPEED_RATIO) * _PAR).cast(k.word)
+        lead.store(lead.load() + (seen - _speed(k, share)) / _INERTIA)
+    with k.when(~is_timed):
+        lead.store(lead.load() - lead.load() / _FORGETTING)
+
+
+def _worker(target: Target) -> str:
+    """`worker(pool, share)`, which never returns."""
+    k = Kernel(target, WORKER, integers=1)
+    share = k.symbol(k.integers[0])
+    mailbox, spins = _mail(k, share), k.variable(k.index(0))
+    with k.forever():
+        with k.when(mailbox.load_atomic().compare("==", _Mail.OPEN)):
+            spins.value = 0
+            with k.when(mailbox.replace(_Mail.OPEN, _Mail.RUNNING)):
+                _field(k, share, _Field.NANOSECONDS).store(_run(k, *_range(k, share), share))
+                mailbox.exchange(_Mail.IDLE)
+        target.pause(k)
+        spins.value = spins.value + 1
+        with k.when(spins.value > _SPINS):
+            mailbox.replace(_Mail.IDLE, _Mail.ASLEEP)
+            _futex(k, mailbox, _WAIT, _Mail.ASLEEP)
+            spins.value = 0
+    return str(k.finish())
+
+
+def _run(k: Kernel, begin: Vec, end: Vec, share: Dim) -> Vec:
+    """Gives the nanoseconds that it took."""
+    clock = Clock(k.words + Word.CLOCK)
+    started = clock.nanoseconds()
+    with k.when(begin < end):
+        kernel = (k.words + Word.KERNEL).load_pointer(u8)
+        k.call(kernel, (k.words + Word.ARGUMENTS).load(), begin, end, share)
+    return clock.nanoseconds() - started
+
+
+def _mail(k: Kernel, share: Dim) -> Ptr:
+    return (k.words + share * MAILBOX_WORDS).of(i32)
+
+
+def _field(k: Kernel, share: Dim, field: _Field) -> Ptr:
+    return k.words + (share * MAILBOX_WORDS + field)
+
+
+def _range(k: Kernel, share: Dim) -> tuple[Vec, Vec]:
+    return _field(k, share, _Field.BEGIN).load(), _field(k, share, _Field.END).load()
+
+
+def _speed(k: Kernel, share: Dim) -> Vec:
+    return _field(k, share, _Field.LEAD).load() + _PAR
+
+
+def _futex(k: Kernel, place: Ptr, operation: int, value: int) -> None:
+    number = _FUTEX[k.target.triple.partition("-")[0]]
+    k.call((k.words + Word.SYSCALL).load_pointer(u8), number, place, operation, value, 0)

@@ -1,1 +1,0 @@
-"""From a graph to machine code: layouts, fusion, kernel families, memory and the entry point."""

@@ -1,0 +1,1 @@
+"""In which order a graph is computed, and into which buffers. It knows no instruction set."""

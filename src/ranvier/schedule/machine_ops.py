@@ -1,0 +1,124 @@
+"""Operators that exist only between lowering for a target and generating its code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.target import Dot
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.facts import Facts
+from ranvier.graph.op import Op
+from ranvier.graph.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True)
+class Rebias(ops.Elementwise):
+    """`x + offset` as another integer type, which is known to hold it."""
+
+    dtype: DType
+    offset: int
+
+    def infer(self, facts: Facts, x: TensorType) -> TensorType:
+        return x.with_dtype(self.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x.astype(int) + self.offset).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class ShrinkingRequantize(ops.Requantize):
+    """A `Requantize` known to have no negative multiplier, and shifts from 32 to 62."""
+
+
+class MachineOp(Op):
+    """An operator without a reference, so that nothing tries to fold it."""
+
+    is_pure = False
+
+
+@dataclass(frozen=True)
+class Windows(MachineOp):
+    """An NHWC image as (batch, rows, columns, window rows, window columns, channels): a view."""
+
+    size: tuple[int, int]
+    window: ops.Window
+
+    def infer(self, facts: Facts, x: TensorType) -> TensorType:
+        n, h, w, channels = x.shape
+        positions = self.window.positions(facts, (h, w), self.size)
+        return x.with_shape(n, *positions, *self.size, channels)
+
+
+class Rescale(NamedTuple):
+    """A requantization that a product does itself: see `families.rescale`."""
+
+    dtype: DType
+    zero_point: int
+    low: int
+    high: int
+    # Whether negative sums need their own rounding.
+    signed: bool
+
+
+@dataclass(frozen=True)
+class Gemm(MachineOp):
+    """Sums of products over the last `depth_axes` axes of the input, for each of `columns`.
+
+    The weights are (..., panels, runs, steps, panel width * group); their leading axes broadcast
+    against the input's. A run is the input's last axis. The optional third operand is
+    (panels, 1 or 4, panel width): the bias, then the parameters of `rescale`.
+    """
+
+    dot: Dot
+    columns: Dim
+    depth_axes: int
+    # A tile is this many rows by this many vectors.
+    rows: int
+    vectors: int
+    rescale: Rescale | None = None
+
+    def infer(self, facts: Facts, x: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
+        shape = facts.broadcast(x.shape[: -self.depth_axes], weights.shape[:-4])
+        dtype = self.rescale.dtype if self.rescale else self.dot.sums
+        return TensorType(dtype, (*shape, self.columns))
+
+
+@dataclass(frozen=True)
+class Winograd(MachineOp):
+    """A 3×3 convolution of an image that is padded to give whole 2×2 patches.
+
+    The other operands are the transformed weights, packed for `product`, and rows of the bias and
+    the parameters of `rescale`. It takes `block` patches at a time.
+    """
+
+    product: Gemm
+    block: int
+    # The result's height, width and channels.
+    size: Shape
+    rescale: Rescale | None = None
+
+    def infer(self, facts: Facts, x: TensorType, *_: TensorType) -> TensorType:
+        dtype = self.rescale.dtype if self.rescale else self.product.dot.sums
+        return TensorType(dtype, (x.shape[0], *self.size))
+
+
+@dataclass(frozen=True)
+class Stencil(MachineOp):
+    """Combines the taps of `Windows` channel by channel: a depthwise convolution, or a pool.
+
+    A vector holds `piece` channels of each of `fold` neighbouring pixels. With a `dot`, the second
+    operand has the weights, and an optional third the bias and the parameters of `rescale`.
+    """
+
+    combine: Dot | Literal["max", "add"]
+    piece: int
+    fold: int
+    rescale: Rescale | None = None
+
+    def infer(self, facts: Facts, x: TensorType, *_: TensorType) -> TensorType:
+        sums = self.combine.sums if isinstance(self.combine, Dot) else x.dtype
+        return TensorType(self.rescale.dtype if self.rescale else sums, (*x.shape[:3], x.shape[5]))

@@ -1,0 +1,292 @@
+"""Schedules a lowered graph: gives each stored value a buffer and each group a launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.launches import Launcher, runs, start_of
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.errors import DataError
+from ranvier.graph.ir import Graph, Node, Value
+from ranvier.graph.op import SIZE_OUT_OF_RANGE, Op
+from ranvier.graph.origin import NO_ORIGIN, Origin
+from ranvier.graph.types import TensorType, i32, u8
+from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+from ranvier.schedule import statements
+from ranvier.schedule.fusion import ANCHORS, ASSEMBLIES, Fusion
+from ranvier.schedule.statements import (
+    Address,
+    Assign,
+    Block,
+    Buffer,
+    Launch,
+    Require,
+    Reserve,
+    Storage,
+)
+from ranvier.schedule.views import VIEW_OPS, View
+
+
+class Plan(NamedTuple):
+    block: Block
+    # A caller's buffer, or a growing one where the size depends on data.
+    outputs: list[Buffer]
+
+
+def plan(target: Target, graph: Graph, threads: int) -> Plan:
+    tensors = itertools.count()
+    inputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.inputs]
+    outputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.outputs]
+    for buffer, value in zip(outputs, graph.outputs, strict=True):
+        if not dims.symbols_of(value.shape) <= graph.free_symbols:
+            buffer.storage = Storage.GROWING
+    planner = _Planner(_Shared(target, threads, {}, set(), itertools.count()), graph)
+    return Plan(planner.run([*map(Address, inputs)], [*map(Address, outputs)]), outputs)
+
+
+class _Shared(NamedTuple):
+    """What the planners of a graph and of its subgraphs have in common."""
+
+    target: Target
+    threads: int
+    constants: dict[Value, Address]
+    reserved: set[Buffer]
+    counters: itertools.count[int]
+
+
+class _Planner:
+    def __init__(self, shared: _Shared, graph: Graph) -> None:
+        self._shared, self._graph, self._fusion = shared, graph, Fusion(graph)
+        self._homes: dict[Value, Address] = {}
+        self._block: Block = []
+
+    def run(self, inputs: Sequence[Address], outputs: Sequence[Address]) -> Block:
+        """The statements that compute the outputs, densely, at these addresses."""
+        graph = self._graph
+        self._homes.update(zip(graph.inputs, inputs, strict=True))
+        wanted = zip(graph.outputs, outputs, strict=True)
+        left_over = [(value, place) for value, place in wanted if not self._claim(value, place)]
+        self._check(None)
+        for node in graph.nodes:
+            self._node(node)
+            self._check(node)
+        for value, address in left_over:
+            copy = Value(value.type)
+            self._homes[copy] = address
+            origin = value.producer.origin if value.producer else NO_ORIGIN
+            self._copy(self._fusion.view(value), self._writable(View.whole(copy)), origin)
+        return self._block
+
+    def _claim(self, output: Value, address: Address) -> bool:
+        """Have the output's kernel write it where it is wanted, if it can."""
+        view = self._fusion.view(output)
+        base = view.base
+        if base is None or not view.is_dense or base in self._homes or base.is_constant:
+            return False
+        if base.type.size != output.type.size or view.offset != 0 or base.produced_by(ops.Bitcast):
+            return False
+        self._homes[base] = address
+        return True
+
+    def _check(self, after: Node[Op] | None) -> None:
+        self._block += (Require(r.condition, r) for r in self._graph.checkpoints.get(after, ()))
+
+    def _node(self, node: Node[Op]) -> None:
+        op, fusion = node.op, self._fusion
+        if isinstance(op, ops.Gather | ops.Scatter):
+            self._require_an_element(node, op.axis if isinstance(op, ops.Gather) else 0)
+        if isinstance(op, ops.Bitcast):
+            self._homes[node.output] = self._dense(node.inputs[0])
+        elif isinstance(op, VIEW_OPS):
+            if node.output in fusion.copies:
+                destination = self._writable(View.whole(node.output))
+                self._copy(fusion.copies[node.output], destination, node.origin)
+        elif isinstance(op, (ops.Elementwise, *ANCHORS)):
+            if node.output in fusion.groups:
+                destination = self._writable(fusion.destination(node.output))
+                self._add(self._launcher().group(fusion.groups[node.output], destination))
+        elif isinstance(op, ASSEMBLIES):
+            self._assemble(node)
+        elif isinstance(op, ops.If):
+            self._branch(node, op)
+        elif isinstance(op, ops.While):
+            self._repeat(node, op)
+        elif isinstance(op, ops.Scan):
+            self._scan(node, op)
+        elif isinstance(op, ops.Sizes):
+            result = self._result(node.output)
+            self._block.append(statements.WriteSizes(op.contents, result, op.dtype))
+        elif isinstance(op, ops.ReadSizes):
+            x, error = node.inputs[0], DataError(SIZE_OUT_OF_RANGE, where=node.origin)
+            self._block.append(statements.ReadSizes(op.targets, self._dense(x), x.dtype, error))
+        elif isinstance(op, ops.Check):
+            error = DataError(op.message, where=node.origin)
+            self._block.append(Require(self._dense(node.inputs[0]), error))
+        else:
+            self._lone(node)
+
+    def _require_an_element(self, node: Node[Op], axis: int) -> None:
+        """Kernels replace a bad index by zero, which an empty axis does not have either."""
+        extent, count = node.inputs[0].shape[axis], node.inputs[1].type.size
+        safe = dims.equals(count * (1 - dims.minimum(extent, 1)), 0)
+        if safe is not True:
+            self._block.append(Require(safe, DataError(INDEX_OUT_OF_RANGE, where=node.origin)))
+
+    def _lone(self, node: Node[Op]) -> None:
+        results, extra = [self._result(value) for value in node.outputs], []
+        if isinstance(node.op, ops.Scatter):
+            self._move(self._dense(node.inputs[0]), results[0], node.output.type, node.origin)
+        elif isinstance(node.op, ops.Suppress):
+            extra = [self._result(Value(TensorType(i32, node.inputs[0].shape[:1])))]
+        self._add(self._launcher().lone(node, extra))
+
+    def _assemble(self, node: Node[Op]) -> None:
+        fusion = self._fusion
+        self._writable(fusion.destination(node.output))
+        for part, place in fusion.parts(node):
+            if not fusion.is_placed(part):
+                self._copy(fusion.view(part), place, node.origin)
+        if isinstance(node.op, ops.Pad):
+            self._fill_borders(node, node.op.widths)
+
+    def _fill_borders(self, node: Node[Op], widths: Sequence[tuple[Dim, Dim]]) -> None:
+        shape, dtype = node.output.shape, node.output.dtype
+        fill, start = self._dense(node.inputs[1]), self._locate(node.output)
+        for axis, (before, after) in enumerate(widths):
+            outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
+            border = partial(runs, count=outer, pitch=shape[axis] * inner, fills=True)
+            for first, width in ((0, before), (shape[axis] - after, after)):
+                place = start.plus(first * inner * dtype.itemsize)
+                self._add(border(dtype, fill, place, width * inner, node.origin))
+
+    def _branch(self, node: Node[Op], op: ops.If) -> None:
+        flag, *operands = map(self._dense, node.inputs)
+        results, blocks = [self._locate(value) for value in node.outputs], []
+        # Each branch reserves the results at its own sizes.
+        unreserved = {r.buffer for r in results} - self._shared.reserved
+        for branch in op.subgraphs:
+            self._shared.reserved.difference_update(unreserved)
+            block = self._subgraph(branch, operands, results)
+            blocks.append([*block, _assignment(op.varying, node.outputs, branch.outputs)])
+        self._block.append(statements.Branch(flag, *blocks))
+
+    def _repeat(self, node: Node[Op], op: ops.While) -> None:
+        count = len(node.outputs)
+        operands = self._carry_in(node, count)
+        self._block.append(_assignment(op.varying, node.outputs, node.inputs[:count]))
+        flag = statements.temporary(op.condition.outputs[0].type)
+        condition = self._subgraph(op.condition, operands, [flag])
+        body = self._iteration(node, op.body, operands, count, [])
+        body.append(_assignment(op.varying, node.outputs, op.body.outputs))
+        self._block.append(statements.Repeat(condition, flag, body, node.origin))
+
+    def _scan(self, node: Node[Op], op: ops.Scan) -> None:
+        counter = dims.symbol(f"step#{next(self._shared.counters)}")
+        step = op.steps - 1 - counter if op.backwards else counter
+        operands = self._carry_in(node, op.carried)
+        for i in range(op.carried, op.carried + op.sliced):
+            operands[i] = operands[i].plus(step * op.body.inputs[i].type.nbytes)
+        items = zip(node.outputs[op.carried :], op.body.outputs[op.carried :], strict=True)
+        stacks = []
+        for stack, item in items:
+            home = self._result(stack)
+            # Earlier steps' items must outlast the temporaries of later steps.
+            if home.buffer and home.buffer.storage is Storage.ARENA:
+                self._block.append(Reserve(home.buffer, stack.type))
+            stacks.append(home.plus(step * item.type.nbytes))
+        body = self._iteration(node, op.body, operands, op.carried, stacks)
+        self._block.append(statements.Count(counter, op.steps, body))
+
+    def _carry_in(self, node: Node[Op], count: int) -> list[Address]:
+        """The addresses of a loop's operands. The first `count` are carried in its results."""
+        operands = [self._dense(value) for value in node.inputs]
+        for i in range(count):
+            home = self._locate(node.outputs[i])
+            self._reserve(home, node.inputs[i].type)
+            self._move(operands[i], home, node.inputs[i].type, node.origin)
+            operands[i] = home
+        return operands
+
+    def _iteration(
+        self,
+        node: Node[Op],
+        body: Graph,
+        operands: list[Address],
+        count: int,
+        stacks: list[Address],
+    ) -> Block:
+        # The body may read a carried tensor after it has made the next, so that goes aside first.
+        fresh = [statements.temporary(value.type) for value in body.outputs[:count]]
+        block = self._subgraph(body, operands, fresh + stacks)
+        for new, home, value, old in zip(fresh, operands, body.outputs, body.inputs, strict=False):
+            if home.buffer and home.buffer.storage is Storage.GROWING and value.shape != old.shape:
+                block.append(Reserve(home.buffer, value.type))
+            block.append(runs(u8, new, home, value.type.nbytes, node.origin))
+        return block
+
+    def _subgraph(
+        self, graph: Graph, inputs: Sequence[Address], outputs: Sequence[Address]
+    ) -> Block:
+        return _Planner(self._shared, graph).run(inputs, outputs)
+
+    def _copy(self, source: View, destination: View, origin: Origin) -> None:
+        assert destination.base is not None
+        type = destination.base.type.with_shape(*destination.shape)
+        if source.is_dense and destination.is_dense:
+            read, written = start_of(self._locate, source), start_of(self._locate, destination)
+            self._move(read, written, type, origin)
+        else:
+            self._add(self._launcher().copy(source, destination, type.dtype, origin))
+
+    def _move(
+        self, source: Address, destination: Address, type: TensorType, origin: Origin
+    ) -> None:
+        self._add(runs(u8, source, destination, type.nbytes, origin))
+
+    def _add(self, launch: Launch) -> None:
+        if launch.size != 0:
+            self._block.append(launch)
+
+    def _launcher(self) -> Launcher:
+        return Launcher(self._shared.target, self._shared.threads, self._fusion, self._locate)
+
+    def _locate(self, value: Value) -> Address:
+        if value.constant is not None:
+            buffer = Buffer(Storage.CONSTANT, value.constant.nbytes, data=value.constant)
+            return self._shared.constants.setdefault(value, Address(buffer))
+        if value not in self._homes:
+            self._homes[value] = statements.temporary(value.type)
+        return self._homes[value]
+
+    def _dense(self, value: Value) -> Address:
+        return start_of(self._locate, self._fusion.view(value))
+
+    def _result(self, value: Value) -> Address:
+        return start_of(self._locate, self._writable(View.whole(value)))
+
+    def _writable(self, view: View) -> View:
+        assert view.base is not None
+        self._reserve(self._locate(view.base), view.base.type)
+        return view
+
+    def _reserve(self, address: Address, type: TensorType) -> None:
+        buffer = address.buffer
+        if buffer and buffer.storage is Storage.GROWING and buffer not in self._shared.reserved:
+            self._shared.reserved.add(buffer)
+            self._block.append(Reserve(buffer, type))
+
+
+def _assignment(varying: Shape, results: Sequence[Value], values: Sequence[Value]) -> Assign:
+    """Give the varying symbols in the results' shapes the extents that the values have."""
+    sizes: dict[Expr, Dim] = {}
+    for result, value in zip(results, values, strict=True):
+        for dim, extent in zip(result.shape, value.shape, strict=True):
+            if isinstance(dim, Expr) and dim in varying:
+                sizes[dim] = extent
+    return Assign(sizes)
