@@ -13,7 +13,8 @@ import ranvier
 from ranvier import ops
 from ranvier.devices import registry
 from ranvier.model import internals
-from ranvier.runtime import cache, memory
+from ranvier.native import cache
+from ranvier.runtime import memory
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, Sketch, floats
 
@@ -194,7 +195,7 @@ def test_a_cached_plan_falls_back_by_lowering_again(same_graph):
 
 WRITER = """
 import itertools, sys, numpy as np
-from ranvier.runtime import cache
+from ranvier.native import cache
 for n in itertools.count():
     cache.store(sys.argv[1], "plan", "m", np.full(1 << 20, n))
     if n == 0:

@@ -13,7 +13,7 @@ from ranvier.devices import registry
 from ranvier.formats import format_of
 from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.model import internals
-from ranvier.runtime import cache
+from ranvier.native import cache
 from tests.support import needs
 from tests.support.sketches import sketch
 

@@ -49,9 +49,17 @@ class Sample(NamedTuple):
 
 
 class Control(ctypes.Structure):
-    """Memory that running code watches. Any thread may set `stop`, which gives a DeadlineError."""
+    """Memory that running code watches. Any thread may set `stop`, which gives a DeadlineError.
 
-    _fields_ = (("stop", ctypes.c_int64), ("loop_timeout_ns", ctypes.c_int64))
+    `deadline_ns` is a time of `time.monotonic_ns`, or zero. A device need not watch it: the
+    runtime sets `stop` when it passes, unless the plan is all on the CPU.
+    """
+
+    _fields_ = (
+        ("stop", ctypes.c_int64),
+        ("loop_timeout_ns", ctypes.c_int64),
+        ("deadline_ns", ctypes.c_int64),
+    )
 
 
 class Call(Protocol):

@@ -19,7 +19,7 @@ from ranvier.graph.errors import InputError, LimitError, ModelError
 from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port, Source
-from ranvier.runtime import cache
+from ranvier.native import cache
 from ranvier.runtime.guard import guarded, out_of_memory
 from ranvier.runtime.locks import ForkSafeLock
 

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 from ranvier.devices.protocol import Allocator, Device, Options, Refusal
 from ranvier.graph.source import Source
 from ranvier.graph.types import Array
-from ranvier.runtime import cache, memory
+from ranvier.native import cache
+from ranvier.runtime import memory
 from ranvier.runtime.failures import attributed, log_fallback
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.plans.plan import Plan

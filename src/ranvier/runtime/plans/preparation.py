@@ -9,7 +9,7 @@ from ranvier.devices.registry import HOSTS, REFERENCE
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
-from ranvier.runtime import cache
+from ranvier.native import cache
 from ranvier.runtime.failures import attributed, is_device_fault, log_fallback
 from ranvier.runtime.partitioning.assignment import Part, Refusals, origins_of, partition
 from ranvier.runtime.partitioning.extraction import Piece, extract

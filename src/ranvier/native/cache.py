@@ -27,13 +27,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ranvier.graph.types import Array
-from ranvier.runtime.memory import ALIGNMENT, aligned, aligned_bytes
+from ranvier.native.arrays import ALIGNMENT, aligned, aligned_bytes
 
 _DEFAULT_MEGABYTES = 2048
 # The format, the key, the model's name, the checksum of all that follows, the number of parts.
 _HEADER = struct.Struct("<8s40s200sII")
 _FORMAT = b"ranvier1"
-_OUR_FILES = re.compile(r"[0-9a-f]{40}\.(plan|summary|model)(\.[0-9a-f]{16}\.partial)?")
+_OUR_FILES = re.compile(r"[0-9a-f]{40}\.[a-z]+(\.[0-9a-f]{16}\.partial)?")
 # Smaller entries are read, because each mapping holds a file descriptor open.
 _LEAST_MAPPED = 1 << 18
 _CHUNK = 1 << 16

@@ -1,0 +1,23 @@
+"""Arrays that start on a cache line, as generated code likes them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ranvier.graph.types import Array
+
+ALIGNMENT = 64
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    spare = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -address(spare) % ALIGNMENT
+    return spare[start : start + nbytes]
