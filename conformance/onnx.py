@@ -3,7 +3,9 @@
     python conformance/onnx.py [--device reference] [--device cpu] [--match REGEX]
 
 A case is "disputed" if ONNX Runtime misses its expected outputs too, and Ranvier agrees with ONNX
-Runtime. The exit status is 1 if any other answer is wrong.
+Runtime. It is "handed over", and not counted as passed, if the device declines an operator and
+leaves it to the reference. Nothing falls back after a failure.
+The exit status is 1 if any other answer is wrong.
 """
 
 import argparse

@@ -5,7 +5,10 @@ import re
 
 import pytest
 
+import ranvier
+from ranvier.devices.cpu import CpuDevice
 from tests.support import onnx_nodes
+from tests.support.onnx_text import compare, floats, parse
 
 NAMES = list(onnx_nodes.cases())
 BATCHES = 8
@@ -15,6 +18,7 @@ REFUSALS = re.compile(
     r"not supported: (ai\.onnx\.(ml|preview)\.|ImageDecoder|TfIdf|DequantizePacked)"
     r"|Dropout in training mode|but is 'mean'"
 )
+RARE_TYPES = re.compile(r"float[468]|int[24]\b")
 
 
 def faults(names, device):
@@ -24,6 +28,8 @@ def faults(names, device):
             continue
         outcome = onnx_nodes.on_ranvier(case, device)
         if outcome.verdict == "refused" and not REFUSALS.search(outcome.detail):
+            yield name, outcome
+        if outcome.verdict == "handed over" and not RARE_TYPES.search(outcome.detail):
             yield name, outcome
         if outcome.verdict == "wrong" and not onnx_nodes.is_disputed(case, device):
             yield name, outcome
@@ -52,3 +58,12 @@ def test_a_refusal_names_the_operator_or_the_type(name, cause):
     outcome = onnx_nodes.on_ranvier(onnx_nodes.cases()[name], "reference")
     assert outcome.verdict == "refused"
     assert cause in outcome.detail
+
+
+def test_the_helpers_fail_when_the_cpu_cannot_compile(monkeypatch):
+    monkeypatch.setenv("RANVIER_CACHE_MB", "0")
+    monkeypatch.setattr(CpuDevice, "prepare", lambda *_: 1 // 0)
+    with pytest.raises(ranvier.Error, match="ZeroDivisionError"):
+        onnx_nodes.on_ranvier(onnx_nodes.cases()["test_abs"], "cpu")
+    with pytest.raises(ranvier.Error, match="ZeroDivisionError"):
+        compare(parse("(float[3] x) => (float[3] y) { y = Abs(x) }"), floats(3))

@@ -15,7 +15,10 @@ _RANDOM_OPERATORS = {"Bernoulli", "RandomUniformLike"}
 
 
 class Outcome(NamedTuple):
-    """The verdict is "passed", "refused" (with an error that says why) or "wrong"."""
+    """The verdict is "passed", "refused" (with an error that says why) or "wrong".
+
+    It is "handed over" if the device declines an operator, and the case passes with the reference.
+    """
 
     verdict: str
     detail: str = ""
@@ -86,18 +89,27 @@ def _is_close(have, want, case):
     return np.allclose(have.astype(float), want.astype(float), rtol, case.atol, equal_nan=True)
 
 
-def _ranvier(model, device, fallback=True):
-    return ranvier.load(model.SerializeToString()).compile([device], 1, fallback).run
+def _ranvier(model, *devices):
+    """Without fallback, a failure of a device's cannot hide behind the reference."""
+    return ranvier.load(model.SerializeToString()).compile(devices, 1, fallback=False).run
 
 
 def _onnxruntime(model):
     return partial(oracle(model).run, None)
 
 
-def on_ranvier(case, device, fallback=True):
+def on_ranvier(case, device):
+    alone = _on_devices(case, device)
+    if alone.verdict != "refused" or device == "reference":
+        return alone
+    helped = _on_devices(case, device, "reference")
+    return Outcome("handed over", alone.detail) if helped.verdict == "passed" else helped
+
+
+def _on_devices(case, *devices):
     model = model_of(case)
     try:
-        return _judge(case, model, _ranvier(model, device, fallback))
+        return _judge(case, model, _ranvier(model, *devices))
     except ranvier.UnsupportedError as error:
         return Outcome("refused", error.cause)
 
@@ -115,6 +127,6 @@ def is_disputed(case, device):
     if on_onnxruntime(case).verdict != "wrong":
         return False
     model = model_of(case)
-    ours, theirs = _ranvier(model, device), _onnxruntime(model)
+    ours, theirs = _ranvier(model, *dict.fromkeys([device, "reference"])), _onnxruntime(model)
     feeds = [_feed(model, inputs) for inputs, _ in data_sets(case)]
     return all(worst(ours(feed), theirs(feed)).within() for feed in feeds)

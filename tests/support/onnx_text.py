@@ -34,6 +34,11 @@ def load(model):
     return ranvier.load(model.SerializeToString())
 
 
+def compiled_on(model, device="cpu"):
+    """Without fallback, a failure of the device's cannot hide behind the reference."""
+    return load(model).compile([device], threads=1, fallback=False)
+
+
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
@@ -51,7 +56,7 @@ def assert_agree(found, expected, tolerance=1e-5):
 
 def compare(model, *feeds, device="cpu", tolerance=1e-5):
     """Run each feed (an array, or a tuple of them) on both. Returns how many plans that took."""
-    compiled, session = load(model).compile([device], threads=1), oracle(model)
+    compiled, session = compiled_on(model, device), oracle(model)
     names, plans = [port.name for port in compiled.inputs], set()
     for feed in feeds:
         arrays = list(map(np.asarray, feed)) if isinstance(feed, tuple) else [feed]
