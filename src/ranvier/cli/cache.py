@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.runtime import cache as store
+from ranvier.native import cache as store
 from ranvier.tools import units
 
 

@@ -41,8 +41,20 @@ class NeedsValues(Exception):
         self.positions = positions
 
 
+class Conventions(NamedTuple):
+    """What a format's own runtime promises, beyond the meaning of its operators."""
+
+    # An operator that reduces over the first axis goes on doing so when that axis is resized.
+    reduces_batches: bool = False
+    # The seconds that a while loop may take unless the caller says otherwise.
+    loop_timeout: float | None = None
+
+
 class Source(Protocol):
-    """One entry point of a model, in its own format. It pickles."""
+    """One entry point of a model, in its own format. It pickles.
+
+    It may also have `conventions`, if they are not the defaults.
+    """
 
     @property
     def name(self) -> str:
