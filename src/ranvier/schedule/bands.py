@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from ranvier import ops
+from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
 from ranvier.schedule.fusion import Fusion
-from ranvier.schedule.machine_ops import Gemm, Windows
 from ranvier.schedule.statements import Band
-from ranvier.schedule.views import View, dense_strides
+from ranvier.schedule.views import View, Windows, dense_strides
 
 # Those of the input and the result.
 Slots = tuple[int, int]

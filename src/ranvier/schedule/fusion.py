@@ -12,13 +12,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ranvier import ops
+from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Stencil, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import is_float
-from ranvier.schedule.machine_ops import Gemm, Rebias, Stencil, Windows, Winograd
-from ranvier.schedule.views import VIEW_OPS, View, view_through
+from ranvier.schedule.views import VIEW_OPS, View, Windows, view_through
 
 ANCHORS = (Gemm, Stencil, Winograd, ops.Reduce, ops.ArgReduce, ops.Normalize)
 ASSEMBLIES = (ops.Concat, ops.Pad, ops.UpdateSlice)

@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranvier import ops
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.facts import Facts
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import DType
-from ranvier.schedule.machine_ops import Windows
+from ranvier.graph.types import DType, TensorType
 
 # Gives the extra offset and the new strides for old strides, or None if there are none.
 Restride = Callable[[Shape], tuple[Dim, Shape] | None]
+
+
+class MachineOp(Op):
+    """An operator without a reference, so that nothing tries to fold it."""
+
+    is_pure = False
+
+
+@dataclass(frozen=True)
+class Windows(MachineOp):
+    """An NHWC image as (batch, rows, columns, window rows, window columns, channels): a view."""
+
+    size: tuple[int, int]
+    window: ops.Window
+
+    def infer(self, facts: Facts, x: TensorType) -> TensorType:
+        n, h, w, channels = x.shape
+        positions = self.window.positions(facts, (h, w), self.size)
+        return x.with_shape(n, *positions, *self.size, channels)
 
 
 class Lookup(NamedTuple):

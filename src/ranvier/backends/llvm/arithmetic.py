@@ -15,6 +15,7 @@ from ranvier import ops
 from ranvier.backends.llvm.codegen import elementary, narrow_floats
 from ranvier.backends.llvm.codegen.kernel import floor_divide, truncating_divide
 from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.machine_ops import Rebias, ShrinkingRequantize
 from ranvier.graph.op import Op
 from ranvier.graph.types import (
     DType,
@@ -29,7 +30,6 @@ from ranvier.graph.types import (
     u32,
 )
 from ranvier.ops import Rounding
-from ranvier.schedule.machine_ops import Rebias, ShrinkingRequantize
 
 
 class Element(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from ranvier.backends.llvm.call import FAULT_SLOT, Call
+from ranvier.backends.llvm.body import FAULT_SLOT, Body
 from ranvier.backends.llvm.clock import Clock
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
@@ -74,8 +74,8 @@ def generate_entry(
 class Watch(Family):
     """Stop if asked to, and now and then let Python see signals. Its words are the frame."""
 
-    def emit(self, call: Call) -> None:
-        k = call.k
+    def emit(self, body: Body) -> None:
+        k = body.k
         _stop_if_asked(k)
         now, due = Clock(k.words + Slot.CLOCK).nanoseconds(), k.words + Slot.NEXT_POLL
         with k.when(now > due.load()):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from typing import Any
 
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.graph import dims
@@ -50,13 +50,13 @@ class Family:
         spelled = ascii((self, [(dim.key, dim.range) for dim in _expressions_in(self)]))
         return f"{type(self).__name__.lower()}_{sha256(spelled.encode()).hexdigest()[:24]}"
 
-    def emit(self, call: Call) -> None:
+    def emit(self, body: Body) -> None:
         raise NotImplementedError
 
     def generate(self, target: Target) -> str:
         """The kernel's LLVM module."""
         k = Kernel(target, self.name, integers=3)
-        self.emit(Call(k, self.symbols, self.work, self.granule))
+        self.emit(Body(k, self.symbols, self.work, self.granule))
         return str(k.finish())
 
 

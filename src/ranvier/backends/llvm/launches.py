@@ -17,6 +17,7 @@ from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
 from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.backends.llvm.family import Family, generalised
+from ranvier.backends.llvm.machine_ops import Gemm, Stencil, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import DataError
@@ -37,7 +38,6 @@ from ranvier.schedule.expression import (
     Step,
 )
 from ranvier.schedule.fusion import Fusion, Group
-from ranvier.schedule.machine_ops import Gemm, Stencil, Winograd
 from ranvier.schedule.statements import Address, Launch, temporary
 from ranvier.schedule.views import View
 

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import add
 from typing import Literal, NamedTuple
 
-from ranvier.backends.llvm.call import Call, Place, Tile
+from ranvier.backends.llvm.body import Body, Place, Tile
 from ranvier.backends.llvm.codegen import narrow_floats
 from ranvier.backends.llvm.codegen.kernel import Kernel, Variable
 from ranvier.backends.llvm.codegen.target import Target
@@ -18,11 +18,11 @@ from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, nest, sweep, unflatten
+from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape, typical
 from ranvier.graph.types import i16
 from ranvier.schedule.expression import Access, Expression
-from ranvier.schedule.machine_ops import Gemm
 from ranvier.schedule.views import coalesce, dense_strides, dot
 
 # Panels are taken a block at a time, so that their weights stay cached across rows.
@@ -124,12 +124,12 @@ class GemmKernel(Family):
     def granule(self) -> int:
         return self.op.rows if self.split == "rows" else 1
 
-    def emit(self, call: Call) -> None:
-        k, op = call.k, self.op
+    def emit(self, body: Body) -> None:
+        k, op = body.k, self.op
         ranges: dict[str, tuple[Dim, Dim]] = {name: (0, n) for name, n in self.extents.items()}
-        batches, rows, panels = (ranges | {self.split: (call.begin, call.end)}).values()
+        batches, rows, panels = (ranges | {self.split: (body.begin, body.end)}).values()
         full, block = op.columns // self.width, self._block()
-        tail, pace = op.columns - full * self.width, self._pace(call, rows[1] - rows[0])
+        tail, pace = op.columns - full * self.width, self._pace(body, rows[1] - rows[0])
         with ExitStack() as scopes:
             scopes.enter_context(arithmetic_mode(k, op.dot, op.rescale))
             batch = unflatten(scopes.enter_context(k.loop(*batches, runs=True)), self.batches)
@@ -139,13 +139,13 @@ class GemmKernel(Family):
             if pace != 0:
                 ahead = Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
             for start, height in cover(k, *rows, self.extents["rows"], op.rows, self.ragged):
-                tile = self._rows(call, batch, start, height)
+                tile = self._rows(body, batch, start, height)
                 if full != 0:
                     with k.loop(first, dims.minimum(last, full), runs=tail == 0) as panel:
-                        self._tile(call, tile, panel, self.width, ahead)
+                        self._tile(body, tile, panel, self.width, ahead)
                 if tail != 0:
                     with k.when(last > full):
-                        self._tile(call, tile, full, tail, ahead)
+                        self._tile(body, tile, full, tail, ahead)
 
     def _block(self) -> int:
         depth, rows = typical(dims.product(self.depth)), self.extents["rows"]
@@ -154,43 +154,43 @@ class GemmKernel(Family):
         input_stays = isinstance(input_bytes, int) and input_bytes <= 2 * _L2_BLOCK_BYTES
         return max((_L1_BLOCK_BYTES if input_stays else _L2_BLOCK_BYTES) // panel_bytes, 1)
 
-    def _pace(self, call: Call, rows: Dim) -> Dim:
+    def _pace(self, body: Body, rows: Dim) -> Dim:
         """The weights to prefetch per step, so that the next block arrives as this one is done.
 
         Zero where rows are so many, or weights so few, that waiting for them costs nothing.
         """
         fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
         step = self.width * self.op.dot.group
-        if not call.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
+        if not body.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
             return 0
         # A single tile reads the weights once, and faster without.
         is_few = self._weight_bytes < 2 * _L1_BLOCK_BYTES
         if is_few or most == 1 or fewest > _MOST_PREFETCHING_TILES:
             return 0
         tiles = dims.maximum(dims.ceil_divide(rows, self.op.rows), 1)
-        return call.k.let(dims.ceil_divide(step, tiles))
+        return body.k.let(dims.ceil_divide(step, tiles))
 
-    def _prefetch(self, call: Call, ahead: Ahead, steps: int) -> None:
+    def _prefetch(self, body: Body, ahead: Ahead, steps: int) -> None:
         position, count = ahead.position, steps * ahead.pace
         dtype = self.weights.dtype
-        weights = call.pointer(self.weights.slot, dtype) + call.k.symbol(position.value)
+        weights = body.pointer(self.weights.slot, dtype) + body.k.symbol(position.value)
         reach = count if isinstance(count, int) else 1
         for offset in range(0, reach, _LINE_BYTES // dtype.itemsize):
-            call.k.prefetch(weights + offset)
-        position.value = position.value + call.k.index(count)
+            body.k.prefetch(weights + offset)
+        position.value = position.value + body.k.index(count)
 
-    def _rows(self, call: Call, batch: Place, start: Dim, height: int) -> Rows:
+    def _rows(self, body: Body, batch: Place, start: Dim, height: int) -> Rows:
         if self.rows and self.rows[-1] % height == 0:
-            *line, column = (call.k.let(i) for i in unflatten(start, self.rows))
+            *line, column = (body.k.let(i) for i in unflatten(start, self.rows))
             return Rows(height, lambda row: [*batch, *line, column + row])
         return Rows(height, lambda row: [*batch, *unflatten(start + row, self.rows)])
 
-    def _tile(self, call: Call, tile: Rows, panel: Dim, columns: Dim, ahead: Ahead | None) -> None:
-        k, op, places = call.k, self.op, [*map(tile.place, range(tile.height))]
+    def _tile(self, body: Body, tile: Rows, panel: Dim, columns: Dim, ahead: Ahead | None) -> None:
+        k, op, places = body.k, self.op, [*map(tile.place, range(tile.height))]
         vectors = op.vectors if isinstance(columns, Expr) else -(-columns // self.lanes)
         start = [k.constant(0, op.dot.sums, self.lanes)] * vectors
         if self.parameters:
-            bias = call.at(self.parameters, [panel, 0, 0])
+            bias = body.at(self.parameters, [panel, 0, 0])
             start = [(bias + v * self.lanes).load(self.lanes) for v in range(vectors)]
         products, group = len(places) * vectors, op.dot.group
         chains = max(_CHAINS // products, 1) if op.dot.is_slow_to_sum else 1
@@ -198,11 +198,11 @@ class GemmKernel(Family):
         sums = [[[k.variable(v) for v in first] for _ in places] for first in starts]
         with nest(k, [(0, extent) for extent in self.depth[:-1]]) as taps:
             run = dot(taps, dense_strides(self.depth[:-1]))
-            inputs = [call.at(self.x, [*place, *taps, 0]) for place in places]
-            weights = call.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
+            inputs = [body.at(self.x, [*place, *taps, 0]) for place in places]
+            weights = body.at(self.weights, [*places[0][: len(self.batches)], panel, run, 0])
             for turn in self._turns(k, tile.height, products, chains):
                 if ahead and len(turn) == 1:
-                    self._prefetch(call, ahead, turn[0][1])
+                    self._prefetch(body, ahead, turn[0][1])
                 turns = itertools.cycle(sums)
                 for first, count in turn:
                     groups = (x + first * group for x in inputs)
@@ -213,10 +213,10 @@ class GemmKernel(Family):
             [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
             for row in range(tile.height)
         ]
-        if isinstance(columns, Expr) or call.defers(self.epilogue):
-            self._finish_in_loop(call, totals, tile, panel, columns)
+        if isinstance(columns, Expr) or body.defers(self.epilogue):
+            self._finish_in_loop(body, totals, tile, panel, columns)
         else:
-            self._finish_in_registers(call, totals, tile, panel, columns)
+            self._finish_in_registers(body, totals, tile, panel, columns)
 
     @property
     def _steps(self) -> Dim:
@@ -285,22 +285,22 @@ class GemmKernel(Family):
                     totals[v].value = target.dot(totals[v].value, x, w)
 
     def _finish_in_registers(
-        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
+        self, body: Body, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
     ) -> None:
-        together = call.k.target.finished_together if self.lanes > 1 else 1
+        together = body.k.target.finished_together if self.lanes > 1 else 1
         together = 2 if self.op.rescale else together
         for row, sums in enumerate(totals):
             for v in range(0, len(sums), together):
                 done = v * self.lanes
-                result = self._result(call, sums[v : v + together], panel, done)
+                result = self._result(body, sums[v : v + together], panel, done)
                 lanes = min(result.lanes, columns - done)
                 place = [*tile.place(row), panel * self.width + done]
-                call.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
+                body.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
 
     def _finish_in_loop(
-        self, call: Call, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
+        self, body: Body, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: Dim
     ) -> None:
-        k, first, rescales = call.k, panel * self.width, self.op.rescale is not None
+        k, first, rescales = body.k, panel * self.width, self.op.rescale is not None
         waiting = k.stack(self.op.dot.sums, tile.height * self.width)
         for row, sums in enumerate(totals):
             for v, total in enumerate(sums):
@@ -311,17 +311,17 @@ class GemmKernel(Family):
             if not rescales:
                 return start.load(lanes)
             sums = [(start + done).load(self.lanes) for done in range(0, lanes, self.lanes)]
-            return self._result(call, sums, panel, column).part(0, lanes)
+            return self._result(body, sums, panel, column).part(0, lanes)
 
         dtype = i16 if rescales else self.op.dot.sums
         results = Tile(tile.height, columns, dtype, lambda row: [*tile.place(row), first], fetch)
-        call.write_tile(self.epilogue, results)
+        body.write_tile(self.epilogue, results)
 
-    def _result(self, call: Call, sums: list[Vec], panel: Dim, column: Dim) -> Vec:
+    def _result(self, body: Body, sums: list[Vec], panel: Dim, column: Dim) -> Vec:
         """Neighbouring vectors of sums as one vector of results."""
         if not self.op.rescale or not self.parameters:
             return concatenate(sums)
-        parameters = call.at(self.parameters, [panel, 0, column])
+        parameters = body.at(self.parameters, [panel, 0, column])
         return concatenate(
             [
                 rescale(self.op.rescale, sums[v : v + 2], parameters + v * self.lanes, self.width)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, nest
@@ -74,15 +74,15 @@ class Sweep(Family):
     def granule(self) -> int:
         return self.lanes if split_axis(self.shape) == len(self.shape) - 1 else 1
 
-    def ranges(self, call: Call) -> list[tuple[Dim, Dim]]:
+    def ranges(self, body: Body) -> list[tuple[Dim, Dim]]:
         ranges: list[tuple[Dim, Dim]] = [(0, extent) for extent in self.shape]
-        ranges[split_axis(self.shape)] = call.begin, call.end
+        ranges[split_axis(self.shape)] = body.begin, body.end
         return ranges
 
-    def places(self, call: Call) -> Iterator[tuple[list[Dim], int]]:
-        ranges = self.ranges(call)
-        with nest(call.k, ranges[:-1]) as outer:
-            for start, lanes in cover(call.k, *ranges[-1], self.shape[-1], self.lanes):
+    def places(self, body: Body) -> Iterator[tuple[list[Dim], int]]:
+        ranges = self.ranges(body)
+        with nest(body.k, ranges[:-1]) as outer:
+            for start, lanes in cover(body.k, *ranges[-1], self.shape[-1], self.lanes):
                 yield [*outer, start], lanes
 
 
@@ -98,9 +98,9 @@ class Loop(Sweep):
         axes = [*(axis for axis in extents if axis != inner), inner]
         return cls(tuple(extents[axis] for axis in axes), lanes, expression.along(axes))
 
-    def emit(self, call: Call) -> None:
-        for place, lanes in self.places(call):
-            call.write(self.expression, place, len(place) - 1, lanes)
+    def emit(self, body: Body) -> None:
+        for place, lanes in self.places(body):
+            body.write(self.expression, place, len(place) - 1, lanes)
 
 
 COUNT, RUN, PITCH = (dims.symbol(name) for name in ("count", "run", "pitch"))
@@ -117,13 +117,13 @@ class Runs(Family):
     fills: bool
     sizes: Shape = (COUNT, RUN, PITCH)
 
-    def emit(self, call: Call) -> None:
-        k = call.k
+    def emit(self, body: Body) -> None:
+        k = body.k
         source = Access(1, self.dtype, (0, 0) if self.fills else (PITCH, 1))
         expression = Expression((Load(source),), Access(2, self.dtype, (PITCH, 1)))
         widths = {k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1}
         for width in sorted(widths, reverse=True):
             with k.when(dims.at_least(RUN, width)):
                 with k.loop(0, COUNT) as row, k.loop(0, RUN, width, runs=True) as start:
-                    call.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)
+                    body.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)
                 k.leave(0)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.values import Ptr
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Runs
 from ranvier.backends.llvm.family import Family
@@ -79,20 +79,20 @@ class Pipeline(Family):
         borders = (link.border for link in self.links if link.border)
         return _COPY, *(stage.kernel for stage in self.stages), *borders
 
-    def emit(self, call: Call) -> None:
-        k, (*starts, size) = call.k, self.starts
-        windows = [call.pointer(1, u8) + (call.share * size + start) for start in starts]
-        arguments = self._copy_arguments(call)
+    def emit(self, body: Body) -> None:
+        k, (*starts, size) = body.k, self.starts
+        windows = [body.pointer(1, u8) + (body.share * size + start) for start in starts]
+        arguments = self._copy_arguments(body)
         for i, rows in enumerate(capacities(self.links, self.rows)):
             link = self.links[i]
             left = k.let(link.written - _row(link, link.written) * link.pitch)
             right = left + link.length
-            self._fill(call, i, windows[i], left, rows)
-            self._fill(call, i, windows[i] + right, link.pitch - right, rows)
+            self._fill(body, i, windows[i], left, rows)
+            self._fill(body, i, windows[i] + right, link.pitch - right, rows)
         # The rows of the whole tensor that each window holds.
         tops, bottoms = ([k.variable(k.index(0)) for _ in self.links] for _ in range(2))
-        with k.loop(call.begin, call.end, self.rows, runs=True) as first:
-            wanted = [(first, k.let(dims.minimum(first + self.rows, call.end)))]
+        with k.loop(body.begin, body.end, self.rows, runs=True) as first:
+            wanted = [(first, k.let(dims.minimum(first + self.rows, body.end)))]
             for i, link in reversed([*enumerate(self.links)]):
                 begin, end = wanted[0]
                 low = begin * link.stride + _row(link, link.read)
@@ -102,7 +102,7 @@ class Pipeline(Family):
                 tops[i].value = moves.select(k.index(low), tops[i].value)
                 bottoms[i].value = moves.select(k.index(high), bottoms[i].value)
                 new = k.symbol(tops[i].value), k.symbol(bottoms[i].value)
-                wanted.insert(0, self._slide(call, i, windows[i], old, new))
+                wanted.insert(0, self._slide(body, i, windows[i], old, new))
                 origin = windows[i] + -new[0] * link.pitch
                 (arguments[i] + self.stages[i].output_slot).store_pointer(origin + link.written)
                 (arguments[i + 1] + self.stages[i + 1].input_slot).store_pointer(origin + link.read)
@@ -111,9 +111,9 @@ class Pipeline(Family):
                     part = begin * stage.work, end * stage.work
                     k.call(k.function(stage.kernel.name), words, *part, 0)
 
-    def _copy_arguments(self, call: Call) -> list[Ptr]:
+    def _copy_arguments(self, body: Body) -> list[Ptr]:
         """Each stage's words, in a copy that this thread may change."""
-        k, arguments, slot = call.k, [], 2 + len(self.links)
+        k, arguments, slot = body.k, [], 2 + len(self.links)
         for stage in self.stages:
             below = len(stage.kernel.symbols)
             count = below + 1 + stage.slots
@@ -124,10 +124,10 @@ class Pipeline(Family):
         return arguments
 
     def _slide(
-        self, call: Call, i: int, window: Ptr, old: tuple[Dim, Dim], new: tuple[Dim, Dim]
+        self, body: Body, i: int, window: Ptr, old: tuple[Dim, Dim], new: tuple[Dim, Dim]
     ) -> tuple[Dim, Dim]:
         """Move a window to the new rows, and give those that its layer has yet to compute."""
-        k, link, (low, high) = call.k, self.links[i], new
+        k, link, (low, high) = body.k, self.links[i], new
         fresh = k.let(dims.maximum(old[1], low))
         if link.reach > link.stride:
             with k.when(low > old[0]):
@@ -136,15 +136,15 @@ class Pipeline(Family):
         first = _row(link, link.written)
         last = first + self.stages[i].rows
         for begin, end in ((fresh, dims.minimum(first, high)), (dims.maximum(fresh, last), high)):
-            self._fill(call, i, window + (begin - low) * link.pitch, link.pitch, end - begin)
+            self._fill(body, i, window + (begin - low) * link.pitch, link.pitch, end - begin)
         begin, end = (dims.minimum(dims.maximum(row, first), last) - first for row in (fresh, high))
         return k.let(begin), k.let(end)
 
-    def _fill(self, call: Call, i: int, start: Ptr, nbytes: Dim, rows: Dim) -> None:
+    def _fill(self, body: Body, i: int, start: Ptr, nbytes: Dim, rows: Dim) -> None:
         link = self.links[i]
         if link.border and nbytes != 0:
             size = link.border.dtype.itemsize
-            fill = call.pointer(2 + i, u8)
+            fill = body.pointer(2 + i, u8)
             _run(link.border, fill, start, rows, nbytes // size, link.pitch // size)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm import arithmetic
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, best_vector
@@ -80,27 +80,27 @@ class Reduction(Sweep):
             epilogue.along([*kept]),
         )
 
-    def emit(self, call: Call) -> None:
-        for place, lanes in self.places(call):
-            total = self._reduce(call, place, lanes)
-            call.write(self.epilogue, place, len(place) - 1, lanes, total)
+    def emit(self, body: Body) -> None:
+        for place, lanes in self.places(body):
+            total = self._reduce(body, place, lanes)
+            body.write(self.epilogue, place, len(place) - 1, lanes, total)
 
-    def _terms(self, call: Call, place: Sequence[Dim], lanes: int) -> Iterator[tuple[Dim, Vec]]:
+    def _terms(self, body: Body, place: Sequence[Dim], lanes: int) -> Iterator[tuple[Dim, Vec]]:
         """The loops over the reduced axes: each vector, and where it is along the last."""
-        k, start = call.k, identity(self.combine, self.prologue.dtype)
+        k, start = body.k, identity(self.combine, self.prologue.dtype)
         with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
             for first, count in sweep(k, self.reduced[-1], self.across):
                 at = [*place, *outer, first]
                 if self.across > 1:
-                    x = call.compute(self.prologue, [at], len(at) - 1, count)
+                    x = body.compute(self.prologue, [at], len(at) - 1, count)
                     yield first, fill_lanes(x, self.across, start)
                 else:
-                    yield first, call.compute(self.prologue, [at], len(place) - 1, lanes)
+                    yield first, body.compute(self.prologue, [at], len(place) - 1, lanes)
 
-    def _reduce(self, call: Call, place: Sequence[Dim], lanes: int) -> Vec:
-        k, dtype = call.k, self.prologue.dtype
+    def _reduce(self, body: Body, place: Sequence[Dim], lanes: int) -> Vec:
+        k, dtype = body.k, self.prologue.dtype
         start = k.constant(identity(self.combine, dtype), dtype, max(lanes, self.across))
-        terms = self._terms(call, place, lanes)
+        terms = self._terms(body, place, lanes)
         if self.finds_position:
             return self._position(start, terms)
         is_long = (dims.product(self.reduced) <= _BLOCK * self.across) is not True

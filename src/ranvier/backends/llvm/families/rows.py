@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen import elementary
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.reduce import fill_lanes, fold_lanes
@@ -19,8 +19,8 @@ from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
 
-def _total(call: Call, extent: Dim, dtype: DType, term: Callable[[Dim, int], Vec]) -> Vec:
-    k, target = call.k, call.k.target
+def _total(body: Body, extent: Dim, dtype: DType, term: Callable[[Dim, int], Vec]) -> Vec:
+    k, target = body.k, body.k.target
     lanes = 2 * target.lanes(dtype) if target.has_vectors_of([dtype]) else 1
     total = k.variable(k.constant(0, dtype, lanes))
     for start, count in sweep(k, extent, lanes):
@@ -40,10 +40,10 @@ class Softmax(Family):
     def work(self) -> Dim:
         return self.rows
 
-    def emit(self, call: Call) -> None:
-        k, lanes = call.k, call.k.target.lanes(self.dtype)
-        with k.loop(call.begin, call.end, runs=True) as row:
-            x, out = (call.pointer(slot, self.dtype) + row * self.columns for slot in (1, 2))
+    def emit(self, body: Body) -> None:
+        k, lanes = body.k, body.k.target.lanes(self.dtype)
+        with k.loop(body.begin, body.end, runs=True) as row:
+            x, out = (body.pointer(slot, self.dtype) + row * self.columns for slot in (1, 2))
             # A NaN may be missed here, because it spoils the sum anyway.
             largest = k.variable(k.constant(-math.inf, self.dtype, lanes))
             for start, count in sweep(k, self.columns, lanes):
@@ -56,7 +56,7 @@ class Softmax(Family):
                 (out + start).store(value)
                 return value
 
-            scale = 1 / _total(call, self.columns, self.dtype, power)
+            scale = 1 / _total(body, self.columns, self.dtype, power)
             for start, count in sweep(k, self.columns, lanes):
                 (out + start).store((out + start).load(count) * scale)
 
@@ -83,20 +83,20 @@ class Normalize(Family):
     def work(self) -> Dim:
         return dims.product(self.shape[:-1])
 
-    def emit(self, call: Call) -> None:
-        k, columns = call.k, self.shape[-1]
+    def emit(self, body: Body) -> None:
+        k, columns = body.k, self.shape[-1]
         count = k.index(columns).cast(self.dtype)
-        with k.loop(call.begin, call.end, runs=True) as row:
-            x = call.pointer(self.slot, self.dtype) + row * columns
-            mean = _total(call, columns, self.dtype, lambda start, n: (x + start).load(n)) / count
+        with k.loop(body.begin, body.end, runs=True) as row:
+            x = body.pointer(self.slot, self.dtype) + row * columns
+            mean = _total(body, columns, self.dtype, lambda start, n: (x + start).load(n)) / count
 
             def square(start: Dim, lanes: int) -> Vec:
                 centred = (x + start).load(lanes) - mean
                 return centred * centred
 
-            variance = _total(call, columns, self.dtype, square) / count
+            variance = _total(body, columns, self.dtype, square) / count
             scale = 1 / (variance + self.epsilon).generic("sqrt")
             place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
             for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
                 result = ((x + start).load(lanes) - mean) * scale
-                call.write(self.epilogue, [*place, start], len(place), lanes, result)
+                body.write(self.epilogue, [*place, start], len(place), lanes, result)

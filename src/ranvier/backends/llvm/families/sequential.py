@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ranvier.backends.llvm import arithmetic
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import sweep
@@ -27,12 +27,12 @@ class Accumulate(Family):
     def work(self) -> Dim:
         return self.outer
 
-    def emit(self, call: Call) -> None:
-        k = call.k
-        with k.loop(call.begin, call.end, runs=True) as block:
+    def emit(self, body: Body) -> None:
+        k = body.k
+        with k.loop(body.begin, body.end, runs=True) as block:
             for start, lanes in sweep(k, self.inner, k.target.lanes(self.dtype)):
                 first = block * self.length * self.inner + start
-                x, out = (call.pointer(slot, self.dtype) + first for slot in (1, 2))
+                x, out = (body.pointer(slot, self.dtype) + first for slot in (1, 2))
                 total = k.variable(x.load(lanes))
                 out.store(total.value)
                 with k.loop(1, self.length) as step:
@@ -52,14 +52,14 @@ class Scatter(Family):
     updates: Dim
     row: Dim
 
-    def emit(self, call: Call) -> None:
-        k = call.k
+    def emit(self, body: Body) -> None:
+        k = body.k
         with k.loop(0, self.updates) as update:
-            given = (call.pointer(1, self.index_type) + update).load()
-            index = k.symbol(call.checked(given, self.extent))
+            given = (body.pointer(1, self.index_type) + update).load()
+            index = k.symbol(body.checked(given, self.extent))
             for start, lanes in sweep(k, self.row, k.target.lanes(self.dtype)):
-                new = (call.pointer(2, self.dtype) + (update * self.row + start)).load(lanes)
-                place = call.pointer(3, self.dtype) + (index * self.row + start)
+                new = (body.pointer(2, self.dtype) + (update * self.row + start)).load(lanes)
+                place = body.pointer(3, self.dtype) + (index * self.row + start)
                 if self.combine != "replace":
                     new = arithmetic.combine(self.combine, place.load(lanes), new)
                 place.store(new)
@@ -78,12 +78,12 @@ class TopK(Family):
     def work(self) -> Dim:
         return self.rows
 
-    def emit(self, call: Call) -> None:
-        k = call.k
-        with k.loop(call.begin, call.end, runs=True) as row:
-            x = call.pointer(1, self.dtype) + row * self.columns
-            values = call.pointer(2, self.dtype) + row * self.k
-            heap = call.pointer(3, i32) + row * self.k
+    def emit(self, body: Body) -> None:
+        k = body.k
+        with k.loop(body.begin, body.end, runs=True) as row:
+            x = body.pointer(1, self.dtype) + row * self.columns
+            values = body.pointer(2, self.dtype) + row * self.k
+            heap = body.pointer(3, i32) + row * self.k
             with k.loop(0, self.k) as step:
                 place = self.k - 1 - step
                 self._sink(x, heap, place, self.k, k.index(place).cast(i32))
@@ -131,12 +131,12 @@ class Suppress(Family):
     boxes: Dim
     limit: Dim
 
-    def emit(self, call: Call) -> None:
-        k = call.k
-        candidates, threshold = call.pointer(5, i32), call.pointer(3, f32).load()
+    def emit(self, body: Body) -> None:
+        k = body.k
+        candidates, threshold = body.pointer(5, i32), body.pointer(3, f32).load()
         with k.loop(0, self.rows) as row:
-            scores = call.pointer(2, f32) + row * self.boxes
-            kept = call.pointer(4, i32) + row * self.limit
+            scores = body.pointer(2, f32) + row * self.boxes
+            kept = body.pointer(4, i32) + row * self.limit
             count, best = k.variable(k.index(0)), k.variable(k.constant(-1, i32))
             best_score = k.variable(k.constant(-math.inf, f32))
 
@@ -157,7 +157,7 @@ class Suppress(Family):
                 count.value, best.value, best_score.value = 0, -1, -math.inf
                 with k.loop(0, remaining) as position:
                     other = (candidates + position).load()
-                    dropped = _overlap(call.pointer(1, f32), chosen, other) > threshold
+                    dropped = _overlap(body.pointer(1, f32), chosen, other) > threshold
                     offer(other, other.compare("!=", chosen) & ~dropped)
 
 

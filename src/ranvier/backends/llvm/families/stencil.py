@@ -9,19 +9,19 @@ from functools import cache
 from typing import NamedTuple
 
 from ranvier.backends.llvm import arithmetic
-from ranvier.backends.llvm.call import Call, Place, Tile
+from ranvier.backends.llvm.body import Body, Place, Tile
 from ranvier.backends.llvm.codegen.kernel import Variable
 from ranvier.backends.llvm.codegen.target import Dot, Target
 from ranvier.backends.llvm.codegen.values import Vec, concatenate
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, nest, unflatten
+from ranvier.backends.llvm.machine_ops import Stencil
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.graph.types import is_float
 from ranvier.ops.reduction import identity
 from ranvier.schedule.expression import Access, Expression
-from ranvier.schedule.machine_ops import Stencil
 
 Tap = tuple[int, int]
 _UNROLLED_TAPS = 9
@@ -91,13 +91,13 @@ class StencilKernel(Family):
     def work(self) -> Dim:
         return self.shape[0] * self.shape[1]
 
-    def emit(self, call: Call) -> None:
-        k, op = call.k, self.op
+    def emit(self, body: Body) -> None:
+        k, op = body.k, self.op
         width, channels = self.shape[2], self.shape[5]
         with ExitStack() as scopes:
             if isinstance(op.combine, Dot):
                 scopes.enter_context(arithmetic_mode(k, op.combine, op.rescale))
-            line = scopes.enter_context(k.loop(call.begin, call.end, runs=True))
+            line = scopes.enter_context(k.loop(body.begin, body.end, runs=True))
             image, row = (
                 (0, line) if self.shape[0] == 1 else map(k.let, unflatten(line, self.shape[:2]))
             )
@@ -106,14 +106,14 @@ class StencilKernel(Family):
                     channel = piece * op.piece
                     if channels % op.piece != 0:
                         channel = k.let(dims.minimum(channel, channels - op.piece))
-                    self._tile(call, [image, row, column, channel], piece, count)
+                    self._tile(body, [image, row, column, channel], piece, count)
 
-    def _tile(self, call: Call, corner: list[Dim], piece: Dim, count: int) -> None:
-        k, op, (image, row, column, channel) = call.k, self.op, corner
+    def _tile(self, body: Body, corner: list[Dim], piece: Dim, count: int) -> None:
+        k, op, (image, row, column, channel) = body.k, self.op, corner
         _, _, _, height, width, _ = self.shape
         assert isinstance(height, int) and isinstance(width, int)
         dot = op.combine if isinstance(op.combine, Dot) else None
-        taps, start = arrange_taps(height, width, dot.group if dot else 1), self._start(call, piece)
+        taps, start = arrange_taps(height, width, dot.group if dot else 1), self._start(body, piece)
         folds = [
             [min(first + i, count - 1) for i in range(op.fold)]
             for first in range(0, count, op.fold)
@@ -122,7 +122,7 @@ class StencilKernel(Family):
         _, _, across, down, along, _ = self.x.strides
         with nest(k, [(0, extent) for extent in taps.blocks]) as (block_row, block_column):
             tap = block_row * taps.block[0], block_column * taps.block[1]
-            origin = call.at(self.x, [image, row, column, *tap, channel])
+            origin = body.at(self.x, [image, row, column, *tap, channel])
 
             @cache
             def fetch(offsets: Shape) -> Vec:
@@ -146,55 +146,55 @@ class StencilKernel(Family):
                 operands = k.target.interleave(vectors) if len(start) == 2 else vectors
                 for totals, number in users:
                     place = [piece, block_row * taps.blocks[1] + block_column, number]
-                    self._accumulate(call, totals, operands, place)
-        results = (self._result(call, [total.value for total in totals], piece) for totals in sums)
-        self._finish(call, results, corner, count)
+                    self._accumulate(body, totals, operands, place)
+        results = (self._result(body, [total.value for total in totals], piece) for totals in sums)
+        self._finish(body, results, corner, count)
 
-    def _finish(self, call: Call, results: Iterator[Vec], corner: list[Dim], count: int) -> None:
+    def _finish(self, body: Body, results: Iterator[Vec], corner: list[Dim], count: int) -> None:
         """Each result has `fold` pixels, of which only the first `count` in all are real."""
         (image, row, column, channel), piece = corner, self.op.piece
 
         def place(pixel: Dim) -> Place:
             return image, row, column + pixel, channel
 
-        if call.defers(self.epilogue):
+        if body.defers(self.epilogue):
             joined = [*results]
-            waiting = call.k.stack(joined[0].dtype, len(joined) * joined[0].lanes)
+            waiting = body.k.stack(joined[0].dtype, len(joined) * joined[0].lanes)
             for number, result in enumerate(joined):
                 (waiting + number * result.lanes).store(result)
-            call.write_tile(self.epilogue, Tile.stored(waiting, count, piece, place))
+            body.write_tile(self.epilogue, Tile.stored(waiting, count, piece, place))
             return
         pixels = (part for result in results for part in result.split(piece))
         for pixel, result in zip(range(count), pixels, strict=False):
-            call.write(self.epilogue, place(pixel), 3, piece, result)
+            body.write(self.epilogue, place(pixel), 3, piece, result)
 
-    def _start(self, call: Call, piece: Dim) -> list[Vec]:
+    def _start(self, body: Body, piece: Dim) -> list[Vec]:
         """What the sums start from. Narrow integers need a pair of vectors for theirs."""
         op, lanes = self.op, self.op.piece * self.op.fold
         if not isinstance(op.combine, Dot):
-            return [call.k.constant(identity(op.combine, self.x.dtype), self.x.dtype, lanes)]
+            return [body.k.constant(identity(op.combine, self.x.dtype), self.x.dtype, lanes)]
         parts = 2 if op.combine.sums != op.combine.inputs else 1
         if not self.parameters:
-            return [call.k.constant(0, op.combine.sums, lanes // parts)] * parts
+            return [body.k.constant(0, op.combine.sums, lanes // parts)] * parts
         return [
-            call.at(self.parameters, [piece, 0, part * lanes // parts]).load(lanes // parts)
+            body.at(self.parameters, [piece, 0, part * lanes // parts]).load(lanes // parts)
             for part in range(parts)
         ]
 
     def _accumulate(
-        self, call: Call, totals: list[Variable], operands: Sequence[Vec], place: list[Dim]
+        self, body: Body, totals: list[Variable], operands: Sequence[Vec], place: list[Dim]
     ) -> None:
-        together = len(totals) if call.k.target.multiplies_halves else 1
+        together = len(totals) if body.k.target.multiplies_halves else 1
         for part, (total, x) in enumerate(zip(totals, operands, strict=True)):
             if self.weights:
-                start = call.at(self.weights, [*place, (part - part % together) * x.lanes])
+                start = body.at(self.weights, [*place, (part - part % together) * x.lanes])
                 weights = start.load(together * x.lanes).part(part % together * x.lanes, x.lanes)
-                total.value = call.k.target.dot(total.value, x, weights)
+                total.value = body.k.target.dot(total.value, x, weights)
             else:
                 total.value = arithmetic.combine(str(self.op.combine), total.value, x)
 
-    def _result(self, call: Call, totals: list[Vec], piece: Dim) -> Vec:
+    def _result(self, body: Body, totals: list[Vec], piece: Dim) -> Vec:
         if self.op.rescale and self.parameters:
-            parameters = call.at(self.parameters, [piece, 0, 0])
+            parameters = body.at(self.parameters, [piece, 0, 0])
             return rescale(self.op.rescale, totals, parameters, self.op.piece * self.op.fold)
-        return call.k.target.unpair(*totals) if len(totals) == 2 else totals[0]
+        return body.k.target.unpair(*totals) if len(totals) == 2 else totals[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ranvier.backends.llvm.call import Call
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, split_axis
@@ -50,24 +50,24 @@ class Turn(Sweep):
     def granule(self) -> int:
         return self.lanes if split_axis(self.shape) >= len(self.shape) - 2 else 1
 
-    def emit(self, call: Call) -> None:
-        k, last = call.k, len(self.shape) - 1
-        *outer, rows, columns = self.ranges(call)
+    def emit(self, body: Body) -> None:
+        k, last = body.k, len(self.shape) - 1
+        *outer, rows, columns = self.ranges(body)
         with nest(k, outer) as place:
             for row, height in cover(k, *rows, self.shape[-2], self.lanes):
                 for column, width in cover(k, *columns, self.shape[-1], self.lanes):
-                    tile = self._tile(call, [*place, row, column], height, width)
+                    tile = self._tile(body, [*place, row, column], height, width)
                     for i, line in enumerate(tile):
-                        call.write(self.expression, [*place, row + i, column], last, width, line)
+                        body.write(self.expression, [*place, row + i, column], last, width, line)
 
-    def _tile(self, call: Call, corner: list[Dim], height: int, width: int) -> list[Vec]:
+    def _tile(self, body: Body, corner: list[Dim], height: int, width: int) -> list[Vec]:
         """The rows of `x` from the corner on."""
         *place, row, column = corner
         if height == width:
-            columns = (call.at(self.x, [*place, row, column + i]) for i in range(width))
+            columns = (body.at(self.x, [*place, row, column + i]) for i in range(width))
             return _turned([start.load(height) for start in columns])
         last = len(corner) - 1
-        return [call.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
+        return [body.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
 
 
 def _turned(lines: list[Vec]) -> list[Vec]:

@@ -13,18 +13,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranvier.backends.llvm.call import Call, Tile
+from ranvier.backends.llvm.body import Body, Tile
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
+from ranvier.backends.llvm.machine_ops import Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, DType, i16, is_float, u8
 from ranvier.schedule.expression import Access, AnchorResult, Expression
-from ranvier.schedule.machine_ops import Winograd
 
 POINTS = 16
 # Keeps the rows of a block from falling in the same sets of the cache.
@@ -109,63 +109,63 @@ class WinogradKernel(Family):
         shapes = (POINTS,), (self.op.block,), (self.channels,)
         return (GemmKernel(self.op.product, self.lanes, *shapes, x, weights, None, sums, "rows"),)
 
-    def emit(self, call: Call) -> None:
-        k, block, dot = call.k, self.op.block, self.op.product.dot
-        inputs = (call.pointer(self.scratch_slot, u8) + call.share * self.scratch).of(dot.inputs)
+    def emit(self, body: Body) -> None:
+        k, block, dot = body.k, self.op.block, self.op.product.dot
+        inputs = (body.pointer(self.scratch_slot, u8) + body.share * self.scratch).of(dot.inputs)
         sums, words = (inputs + block * self.pitches[0]).of(dot.sums), k.stack(k.word, 4)
-        for slot, address in enumerate((inputs, call.pointer(self.weights.slot, u8), sums), 1):
+        for slot, address in enumerate((inputs, body.pointer(self.weights.slot, u8), sums), 1):
             (words + slot).store_pointer(address)
         mode = arithmetic_mode(k, dot, self.op.rescale)
-        with mode, k.loop(call.begin, call.end, block, runs=True) as first:
-            count = k.let(dims.minimum(call.end - first, block))
+        with mode, k.loop(body.begin, body.end, block, runs=True) as first:
+            count = k.let(dims.minimum(body.end - first, block))
             with k.loop(0, count, runs=True) as i:
-                self._gather(call, self._corner(call, first + i), inputs + i * self.pitches[0])
+                self._gather(body, self._corner(body, first + i), inputs + i * self.pitches[0])
             rows = dims.ceil_divide(count, self.granule) * self.granule
             k.call(k.function(self.callees[0].name), words, 0, rows, 0)
             with k.loop(0, count, runs=True) as i:
-                self._scatter(call, self._corner(call, first + i), sums + i * self.pitches[1])
+                self._scatter(body, self._corner(body, first + i), sums + i * self.pitches[1])
 
-    def _corner(self, call: Call, patch: Dim) -> Shape:
-        image, row, column = (call.k.let(i) for i in unflatten(patch, self.patches))
+    def _corner(self, body: Body, patch: Dim) -> Shape:
+        image, row, column = (body.k.let(i) for i in unflatten(patch, self.patches))
         return image, 2 * row, 2 * column
 
-    def _gather(self, call: Call, corner: Shape, points: Ptr) -> None:
+    def _gather(self, body: Body, corner: Shape, points: Ptr) -> None:
         image, row, column = corner
-        for channel, lanes in sweep(call.k, self.channels, call.k.target.lanes(points.dtype)):
+        for channel, lanes in sweep(body.k, self.channels, body.k.target.lanes(points.dtype)):
 
             def load(y: int, x: int, channel: Dim = channel, lanes: int = lanes) -> Vec:
-                return call.at(self.x, [image, row + y, column + x, channel]).load(lanes)
+                return body.at(self.x, [image, row + y, column + x, channel]).load(lanes)
 
             for y, line in enumerate(_both_ways(_transform_input, load)):
                 for x, value in enumerate(line):
                     (points + ((4 * y + x) * self.channels + channel)).store(value)
 
-    def _scatter(self, call: Call, corner: Shape, points: Ptr) -> None:
-        k, (image, row, column), (_, height, width, outputs) = call.k, corner, self.shape
+    def _scatter(self, body: Body, corner: Shape, points: Ptr) -> None:
+        k, (image, row, column), (_, height, width, outputs) = body.k, corner, self.shape
         # Results that wait for the epilogue take the place of sums that have been read.
         waiting = points.of(i16) if self.op.rescale else points
         pitch = self.columns * points.dtype.itemsize // waiting.dtype.itemsize
         for channel, lanes in sweep(k, outputs, self.lanes * (2 if self.op.rescale else 1)):
-            for pixel, result in enumerate(self._results(call, points, channel, lanes)):
+            for pixel, result in enumerate(self._results(body, points, channel, lanes)):
                 y, x = divmod(pixel, 2)
-                if call.defers(self.epilogue):
+                if body.defers(self.epilogue):
                     (waiting + (pixel * pitch + channel)).store(result)
                     continue
                 has_row = y == 0 or height % 2 == 0 or row + y < height
                 has_column = x == 0 or width % 2 == 0 or column + x < width
                 with k.when(has_row), k.when(has_column):
                     place = [image, row + y, column + x, channel]
-                    call.write(self.epilogue, place, 3, lanes, result.part(0, lanes))
-        if call.defers(self.epilogue):
+                    body.write(self.epilogue, place, 3, lanes, result.part(0, lanes))
+        if body.defers(self.epilogue):
             inside = [(0, dims.minimum(height - row, 2)), (0, dims.minimum(width - column, 2))]
             with nest(k, inside) as (down, across):
                 start = waiting + (2 * down + across) * pitch
                 first = [image, row + down, column + across, 0]
-                call.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
+                body.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
 
-    def _results(self, call: Call, points: Ptr, channel: Dim, lanes: int) -> Iterator[Vec]:
+    def _results(self, body: Body, points: Ptr, channel: Dim, lanes: int) -> Iterator[Vec]:
         """The patch's four pixels, in the whole vectors that hold these channels."""
-        parameters, vectors = call.at(self.parameters, [0, channel]), []
+        parameters, vectors = body.at(self.parameters, [0, channel]), []
         for done in range(0, lanes, self.lanes):
 
             def load(y: int, x: int, first: Dim = channel + done) -> Vec:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
+from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node, Value
@@ -15,7 +16,6 @@ from ranvier.graph.op import Op
 from ranvier.graph.types import f32, i32
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
-from ranvier.schedule.machine_ops import ShrinkingRequantize
 
 # A transform up to this length is one matrix product.
 _SHORT_TRANSFORM = 32

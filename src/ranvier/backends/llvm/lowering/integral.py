@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.types import Array, i32, i64, integer_range
 from ranvier.rewrites.engine import Rewriter, rewrite
-from ranvier.schedule.machine_ops import ShrinkingRequantize
 
 # Only these multipliers are 31 bits and a shift from 32 to 62.
 _LEAST, _MOST = 2.0**-32, 0.5

@@ -11,13 +11,13 @@ from ranvier.backends.llvm.codegen.target import Dot, Target
 from ranvier.backends.llvm.families import winograd
 from ranvier.backends.llvm.families.rescale import plan_rescale
 from ranvier.backends.llvm.lowering.folding import choose_fold
+from ranvier.backends.llvm.machine_ops import Rescale
 from ranvier.graph import dims
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, f32, i16, i32, i64, integer_range, is_float
 from ranvier.ops.linear import NO_PADDING, Padding
 from ranvier.ops.reduction import identity
-from ranvier.schedule.machine_ops import Rescale
 
 _LEAST_WINOGRAD_CHANNELS = 16
 _LEAST_WINOGRAD_PIXELS = 64

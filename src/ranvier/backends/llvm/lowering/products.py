@@ -10,12 +10,13 @@ from ranvier.backends.llvm.families.winograd import transform_weights
 from ranvier.backends.llvm.lowering.folding import folded
 from ranvier.backends.llvm.lowering.layers import Layer
 from ranvier.backends.llvm.lowering.tiles import choose_tile
+from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.types import Array, f16, f32, i8, integer_range, is_float
 from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.tensor import Tensor
-from ranvier.schedule.machine_ops import Gemm, Rebias, Windows, Winograd
+from ranvier.schedule.views import Windows
 
 # With no more rows than this, time goes on fetching weights, so they are stored narrow.
 _FEW_ROWS = 4

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from ranvier import ops
 from ranvier.backends.llvm.lowering.layers import Layer
+from ranvier.backends.llvm.machine_ops import Rebias
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.types import DType
 from ranvier.ops.linear import NO_PADDING, Padding
 from ranvier.ops.tensor import Tensor
-from ranvier.schedule.machine_ops import Rebias
 
 
 class Form(NamedTuple):

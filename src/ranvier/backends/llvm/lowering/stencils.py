@@ -8,11 +8,12 @@ from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families.stencil import arrange_taps
 from ranvier.backends.llvm.lowering.layers import Layer
+from ranvier.backends.llvm.machine_ops import Rebias, Stencil
 from ranvier.graph.types import Array, is_float
 from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
-from ranvier.schedule.machine_ops import Rebias, Stencil, Windows
+from ranvier.schedule.views import Windows
 
 _MOST_FOLDED_PIXELS = 4
 

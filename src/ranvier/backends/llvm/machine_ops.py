@@ -11,8 +11,8 @@ from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Dot
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.facts import Facts
-from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, TensorType
+from ranvier.schedule.views import MachineOp
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,6 @@ class Rebias(ops.Elementwise):
 @dataclass(frozen=True)
 class ShrinkingRequantize(ops.Requantize):
     """A `Requantize` known to have no negative multiplier, and shifts from 32 to 62."""
-
-
-class MachineOp(Op):
-    """An operator without a reference, so that nothing tries to fold it."""
-
-    is_pure = False
-
-
-@dataclass(frozen=True)
-class Windows(MachineOp):
-    """An NHWC image as (batch, rows, columns, window rows, window columns, channels): a view."""
-
-    size: tuple[int, int]
-    window: ops.Window
-
-    def infer(self, facts: Facts, x: TensorType) -> TensorType:
-        n, h, w, channels = x.shape
-        positions = self.window.positions(facts, (h, w), self.size)
-        return x.with_shape(n, *positions, *self.size, channels)
 
 
 class Rescale(NamedTuple):

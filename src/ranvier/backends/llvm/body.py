@@ -44,7 +44,7 @@ class Tile(NamedTuple):
         return cls(rows, columns, start.dtype, place, fetch)
 
 
-class Call:
+class Body:
     """The inside of a kernel: its range, its arguments, and access to its tensors."""
 
     def __init__(self, k: Kernel, symbols: Sequence[str], work: Dim, granule: int) -> None:
