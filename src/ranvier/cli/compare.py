@@ -73,6 +73,6 @@ def _row(row: tool.Row) -> tuple[object, ...]:
         row.operator or "output",
         *(f"{figure:.3g}" for figure in (found.largest, found.relative, found.rms)),
         f"{found.unequal:,}",
-        "" if row.within else "DIVERGES",
+        "noise" if row.noise else "" if row.within else "DIVERGES",
         terminal.shortened(row.tensor),
     )

@@ -22,6 +22,11 @@ _SECONDS_PER_NODE = 2e-5
 _SECONDS_PER_ELEMENT = 2e-9
 
 
+def _seconds(node: Node[Op]) -> float:
+    work = [node.multiply_accumulates, *(value.type.size for value in node.outputs)]
+    return _SECONDS_PER_NODE + _SECONDS_PER_ELEMENT * sum(map(dims.typical, work))
+
+
 class ReferenceDevice:
     """Slow, and refuses nothing: the oracle for kernels, and the last resort."""
 
@@ -32,8 +37,9 @@ class ReferenceDevice:
         return None
 
     def assess(self, node: Node[Op]) -> float:
-        work = [node.multiply_accumulates, *(value.type.size for value in node.outputs)]
-        return _SECONDS_PER_NODE + _SECONDS_PER_ELEMENT * sum(map(dims.typical, work))
+        from ranvier.ops.passes import estimate
+
+        return estimate(node, _seconds)
 
     def transfer_seconds(self, nbytes: int) -> float:
         return 0.0

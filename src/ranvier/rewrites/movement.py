@@ -127,6 +127,28 @@ def rejoin_slices(graph: Rewriter, node: Node[ops.Concat]) -> Value | None:
     return graph.add(ops.Slice(first.op.starts, node.output.shape, steps), *first.inputs)
 
 
+@rewrite(ops.Concat)
+def concat_to_update(graph: Rewriter, node: Node[ops.Concat]) -> Value | None:
+    """`x[:i], item, x[i + 1:]` is an update of `x`, whose size does not depend on `i`."""
+    if len(node.inputs) != 3:
+        return None
+    (before, item, after), axis = node.inputs, node.op.axis
+    head, tail = before.produced_by(ops.Slice), after.produced_by(ops.Slice)
+    if head is None or tail is None or head.inputs != tail.inputs or before.type.is_static:
+        return None
+    (x,), steps = head.inputs, (1,) * len(item.shape)
+
+    def at(start: Dim) -> tuple[Dim, ...]:
+        return tuple(start if a == axis else 0 for a in range(len(steps)))
+
+    start = before.shape[axis]
+    is_head = head.op == ops.Slice(at(0), before.shape, steps)
+    is_tail = tail.op == ops.Slice(at(start + item.shape[axis]), after.shape, steps)
+    if not is_head or not is_tail or x.shape != node.output.shape:
+        return None
+    return graph.add(ops.UpdateSlice(at(start)), x, item)
+
+
 @rewrite(ops.Gather)
 def gather_to_slice(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
     """Evenly spaced constant indices need neither a table nor a check."""

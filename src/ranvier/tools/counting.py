@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import Error
-from ranvier.graph.evaluate import evaluate
-from ranvier.graph.ir import Graph, Node, Value
-from ranvier.graph.op import Context, Op
-from ranvier.ops import If, Scan, While
-
-_MOST_PASSES = 10_000
+from ranvier.graph.ir import Node
+from ranvier.graph.op import Op
+from ranvier.ops import If
+from ranvier.ops.passes import passes_of
 
 
 def total(terms: Iterable[Dim]) -> Dim:
@@ -29,46 +25,9 @@ def multiply_accumulates(nodes: Iterable[Node[Op]]) -> Dim:
 
 
 def _of_node(node: Node[Op]) -> Dim:
+    if not node.op.subgraphs:
+        return node.multiply_accumulates
     inside = [multiply_accumulates(graph.nodes) for graph in node.op.subgraphs]
-    match node.op:
-        case If():
-            return dims.maximum(*inside)
-        case Scan(steps=steps):
-            return total(inside) * steps
-        case While() as loop if total(inside) != 0:
-            return total(inside) * _passes(loop, node.inputs)
-    return node.multiply_accumulates
-
-
-def _passes(loop: While, operands: Sequence[Value]) -> int:
-    """Runs just the loop's counters, if constants alone decide them."""
-    condition = _giving(loop.condition, loop.condition.outputs)
-    deciding = _inputs_read(condition)
-    while True:
-        carried = sorted(position for position in deciding if position < len(loop.body.outputs))
-        body = _giving(loop.body, [loop.body.outputs[position] for position in carried])
-        if _inputs_read(body) <= deciding:
-            break
-        deciding |= _inputs_read(body)
-    arrays: list[Any] = [operand.constant for operand in operands]
-    is_plain = not any(node.symbols or node.op.subgraphs for node in condition.nodes + body.nodes)
-    if not is_plain or any(arrays[position] is None for position in deciding):
-        return 1
-    try:
-        for passes in range(_MOST_PASSES + 1):
-            if not evaluate(condition, arrays, Context())[0].item():
-                return passes
-            for position, array in zip(carried, evaluate(body, arrays, Context()), strict=True):
-                arrays[position] = array
-    except Error:
-        pass  # A run will fail in the same way, and say why.
-    return 1
-
-
-def _giving(graph: Graph, outputs: Sequence[Value]) -> Graph:
-    return Graph(graph.inputs, graph.nodes, tuple(outputs)).without_dead_code()
-
-
-def _inputs_read(graph: Graph) -> set[int]:
-    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    return {position for position, value in enumerate(graph.inputs) if value in read}
+    if isinstance(node.op, If):
+        return dims.maximum(*inside)
+    return total(inside) * passes_of(node) if total(inside) != 0 else 0

@@ -59,9 +59,14 @@ def difference(found: Array, expected: Array) -> Difference:
             errors = np.maximum(errors, 1)
         rms = math.sqrt(float(np.square(errors).sum()) / same.size)
     largest = float(errors.max())
-    magnitude = float(np.abs(b[np.isfinite(b)]).max(initial=0))
-    relative = largest / magnitude if magnitude else math.inf
+    scale = magnitude(b)
+    relative = largest / scale if scale else math.inf
     return Difference(largest, relative, rms, errors.size, integers)
+
+
+def magnitude(x: Array) -> float:
+    """That of the largest finite element."""
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
 def worst(found: list[Array], expected: list[Array]) -> Difference:

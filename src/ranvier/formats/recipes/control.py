@@ -6,7 +6,8 @@ tensors only through those, and must not mind being called more than once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ranvier import ops
@@ -15,7 +16,9 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import ShapeError, UnsupportedError
 from ranvier.graph.ir import Graph
+from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.types import TensorType
+from ranvier.ops.passes import course_of
 from ranvier.ops.tensor import Tensor
 
 Block = Callable[[Builder, list[Tensor]], Sequence[Tensor]]
@@ -44,6 +47,12 @@ class _Subgraph(Builder):
 
     def changing(self, outer: Tensor, type: TensorType) -> Tensor:
         return Tensor(self, self.input(type, outer.value.name), outer.quantization)
+
+    def counter(self, x: Tensor, low: int, high: int) -> Tensor:
+        """The same number, as a size that is known to lie between these."""
+        size = self.fresh(low, high)
+        self.add_many(ops.ReadSizes((size,)), x.value)
+        return Tensor(self, self.sizes([size], x.dtype, x.shape), x.quantization)
 
     def returning(self, results: Sequence[Tensor]) -> Graph:
         return self.finish([result.value for result in results])
@@ -97,6 +106,36 @@ def loop(condition: Block, body: Block, operands: Sequence[Tensor]) -> list[Tens
     memory = _memory_of(builder)
     site = builder.facts.origin, builder.depth, tuple(operand.rank for operand in operands)
     changes = memory.setdefault(site, _Changes())
+    op = _trace_loop(condition, body, operands, memory, changes, {})
+    if op is None:
+        return list(operands)
+    carried = sorted(changes.operands)
+    order = carried + [i for i in range(len(operands)) if i not in changes.operands]
+    inputs = [operands[i].value for i in order]
+    reads_sizes = any(isinstance(node.op, ops.ReadSizes) for node in op.body.walk())
+    if reads_sizes and (course := course_of(op, inputs)):
+        # A body that slices at its counter has fixed sizes, given the range of that counter.
+        ranges = {order[i]: span for i, span in course.counters.items() if _are_sizes(span)}
+        counted = _Changes(set(carried))
+        with suppress(ShapeError):  # It may be in a branch that never runs.
+            again = _trace_loop(condition, body, operands, memory, counted, ranges)
+            op = again if again and counted.operands == changes.operands else op
+    results = list(operands)
+    for i, value in zip(carried, builder.add_many(op, *inputs), strict=True):
+        results[i] = Tensor(builder, value, operands[i].quantization)
+    return results
+
+
+def _trace_loop(
+    condition: Block,
+    body: Block,
+    operands: Sequence[Tensor],
+    memory: _Memory,
+    changes: _Changes,
+    ranges: Mapping[int, tuple[int, int]],
+) -> ops.While | None:
+    """None if the body never runs. `ranges` has the values that some operands take in the body."""
+    builder = operands[0].builder
 
     def enter(varying: dict[tuple[int, int], Expr]) -> tuple[_Subgraph, list[Tensor]]:
         subgraph, inner = _Subgraph(builder, memory), {}
@@ -111,22 +150,20 @@ def loop(condition: Block, body: Block, operands: Sequence[Tensor]) -> list[Tens
         flags = condition(test, before)
         _expect_count(flags, 1, "a loop's condition")
         if flags[0].constant is not None and not flags[0].constant.any():
-            return list(operands)
+            return None
         step, before = enter(varying)
+        for i, span in ranges.items():
+            before[i] = step.counter(before[i], *span)
         after = body(step, list(before))
         _expect_count(after, len(operands), "a loop's body")
         if not _notice_changes(changes, before, after):
             break
+    results = [after[i] for i in sorted(changes.operands)]
+    return ops.While(test.returning(flags), step.returning(results), tuple(varying.values()))
 
-    carried = sorted(changes.operands)
-    order = carried + [i for i in range(len(operands)) if i not in changes.operands]
-    graphs = test.returning(flags), step.returning([after[i] for i in carried])
-    op = ops.While(*graphs, tuple(varying.values()))
-    values = builder.add_many(op, *(operands[i].value for i in order))
-    results = list(operands)
-    for i, value in zip(carried, values, strict=True):
-        results[i] = Tensor(builder, value, operands[i].quantization)
-    return results
+
+def _are_sizes(numbers: Sequence[int]) -> bool:
+    return all(abs(number) < MAX_EXTENT for number in numbers)
 
 
 def scan(

@@ -62,9 +62,13 @@ def identifier(text: str) -> str:
 def fixed_graph(model: Model, shapes: Shapes | None = None) -> Graph:
     """The simplified graph, for inputs of fixed shapes. A batch that is left open is one."""
     from ranvier.rewrites import simplify
+    from ranvier.tools.export.unrolling import unrolled
 
     ports = Ports(model.inputs, "input", model.name).reshaped(shapes)
-    return simplify(internals.lower(model, {i: _fixed_shape(port) for i, port in enumerate(ports)}))
+    fixed = {position: _fixed_shape(port) for position, port in enumerate(ports)}
+    graph = simplify(internals.lower(model, fixed))
+    flat = unrolled(graph)
+    return graph if flat is graph else simplify(flat)
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +14,11 @@ from ranvier.devices import registry
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, is_integer, show_shape
-from ranvier.tools.difference import Difference, difference
+from ranvier.tools.difference import FLOAT_TOLERANCE, Difference, difference, magnitude
 from ranvier.tools.measuring import peers
-from ranvier.tools.operators import operators, shapes_of, tapped
+from ranvier.tools.operators import Operator, operators, shapes_of, tapped
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
+from ranvier.tools.reports.noise import harmless
 from ranvier.tools.subject import Subject
 from ranvier.tools.units import several
 
@@ -25,13 +28,15 @@ _SAME_NETWORK = "compare two forms of the same network"
 
 
 class Row(NamedTuple):
-    """A tensor. An output of the model has no `position` or `operator`."""
+    """A tensor. An output of the model has no `position` or `operator`. `noise` is past the
+    tolerance only by rounding that harms nothing, and counts as `within`."""
 
     position: int | None
     operator: str | None
     tensor: str
     difference: Difference
     within: bool
+    noise: bool = False
 
 
 class Comparison(NamedTuple):
@@ -56,20 +61,30 @@ class Seen(NamedTuple):
 class Side(NamedTuple):
     layers: list[Seen]
     outputs: list[Seen]
+    inputs: list[Seen]
+    operators: list[Operator]
 
 
 Pairs = list[tuple[Seen, Array]]
+
+
+class Meeting(NamedTuple):
+    """Our side, and those of its tensors that have a counterpart."""
+
+    ours: Side
+    layers: Pairs
+    outputs: Pairs
 
 
 def compare(subject: Subject, against: str, tolerance: float | None) -> Comparison:
     """`against` is a peer's name, a device's name or the path of another model."""
     devices, is_twin = [device.name for device in registry.survey()], False
     if against in peers.PEERS:
-        layers, outputs = _against_peer(subject, against)
+        ours, layers, outputs = _against_peer(subject, against)
     elif against in devices:
-        layers, outputs = _against_device(subject, against)
+        ours, layers, outputs = _against_device(subject, against)
     elif Path(against).is_file():
-        layers, outputs = _against_twin(subject, Path(against))
+        ours, layers, outputs = _against_twin(subject, Path(against))
         is_twin = True
         tolerance = TWIN_TOLERANCE if tolerance is None else tolerance
     else:
@@ -79,33 +94,63 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
             remedy=f"give another model's path, or one of {', '.join([*devices, *peers.PEERS])}",
         )
 
-    def row(ours: Seen, theirs: Array) -> Row:
-        found = difference(ours.array, theirs)
-        return Row(ours.position, ours.operator, ours.port.name, found, found.within(tolerance))
+    def row(seen: Seen, theirs: Array) -> Row:
+        found = difference(seen.array, theirs)
+        return Row(seen.position, seen.operator, seen.port.name, found, found.within(tolerance))
 
     inner, final = [row(*pair) for pair in layers], [row(*pair) for pair in outputs]
+    inner = _excusing_noise(inner, ours, tolerance)
     first = next((row for row in inner + final if not row.within), None)
     # Two models only promise like outputs, but one model must be the same throughout.
     agree = all(row.within for row in (final if is_twin else inner + final))
     return Comparison(subject.model.name, against, tolerance, agree, first, inner, final)
 
 
+def _excusing_noise(rows: list[Row], ours: Side, tolerance: float | None) -> list[Row]:
+    errors: dict[int, float] = defaultdict(float)
+    for row in rows:
+        if row.position is not None and not row.within:
+            # Integers are not rounded by chance.
+            error = math.inf if row.difference.integers else row.difference.largest
+            errors[row.position] = max(errors[row.position], error)
+    if not errors:
+        return rows
+    magnitudes: dict[int, float] = defaultdict(float)
+    for seen in ours.layers:
+        assert seen.position is not None
+        magnitudes[seen.position] = max(magnitudes[seen.position], _magnitude(seen))
+    rounding = FLOAT_TOLERANCE if tolerance is None else min(tolerance, FLOAT_TOLERANCE)
+    inputs = list(map(_magnitude, ours.inputs))
+    excused = harmless(ours.operators, inputs, magnitudes, errors, rounding)
+    return [
+        row._replace(within=True, noise=not row.within) if row.position in excused else row
+        for row in rows
+    ]
+
+
+def _magnitude(seen: Seen) -> float:
+    """Indices and masks set no scale for floats."""
+    is_real = is_quantized(seen.port) or seen.array.dtype.kind not in "biu"
+    return magnitude(to_real(seen.array, seen.port)) if is_real else 0.0
+
+
 def _run(subject: Subject, inputs: Sequence[Array]) -> Side:
     """Showing every layer rules out some fusion, so the outputs come from an ordinary run."""
     model = subject.model
     outputs = list(map(Seen, model.outputs, subject.compile().run(*inputs)))
-    computed = {o.position: o.name for o in operators(model, shapes_of(inputs)) if not o.constant}
+    given, listed = list(map(Seen, model.inputs, inputs)), operators(model, shapes_of(inputs))
+    computed = {o.position: o.name for o in listed if not o.constant}
     try:
         exposed, positions = tapped(model)
     except UnsupportedError:
-        return Side([], outputs)
+        return Side([], outputs, given, listed)
     arrays = subject.compile(exposed).run(*inputs)
     layers = [
         Seen(port, array, position, computed[position])
         for port, array, position in zip(exposed.outputs, arrays, positions, strict=True)
         if position in computed
     ]
-    return Side(layers, outputs)
+    return Side(layers, outputs, given, listed)
 
 
 def _expect_as_many(ours: Sized, theirs: Sized, what: str) -> None:
@@ -119,14 +164,14 @@ def _pairs(ours: Sequence[Seen], theirs: Sequence[Array]) -> Pairs:
     return list(zip(ours, theirs, strict=True))
 
 
-def _against_device(subject: Subject, device: str) -> tuple[Pairs, Pairs]:
+def _against_device(subject: Subject, device: str) -> Meeting:
     inputs = subject.arrays()
     ours, theirs = _run(subject, inputs), _run(replace(subject, devices=[device]), inputs)
     layers = _pairs(ours.layers, [seen.array for seen in theirs.layers])
-    return layers, _pairs(ours.outputs, [seen.array for seen in theirs.outputs])
+    return Meeting(ours, layers, _pairs(ours.outputs, [seen.array for seen in theirs.outputs]))
 
 
-def _against_peer(subject: Subject, peer: str) -> tuple[Pairs, Pairs]:
+def _against_peer(subject: Subject, peer: str) -> Meeting:
     inputs = subject.arrays()
     ours = _run(subject, inputs)
     names = [seen.port.name for seen in ours.outputs]
@@ -138,24 +183,26 @@ def _against_peer(subject: Subject, peer: str) -> tuple[Pairs, Pairs]:
         by_name.setdefault(seen.port.name, []).append(seen)
     named = [found[0] for name, found in by_name.items() if name and len(found) == 1]
     if not named:
-        return [], outputs
+        return Meeting(ours, [], outputs)
     job = job._replace(outputs=[seen.port.name for seen in named], is_inner=True)
-    return _pairs(named, peers.start(peer, job)[1]), outputs
+    return Meeting(ours, _pairs(named, peers.start(peer, job)[1]), outputs)
 
 
-def _against_twin(subject: Subject, path: Path) -> tuple[Pairs, Pairs]:
+def _against_twin(subject: Subject, path: Path) -> Meeting:
     """Both get the same real inputs, and are compared in real values."""
     shapes = [(str(position), shape) for position, shape in subject.given_shapes.items()]
     twin = replace(subject, path=path, shapes=shapes)
     _expect_as_many(subject.ports, twin.ports, "input")
     # The quantized one knows the range of its inputs, and can hold fewer values.
     lead = twin if any(map(is_quantized, twin.ports)) else subject
+    lead = replace(lead, hints=lead.hints._replace(quantize=True))
     inputs = list(map(Seen, lead.ports, lead.arrays()))
     ours, theirs = (_run(s, _inputs_for(s.ports, inputs)) for s in (subject, twin))
     _expect_as_many(ours.outputs, theirs.outputs, "output")
     layers = [_on_one_scale(*pair) for pair in _like_layers(ours.layers, theirs.layers)]
     wanted = [seen.port._replace(shape=seen.array.shape) for seen in ours.outputs]
-    return layers, list(map(_on_one_scale, ours.outputs, _in_order_of(wanted, theirs.outputs)))
+    outputs = list(map(_on_one_scale, ours.outputs, _in_order_of(wanted, theirs.outputs)))
+    return Meeting(ours, layers, outputs)
 
 
 def _inputs_for(ports: Sequence[Port], inputs: Sequence[Seen]) -> list[Array]:

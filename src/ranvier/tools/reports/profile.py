@@ -12,6 +12,7 @@ from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
 from ranvier.model import internals
 from ranvier.runtime.execution import Execution
+from ranvier.runtime.plans.plan import Step
 from ranvier.tools import units
 from ranvier.tools.measuring import machine
 from ranvier.tools.measuring.timing import turn
@@ -76,6 +77,49 @@ class _Key(NamedTuple):
     origins: tuple[Origin, ...]
 
 
+class _Meter:
+    """Runs a model and keeps its samples. A step whose device has none is timed as a whole."""
+
+    def __init__(self, execution: Execution, steps: Sequence[Step]) -> None:
+        self._execution, self._steps = execution, steps
+        self._step_numbers = {
+            (step.device, origin): number
+            for number, step in enumerate(steps)
+            for origin in step.origins
+        }
+        self._wholes: dict[int, Sample] | None = None
+
+    def run(self) -> None:
+        self._execution.compute()
+        if self._wholes is None:
+            sampled = {device for device, _ in internals.samples(self._execution)}
+            self._wholes = {
+                number: Sample("the whole step", tuple(step.origins), 0, 0.0)
+                for number, step in enumerate(self._steps)
+                if step.device not in sampled
+            }
+        # A run that fell back has other steps than those of the plan.
+        if self._wholes and not self._execution.fallbacks:
+            timings = self._execution.timing.steps
+            for number, whole in self._wholes.items():
+                cost = whole.cost + timings[number].driver
+                self._wholes[number] = whole._replace(executions=whole.executions + 1, cost=cost)
+
+    def samples(self) -> dict[_Key, list[Sample]]:
+        """Those of all runs so far, in the order in which they run."""
+        numbered, number = [], 0
+        for device, sample in internals.samples(self._execution):
+            known = (self._step_numbers.get((device, origin)) for origin in sample.origins)
+            number = next((n for n in known if n is not None), number)
+            numbered.append((number, device, sample))
+        wholes = (self._wholes or {}).items()
+        numbered += ((n, self._steps[n].device, whole) for n, whole in wholes if whole.executions)
+        groups: dict[_Key, list[Sample]] = defaultdict(list)
+        for _, device, sample in sorted(numbered, key=lambda found: found[0]):
+            groups[_Key(device, sample.unit, sample.origins)].append(sample)
+        return groups
+
+
 def profile(subject: Subject, seconds: float) -> Profile:
     inputs = subject.arrays()
     compiled = subject.compile()
@@ -83,7 +127,8 @@ def profile(subject: Subject, seconds: float) -> Profile:
     for position, array in enumerate(inputs):
         plain.set_input(position, array)
         probed.set_input(position, array)
-    runs, costs = _measure(probed, seconds * (1 - _PLAIN_SHARE))
+    meter = _Meter(probed, internals.plan(compiled, inputs).steps)
+    runs, costs = _measure(meter, seconds * (1 - _PLAIN_SHARE))
     if all(key.unit == SECONDS for key in costs):
         wholes = turn(plain.compute, seconds * _PLAIN_SHARE)
     else:
@@ -95,7 +140,7 @@ def profile(subject: Subject, seconds: float) -> Profile:
     for key, cost in costs.items():
         totals[key.unit] += cost
     rows = []
-    for key, samples in _grouped(probed).items():
+    for key, samples in meter.samples().items():
         products = sum(sample.multiply_accumulates * sample.executions for sample in samples)
         moved = sum(sample.bytes_moved * sample.executions for sample in samples)
         row = Row(
@@ -128,7 +173,7 @@ def profile(subject: Subject, seconds: float) -> Profile:
     )
 
 
-def _measure(execution: Execution, seconds: float) -> tuple[int, dict[_Key, float]]:
+def _measure(meter: _Meter, seconds: float) -> tuple[int, dict[_Key, float]]:
     """The number of runs, and the median cost of each part of a run.
 
     Devices keep only totals, so those are read after each short round. A mean would blame
@@ -136,28 +181,21 @@ def _measure(execution: Execution, seconds: float) -> tuple[int, dict[_Key, floa
     """
 
     def totals() -> dict[_Key, float]:
-        return {key: sum(s.cost for s in found) for key, found in _grouped(execution).items()}
+        return {key: sum(s.cost for s in found) for key, found in meter.samples().items()}
 
-    execution.compute()  # The first run touches every page, and is not timed.
+    meter.run()  # The first run touches every page, and is not timed.
     runs, before, end = 1, totals(), time.perf_counter() + seconds
     parts: dict[_Key, list[float]] = defaultdict(list)
     while runs == 1 or time.perf_counter() < end:
         count, started = 0, time.perf_counter()
         while not count or time.perf_counter() - started < seconds / _MOST_ROUNDS:
-            execution.compute()
+            meter.run()
             count += 1
         after = totals()
         for key, total in after.items():
             parts[key].append((total - before.get(key, 0)) / count)
         runs, before = runs + count, after
     return runs, {key: median(costs) for key, costs in parts.items()}
-
-
-def _grouped(execution: Execution) -> dict[_Key, list[Sample]]:
-    groups: dict[_Key, list[Sample]] = defaultdict(list)
-    for device, sample in internals.samples(execution):
-        groups[_Key(device, sample.unit, sample.origins)].append(sample)
-    return groups
 
 
 def _title(origins: Sequence[Origin]) -> str:
