@@ -93,10 +93,15 @@ class Node(Generic[OpT]):
 
 
 class State(NamedTuple):
-    """A tensor that lasts from one run to the next."""
+    """A tensor that lasts from one run to the next.
+
+    One that `is_random` starts from the system's entropy, drawn anew whenever it would start from
+    `initial`. So no plan, and no cache, holds the seed of an unseeded generator.
+    """
 
     name: str
     initial: Array
+    is_random: bool = False
 
 
 @dataclass(frozen=True, eq=False)

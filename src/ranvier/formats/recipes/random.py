@@ -31,9 +31,9 @@ _ROUNDS = 10
 _RESERVED_BLOCKS = 256
 
 
-def counter_state(name: str) -> State:
+def counter_state(name: str, *, is_seeded: bool = True) -> State:
     """The state behind a generator's counter, which enters the graph as a `COUNTER_TYPE`."""
-    return State(name, np.zeros((), u64))
+    return State(name, np.zeros((), u64), is_random=not is_seeded)
 
 
 @dataclass
