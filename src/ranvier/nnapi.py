@@ -10,11 +10,10 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any, TypeVar
 
-from ranvier.formats.nnapi import network, operands
+from ranvier.formats.nnapi import finishing, operands
 from ranvier.formats.nnapi.codes import OperandType, OperationType
-from ranvier.formats.nnapi.network import NAME, Operation, blaming, operand_place
-from ranvier.formats.nnapi.operands import Lifetime, Operand
-from ranvier.formats.nnapi.signature import OPERATIONS
+from ranvier.formats.nnapi.network import NAME, Lifetime, Operand, Operation, blaming, operand_place
+from ranvier.formats.nnapi.operator import signature_of
 from ranvier.formats.nnapi.source import NnapiSource
 from ranvier.graph.errors import InputError, LimitError, ResultCode, StateError
 from ranvier.graph.limits import MAX_OPERATORS
@@ -98,7 +97,7 @@ class ModelBuilder:
             if position >= MAX_OPERATORS:
                 raise LimitError(f"a model may have at most {MAX_OPERATORS:,} operations")
             taken, given = _integers(inputs, "the inputs"), _integers(outputs, "the outputs")
-            OPERATIONS[code].match([*map(self._operand, taken)], [*map(self._operand, given)])
+            signature_of(code).match([*map(self._operand, taken)], [*map(self._operand, given)])
         self._operations.append(Operation(code, taken, given))
 
     def identify_inputs_and_outputs(self, inputs: Iterable[int], outputs: Iterable[int]) -> None:
@@ -116,7 +115,7 @@ class ModelBuilder:
     def finish(self) -> Model:
         with self._changing(NAME):
             self._finished = True
-            whole = network.finish(self._operands, self._operations, self._inputs, self._outputs)
+            whole = finishing.finish(self._operands, self._operations, self._inputs, self._outputs)
         return Model(NnapiSource(whole))
 
     def _expect_building(self) -> None:

@@ -96,7 +96,9 @@ class Graph:
         specs = outputs if isinstance(outputs, list) else [outputs]
         operator.outputs = [self.tensor(spec) for spec in specs]
         operator.intermediates = [self.tensor(spec) for spec in intermediates]
-        table = options.pop("table", None) or (name in RULES and RULES[name].options)
+        table = options.pop("table", None) or (
+            custom is None and name in RULES and RULES[name].traits.options
+        )
         if table:
             _set_options(operator, f"{table}Options", options)
         self.table.operators.append(operator)

@@ -47,7 +47,7 @@ def test_our_schema_agrees_with_litert():
         assert getattr(union, f"{name}Options") == tag % our_schema.SECOND_UNION
     for code, name in enumerate(our_schema.BUILTINS):
         assert getattr(schema.BuiltinOperator, name) == code
-    assert all(name in our_schema.BUILTINS or RULES[name].is_custom for name in OPERATORS)
+    assert all(name in our_schema.BUILTINS or RULES[name].traits.is_custom for name in OPERATORS)
 
 
 def test_weights_are_views_of_the_file():

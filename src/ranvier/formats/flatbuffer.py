@@ -125,6 +125,10 @@ class Table:
     def has(self, slot: int) -> bool:
         return slot < len(self._offsets) and self._offsets[slot] != 0
 
+    def slots(self) -> list[int]:
+        """Those of the fields that are present."""
+        return [slot for slot, offset in enumerate(self._offsets) if offset]
+
     def scalar(self, slot: int, dtype: DType, default: float = 0) -> Any:
         if not self.has(slot):
             return default

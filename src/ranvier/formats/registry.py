@@ -48,9 +48,10 @@ class Registry(dict[str, Rule[Op, Results, Traits]]):
         """The operator's results, unless some part of it would be ignored."""
         rule = self[op.name]
         if rule.versions is not None and op.version not in rule.versions:
+            first, last = min(rule.versions), max(rule.versions)
+            known = f"versions {first} to {last}" if first < last else f"version {last}"
             raise UnsupportedError(
-                f"it is version {op.version} of {op.name}, which Ranvier does not know: "
-                f"it knows {min(rule.versions)} to {max(rule.versions)}",
+                f"it is version {op.version} of {op.name}, but Ranvier knows only {known}",
                 remedy="try a newer Ranvier, or export the model with an older converter",
             )
         op.no_effect(*rule.no_effect)

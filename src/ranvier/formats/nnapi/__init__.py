@@ -11,11 +11,11 @@ from ranvier.formats.nnapi import (  # noqa: F401
     recurrent,
     reduction,
 )
-from ranvier.formats.nnapi.signature import OPERATIONS
+from ranvier.formats.nnapi.operator import OPERATIONS
 
 # Each operation's name, and the types that it runs on.
 OPERATORS: dict[str, tuple[str, ...]] = {
-    code.name: tuple(type.name for type in OPERATIONS[code].types) for code in sorted(OPERATIONS)
+    name: tuple(type.name for type in rule.traits.types) for name, rule in OPERATIONS.items()
 }
 # Those with a step that only the reference device can run.
 ON_REFERENCE = frozenset(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.operator import NnapiOperator, operation
 from ranvier.formats.nnapi.signature import (
     BIAS,
     FLAG,
@@ -24,7 +24,6 @@ from ranvier.formats.nnapi.signature import (
     Form,
     Kind,
     Types,
-    operation,
     trailing,
 )
 from ranvier.formats.recipes import linear, pooling, resize, windows
@@ -55,45 +54,47 @@ def _padded(before: Form, after: Form, *optional: Form) -> list[Form]:
     return [f for p in paddings for f in trailing(before | p | _STRIDE | after, *optional)]
 
 
-def _is_same(call: Call) -> bool:
-    scheme = call.integer("padding_scheme")
-    call.require(scheme in (_SAME_PADDING, _VALID_PADDING), f"{scheme} is not a padding's code")
+def _is_same(op: NnapiOperator) -> bool:
+    scheme = op.integer("padding_scheme")
+    op.require(
+        scheme in (_SAME_PADDING, _VALID_PADDING), because=f"{scheme} is not a padding's code"
+    )
     return scheme == _SAME_PADDING
 
 
-def _pair(call: Call, name: str, default: int | None = None) -> tuple[int, int]:
+def _pair(op: NnapiOperator, name: str, default: int | None = None) -> tuple[int, int]:
     """An operation gives widths first, but a window takes heights first."""
-    return call.positive(f"{name}_height", default), call.positive(f"{name}_width", default)
+    return op.positive(f"{name}_height", default), op.positive(f"{name}_width", default)
 
 
-def _explicit_padding(call: Call) -> tuple[tuple[int, int], tuple[int, int]]:
-    left, right, top, bottom = map(call.integer, _EXPLICIT)
+def _explicit_padding(op: NnapiOperator) -> tuple[tuple[int, int], tuple[int, int]]:
+    left, right, top, bottom = map(op.integer, _EXPLICIT)
     return (top, bottom), (left, right)
 
 
-def _window(call: Call, image: Tensor, size: tuple[Dim, Dim]) -> Window:
-    stride, dilation = _pair(call, "stride"), _pair(call, "dilation", default=1)
-    if call.has("padding_scheme"):
-        return windows.window(image, size, stride, dilation, same=_is_same(call))
-    return Window(stride, dilation, _explicit_padding(call))
+def _window(op: NnapiOperator, image: Tensor, size: tuple[Dim, Dim]) -> Window:
+    stride, dilation = _pair(op, "stride"), _pair(op, "dilation", default=1)
+    if op.has("padding_scheme"):
+        return windows.window(image, size, stride, dilation, same=_is_same(op))
+    return Window(stride, dilation, _explicit_padding(op))
 
 
-def _filter(call: Call, channel_axis: int = 0) -> tuple[Tensor, tuple[Dim, Dim]]:
+def _filter(op: NnapiOperator, channel_axis: int = 0) -> tuple[Tensor, tuple[Dim, Dim]]:
     """The weights, and their height and width."""
-    weights = call.tensor("filter")
+    weights = op.tensor("filter")
     axis = weights.quantization and weights.quantization.axis
     because = f"the filter's scales must be along dimension {channel_axis}, not {axis}"
-    call.require(axis in (None, channel_axis), because)
+    op.require(axis in (None, channel_axis), because=because)
     return weights, (weights.shape[1], weights.shape[2])
 
 
 @operation(Op.CONV_2D, REALS, _padded(_WEIGHTED, _ACTIVATION, _LAYOUT, _DILATION))
 @operation(Op.GROUPED_CONV_2D, REALS, _padded(_WEIGHTED, {"groups": INT} | _ACTIVATION | _LAYOUT))
-def conv_2d(call: Call) -> Tensor:
-    x, (weights, size) = call.image(), _filter(call)
-    product = ops.Conv2d(_window(call, x, size), call.positive("groups", default=1))
-    bias = call.tensor("bias")
-    return call.in_layout(linear.layer(product, x, weights, bias, call.output, call.activation))
+def conv_2d(op: NnapiOperator) -> Tensor:
+    x, (weights, size) = op.image(), _filter(op)
+    product = ops.Conv2d(_window(op, x, size), op.positive("groups", default=1))
+    bias = op.tensor("bias")
+    return op.in_layout(linear.layer(product, x, weights, bias, op.output, op.activation))
 
 
 @operation(
@@ -101,14 +102,14 @@ def conv_2d(call: Call) -> Tensor:
     REALS,
     _padded(_WEIGHTED, {"depth_multiplier": INT} | _ACTIVATION, _LAYOUT, _DILATION),
 )
-def depthwise_conv_2d(call: Call) -> Tensor:
-    x, (weights, size) = call.image(), _filter(call, channel_axis=3)
-    outputs = x.shape[3] * call.positive("depth_multiplier")
+def depthwise_conv_2d(op: NnapiOperator) -> Tensor:
+    x, (weights, size) = op.image(), _filter(op, channel_axis=3)
+    outputs = x.shape[3] * op.positive("depth_multiplier")
     because = "the filter must be (1, height, width, the input's channels times the multiplier)"
-    call.builder.facts.same_shape(weights.shape, (1, *size, outputs), because=because)
-    window, bias = _window(call, x, size), call.tensor("bias")
-    result = linear.depthwise_conv2d(x, weights, bias, window, call.output, call.activation)
-    return call.in_layout(result)
+    op.builder.facts.same_shape(weights.shape, (1, *size, outputs), because=because)
+    window, bias = _window(op, x, size), op.tensor("bias")
+    result = linear.depthwise_conv2d(x, weights, bias, window, op.output, op.activation)
+    return op.in_layout(result)
 
 
 @operation(
@@ -119,20 +120,20 @@ def depthwise_conv_2d(call: Call) -> Tensor:
         for padding in ({"output_shape": INTS} | _IMPLICIT, _EXPLICIT)
     ],
 )
-def transpose_conv_2d(call: Call) -> Tensor:
-    x, (weights, size), strides = call.image(), _filter(call), _pair(call, "stride")
-    if call.has("padding_scheme"):
-        shape = call.sizes("output_shape", count=4)
-        extents = shape[2:] if call.flag("nchw") else shape[1:3]
-        crops = [_crop(*axis, _is_same(call)) for axis in zip(extents, size, strides, strict=True)]
+def transpose_conv_2d(op: NnapiOperator) -> Tensor:
+    x, (weights, size), strides = op.image(), _filter(op), _pair(op, "stride")
+    if op.has("padding_scheme"):
+        shape = op.sizes("output_shape", count=4)
+        extents = shape[2:] if op.flag("nchw") else shape[1:3]
+        crops = [_crop(*axis, _is_same(op)) for axis in zip(extents, size, strides, strict=True)]
     else:
-        crops = list(_explicit_padding(call))
-        call.require(min(crops[0][0], crops[1][0]) >= 0, "padding cannot be negative")
+        crops = list(_explicit_padding(op))
+        op.require(min(crops[0][0], crops[1][0]) >= 0, because="padding cannot be negative")
     slides = [Slide(stride, 1, *crop) for stride, crop in zip(strides, crops, strict=True)]
-    bias = call.tensor("bias")
+    bias = op.tensor("bias")
     product = linear.with_zero_points(ops.Conv2d(), x, weights, bias)
     sums = convolve_transposed(x, weights, slides, product)
-    return call.in_layout(linear.finish(sums, x, weights, bias, call.output, call.activation))
+    return op.in_layout(linear.finish(sums, x, weights, bias, op.output, op.activation))
 
 
 def _crop(extent: Dim, size: Dim, stride: int, is_same: bool) -> tuple[Dim, Dim]:
@@ -148,9 +149,9 @@ def _crop(extent: Dim, size: Dim, stride: int, is_same: bool) -> tuple[Dim, Dim]
     REALS,
     {"input": SAME.of_rank(2, 4), "weights": SAME.of_rank(2), "bias": BIAS} | _ACTIVATION,
 )
-def fully_connected(call: Call) -> Tensor:
-    x, weights, bias = map(call.tensor, ("input", "weights", "bias"))
-    return linear.fully_connected(x, weights, bias, call.output, call.activation)
+def fully_connected(op: NnapiOperator) -> Tensor:
+    x, weights, bias = map(op.tensor, ("input", "weights", "bias"))
+    return linear.fully_connected(x, weights, bias, op.output, op.activation)
 
 
 def _pool(
@@ -159,13 +160,13 @@ def _pool(
     after = {"filter_width": INT, "filter_height": INT} | _ACTIVATION
 
     @operation(code, types, _padded({"input": IMAGE}, after, _LAYOUT))
-    def lower(call: Call) -> Tensor:
-        x, size = call.image(), _pair(call, "filter")
-        window = _window(call, x, size)
+    def lower(op: NnapiOperator) -> Tensor:
+        x, size = op.image(), _pair(op, "filter")
+        window = _window(op, x, size)
         for extent, sides in zip(size, window.padding, strict=True):
             for side in sides:
-                call.require(side < extent, "a window cannot lie wholly in the padding")
-        return call.in_layout(pool(x, size, window, call.activation))
+                op.require(side < extent, because="a window cannot lie wholly in the padding")
+        return op.in_layout(pool(x, size, window, op.activation))
 
 
 _pool(Op.AVERAGE_POOL_2D, REALS, pooling.average_pool)
@@ -183,18 +184,18 @@ def _resize(
     forms = [form for start in required for form in trailing(start, *flags)]
 
     @operation(code, REALS, forms)
-    def lower(call: Call) -> Tensor:
-        x, corners, halves = call.image(), *map(call.flag, ("align_corners", "half_pixel_centers"))
-        call.require(not (corners and halves), "align_corners excludes half_pixel_centers")
+    def lower(op: NnapiOperator) -> Tensor:
+        x, corners, halves = op.image(), *map(op.flag, ("align_corners", "half_pixel_centers"))
+        op.require(not (corners and halves), because="align_corners excludes half_pixel_centers")
         size: tuple[Dim, Dim]
-        if call.has("output_width"):
-            size = _pair(call, "output")
+        if op.has("output_width"):
+            size = _pair(op, "output")
         else:
-            scales = np.array([call.real("y_scale"), call.real("x_scale")])
+            scales = np.array([op.real("y_scale"), op.real("x_scale")])
             scaled = vector(x.like(0, f32), x.shape[1:3]) * scales
-            height, width = call.builder.read_sizes(scaled.cast(i32).value, low=1)
+            height, width = op.builder.read_sizes(scaled.cast(i32).value, low=1)
             size = height, width
-        return call.in_layout(method(x, size, corners, halves))
+        return op.in_layout(method(x, size, corners, halves))
 
 
 _resize(Op.RESIZE_BILINEAR, resize.bilinear, layout={})

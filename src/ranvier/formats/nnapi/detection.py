@@ -11,9 +11,9 @@ from typing import Literal
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.operator import NnapiOperator, operation
 from ranvier.formats.nnapi.signature import (
     FLAG,
     FLOATS,
@@ -25,7 +25,6 @@ from ranvier.formats.nnapi.signature import (
     REALS,
     SAME,
     Kind,
-    operation,
     same_unless_quantized,
 )
 from ranvier.formats.recipes import detection
@@ -50,15 +49,15 @@ _MOST_SAMPLES = 4096
 _FARTHEST_REFINEMENT = 1.5
 
 
-def _real(call: Call, name: str, shape: Shape | None = None) -> Tensor:
-    x = dequantize(call.tensor(name))
+def _real(op: NnapiOperator, name: str, shape: Shape | None = None) -> Tensor:
+    x = dequantize(op.tensor(name))
     if shape is not None:
-        call.builder.facts.same_shape(x.shape, shape, because=f"{name} must fit the other inputs")
+        op.builder.facts.same_shape(x.shape, shape, because=f"{name} must fit the other inputs")
     return x
 
 
-def _stored(call: Call, *results: Tensor) -> list[Tensor]:
-    encodings = map(call.result, range(len(results)))
+def _stored(op: NnapiOperator, *results: Tensor) -> list[Tensor]:
+    encodings = map(op.result, range(len(results)))
     pairs = zip(results, encodings, strict=True)
     return [quantize(x, output) if is_quantized(output) else x for x, output in pairs]
 
@@ -91,14 +90,14 @@ def _transformed(boxes: Tensor, deltas: Tensor, image_sizes: Tensor) -> Tensor:
         "image_sizes": SAME.of_rank(2),
     },
 )
-def transform_boxes(call: Call) -> list[Tensor]:
-    deltas, image_sizes = _real(call, "deltas"), _real(call, "image_sizes")
+def transform_boxes(op: NnapiOperator) -> list[Tensor]:
+    deltas, image_sizes = _real(op, "deltas"), _real(op, "image_sizes")
     count, width = deltas.shape
-    call.require(dims.equals(image_sizes.shape[1], 2), "an image has a height and a width")
-    limits = image_sizes.gather(call.vector("batches"), 0).reshape(count, 1, 2)
-    boxes = _real(call, "boxes", (count, 4)).unsqueeze(1)
+    op.require(dims.equals(image_sizes.shape[1], 2), because="an image has a height and a width")
+    limits = image_sizes.gather(op.vector("batches"), 0).reshape(count, 1, 2)
+    boxes = _real(op, "boxes", (count, 4)).unsqueeze(1)
     moved = _transformed(boxes, deltas.reshape(count, width // 4, 4), limits)
-    return _stored(call, moved.reshape(count, width))
+    return _stored(op, moved.reshape(count, width))
 
 
 @operation(
@@ -108,26 +107,29 @@ def transform_boxes(call: Call) -> list[Tensor]:
     | {"limit": INT, "kernel": INT, "overlap_threshold": REAL, "sigma": REAL, "floor": REAL},
     {"scores": SAME, "boxes": _BOXES, "classes": INTS, "batches": INTS},
 )
-def suppress_boxes(call: Call) -> list[Tensor]:
-    scores, batches = _real(call, "scores"), call.vector("batches")
-    (count, classes), kernel, limit = scores.shape, call.integer("kernel"), call.integer("limit")
-    call.require(classes >= 2, "there must be a class besides the background")
-    call.require(0 <= kernel < len(_DECAYS), f"{kernel} is not the code of a suppression kernel")
-    boxes = _real(call, "boxes", (count, 4 * classes)).reshape(count, classes, 4)
+def suppress_boxes(op: NnapiOperator) -> list[Tensor]:
+    scores, batches = _real(op, "scores"), op.vector("batches")
+    (count, classes), kernel, limit = scores.shape, op.integer("kernel"), op.integer("limit")
+    op.require(classes >= 2, because="there must be a class besides the background")
+    op.require(
+        0 <= kernel < len(_DECAYS), because=f"{kernel} is not the code of a suppression kernel"
+    )
+    boxes = _real(op, "boxes", (count, 4 * classes)).reshape(count, classes, 4)
     _check_order(boxes)
     decay, is_object = _DECAYS[kernel], scores.iota(classes).compare(">", 0)
-    reach = call.real("sigma" if decay == "gaussian" else "overlap_threshold")
+    reach = op.real("sigma" if decay == "gaussian" else "overlap_threshold")
+    op.no_effect("overlap_threshold" if decay == "gaussian" else "sigma")
     most = None if limit < 0 else limit
-    op = SoftSuppress(decay, reach, call.real("floor"), most, call.builder.fresh())
-    is_candidate = is_object & scores.compare(">", call.tensor("score_threshold"))
-    kept, kept_scores = scores.where(is_candidate, NO_SCORE).apply_many(op, boxes, batches)
+    suppress = SoftSuppress(decay, reach, op.real("floor"), most, op.builder.fresh())
+    is_candidate = is_object & scores.compare(">", op.tensor("score_threshold"))
+    kept, kept_scores = scores.where(is_candidate, NO_SCORE).apply_many(suppress, boxes, batches)
     kept_boxes = boxes.reshape(count * classes, 4).gather(kept, 0)
     labels, owners = kept.binary("rem", classes), batches.gather(kept / classes, 0)
-    return [*_stored(call, kept_scores, kept_boxes), labels, owners]
+    return [*_stored(op, kept_scores, kept_boxes), labels, owners]
 
 
-def _at_most(call: Call, name: str, count: Dim) -> Dim:
-    limit = call.integer(name)
+def _at_most(op: NnapiOperator, name: str, count: Dim) -> Dim:
+    limit = op.integer(name)
     return dims.minimum(count, limit) if limit > 0 else count
 
 
@@ -141,40 +143,40 @@ def _at_most(call: Call, name: str, count: Dim) -> Dim:
     | {"nchw": FLAG},
     {"scores": SAME, "boxes": _BOXES, "batches": INTS},
 )
-def generate_proposals(call: Call) -> list[Tensor]:
-    scores, deltas = dequantize(call.image("scores")), dequantize(call.image("deltas"))
+def generate_proposals(op: NnapiOperator) -> list[Tensor]:
+    scores, deltas = dequantize(op.image("scores")), dequantize(op.image("deltas"))
     batch, height, width, each = scores.shape
     because = "each score needs four deltas"
-    call.builder.facts.same_shape(deltas.shape, (batch, height, width, 4 * each), because=because)
+    op.builder.facts.same_shape(deltas.shape, (batch, height, width, 4 * each), because=because)
     count = height * width * each
-    down = scores.iota(height, f32).reshape(height, 1, 1, 1) * call.tensor("height_stride")
-    across = scores.iota(width, f32).reshape(width, 1, 1) * call.tensor("width_stride")
+    down = scores.iota(height, f32).reshape(height, 1, 1, 1) * op.tensor("height_stride")
+    across = scores.iota(width, f32).reshape(width, 1, 1) * op.tensor("width_stride")
     shifts = across.where(scores.like(np.arange(4) % 2).compare("==", 0), down)
-    anchors = (_real(call, "anchors", (each, 4)) + shifts).reshape(count, 4)
-    image_sizes = _real(call, "image_sizes", (batch, 2)).unsqueeze(1)
+    anchors = (_real(op, "anchors", (each, 4)) + shifts).reshape(count, 4)
+    image_sizes = _real(op, "image_sizes", (batch, 2)).unsqueeze(1)
 
-    considered = _at_most(call, "limit_before", count)
+    considered = _at_most(op, "limit_before", count)
     scores, best = scores.reshape(batch, count).apply_many(ops.TopK(considered))
     deltas = deltas.reshape(batch, count, 4).gather(best, 1, batch_dims=1)
     boxes = _transformed(anchors.gather(best, 0), deltas, image_sizes)
     start, end = halves(boxes)
-    is_large = (end - start).compare(">", call.tensor("least_size"))
+    is_large = (end - start).compare(">", op.tensor("least_size"))
     is_inside = (start + (end - start) / 2).compare("<", image_sizes.flip(-1))
     candidates = scores.where((is_large & is_inside).reduce("min", [2], keep=False), NO_SCORE)
 
-    limit = _at_most(call, "limit_after", considered)
+    limit = _at_most(op, "limit_after", considered)
 
     def suppress(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
         boxes, scores, threshold = tensors
         return [boxes.apply(ops.Suppress(limit), scores.unsqueeze(0), threshold)]
 
-    threshold = detection.just_below(call.tensor("overlap_threshold"))
+    threshold = detection.just_below(op.tensor("overlap_threshold"))
     (kept,) = scan(suppress, batch, sliced=[boxes, candidates], fixed=[threshold])
     places = true_positions(kept.compare(">=", 0))
     owners = places / limit
     rows = owners * considered + kept.reshape(-1).gather(places, 0)
     kept_scores, kept_boxes = scores.reshape(-1), boxes.reshape(-1, 4)
-    return [*_stored(call, kept_scores.gather(rows, 0), kept_boxes.gather(rows, 0)), owners]
+    return [*_stored(op, kept_scores.gather(rows, 0), kept_boxes.gather(rows, 0)), owners]
 
 
 @operation(
@@ -186,19 +188,20 @@ def generate_proposals(call: Call) -> list[Tensor]:
     | {"score_threshold": REAL, "overlap_threshold": REAL, "counts_background": FLAG},
     {"scores": SAME, "boxes": SAME, "classes": INTS, "counts": INTS},
 )
-def detect(call: Call) -> list[Tensor]:
-    scores, limit, is_regular = call.tensor("scores"), call.positive("limit"), call.flag("regular")
+def detect(op: NnapiOperator) -> list[Tensor]:
+    scores, limit, is_regular = op.tensor("scores"), op.positive("limit"), op.flag("regular")
     batch, _, labels = scores.shape
-    call.require(labels >= 2, "there must be a class besides the background")
-    scales = [call.real(f"{part}_scale") for part in "yxhw"]
-    call.require(min(scales) > 0, "the scales must be positive")
+    op.require(labels >= 2, because="there must be a class besides the background")
+    scales = [op.real(f"{part}_scale") for part in "yxhw"]
+    op.require(min(scales) > 0, because="the scales must be positive")
     # NNAPI needs a score above one threshold, and an overlap below the other.
     thresholds = detection.Thresholds(
-        float(np.nextafter(np.float32(call.real("score_threshold")), np.inf)),
-        float(np.nextafter(np.float32(call.real("overlap_threshold")), -np.inf)),
+        float(np.nextafter(np.float32(op.real("score_threshold")), np.inf)),
+        float(np.nextafter(np.float32(op.real("overlap_threshold")), -np.inf)),
     )
-    each = call.positive("limit_per_class" if is_regular else "classes_per_detection")
-    places, first_label = limit if is_regular else limit * each, int(call.flag("counts_background"))
+    each = op.positive("limit_per_class" if is_regular else "classes_per_detection")
+    op.no_effect("classes_per_detection" if is_regular else "limit_per_class")
+    places, first_label = limit if is_regular else limit * each, int(op.flag("counts_background"))
 
     def detect_one(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
         scores, deltas, anchors = tensors
@@ -217,35 +220,35 @@ def detect(call: Call) -> list[Tensor]:
             detection.count_true(found.found),
         ]
 
-    images = [scores, call.tensor("deltas")]
-    return scan(detect_one, batch, sliced=images, fixed=[call.tensor("anchors")])
+    images = [scores, op.tensor("deltas")]
+    return scan(detect_one, batch, sliced=images, fixed=[op.tensor("anchors")])
 
 
-def _resample(call: Call, op: RegionOp) -> Tensor:
-    down, across = map(call.real, _STRIDES)
-    call.require(min(down, across) > 0, "the strides must be positive")
-    boxes = _real(call, "boxes") * (1 / np.array([across, down, across, down], f32))
-    regions = dequantize(call.image()).apply(op, boxes, call.tensor("batches"))
-    return call.in_layout(*_stored(call, regions))
+def _resample(op: NnapiOperator, pool: RegionOp) -> Tensor:
+    down, across = map(op.real, _STRIDES)
+    op.require(min(down, across) > 0, because="the strides must be positive")
+    boxes = _real(op, "boxes") * (1 / np.array([across, down, across, down], f32))
+    regions = dequantize(op.image()).apply(pool, boxes, op.tensor("batches"))
+    return op.in_layout(*_stored(op, regions))
 
 
-def _output_size(call: Call) -> tuple[int, int]:
-    return call.positive("output_height"), call.positive("output_width")
+def _output_size(op: NnapiOperator) -> tuple[int, int]:
+    return op.positive("output_height"), op.positive("output_width")
 
 
 @operation(
     Op.ROI_ALIGN, REALS, _REGIONS | {"height_samples": INT, "width_samples": INT, "nchw": FLAG}
 )
-def roi_align(call: Call) -> Tensor:
-    samples = call.integer("height_samples"), call.integer("width_samples")
+def roi_align(op: NnapiOperator) -> Tensor:
+    samples = op.integer("height_samples"), op.integer("width_samples")
     because = f"the numbers of samples must be from 0 to {_MOST_SAMPLES}, not {samples}"
-    call.require(min(samples) >= 0 and max(samples) <= _MOST_SAMPLES, because)
-    return _resample(call, RoiAlign(_output_size(call), samples))
+    op.require(min(samples) >= 0 and max(samples) <= _MOST_SAMPLES, because=because)
+    return _resample(op, RoiAlign(_output_size(op), samples))
 
 
 @operation(Op.ROI_POOLING, REALS, _REGIONS | {"nchw": FLAG})
-def roi_pooling(call: Call) -> Tensor:
-    return _resample(call, RoiPool(_output_size(call)))
+def roi_pooling(op: NnapiOperator) -> Tensor:
+    return _resample(op, RoiPool(_output_size(op)))
 
 
 @operation(
@@ -254,23 +257,23 @@ def roi_pooling(call: Call) -> Tensor:
     {"input": IMAGE, "boxes": _BOXES, "nchw": FLAG},
     {"scores": SAME, "keypoints": _BOXES},
 )
-def heatmap_max_keypoint(call: Call) -> list[Tensor]:
-    maps = dequantize(call.image()).transpose(0, 3, 1, 2)
+def heatmap_max_keypoint(op: NnapiOperator) -> list[Tensor]:
+    maps = dequantize(op.image()).transpose(0, 3, 1, 2)
     count, points, height, width = maps.shape
-    side = call.builder.facts.equal(height, width, because="a heat map is square")
-    call.require(side >= 2, "a heat map is at least 2 by 2")
-    boxes = _real(call, "boxes", (count, 4)).unsqueeze(1)
+    side = op.builder.facts.equal(height, width, because="a heat map is square")
+    op.require(side >= 2, because="a heat map is at least 2 by 2")
+    boxes = _real(op, "boxes", (count, 4)).unsqueeze(1)
     _check_order(boxes)
     hottest = maps.reshape(count, points, side * side).apply(ops.ArgReduce("max", 2))
     row, column = hottest / side, hottest.binary("rem", side)
     framed = maps.pad([(0, 0), (0, 0), (1, 1), (1, 1)], mode="reflect")
     nearby = (row + np.arange(9) // 3) * (side + 2) + column + np.arange(9) % 3
     grid = gather_elements(framed.reshape(count, points, (side + 2) * (side + 2)), nearby, 2)
-    tolerance = 1e-3 if call.stored("input").dtype == f16 else 1e-5
+    tolerance = 1e-3 if op.input("input").dtype == f16 else 1e-5
     offset, score = _summit([grid.slice(2, place, 1) for place in range(9)], tolerance)
     start, end = halves(boxes)
     place = (column.concat([row], 2).cast(f32) + offset + 0.5) / side
-    return _stored(call, score.squeeze(2), place * (end - start) + start)
+    return _stored(op, score.squeeze(2), place * (end - start) + start)
 
 
 def _summit(grid: list[Tensor], tolerance: float) -> tuple[Tensor, Tensor]:

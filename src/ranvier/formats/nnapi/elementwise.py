@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.operator import NnapiOperator, operation
 from ranvier.formats.nnapi.signature import (
     BOOLEANS,
     FLOATS,
@@ -24,7 +24,6 @@ from ranvier.formats.nnapi.signature import (
     Kind,
     Types,
     one_of,
-    operation,
 )
 from ranvier.formats.recipes import activations, arithmetic, elementary, quantization
 from ranvier.formats.recipes.quantization import (
@@ -56,10 +55,12 @@ _COPYABLE: Types = (
 
 def _fused(code: Op, types: Types, function: _Fused) -> None:
     @operation(code, types, {"a": UP_TO_4D, "b": UP_TO_4D, "activation": INT})
-    def lower(call: Call) -> Tensor:
-        a, b, activation = call.tensor("a"), call.tensor("b"), call.activation
-        call.require(a.dtype != i32 or activation == UNBOUNDED, "int32 takes no fused activation")
-        return function(a, b, call.output, activation)
+    def lower(op: NnapiOperator) -> Tensor:
+        a, b, activation = op.tensor("a"), op.tensor("b"), op.activation
+        op.require(
+            a.dtype != i32 or activation == UNBOUNDED, because="int32 takes no fused activation"
+        )
+        return function(a, b, op.output, activation)
 
 
 def _divide(a: Tensor, b: Tensor, output: Encoding, activation: Bounds) -> Tensor:
@@ -76,8 +77,8 @@ _fused(Op.DIV, FLOATS + INTEGERS, _divide)
 
 def _binary(code: Op, types: Types, function: Callable[[Tensor, Tensor, Encoding], Tensor]) -> None:
     @operation(code, types, _PAIR)
-    def lower(call: Call) -> Tensor:
-        return function(call.tensor("a"), call.tensor("b"), call.output)
+    def lower(op: NnapiOperator) -> Tensor:
+        return function(op.tensor("a"), op.tensor("b"), op.output)
 
 
 _binary(Op.MAXIMUM, NUMBERS, partial(arithmetic.extreme, "max"))
@@ -90,8 +91,8 @@ _binary(Op.LOGICAL_OR, BOOLEANS, lambda a, b, _: a | b)
 
 def _comparison(code: Op, relation: Relation) -> None:
     @operation(code, BOOLEANS + NUMBERS, _PAIR, {"output": MASK})
-    def lower(call: Call) -> Tensor:
-        a, b = (dequantize(x) if is_quantized(x) else x for x in map(call.tensor, _PAIR))
+    def lower(op: NnapiOperator) -> Tensor:
+        a, b = (dequantize(x) if is_quantized(x) else x for x in map(op.tensor, _PAIR))
         return a.compare(relation, b)
 
 
@@ -105,8 +106,8 @@ _comparison(Op.GREATER_EQUAL, ">=")
 
 def _unary(code: Op, types: Types, function: Callable[[Tensor], Tensor], kind: Kind = SAME) -> None:
     @operation(code, types, {"input": kind})
-    def lower(call: Call) -> Tensor:
-        return function(call.tensor("input"))
+    def lower(op: NnapiOperator) -> Tensor:
+        return function(op.tensor("input"))
 
 
 def from_zero_to_one(x: Tensor) -> Encoding:
@@ -138,27 +139,27 @@ _unary(Op.TANH, REALS, _tanh, UP_TO_4D)
 
 
 @operation(Op.HARD_SWISH, REALS, {"input": SAME})
-def hard_swish(call: Call) -> Tensor:
-    return activations.hard_swish(call.tensor("input"), call.output)
+def hard_swish(op: NnapiOperator) -> Tensor:
+    return activations.hard_swish(op.tensor("input"), op.output)
 
 
 @operation(Op.ELU, FLOATS, {"input": SAME, "alpha": REAL})
-def elu(call: Call) -> Tensor:
-    return elementary.elu(call.tensor("input"), call.real("alpha"))
+def elu(op: NnapiOperator) -> Tensor:
+    return elementary.elu(op.tensor("input"), op.real("alpha"))
 
 
 @operation(Op.SELECT, NUMBERS, {"condition": MASK, **_PAIR})
-def select(call: Call) -> Tensor:
-    condition, sides = call.tensor("condition"), []
-    for x in map(call.tensor, _PAIR):
-        call.builder.facts.same_shape(x.shape, condition.shape, because="the shapes must agree")
-        sides.append(quantization.requantize(x, call.output) if is_quantized(x) else x)
+def select(op: NnapiOperator) -> Tensor:
+    condition, sides = op.tensor("condition"), []
+    for x in map(op.tensor, _PAIR):
+        op.builder.facts.same_shape(x.shape, condition.shape, because="the shapes must agree")
+        sides.append(quantization.requantize(x, op.output) if is_quantized(x) else x)
     return sides[0].where(condition, sides[1])
 
 
 @operation(Op.QUANTIZE, FLOATS, {"input": SAME}, {"output": one_of(*QUANTIZED)})
-def quantize(call: Call) -> Tensor:
-    return quantization.quantize(call.tensor("input"), call.output)
+def quantize(op: NnapiOperator) -> Tensor:
+    return quantization.quantize(op.tensor("input"), op.output)
 
 
 @operation(
@@ -167,8 +168,8 @@ def quantize(call: Call) -> Tensor:
     {"input": UP_TO_4D},
     {"output": one_of(*FLOATS)},
 )
-def dequantize_input(call: Call) -> Tensor:
-    return dequantize(call.tensor("input"))
+def dequantize_input(op: NnapiOperator) -> Tensor:
+    return dequantize(op.tensor("input"))
 
 
 @operation(
@@ -177,7 +178,7 @@ def dequantize_input(call: Call) -> Tensor:
     {"input": SAME},
     {"output": Kind(lambda own: _CASTABLE if own in _CASTABLE else (own,))},
 )
-def cast(call: Call) -> Tensor:
+def cast(op: NnapiOperator) -> Tensor:
     """Of the stored numbers, whatever their scale."""
-    x, dtype = call.tensor("input"), call.output.dtype
+    x, dtype = op.tensor("input"), op.output.dtype
     return (x.clamp(*integer_range(u8)) if dtype == u8 else x).cast(dtype)

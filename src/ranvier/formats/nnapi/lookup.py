@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.codes import OperationType as Op
+from ranvier.formats.nnapi.operator import NnapiOperator, operation
 from ranvier.formats.nnapi.signature import (
     FLOATS,
     INT,
@@ -13,7 +13,6 @@ from ranvier.formats.nnapi.signature import (
     NUMBERS,
     SAME,
     one_of,
-    operation,
 )
 from ranvier.formats.recipes import lookup
 from ranvier.formats.recipes.random import Generator
@@ -26,9 +25,9 @@ _OVERLAPPING_SPARSE, _DENSE, _SPARSE = 1, 2, 3
 
 
 @operation(Op.EMBEDDING_LOOKUP, NUMBERS, {"lookups": INTS, "values": SAME})
-def embedding_lookup(call: Call) -> Tensor:
-    table = call.stored("values")
-    return lookup.embed(call.stored("lookups"), table, table.dtype)
+def embedding_lookup(op: NnapiOperator) -> Tensor:
+    table = op.input("values")
+    return lookup.embed(op.input("lookups"), table, table.dtype)
 
 
 @operation(
@@ -37,8 +36,8 @@ def embedding_lookup(call: Call) -> Tensor:
     {"lookups": INTS, "keys": INTS, "values": SAME},
     {"output": SAME, "hits": one_of(_BYTES)},
 )
-def hashtable_lookup(call: Call) -> tuple[Tensor, Tensor]:
-    rows, hits = lookup.find(*map(call.stored, ("lookups", "keys", "values")))
+def hashtable_lookup(op: NnapiOperator) -> tuple[Tensor, Tensor]:
+    rows, hits = lookup.find(*map(op.input, ("lookups", "keys", "values")))
     return rows, hits.cast(u8)
 
 
@@ -53,10 +52,12 @@ def hashtable_lookup(call: Call) -> tuple[Tensor, Tensor]:
     },
     {"output": INTS},
 )
-def lsh_projection(call: Call) -> Tensor:
-    type = call.integer("type")
-    call.require(type in (_OVERLAPPING_SPARSE, _DENSE, _SPARSE), f"{type} is not a projection")
-    bits = lookup.hash_bits(call.tensor("hash"), call.stored("input"), call.optional("weights"))
+def lsh_projection(op: NnapiOperator) -> Tensor:
+    type = op.integer("type")
+    op.require(
+        type in (_OVERLAPPING_SPARSE, _DENSE, _SPARSE), because=f"{type} is not a projection"
+    )
+    bits = lookup.hash_bits(op.tensor("hash"), op.input("input"), op.optional("weights"))
     return bits.reshape(-1) if type == _DENSE else lookup.signatures(bits, apart=type == _SPARSE)
 
 
@@ -66,12 +67,12 @@ def lsh_projection(call: Call) -> Tensor:
     {"logits": SAME.of_rank(2), "samples": INT, "seeds": INTS},
     {"output": INTS},
 )
-def random_multinomial(call: Call) -> Tensor:
+def random_multinomial(op: NnapiOperator) -> Tensor:
     """The same seeds give the same samples on every run, unless both are 0."""
-    logits, seeds = call.tensor("logits"), call.vector("seeds", count=2)
+    logits, seeds = op.tensor("logits"), op.vector("seeds", count=2)
     is_seeded = seeds.compare("!=", 0).reduce("max", [0], keep=False)
     start = seeds.like(0, u64)
     if is_seeded.constant is None or not is_seeded.constant:
-        start = start.where(is_seeded, Tensor(call.builder, call.builder.add(Entropy())))
+        start = start.where(is_seeded, Tensor(op.builder, op.builder.add(Entropy())))
     seed, stream = (seeds.slice(0, part, 1).reshape() for part in range(2))
-    return Generator(start, seed, stream).multinomial(logits, call.positive("samples"))
+    return Generator(start, seed, stream).multinomial(logits, op.positive("samples"))

@@ -1,16 +1,16 @@
-"""Operands: what each type stores, and the rules on its shape, quantization and value."""
+"""The rules on an operand's shape, quantization and value."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import Enum
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ranvier.formats.nnapi.codes import OperandType
+from ranvier.formats.nnapi.network import ASYMMETRIC, SYMMETRIC, Lifetime, Operand
 from ranvier.graph.errors import InputError
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import (
@@ -18,100 +18,13 @@ from ranvier.graph.types import (
     DType,
     Quantization,
     boolean,
-    f16,
     f32,
-    i8,
-    i16,
-    i32,
     integer_range,
     is_float,
     u8,
-    u16,
-    u32,
 )
 
-if TYPE_CHECKING:
-    from ranvier.formats.nnapi.network import Network
-
-DTYPES: dict[OperandType, DType] = {
-    OperandType.FLOAT32: f32,
-    OperandType.INT32: i32,
-    OperandType.UINT32: u32,
-    OperandType.BOOL: boolean,
-    OperandType.FLOAT16: f16,
-    OperandType.TENSOR_FLOAT32: f32,
-    OperandType.TENSOR_FLOAT16: f16,
-    OperandType.TENSOR_INT32: i32,
-    OperandType.TENSOR_BOOL8: boolean,
-    OperandType.TENSOR_QUANT8_ASYMM: u8,
-    OperandType.TENSOR_QUANT8_ASYMM_SIGNED: i8,
-    OperandType.TENSOR_QUANT8_SYMM: i8,
-    OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL: i8,
-    OperandType.TENSOR_QUANT16_ASYMM: u16,
-    OperandType.TENSOR_QUANT16_SYMM: i16,
-}
-_ASYMMETRIC = (
-    OperandType.TENSOR_QUANT8_ASYMM,
-    OperandType.TENSOR_QUANT8_ASYMM_SIGNED,
-    OperandType.TENSOR_QUANT16_ASYMM,
-)
-_SYMMETRIC = (OperandType.TENSOR_QUANT8_SYMM, OperandType.TENSOR_QUANT16_SYMM)
 _MOST_BYTES = (1 << 32) - 1
-
-
-class Lifetime(Enum):
-    """Where an operand gets its value. A variable is an input, or an operation's result."""
-
-    VARIABLE = "variable"
-    CONSTANT = "a constant"
-    OMITTED = "omitted"
-    MODEL = "a model"
-
-
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """An extent of 0 is unknown, and a tensor without extents has an unknown rank."""
-
-    type: OperandType
-    extents: tuple[int, ...]
-    scale: float
-    zero_point: int
-    channels: Quantization | None = None
-    lifetime: Lifetime = Lifetime.VARIABLE
-    value: Array | None = None
-    model: Network | None = None
-
-    @property
-    def dtype(self) -> DType:
-        return DTYPES[self.type]
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.type.name.startswith("TENSOR_")
-
-    @property
-    def rank(self) -> int | None:
-        return None if self.is_tensor and not self.extents else len(self.extents)
-
-    @property
-    def quantization(self) -> Quantization | None:
-        if self.type in _ASYMMETRIC + _SYMMETRIC:
-            return Quantization.per_tensor(self.scale, self.zero_point)
-        return self.channels
-
-    def admits(self, other: Operand) -> bool:
-        """Whether one tensor could be both operands."""
-        if (self.type, self.quantization) != (other.type, other.quantization):
-            return False
-        if self.rank is None or other.rank is None:
-            return True
-        pairs = zip(self.extents, other.extents, strict=False)
-        return self.rank == other.rank and all(a == b or 0 in (a, b) for a, b in pairs)
-
-    def __str__(self) -> str:
-        extents = ", ".join(str(extent or "?") for extent in self.extents) or "*"
-        scaling = f" (scale {self.scale:g}, zero point {self.zero_point})" if self.scale else ""
-        return f"{self.type.name}[{extents}]{scaling}" if self.is_tensor else self.type.name
 
 
 def declare(type: OperandType, extents: Sequence[int], scale: float, zero_point: int) -> Operand:
@@ -135,7 +48,7 @@ def declare(type: OperandType, extents: Sequence[int], scale: float, zero_point:
 
 def check_quantization(operand: Operand) -> None:
     type, scale = operand.type, operand.scale
-    if type in _ASYMMETRIC + _SYMMETRIC:
+    if type in ASYMMETRIC + SYMMETRIC:
         rule, holds = "a positive scale", 0 < scale < math.inf
     elif type is OperandType.TENSOR_INT32:
         rule, holds = "a scale of 0 or more", 0 <= scale < math.inf
@@ -143,7 +56,7 @@ def check_quantization(operand: Operand) -> None:
         rule, holds = "a scale of 0", scale == 0
     if not holds:
         raise InputError(f"{type.name} needs {rule}, not {scale:g}")
-    least, most = integer_range(operand.dtype) if type in _ASYMMETRIC else (0, 0)
+    least, most = integer_range(operand.dtype) if type in ASYMMETRIC else (0, 0)
     if not least <= operand.zero_point <= most:
         rule = f"from {least} to {most}" if most else "of 0"
         raise InputError(f"{type.name} needs a zero point {rule}, not {operand.zero_point}")

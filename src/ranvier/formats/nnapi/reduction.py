@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 from ranvier import ops
-from ranvier.formats.nnapi.call import Call
 from ranvier.formats.nnapi.codes import OperationType as Op
 from ranvier.formats.nnapi.elementwise import from_zero_to_one
+from ranvier.formats.nnapi.operator import NnapiOperator, operation
 from ranvier.formats.nnapi.signature import (
     BOOLEANS,
     FLAG,
@@ -21,7 +21,6 @@ from ranvier.formats.nnapi.signature import (
     SAME,
     UP_TO_4D,
     Types,
-    operation,
     trailing,
 )
 from ranvier.formats.recipes import normalization, reduction, softmax
@@ -34,9 +33,9 @@ _RESPONSE = ("bias", "alpha", "beta")
 
 def _reduce(code: Op, types: Types, combine: Combiner) -> None:
     @operation(code, types, {"input": UP_TO_4D, "axes": INTS, "keep_dims": FLAG})
-    def lower(call: Call) -> Tensor:
-        x = call.tensor("input")
-        result = x.reduce(combine, call.integers("axes"), call.flag("keep_dims"))
+    def lower(op: NnapiOperator) -> Tensor:
+        x = op.tensor("input")
+        result = x.reduce(combine, op.integers("axes"), op.flag("keep_dims"))
         return result.quantized_as(x.quantization)
 
 
@@ -49,15 +48,15 @@ _reduce(Op.REDUCE_SUM, FLOATS, "add")
 
 
 @operation(Op.MEAN, REALS, {"input": UP_TO_4D, "axes": INTS, "keep_dims": INT})
-def mean(call: Call) -> Tensor:
-    keep = call.integer("keep_dims") > 0
-    return reduction.mean(call.tensor("input"), call.integers("axes"), keep, call.output)
+def mean(op: NnapiOperator) -> Tensor:
+    keep = op.integer("keep_dims") > 0
+    return reduction.mean(op.tensor("input"), op.integers("axes"), keep, op.output)
 
 
 def _arg_extreme(code: Op, combine: Literal["max", "min"]) -> None:
     @operation(code, NUMBERS, {"input": SAME} | _AXIS, {"indices": INTS})
-    def lower(call: Call) -> Tensor:
-        return reduction.arg_extreme(combine, call.tensor("input"), call.integer("axis"))
+    def lower(op: NnapiOperator) -> Tensor:
+        return reduction.arg_extreme(combine, op.tensor("input"), op.integer("axis"))
 
 
 _arg_extreme(Op.ARGMAX, "max")
@@ -65,33 +64,33 @@ _arg_extreme(Op.ARGMIN, "min")
 
 
 @operation(Op.TOPK_V2, NUMBERS, {"input": SAME, "k": INT}, {"values": SAME, "indices": INTS})
-def top_k(call: Call) -> tuple[Tensor, Tensor]:
+def top_k(op: NnapiOperator) -> tuple[Tensor, Tensor]:
     """Of equal elements, NNAPI puts the later first."""
-    x = call.tensor("input")
-    values, from_the_end = x.flip(-1).apply_many(ops.TopK(call.positive("k")))
+    x = op.tensor("input")
+    values, from_the_end = x.flip(-1).apply_many(ops.TopK(op.positive("k")))
     return values.quantized_as(x.quantization), -from_the_end + (x.shape[-1] - 1)
 
 
-def _beta(call: Call) -> float:
-    beta = call.real("beta")
-    call.require(beta > 0, f"beta must be positive, but is {beta:g}")
+def _beta(op: NnapiOperator) -> float:
+    beta = op.real("beta")
+    op.require(beta > 0, because=f"beta must be positive, but is {beta:g}")
     return beta
 
 
 @operation(Op.SOFTMAX, REALS, trailing({"input": UP_TO_4D, "beta": REAL}, _AXIS))
-def softmax_along_axis(call: Call) -> Tensor:
-    x = call.tensor("input")
-    return softmax.softmax(x, from_zero_to_one(x), _beta(call), call.integer("axis", default=-1))
+def softmax_along_axis(op: NnapiOperator) -> Tensor:
+    x = op.tensor("input")
+    return softmax.softmax(x, from_zero_to_one(x), _beta(op), op.integer("axis", default=-1))
 
 
 @operation(Op.LOG_SOFTMAX, FLOATS, {"input": SAME, "beta": REAL} | _AXIS)
-def log_softmax(call: Call) -> Tensor:
-    return softmax.log_softmax(call.tensor("input"), call.output, _beta(call), call.integer("axis"))
+def log_softmax(op: NnapiOperator) -> Tensor:
+    return softmax.log_softmax(op.tensor("input"), op.output, _beta(op), op.integer("axis"))
 
 
 @operation(Op.L2_NORMALIZATION, REALS, trailing({"input": UP_TO_4D}, _AXIS))
-def l2_normalization(call: Call) -> Tensor:
-    return normalization.l2_normalize(call.tensor("input"), call.integer("axis", default=-1))
+def l2_normalization(op: NnapiOperator) -> Tensor:
+    return normalization.l2_normalize(op.tensor("input"), op.integer("axis", default=-1))
 
 
 @operation(
@@ -99,9 +98,9 @@ def l2_normalization(call: Call) -> Tensor:
     FLOATS,
     trailing({"input": UP_TO_4D, "radius": INT} | dict.fromkeys(_RESPONSE, REAL), _AXIS),
 )
-def local_response_normalization(call: Call) -> Tensor:
-    x, axis, radius = call.tensor("input"), call.integer("axis", default=-1), call.integer("radius")
-    response = {name: call.real(name) for name in _RESPONSE}
+def local_response_normalization(op: NnapiOperator) -> Tensor:
+    x, axis, radius = op.tensor("input"), op.integer("axis", default=-1), op.integer("radius")
+    response = {name: op.real(name) for name in _RESPONSE}
     return normalization.local_response_normalize(x, axis, radius=radius, **response)
 
 
@@ -110,9 +109,9 @@ def local_response_normalization(call: Call) -> Tensor:
     FLOATS,
     {"input": IMAGE, "gamma": REAL, "beta": REAL, "epsilon": REAL, "nchw": FLAG},
 )
-def instance_normalization(call: Call) -> Tensor:
-    x = call.image()
+def instance_normalization(op: NnapiOperator) -> Tensor:
+    x = op.image()
     batch, height, width, channels = x.shape
     planes = x.reshape(batch, height * width, channels).transpose(0, 2, 1)
-    normal = planes.apply(ops.Normalize(call.real("epsilon"))).transpose(0, 2, 1).reshape(*x.shape)
-    return call.in_layout(normal * call.tensor("gamma") + call.tensor("beta"))
+    normal = planes.apply(ops.Normalize(op.real("epsilon"))).transpose(0, 2, 1).reshape(*x.shape)
+    return op.in_layout(normal * op.tensor("gamma") + op.tensor("beta"))

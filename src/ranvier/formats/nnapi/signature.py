@@ -7,19 +7,14 @@ A form lists operands in order. Matching one names them, so no lowering counts p
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from ranvier.formats.nnapi.codes import OperandType, OperationType
-from ranvier.formats.nnapi.operands import Operand
+from ranvier.formats.nnapi.codes import OperandType
+from ranvier.formats.nnapi.network import Operand
 from ranvier.graph.errors import InputError
 from ranvier.graph.limits import MAX_RANK
 
-if TYPE_CHECKING:
-    from ranvier.formats.nnapi.call import Call
-    from ranvier.ops.tensor import Tensor
-
 Types: TypeAlias = tuple[OperandType, ...]
-Lowering: TypeAlias = "Callable[[Call], Tensor | Sequence[Tensor]]"
 
 FLOATS: Types = (OperandType.TENSOR_FLOAT32, OperandType.TENSOR_FLOAT16)
 QUANTIZED: Types = (OperandType.TENSOR_QUANT8_ASYMM, OperandType.TENSOR_QUANT8_ASYMM_SIGNED)
@@ -92,7 +87,6 @@ class Signature(NamedTuple):
     types: Types
     inputs: list[Form]
     outputs: list[Form]
-    lower: Lowering
 
     def match(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[Slot, ...]:
         """The slot of each input, in the form that these operands fit."""
@@ -126,28 +120,6 @@ class Signature(NamedTuple):
             elif operand.rank is not None and operand.rank not in kind.ranks:
                 faults.append((position, f"({name}) {rank_rule(kind)}, but is {operand}"))
         return faults
-
-
-OPERATIONS: dict[OperationType, Signature] = {}
-
-
-def operation(
-    code: OperationType,
-    types: Types,
-    inputs: Form | list[Form],
-    outputs: Form | list[Form] | None = None,
-) -> Callable[[Lowering], Lowering]:
-    """Register a lowering. By default there is one output, of the operation's own type."""
-
-    def listed(forms: Form | list[Form]) -> list[Form]:
-        return forms if isinstance(forms, list) else [forms]
-
-    def register(lower: Lowering) -> Lowering:
-        results = listed(outputs or {"output": SAME})
-        OPERATIONS[code] = Signature(types, listed(inputs), results, lower)
-        return lower
-
-    return register
 
 
 def rank_rule(kind: Kind) -> str:

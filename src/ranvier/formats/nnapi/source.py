@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from ranvier.formats.nnapi.call import lower_network, operand_name
 from ranvier.formats.nnapi.network import NAME, Network
-from ranvier.formats.nnapi.signature import OPERATIONS
+from ranvier.formats.nnapi.operator import signature_of
+from ranvier.formats.nnapi.walk import lower_network, operand_name
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument, NeedsValues, Port
+from ranvier.graph.source import Argument, Conventions, NeedsValues, Port
 from ranvier.graph.types import TensorType
 from ranvier.ops.tensor import Tensor
 
@@ -21,6 +22,8 @@ from ranvier.ops.tensor import Tensor
 @dataclass(frozen=True)
 class NnapiSource:
     network: Network
+    # NNAPI's contract gives every loop this long by default.
+    conventions: ClassVar = Conventions(loop_timeout=2.0)
 
     @property
     def name(self) -> str:
@@ -78,7 +81,7 @@ class NnapiSource:
         positions = {index: position for position, index in enumerate(network.inputs)}
         optional = []
         for type, inputs, outputs in network.operations:
-            slots = OPERATIONS[type].match(network.select(inputs), network.select(outputs))
+            slots = signature_of(type).match(network.select(inputs), network.select(outputs))
             for index, (_, kind) in zip(inputs, slots, strict=True):
                 if kind.may_be_omitted and kind.repeats_from is None and index in positions:
                     optional.append(positions[index])

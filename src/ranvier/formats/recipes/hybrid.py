@@ -14,7 +14,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.recipes import linear
 from ranvier.formats.recipes.quantization import UNBOUNDED, Bounds, activate
-from ranvier.graph import dims
+from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import f32, f64, i8, i16, integer_range, is_float, is_integer, u8
 from ranvier.ops import Window
 from ranvier.ops.tensor import Tensor
@@ -70,7 +70,16 @@ def scale_sums(sums: Tensor, rows: Rows, weights: Tensor) -> Tensor:
 
 def signed(weights: Tensor) -> Tensor:
     """Old converters wrote signed weights, but called them uint8."""
+    expect_symmetric(weights)
     return weights.cast(i8) if weights.dtype == u8 else weights
+
+
+def expect_symmetric(weights: Tensor) -> None:
+    if weights.quantization and any(weights.quantization.zero_points):
+        raise UnsupportedError(
+            "the layer has a float input, and integer weights whose zero point is not 0",
+            remedy="quantize the weights symmetrically",
+        )
 
 
 def fully_connected(
@@ -83,19 +92,6 @@ def fully_connected(
     rows = quantize_rows(linear.as_rows(x, weights), asymmetric)
     sums = scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))
     return activate(linear.add_bias(sums, bias), activation)
-
-
-def dequantize_blocks(steps: Tensor, scales: Tensor) -> Tensor:
-    """A matrix as float32, given a scale (rows, blocks, 1) for each run along its rows."""
-    rows, blocks, _ = scales.shape
-    runs = steps.reshape(rows, blocks, dims.floor_divide(steps.shape[1], blocks))
-    return (runs.cast(f32) * scales.cast(f32)).reshape(*steps.shape)
-
-
-def blockwise_product(x: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
-    """No integer sum could span two blocks, so the sums are floats."""
-    rows, real = quantize_rows(x, asymmetric=True), dequantize_blocks(weights, scales)
-    return rows.steps.cast(f32).apply(ops.MatMul(), real.transpose(1, 0)) * rows.scale
 
 
 def conv2d(

@@ -30,6 +30,9 @@ def embed(rows: Tensor, table: Tensor, dtype: DType) -> Tensor:
     if quantization is None or quantization.axis != 0:
         return dequantize(found, dtype)
     scales = table.like(np.array(quantization.scales), f32).gather(rows, 0)
+    if any(quantization.zero_points):
+        zero_points = table.like(np.array(quantization.zero_points), i32).gather(rows, 0)
+        found = found.cast(i32) - _along_rows(zero_points, found)
     return (found.cast(f32) * _along_rows(scales, found)).cast(dtype)
 
 

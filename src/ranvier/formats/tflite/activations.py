@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ranvier.formats.recipes import activations, softmax
 from ranvier.formats.recipes.quantization import RELU, RELU1, RELU6, Bounds, Encoding
-from ranvier.formats.tflite.operation import FLOAT, NUMBERS, QUANTIZED, Operation, builtin
+from ranvier.formats.tflite.operator import FLOAT, NUMBERS, QUANTIZED, TfliteOperator, builtin
 from ranvier.ops.elementwise import UnaryFunction
 from ranvier.ops.tensor import Tensor
 
@@ -36,44 +36,44 @@ _PLAIN: dict[str, UnaryFunction] = {
 
 
 @builtin(*_BOUNDS, types=QUANTIZED)
-def relu(op: Operation) -> Tensor:
+def relu(op: TfliteOperator) -> Tensor:
     return activations.relu(op.input(0), _BOUNDS[op.name], op.output)
 
 
 @builtin("LEAKY_RELU", options="LeakyRelu", types=QUANTIZED)
-def leaky_relu(op: Operation) -> Tensor:
+def leaky_relu(op: TfliteOperator) -> Tensor:
     return activations.leaky_relu(op.input(0), op.options.alpha, op.output)
 
 
 @builtin("ELU", "HARD_SWISH", "LOGISTIC", "TANH", types=QUANTIZED)
 @builtin("EXP", "LOG", "RSQRT", "SQRT", types=_SIGNED)
 @builtin("ABS", types=f"{_SIGNED}, int32")
-def on_reals(op: Operation) -> Tensor:
+def on_reals(op: TfliteOperator) -> Tensor:
     return _ENCODED[op.name](op.input(0), op.output)
 
 
 @builtin("CEIL", "COS", "FLOOR", "ROUND", "SIN", types=FLOAT)
 @builtin("NEG", "SIGN", types=NUMBERS)
 @builtin("LOGICAL_NOT", types="bool")
-def on_stored_numbers(op: Operation) -> Tensor:
+def on_stored_numbers(op: TfliteOperator) -> Tensor:
     return op.input(0).unary(_PLAIN[op.name])
 
 
 @builtin("SQUARE", types=FLOAT)
-def square(op: Operation) -> Tensor:
+def square(op: TfliteOperator) -> Tensor:
     return op.input(0) * op.input(0)
 
 
 @builtin("GELU", options="Gelu", types=QUANTIZED)
-def gelu(op: Operation) -> Tensor:
+def gelu(op: TfliteOperator) -> Tensor:
     return activations.gelu(op.input(0), op.output, approximate=op.options.approximate)
 
 
 @builtin("SOFTMAX", options="Softmax", types=QUANTIZED)
-def probabilities(op: Operation) -> Tensor:
+def probabilities(op: TfliteOperator) -> Tensor:
     return softmax.softmax(op.input(0), op.output, op.options.beta)
 
 
 @builtin("LOG_SOFTMAX", types="float32, int8, uint8")
-def log_probabilities(op: Operation) -> Tensor:
+def log_probabilities(op: TfliteOperator) -> Tensor:
     return softmax.log_softmax(op.input(0), op.output)

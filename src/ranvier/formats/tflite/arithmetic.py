@@ -9,7 +9,14 @@ from ranvier.formats.recipes.indexing import check
 from ranvier.formats.recipes.quantization import activate, affine, centered, is_quantized
 from ranvier.formats.recipes.tables import power_of_two
 from ranvier.formats.tflite.frame import Complex
-from ranvier.formats.tflite.operation import ANY, INTEGERS, NUMBERS, QUANTIZED, Operation, builtin
+from ranvier.formats.tflite.operator import (
+    ANY,
+    INTEGERS,
+    NUMBERS,
+    QUANTIZED,
+    TfliteOperator,
+    builtin,
+)
 from ranvier.graph.types import f64, i16, integer_range, is_float
 from ranvier.ops.elementwise import BinaryFunction, Relation
 from ranvier.ops.tensor import Tensor
@@ -38,7 +45,7 @@ _RELATIONS: dict[str, Relation] = {
 }
 
 
-def _operands(op: Operation) -> tuple[Tensor, Tensor]:
+def _operands(op: TfliteOperator) -> tuple[Tensor, Tensor]:
     a, b = op.input(0), op.input(1)
     b.type.expect_dtype(a.dtype)
     return a, b
@@ -46,7 +53,7 @@ def _operands(op: Operation) -> tuple[Tensor, Tensor]:
 
 @builtin("ADD", options="Add", types=NUMBERS, partwise=True)
 @builtin("SUB", options="Sub", types=NUMBERS, partwise=True)
-def add_or_subtract(op: Operation) -> Tensor:
+def add_or_subtract(op: TfliteOperator) -> Tensor:
     a, b = _operands(op)
     shifts = _whole_shifts(op, a, b)
     if shifts is None:
@@ -57,9 +64,9 @@ def add_or_subtract(op: Operation) -> Tensor:
     return activate(total.cast(i16).quantized_as(op.output.quantization), op.activation)
 
 
-def _whole_shifts(op: Operation, a: Tensor, b: Tensor) -> list[int] | None:
+def _whole_shifts(op: TfliteOperator, a: Tensor, b: Tensor) -> list[int] | None:
     """int16 operands whose scales are powers of two are only shifted, each rounding by itself."""
-    if a.dtype != i16 or not is_quantized(a) or not op.options.pot_scale_int16:
+    if not op.options.pot_scale_int16 or a.dtype != i16 or not is_quantized(a):
         return None
     first, second, result = (power_of_two(affine(x)[0]) for x in (a, b, op.output))
     if first is None or second is None or result is None:
@@ -69,7 +76,7 @@ def _whole_shifts(op: Operation, a: Tensor, b: Tensor) -> list[int] | None:
 
 
 @builtin("MUL", options="Mul", types=f"{NUMBERS}, uint32, complex64")
-def multiply(op: Operation) -> Tensor | Complex:
+def multiply(op: TfliteOperator) -> Tensor | Complex:
     match op.held(0), op.held(1):
         case Complex(a, b), Complex(c, d):
             return Complex(a * c - b * d, a * d + b * c)
@@ -82,7 +89,7 @@ def multiply(op: Operation) -> Tensor | Complex:
     return arithmetic.multiply(x, y, op.output, op.activation)
 
 
-def _dividing(op: Operation) -> tuple[Tensor, Tensor]:
+def _dividing(op: TfliteOperator) -> tuple[Tensor, Tensor]:
     a, b = _operands(op)
     if not is_float(b.dtype):
         zero = affine(b)[1] if op.name == "DIV" and is_quantized(b) else 0
@@ -91,12 +98,12 @@ def _dividing(op: Operation) -> tuple[Tensor, Tensor]:
 
 
 @builtin("DIV", options="Div", types=NUMBERS)
-def divide(op: Operation) -> Tensor:
+def divide(op: TfliteOperator) -> Tensor:
     return arithmetic.divide(*_dividing(op), op.output, op.activation)
 
 
 @builtin("FLOOR_DIV", types=NUMBERS)
-def floor_divide(op: Operation) -> Tensor:
+def floor_divide(op: TfliteOperator) -> Tensor:
     a, b = _dividing(op)
     if not is_float(a.dtype):
         return a.binary("floor_div", b)
@@ -105,18 +112,18 @@ def floor_divide(op: Operation) -> Tensor:
 
 
 @builtin("FLOOR_MOD", types=NUMBERS)
-def floor_modulo(op: Operation) -> Tensor:
+def floor_modulo(op: TfliteOperator) -> Tensor:
     a, b = _dividing(op)
     return a.binary("floor_mod", b)
 
 
 @builtin("SQUARED_DIFFERENCE", types="float32, int8, int32")
-def squared_difference(op: Operation) -> Tensor:
+def squared_difference(op: TfliteOperator) -> Tensor:
     return arithmetic.squared_difference(*_operands(op), op.output)
 
 
 @builtin("PRELU", types=QUANTIZED)
-def prelu(op: Operation) -> Tensor:
+def prelu(op: TfliteOperator) -> Tensor:
     return arithmetic.prelu(op.input(0), op.input(1), op.output)
 
 
@@ -126,30 +133,32 @@ def prelu(op: Operation) -> Tensor:
 @builtin("LOGICAL_AND", "LOGICAL_OR", types="bool")
 @builtin("POW", types="float32, int32")
 @builtin("ATAN2", types="float32, float64")
-def on_stored_numbers(op: Operation) -> Tensor:
+def on_stored_numbers(op: TfliteOperator) -> Tensor:
     a, b = _operands(op)
+    if op.name == "POW" and not is_float(b.dtype):
+        check(b.compare(">=", 0), "an integer is raised to a negative power")
     return a.binary(_PLAIN[op.name], b)
 
 
 @builtin("RIGHT_SHIFT", types=INTEGERS)
-def right_shift(op: Operation) -> Tensor:
+def right_shift(op: TfliteOperator) -> Tensor:
     a, b = _operands(op)
     return a >> b.clamp(0, 8 * a.dtype.itemsize - 1)
 
 
 @builtin("STABLEHLO_SHIFT_LEFT", types=INTEGERS)
-def left_shift(op: Operation) -> Tensor:
+def left_shift(op: TfliteOperator) -> Tensor:
     a, b = _operands(op)
     return (a << b).where(b.compare(">=", 0) & b.compare("<", 8 * a.dtype.itemsize), 0)
 
 
 @builtin("ADD_N", types="float32, int32")
-def add_n(op: Operation) -> Tensor:
+def add_n(op: TfliteOperator) -> Tensor:
     return reduce(Tensor.__add__, op.inputs)
 
 
 @builtin(*_RELATIONS, types=f"{NUMBERS}, bool")
-def compare(op: Operation) -> Tensor:
+def compare(op: TfliteOperator) -> Tensor:
     (a, b), relation = _operands(op), _RELATIONS[op.name]
     if a.dtype == i16 and relation not in ("==", "!="):
         # LiteRT orders int16 as it is stored, whatever its scale.
@@ -158,7 +167,7 @@ def compare(op: Operation) -> Tensor:
 
 
 @builtin("SELECT", "SELECT_V2", types=ANY, partwise=True)
-def select(op: Operation) -> Tensor:
+def select(op: TfliteOperator) -> Tensor:
     condition, chosen = op.input(0), op.input(1)
     if op.name == "SELECT" and condition.rank == 1 and chosen.rank > 1:
         # The first version reads a vector as a choice of rows.

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from ranvier.formats.recipes import control
 from ranvier.formats.tflite.frame import Complex, Frame, Held, Resource
-from ranvier.formats.tflite.operation import ANY, Operation, builtin
+from ranvier.formats.tflite.operator import ANY, TfliteOperator, builtin
+from ranvier.formats.tflite.walk import lower_subgraph
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError, UnsupportedError
 from ranvier.graph.types import boolean
@@ -39,9 +40,9 @@ def _kinds(values: Sequence[Held]) -> list[object]:
 class _Boundary:
     """Carries operands and variables into subgraphs as plain tensors, and results back out."""
 
-    def __init__(self, op: Operation, first: int) -> None:
+    def __init__(self, op: TfliteOperator, first: int) -> None:
         self.frame, self.names = op.frame, list(op.frame.variables)
-        self.arguments = [op.held(position) for position in range(first, len(op.operands))]
+        self.arguments = [op.held(position) for position in range(first, op.operand_count)]
         self.results: Sequence[Held] | None = None
 
     @property
@@ -53,8 +54,8 @@ class _Boundary:
         remaining = iter(tensors)
         arguments = _restored(self.arguments, remaining)
         variables = dict(zip(self.names, remaining, strict=True))
-        frame = Frame(self.frame.program, index, builder, variables)
-        results = frame.run(arguments)
+        frame = Frame(self.frame.translation, index, builder, variables)
+        results = lower_subgraph(frame, arguments)
         # A constant condition leaves the subgraph in line, where it may meet a new variable.
         if builder is self.frame.builder:
             self.frame.variables.update(variables)
@@ -82,7 +83,7 @@ class _Boundary:
 
 
 @builtin("IF", options="If", types=ANY)
-def conditional(op: Operation) -> list[Held]:
+def conditional(op: TfliteOperator) -> list[Held]:
     boundary, options = _Boundary(op, first=1), op.options
     op.input(0).type.expect_dtype(boolean)
     then = boundary.block(options.then_subgraph_index)
@@ -91,7 +92,7 @@ def conditional(op: Operation) -> list[Held]:
 
 
 @builtin("STABLEHLO_CASE", options="StablehloCase", types=ANY)
-def case(op: Operation) -> list[Held]:
+def case(op: TfliteOperator) -> list[Held]:
     """An index out of range takes the last branch."""
     boundary, branches = _Boundary(op, first=1), op.options.branch_subgraph_indices
     if not branches:
@@ -108,11 +109,11 @@ def case(op: Operation) -> list[Held]:
         return choose
 
     choose = among(0, len(branches))
-    return boundary.leave(choose(op.frame.builder, [op.input(0), *boundary.operands]))
+    return boundary.leave(choose(op.builder, [op.input(0), *boundary.operands]))
 
 
 @builtin("WHILE", options="While", types=ANY)
-def loop(op: Operation) -> list[Held]:
+def loop(op: TfliteOperator) -> list[Held]:
     boundary = _Boundary(op, first=0)
     boundary.results = boundary.arguments
 
@@ -130,39 +131,46 @@ def loop(op: Operation) -> list[Held]:
     return boundary.leave(control.loop(condition, body, boundary.operands))
 
 
-@builtin("STABLEHLO_COMPOSITE", options="StableHLOComposite", types=ANY)
-def composite(op: Operation) -> list[Held]:
-    arguments = [op.held(position) for position in range(len(op.operands))]
-    return op.frame.call(op.options.decomposition_subgraph_index, arguments)
+# The decomposition is the whole meaning. The rest helps a runtime to pick a kernel in its place.
+_COMPOSITE_LABELS = ("name", "version", "composite_attributes", "composite_attributes_format")
 
 
-@builtin("CALL_ONCE", options="CallOnce", types=ANY)
-def call_once(op: Operation) -> list[Held]:
+@builtin(
+    "STABLEHLO_COMPOSITE", options="StableHLOComposite", types=ANY, no_effect=_COMPOSITE_LABELS
+)
+def composite(op: TfliteOperator) -> list[Held]:
+    arguments = [op.held(position) for position in range(op.operand_count)]
+    outer, index = op.frame, op.options.decomposition_subgraph_index
+    return lower_subgraph(Frame(outer.translation, index, op.builder, outer.variables), arguments)
+
+
+@builtin("CALL_ONCE", options="CallOnce", types=ANY, no_effect=["init_subgraph_index"])
+def call_once(op: TfliteOperator) -> list[Held]:
     # Its subgraph has been run while lowering, to find the variables' initial values.
     return []
 
 
 @builtin("VAR_HANDLE", options="VarHandle", types=ANY)
-def variable_handle(op: Operation) -> Resource:
+def variable_handle(op: TfliteOperator) -> Resource:
     container, name = op.options.container, op.options.shared_name
     return Resource(f"{container}/{name}" if container else name)
 
 
-def _variable_name(op: Operation) -> str:
+def _variable_name(op: TfliteOperator) -> str:
     handle = op.held(0)
     if isinstance(handle, Resource):
         return handle.name
     # Before there were handles, a constant number named the variable.
-    return f"variable {op.integer(0, 'the number of a variable')}"
+    return f"variable {op.static_integer(0, 'the number of a variable')}"
 
 
 @builtin("READ_VARIABLE", types=ANY)
-def read_variable(op: Operation) -> Tensor:
+def read_variable(op: TfliteOperator) -> Tensor:
     return op.frame.variable(_variable_name(op), op.declared_result())
 
 
 @builtin("ASSIGN_VARIABLE", types=ANY)
-def assign_variable(op: Operation) -> list[Held]:
+def assign_variable(op: TfliteOperator) -> list[Held]:
     name = _variable_name(op)
     op.frame.variable(name, op.declared(1))
     op.frame.variables[name] = op.input(1)

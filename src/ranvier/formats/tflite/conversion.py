@@ -6,8 +6,9 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.formats.recipes import quantization
+from ranvier.formats.tflite import weights
 from ranvier.formats.tflite.frame import Complex
-from ranvier.formats.tflite.operation import ANY, FLOAT, QUANTIZED, Operation, builtin
+from ranvier.formats.tflite.operator import ANY, FLOAT, QUANTIZED, TfliteOperator, builtin
 from ranvier.formats.tflite.reader import PACKED_TYPES
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import f32, i8, is_float
@@ -15,7 +16,7 @@ from ranvier.ops.elementwise import round_away
 from ranvier.ops.tensor import Tensor
 
 
-def _narrowed(op: Operation, result: Tensor) -> Tensor:
+def _narrowed(op: TfliteOperator, result: Tensor) -> Tensor:
     """A type of under 8 bits is held in a byte, so it must be kept to its own range."""
     if op.declared_result().type not in PACKED_TYPES:
         return result
@@ -25,25 +26,27 @@ def _narrowed(op: Operation, result: Tensor) -> Tensor:
 
 
 @builtin("QUANTIZE", types=f"{QUANTIZED}, int4, int32")
-def quantize(op: Operation) -> Tensor:
+def quantize(op: TfliteOperator) -> Tensor:
     x = op.input(0)
     convert = quantization.quantize if is_float(x.dtype) else quantization.requantize
     return _narrowed(op, convert(x, op.output))
 
 
 @builtin("DEQUANTIZE", types="float16, bfloat16, int2, int4, int8, uint8, int16")
-def dequantize(op: Operation) -> Tensor:
+def dequantize(op: TfliteOperator) -> Tensor:
+    if blocks := weights.blocks_of(op, 0):
+        return blocks.dequantize(op.input(0)).cast(op.output.dtype)
     return quantization.dequantize(op.input(0), op.output.dtype)
 
 
 @builtin("DENSIFY", types="float32, float16, int8")
-def densify(op: Operation) -> Tensor:
+def densify(op: TfliteOperator) -> Tensor:
     # Reading a sparse constant has made it dense already.
     return op.input(0)
 
 
-@builtin("CAST", types=ANY)
-def cast(op: Operation) -> Tensor | Complex:
+@builtin("CAST", options="Cast", types=ANY, no_effect=["in_data_type", "out_data_type"])
+def cast(op: TfliteOperator) -> Tensor | Complex:
     x, dtype = op.held(0), op.output.dtype
     real = x.real if isinstance(x, Complex) else op.input(0)
     if dtype.kind != "c":
@@ -53,12 +56,12 @@ def cast(op: Operation) -> Tensor | Complex:
 
 
 @builtin("BITCAST", types=ANY)
-def bitcast(op: Operation) -> Tensor:
+def bitcast(op: TfliteOperator) -> Tensor:
     return op.input(0).apply(ops.Bitcast(op.output.dtype))
 
 
 @builtin("FAKE_QUANT", options="FakeQuant", types=FLOAT)
-def fake_quantize(op: Operation) -> Tensor:
+def fake_quantize(op: TfliteOperator) -> Tensor:
     """Round to the grid between two bounds, which are first moved so that it holds zero."""
     options = op.options
     if not 2 <= options.num_bits <= 16 or not -np.inf < options.min < options.max < np.inf:

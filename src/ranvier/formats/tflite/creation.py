@@ -7,49 +7,48 @@ import numpy as np
 from ranvier.formats.recipes.indexing import check
 from ranvier.formats.recipes.random import Generator
 from ranvier.formats.tflite.frame import Complex
-from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
+from ranvier.formats.tflite.operator import ANY, FLOAT, TfliteOperator, builtin
 from ranvier.graph.dims import Shape
 from ranvier.graph.types import i64, is_float, u64
 from ranvier.ops.tensor import Tensor
 
 
-def _shape(op: Operation) -> Shape:
+def _shape(op: TfliteOperator) -> Shape:
     x = op.held(0)
     return (x.real if isinstance(x, Complex) else op.input(0)).shape
 
 
-def _sizes(op: Operation, contents: Shape) -> Tensor:
-    builder = op.frame.builder
-    return Tensor(builder, builder.sizes(contents)).cast(op.output.dtype)
+def _sizes(op: TfliteOperator, contents: Shape) -> Tensor:
+    return Tensor(op.builder, op.builder.sizes(contents)).cast(op.output.dtype)
 
 
-@builtin("SHAPE", types=ANY)
-def shape(op: Operation) -> Tensor:
+@builtin("SHAPE", options="Shape", types=ANY, no_effect=["out_type"])
+def shape(op: TfliteOperator) -> Tensor:
     return _sizes(op, _shape(op))
 
 
 @builtin("RANK", types=ANY)
-def rank(op: Operation) -> Tensor:
+def rank(op: TfliteOperator) -> Tensor:
     return _sizes(op, (len(_shape(op)),)).reshape()
 
 
 @builtin("BROADCAST_ARGS", types="int32, int64")
-def broadcast_args(op: Operation) -> Tensor:
-    return _sizes(op, op.frame.builder.facts.broadcast(op.sizes(0, low=0), op.sizes(1, low=0)))
+def broadcast_args(op: TfliteOperator) -> Tensor:
+    return _sizes(op, op.builder.facts.broadcast(op.sizes(0, low=0), op.sizes(1, low=0)))
 
 
 @builtin("FILL", types=ANY, partwise=True)
-def fill(op: Operation) -> Tensor:
+def fill(op: TfliteOperator) -> Tensor:
     return op.input(1).reshape().broadcast_to(*op.sizes(0, low=0))
 
 
 @builtin("ZEROS_LIKE", types=ANY, partwise=True)
-def zeros_like(op: Operation) -> Tensor:
+def zeros_like(op: TfliteOperator) -> Tensor:
     return op.input(0).like(0).broadcast_to(*op.input(0).shape)
 
 
 @builtin("RANGE", types="float32, int32, int64")
-def arithmetic_range(op: Operation) -> Tensor:
+def arithmetic_range(op: TfliteOperator) -> Tensor:
     start, limit, step = (op.input(position).reshape() for position in range(3))
     check(step.compare("!=", 0), "a range's step is zero")
     if is_float(start.dtype):
@@ -61,7 +60,7 @@ def arithmetic_range(op: Operation) -> Tensor:
 
 
 @builtin("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", options="Random", types=FLOAT)
-def draw(op: Operation) -> Tensor:
+def draw(op: TfliteOperator) -> Tensor:
     """The generator's counter is state, so each run of an execution draws new numbers."""
     frame, seed, stream = op.frame, op.options.seed, op.options.seed2
     dtype, tensor = op.output.dtype, op.info.outputs[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ranvier.formats.recipes import detection
 from ranvier.formats.recipes.indexing import check
 from ranvier.formats.recipes.quantization import single
-from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
+from ranvier.formats.tflite.operator import FLOAT, TfliteOperator, builtin, custom
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import f32
 from ranvier.ops.tensor import Tensor
@@ -14,7 +14,7 @@ _DETECTIONS_PER_CLASS = 100
 
 
 @builtin("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", types=FLOAT)
-def non_max_suppression(op: Operation) -> list[Tensor]:
+def non_max_suppression(op: TfliteOperator) -> list[Tensor]:
     (limit,) = op.sizes(2, count=1)
     overlap, floor = op.input(3).reshape(), op.input(4).reshape()
     sigma = op.input(5).reshape() if op.name.endswith("V5") else None
@@ -28,16 +28,15 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
 
 
 @custom("TFLite_Detection_PostProcess", types="float32, uint8")
-def detection_post_process(op: Operation) -> list[Tensor]:
+def detection_post_process(op: TfliteOperator) -> list[Tensor]:
     encodings, scores = (_only_image(op.input(position)) for position in (0, 1))
-    options = op.custom_options
-    scales = [options.get(f"{part}_scale", 0) for part in "yxhw"]
+    scales = [op.number(f"{part}_scale") for part in "yxhw"]
     if not all(scale > 0 for scale in scales):
         raise ModelError(f"the scales of y, x, height and width must be positive, not {scales}")
     boxes = detection.decode_boxes(encodings, op.input(2), scales)
     thresholds = detection.Thresholds(
-        score=options.get("nms_score_threshold", 0),
-        overlap=single(options.get("nms_iou_threshold", 0)),
+        score=op.number("nms_score_threshold"),
+        overlap=single(op.number("nms_iou_threshold")),
     )
     if not 0 < thresholds.overlap <= 1:
         raise ModelError(f"the overlap threshold must be in (0, 1], not {thresholds.overlap:g}")
@@ -49,12 +48,13 @@ def detection_post_process(op: Operation) -> list[Tensor]:
     scores = scores.slice(1, background, classes)
 
     limit, each = op.count("max_detections"), op.count("max_classes_per_detection")
-    if options.get("use_regular_nms"):
+    if op.number("use_regular_nms"):
         per_class = op.count("detections_per_class", default=_DETECTIONS_PER_CLASS)
         found = detection.detect_each_class(boxes, scores, thresholds, limit, per_class)
         count = detection.count_true(found.found)
         lead, places = (1, limit), (each, limit)
     else:
+        op.no_effect("detections_per_class")
         listed = min(each, classes)
         found = detection.detect_best_classes(boxes, scores, thresholds, limit, listed)
         count = detection.count_true(found.found.slice(1, 0, 1))

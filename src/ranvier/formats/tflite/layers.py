@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.recipes import hybrid, linear, pooling, resize, volume, windows
+from ranvier.formats.recipes import blockwise, hybrid, linear, pooling, resize, volume, windows
 from ranvier.formats.recipes.quantization import Bounds, activate
 from ranvier.formats.recipes.transposed import convolve_transposed
 from ranvier.formats.recipes.volume import Slide
 from ranvier.formats.tflite import schema
-from ranvier.formats.tflite.operation import FLOAT, QUANTIZED, Operation, builtin
+from ranvier.formats.tflite.operator import FLOAT, QUANTIZED, TfliteOperator, builtin, details_of
+from ranvier.formats.tflite.weights import activation_dilation, blocks_of, weights_of
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i16, i32
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
-SAME = 0
 LAYER = f"{QUANTIZED}, hybrid"
+# Converters set this on layers of every type, but only one that quantizes its input reads it.
+_HYBRID_ONLY = ["asymmetric_quantize_inputs"]
 # Shuffled weights lie in blocks of this many outputs and inputs.
 _SHUFFLED_BLOCK = 4, 16
 
 
-def _bias(op: Operation, position: int, outputs: Dim) -> Tensor | None:
+def _bias(op: TfliteOperator, position: int, outputs: Dim) -> Tensor | None:
     """A missing bias may still have a type, which sets the width of 16-bit sums."""
     bias = op.optional(position)
     is_narrow = op.options.quantized_bias_type == schema.TENSOR_TYPES.index("int32")
@@ -31,43 +33,52 @@ def _bias(op: Operation, position: int, outputs: Dim) -> Tensor | None:
     return bias
 
 
-def _window(op: Operation) -> Window:
+def _window(op: TfliteOperator) -> Window:
     options = op.options
     _, height, width, _ = op.input(1).type.expect_rank(4)
     stride = options.stride_h, options.stride_w
     dilation = options.dilation_h, options.dilation_w
-    same = options.padding == SAME
-    return windows.window(op.input(0), (height, width), stride, dilation, same=same)
+    return windows.window(op.input(0), (height, width), stride, dilation, same=op.has_same_padding)
 
 
 @builtin("CONV_2D", options="Conv2D", types=LAYER)
-def conv_2d(op: Operation) -> Tensor:
-    x, weights, window = op.input(0), op.input(1), _window(op)
+def conv_2d(op: TfliteOperator) -> Tensor:
+    x, weights, window = op.input(0), weights_of(op, 1, output_axis=0), _window(op)
     bias = _bias(op, 2, weights.shape[0])
     if hybrid.applies(x, weights):
         return hybrid.conv2d(x, weights, bias, window, op.activation)
     return linear.conv2d(x, weights, bias, window, op.output, op.activation)
 
 
-@builtin("DEPTHWISE_CONV_2D", options="DepthwiseConv2D", types=LAYER)
-def depthwise_conv_2d(op: Operation) -> Tensor:
-    x, weights, bias = op.input(0), op.input(1), op.optional(2)
+# The shapes give the multiplier, as in LiteRT: some converters wrote a wrong one.
+@builtin(
+    "DEPTHWISE_CONV_2D", options="DepthwiseConv2D", types=LAYER, no_effect=["depth_multiplier"]
+)
+def depthwise_conv_2d(op: TfliteOperator) -> Tensor:
+    x, weights, bias = op.input(0), weights_of(op, 1, output_axis=3), op.optional(2)
     if hybrid.applies(x, weights):
         return hybrid.depthwise_conv2d(x, weights, bias, _window(op), op.activation)
     return linear.depthwise_conv2d(x, weights, bias, _window(op), op.output, op.activation)
 
 
-@builtin("FULLY_CONNECTED", options="FullyConnected", types=LAYER)
-def fully_connected(op: Operation) -> Tensor | list[Tensor]:
-    x, weights, options = op.input(0), op.input(1), op.options
+@builtin("FULLY_CONNECTED", options="FullyConnected", types=LAYER, no_effect=_HYBRID_ONLY)
+def fully_connected(op: TfliteOperator) -> Tensor | list[Tensor]:
+    x, weights, options = op.input(0), weights_of(op, 1, output_axis=0), op.options
     bias = _bias(op, 2, weights.type.expect_rank(2)[0])
-    if options.weights_format:
+    if op.code("weights_format", 2):
         result = linear.fully_connected(x, _unshuffled(weights), bias, op.output, op.activation)
         # The second output is the kernel's scratch space.
         return [result, x]
-    if scales := op.block_scales(1):
-        sums = hybrid.blockwise_product(linear.as_rows(x, weights), weights, scales)
+    if options.quant_spec:
+        rows, dilation = linear.as_rows(x, weights), activation_dilation(op)
+        sums = blockwise.product_of_four_and_two_bits(rows, weights, dilation)
         result = activate(linear.add_bias(sums, bias), op.activation)
+    elif blocks := blocks_of(op, 1):
+        # The older form, which has no block shape, always quantizes its input asymmetrically.
+        asymmetric = options.asymmetric_quantize_inputs or not op.attributes[details_of(1)].shape
+        result = blockwise.fully_connected(
+            x, weights, blocks, bias, op.output, op.activation, asymmetric
+        )
     elif hybrid.applies(x, weights):
         asymmetric = options.asymmetric_quantize_inputs
         result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric)
@@ -86,9 +97,15 @@ def _unshuffled(weights: Tensor) -> Tensor:
     return ordered.binary("xor", 0x80).quantized_as(weights.quantization)
 
 
-@builtin("BATCH_MATMUL", options="BatchMatMul", types="float32, int8, int16, hybrid")
-def batch_matmul(op: Operation) -> Tensor:
-    a, b, options = op.input(0), op.input(1), op.options
+@builtin(
+    "BATCH_MATMUL",
+    options="BatchMatMul",
+    types="float32, int8, int16, hybrid",
+    no_effect=_HYBRID_ONLY,
+)
+def batch_matmul(op: TfliteOperator) -> Tensor:
+    a, options = op.input(0), op.options
+    b = weights_of(op, 1, output_axis=-2 if options.adj_y else -1)
     a = a.move_axis(-1, -2) if options.adj_x else a
     b = b.move_axis(-1, -2) if options.adj_y else b
     if hybrid.applies(a, b):
@@ -109,7 +126,7 @@ def _slides(
 
 
 def transposed_2d(
-    op: Operation,
+    op: TfliteOperator,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
@@ -130,31 +147,31 @@ def transposed_2d(
 
 
 @builtin("TRANSPOSE_CONV", options="TransposeConv", types=LAYER)
-def transpose_conv(op: Operation) -> Tensor:
+def transpose_conv(op: TfliteOperator) -> Tensor:
     # The batch in the output's shape is not read, so one baked in by the converter does no harm.
     _, *extents, outputs = op.sizes(0, count=4, low=0)
-    weights, x, options = op.input(1), op.input(2), op.options
-    strides, same = (options.stride_h, options.stride_w), options.padding == SAME
+    weights, x, options = weights_of(op, 1, output_axis=0), op.input(2), op.options
+    strides, same = (options.stride_h, options.stride_w), op.has_same_padding
     bias = _bias(op, 3, outputs)
     return transposed_2d(op, x, weights, bias, extents, strides, same, op.activation)
 
 
-def _slides_3d(op: Operation, extents: Sequence[Dim], weights: Tensor) -> list[Slide]:
+def _slides_3d(op: TfliteOperator, extents: Sequence[Dim], weights: Tensor) -> list[Slide]:
     options = op.options
     strides = options.stride_d, options.stride_h, options.stride_w
     dilations = options.dilation_d, options.dilation_h, options.dilation_w
-    return _slides(extents, weights.shape[1:4], strides, dilations, options.padding == SAME)
+    return _slides(extents, weights.shape[1:4], strides, dilations, op.has_same_padding)
 
 
 @builtin("CONV_3D", options="Conv3D", types=FLOAT)
-def conv_3d(op: Operation) -> Tensor:
+def conv_3d(op: TfliteOperator) -> Tensor:
     x, weights = op.input(0), op.input(1).transpose(4, 0, 1, 2, 3)
     sums = volume.convolve(x, weights, _slides_3d(op, x.type.expect_rank(5)[1:4], weights))
     return linear.finish(sums, x, weights, op.optional(2), op.output, op.activation)
 
 
 @builtin("CONV_3D_TRANSPOSE", options="Conv3D", types=FLOAT)
-def conv_3d_transpose(op: Operation) -> Tensor:
+def conv_3d_transpose(op: TfliteOperator) -> Tensor:
     extents, weights = op.sizes(0, count=5, low=0)[1:4], op.input(1).transpose(3, 0, 1, 2, 4)
     x, slides = op.input(2), _slides_3d(op, extents, weights)
     sums = convolve_transposed(x, weights, slides, extents=extents)
@@ -170,18 +187,23 @@ _POOLS = {
 
 @builtin("AVERAGE_POOL_2D", "MAX_POOL_2D", options="Pool2D", types=QUANTIZED)
 @builtin("L2_POOL_2D", options="Pool2D", types=FLOAT)
-def pool(op: Operation) -> Tensor:
+def pool(op: TfliteOperator) -> Tensor:
     # The integers are pooled as they are, and the activation reads them as the output's.
     x, options = op.input(0).quantized_as(op.output.quantization), op.options
     size = options.filter_height, options.filter_width
     stride = options.stride_h, options.stride_w
-    window = windows.window(x, size, stride, same=options.padding == SAME)
+    window = windows.window(x, size, stride, same=op.has_same_padding)
     return _POOLS[op.name](x, size, window, op.activation)
 
 
-@builtin("RESIZE_BILINEAR", options="ResizeBilinear", types=QUANTIZED)
+@builtin(
+    "RESIZE_BILINEAR",
+    options="ResizeBilinear",
+    types=QUANTIZED,
+    no_effect=["new_height", "new_width"],
+)
 @builtin("RESIZE_NEAREST_NEIGHBOR", options="ResizeNearestNeighbor", types=QUANTIZED)
-def resize_image(op: Operation) -> Tensor:
+def resize_image(op: TfliteOperator) -> Tensor:
     method = resize.bilinear if op.name == "RESIZE_BILINEAR" else resize.nearest
     (height, width), options = op.sizes(1, count=2, low=1), op.options
     return method(op.input(0), (height, width), options.align_corners, options.half_pixel_centers)

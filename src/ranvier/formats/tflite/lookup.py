@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from ranvier.formats.recipes import hybrid, lookup, normalization
-from ranvier.formats.tflite.operation import ANY, FLOAT, Operation, builtin
+from ranvier.formats.tflite.operator import ANY, FLOAT, TfliteOperator, builtin
+from ranvier.formats.tflite.weights import blocks_of
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import is_float, u8
 from ranvier.ops.tensor import Tensor
@@ -15,18 +16,18 @@ _SPARSE, _DENSE = 1, 2
 
 
 @builtin("EMBEDDING_LOOKUP", types=ANY)
-def embedding_lookup(op: Operation) -> Tensor:
-    rows, table, scales = op.input(0), op.input(1), op.block_scales(1)
-    if is_float(op.output.dtype) and table.quantization and not table.quantization.zero_point:
+def embedding_lookup(op: TfliteOperator) -> Tensor:
+    rows, table = op.input(0), op.input(1)
+    if blocks := blocks_of(op, 1):
+        steps = lookup.embed(rows, table, table.dtype)
+        return blocks.of_rows(rows).dequantize(steps).cast(op.output.dtype)
+    if is_float(op.output.dtype) and table.quantization and not any(table.quantization.zero_points):
         table = hybrid.signed(table).quantized_as(table.quantization)
-    if scales is None:
-        return lookup.embed(rows, table, op.output.dtype)
-    steps = lookup.embed(rows, table, table.dtype)
-    return hybrid.dequantize_blocks(steps, scales.gather(rows, 0)).cast(op.output.dtype)
+    return lookup.embed(rows, table, op.output.dtype)
 
 
 @builtin("EMBEDDING_LOOKUP_SPARSE", options="EmbeddingLookupSparse", types=FLOAT)
-def embedding_lookup_sparse(op: Operation) -> Tensor:
+def embedding_lookup_sparse(op: TfliteOperator) -> Tensor:
     rows, coordinates, _, weights, table = map(op.input, range(5))
     if op.options.combiner not in _COMBINERS:
         raise ModelError(f"{op.options.combiner} is not the code of a combiner")
@@ -39,25 +40,26 @@ def embedding_lookup_sparse(op: Operation) -> Tensor:
 
 
 @builtin("HASHTABLE_LOOKUP", types=ANY)
-def hashtable_lookup(op: Operation) -> list[Tensor]:
+def hashtable_lookup(op: TfliteOperator) -> list[Tensor]:
     rows, hits = lookup.find(op.input(0), op.input(1), op.input(2))
     return [rows, hits.cast(u8)]
 
 
 @builtin("LSH_PROJECTION", options="LSHProjection", types=ANY)
-def lsh_projection(op: Operation) -> Tensor:
+def lsh_projection(op: TfliteOperator) -> Tensor:
     if op.options.type not in (_SPARSE, _DENSE):
         raise ModelError(f"{op.options.type} is not the code of a projection")
     bits = lookup.hash_bits(op.input(0), op.input(1), op.optional(2))
     return bits.reshape(-1) if op.options.type == _DENSE else lookup.signatures(bits, apart=True)
 
 
-@builtin("L2_NORMALIZATION", types="float32, int8, uint8")
-def l2_normalization(op: Operation) -> Tensor:
+@builtin("L2_NORMALIZATION", options="L2Norm", types="float32, int8, uint8")
+def l2_normalization(op: TfliteOperator) -> Tensor:
     return normalization.l2_normalize(op.input(0))
 
 
 @builtin("LOCAL_RESPONSE_NORMALIZATION", options="LocalResponseNormalization", types=FLOAT)
-def local_response_normalization(op: Operation) -> Tensor:
+def local_response_normalization(op: TfliteOperator) -> Tensor:
     """The window is symmetric, as in TensorFlow. LiteRT's reference kernel ends it one short."""
-    return normalization.local_response_normalize(op.input(0), -1, **vars(op.options))
+    response = {name: getattr(op.options, name) for name in ("radius", "bias", "alpha", "beta")}
+    return normalization.local_response_normalize(op.input(0), -1, **response)

@@ -1,53 +1,47 @@
-"""MediaPipe's custom operators. Their options are C structures of integers."""
+"""MediaPipe's custom layers."""
 
 from __future__ import annotations
-
-import struct
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.formats.recipes import windows
-from ranvier.formats.recipes.quantization import UNBOUNDED
+from ranvier.formats.recipes.quantization import UNBOUNDED, activate
+from ranvier.formats.tflite import schema
 from ranvier.formats.tflite.layers import transposed_2d
-from ranvier.formats.tflite.operation import FLOAT, Operation, custom
-from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.formats.tflite.operator import FLOAT, TfliteOperator, custom
+from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import i32
 from ranvier.ops.tensor import Tensor
 
 _SAME = 1
+# Whatever the file has in these, the kernel works out afresh.
+_COMPUTED = [name for name in schema.STRUCTURES["PoolParams"].split() if "computed" in name]
 
 
-def _fields(op: Operation, count: int) -> tuple[int, ...]:
-    layout = struct.Struct(f"<{count}i")
-    if len(op.info.custom_options) < layout.size:
-        raise ModelError(f"its custom options must hold {count} integers")
-    return layout.unpack_from(op.info.custom_options)
-
-
-@custom("Convolution2DTransposeBias", types=FLOAT)
-def convolution_transpose_bias(op: Operation) -> Tensor:
+@custom("Convolution2DTransposeBias", options="TransposeConvParams", types=FLOAT)
+def convolution_transpose_bias(op: TfliteOperator) -> Tensor:
     x, weights = op.input(0), op.input(1)
-    padding, stride_w, stride_h = _fields(op, 3)
-    strides, same = (stride_h, stride_w), padding == _SAME
+    strides, same = (op.options.stride_h, op.options.stride_w), op.code("padding", 3) == _SAME
     axes = zip(x.type.expect_rank(4)[1:3], weights.type.expect_rank(4)[1:3], strides, strict=True)
     extents = [n * stride if same else (n - 1) * stride + size for n, size, stride in axes]
     return transposed_2d(op, x, weights, op.optional(2), extents, strides, same, UNBOUNDED)
 
 
-def _tiling(op: Operation) -> tuple[bool, int, int]:
+def _tiling(op: TfliteOperator) -> tuple[bool, int, int]:
     """Whether the padding is SAME, and the height and width of windows that do not overlap."""
-    padding, stride_w, stride_h, width, height = _fields(op, 5)
+    stride_h, stride_w = op.options.stride_h, op.options.stride_w
+    height, width = op.options.filter_height, op.options.filter_width
     if (stride_h, stride_w) != (height, width) or min(height, width) < 1:
         raise UnsupportedError(
             f"windows of {height}×{width} at strides {stride_h}×{stride_w} overlap or have gaps",
             remedy="export the model with strides that equal the window",
         )
-    return padding == _SAME, height, width
+    return op.code("padding", 3) == _SAME, height, width
 
 
-@custom("MaxPoolingWithArgmax2D", types=FLOAT)
-def max_pooling_with_argmax(op: Operation) -> list[Tensor]:
+@custom("MaxPoolingWithArgmax2D", options="PoolParams", types=FLOAT, no_effect=_COMPUTED)
+def max_pooling_with_argmax(op: TfliteOperator) -> list[Tensor]:
     """The second result is each maximum's place in its window, counted along the rows."""
     x, (same, height, width) = op.input(0), _tiling(op)
     window = windows.window(x, (height, width), (height, width), same=same)
@@ -58,11 +52,14 @@ def max_pooling_with_argmax(op: Operation) -> list[Tensor]:
     tiles = tiled.reshape(n, rows, height, columns, width, channels).transpose(0, 1, 3, 2, 4, 5)
     tiles = tiles.reshape(n, rows, columns, height * width, channels)
     places = tiles.apply(ops.ArgReduce("max", 3)).squeeze(3)
-    return [tiles.reduce("max", [3], keep=False), places.cast(op.result(1).dtype)]
+    return [
+        activate(tiles.reduce("max", [3], keep=False), op.activation),
+        places.cast(op.result(1).dtype),
+    ]
 
 
-@custom("MaxUnpooling2D", types=FLOAT)
-def max_unpooling(op: Operation) -> Tensor:
+@custom("MaxUnpooling2D", options="PoolParams", types=FLOAT, no_effect=_COMPUTED)
+def max_unpooling(op: TfliteOperator) -> Tensor:
     x, (_, height, width) = op.input(0), _tiling(op)
     n, rows, columns, channels = x.type.expect_rank(4)
     values, places = (

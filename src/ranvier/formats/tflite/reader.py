@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,10 +22,15 @@ OMITTED = -1
 # Types that the file packs several to a byte, and the type that holds one of them in a graph.
 PACKED_TYPES = {"int4": (4, i8), "uint4": (4, u8), "int2": (2, i8)}
 OPAQUE_TYPES = ("string", "resource", "variant")
-_BLOCKWISE = 2
+_BLOCKWISE, _BLOCKWISE_FIELDS = 2, 4
+_OTHER_DETAILS = {1: "custom", 3: "multi-axis"}
 _INDEX_TYPES = {1: i32, 2: types.u16, 3: u8}
 _VECTOR_SLOTS = {
-    tag: [slot for slot, field in enumerate(fields.split()) if field.endswith(("[]", ":text"))]
+    tag: [
+        slot
+        for slot, field in enumerate(fields.split())
+        if field.endswith(("[]", ":text", ":bytes"))
+    ]
     for tag, fields in schema.OPTIONS.values()
 }
 
@@ -47,11 +51,18 @@ class Sparsity(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Quantization by runs of `size` elements. The other fields are indices of tensors."""
+    """Quantization by blocks of `shape` or, if that is empty, by runs of `size` along the rows.
+
+    `scales` and `zero_points` are indices of tensors.
+    """
 
     scales: int
     zero_points: int
     size: int
+    shape: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"blocks of {list(self.shape) or self.size}"
 
 
 class TensorInfo(NamedTuple):
@@ -64,10 +75,15 @@ class TensorInfo(NamedTuple):
     has_rank: bool
     quantization: Quantization | None
     quantized_dimension: int
-    blocks: Blocks | None
+    # What replaces `quantization`: blocks, or the name of a kind that no operator takes.
+    details: Blocks | str | None
     sparsity: Sparsity | None
     is_variable: bool
     data: memoryview
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self.details if isinstance(self.details, Blocks) else None
 
     @property
     def dtype(self) -> DType:
@@ -105,16 +121,11 @@ class OperatorInfo(NamedTuple):
     options: Table | None
     custom_options: memoryview
 
-    def read_options(self, layout: str) -> SimpleNamespace:
+    def read_options(self, layout: str) -> dict[str, Any]:
         """The options, as the table of this name in `schema.OPTIONS`; defaults if it is another."""
-        tag, fields = schema.OPTIONS[layout]
+        is_given = self.options_tag == schema.OPTIONS[layout][0]
         # Lowering reads options any number of times, so each reading has its own allowance.
-        table = self.options.afresh() if self.options and self.options_tag == tag else None
-        found = {}
-        for slot, field in enumerate(fields.split()):
-            name, _, kind = field.partition(":")
-            found[name] = _read_field(table, slot, kind)
-        return SimpleNamespace(**found)
+        return read_fields(self.options.afresh() if self.options and is_given else None, layout)
 
 
 class Subgraph(NamedTuple):
@@ -231,7 +242,7 @@ class ModelFile:
             has_rank=bool(table.scalar(8, boolean)),
             quantization=self._read_quantization(parameters, name, shape) if parameters else None,
             quantized_dimension=parameters.scalar(6, i32) if parameters else 0,
-            blocks=_read_blocks(parameters) if parameters else None,
+            details=_read_details(parameters) if parameters else None,
             sparsity=_read_sparsity(sparsity) if sparsity else None,
             is_variable=bool(table.scalar(5, boolean)),
             data=self._pick(self._buffers, buffer, "buffer") if buffer else self.data[:0],
@@ -298,9 +309,14 @@ def _read_code(table: Table) -> tuple[str, bool, int]:
     return table.text(1) if is_custom else name, is_custom, table.scalar(2, i32, default=1)
 
 
-def _read_blocks(parameters: Table) -> Blocks | None:
-    details = parameters.table(5) if parameters.scalar(4, u8) == _BLOCKWISE else None
-    return Blocks(*(details.scalar(slot, i32) for slot in range(3))) if details else None
+def _read_details(parameters: Table) -> Blocks | str | None:
+    kind, table = parameters.scalar(4, u8), parameters.table(5)
+    if not kind or table is None:
+        return None
+    if kind != _BLOCKWISE or max(table.slots(), default=0) >= _BLOCKWISE_FIELDS:
+        return _OTHER_DETAILS.get(kind, "unknown")
+    scales, zero_points, size = (table.scalar(slot, i32) for slot in range(3))
+    return Blocks(scales, zero_points, size, table.numbers(3, i32))
 
 
 def _read_sparsity(table: Table) -> Sparsity:
@@ -315,9 +331,16 @@ def _read_sparsity(table: Table) -> Sparsity:
     return Sparsity(table.numbers(0, i32), table.numbers(1, i32), levels)
 
 
+def read_fields(table: Table | None, layout: str) -> dict[str, Any]:
+    fields = (field.split(":") for field in schema.OPTIONS[layout][1].split())
+    return {name: _read_field(table, slot, kind) for slot, (name, kind) in enumerate(fields)}
+
+
 def _read_field(table: Table | None, slot: int, kind: str) -> Any:
     if kind == "text":
         return table.text(slot) if table else ""
+    if kind == "bytes":
+        return table.bytes(slot) if table else b""
     kind, _, default = kind.partition("=")
     dtype = boolean if kind == "bool" else getattr(types, kind.removesuffix("[]"))
     if kind.endswith("[]"):

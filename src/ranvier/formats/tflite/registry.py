@@ -22,13 +22,14 @@ from ranvier.formats.tflite import (  # noqa: F401
     schema,
     signal,
     stablehlo,
+    warps,
 )
-from ranvier.formats.tflite.operation import RULES
+from ranvier.formats.tflite.operator import RULES
 from ranvier.formats.tflite.reader import ModelFile, OperatorInfo
 from ranvier.graph.errors import UnsupportedError
 
 # The element types that each operator takes, by name.
-OPERATORS = {name: RULES[name].types for name in sorted(RULES)}
+OPERATORS = {name: RULES[name].traits.types for name in sorted(RULES)}
 
 _MOST_PLACES_SHOWN = 4
 
@@ -54,7 +55,7 @@ def check_supported(file: ModelFile, main: int, initializers: Sequence[int]) -> 
 
 
 def _is_supported(operator: OperatorInfo) -> bool:
-    return operator.name in RULES and RULES[operator.name].is_custom == operator.is_custom
+    return operator.name in RULES and RULES[operator.name].traits.is_custom == operator.is_custom
 
 
 def _reachable(file: ModelFile, roots: Sequence[int]) -> Iterator[OperatorInfo]:
@@ -70,10 +71,14 @@ def _reachable(file: ModelFile, roots: Sequence[int]) -> Iterator[OperatorInfo]:
 
 def callees(operator: OperatorInfo) -> list[int]:
     """The subgraphs that the operator names, but for CALL_ONCE's, which runs apart."""
-    layout = RULES[operator.name].options if _is_supported(operator) else ""
-    if layout in ("", "CallOnce") or "subgraph" not in schema.OPTIONS[layout][1]:
+    layout = RULES[operator.name].traits.options if _is_supported(operator) else ""
+    if (
+        layout not in schema.OPTIONS
+        or layout == "CallOnce"
+        or "subgraph" not in schema.OPTIONS[layout][1]
+    ):
         return []
-    options = vars(operator.read_options(layout))
+    options = operator.read_options(layout)
     fields = (value for name, value in options.items() if "subgraph" in name)
     return [index for field in fields for index in (field if isinstance(field, tuple) else [field])]
 

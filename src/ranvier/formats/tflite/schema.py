@@ -53,6 +53,29 @@ BUILTINS = (
     "STABLEHLO_CBRT", "STABLEHLO_CASE",
 )  # fmt: skip
 
+# The operators that have versions past 1, by the newest that LiteRT 2.4.1 has.
+_BY_NEWEST_VERSION = {
+    2: "COS DEPTH_TO_SPACE DIV EXP FAKE_QUANT FLOOR_MOD L2_NORMALIZATION LEAKY_RELU LESS_EQUAL "
+    "LOG LOG_SOFTMAX RANGE REDUCE_PROD SELECT_V2 SIGN SIN SPACE_TO_DEPTH SQRT "
+    "SQUARED_DIFFERENCE SQUEEZE SUM WHERE",
+    3: "ARG_MAX ARG_MIN AVERAGE_POOL_2D BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN "
+    "FLOOR_DIV GELU GREATER GREATER_EQUAL LESS LOGISTIC MAX_POOL_2D MEAN MIRROR_PAD "
+    "REDUCE_MAX REDUCE_MIN RELU RELU6 RNN RSQRT SPARSE_TO_DENSE SPLIT_V TANH TILE TOPK_V2 "
+    "UNIDIRECTIONAL_SEQUENCE_RNN",
+    4: "BATCH_TO_SPACE_ND LSTM MAXIMUM MINIMUM NOT_EQUAL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR "
+    "REVERSE_V2 SELECT SOFTMAX SPACE_TO_BATCH_ND SVDF UNIDIRECTIONAL_SEQUENCE_LSTM",
+    5: "ABS BATCH_MATMUL BROADCAST_TO EQUAL FILL PACK SPLIT SUB TRANSPOSE_CONV",
+    6: "ADD DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP GATHER_ND PAD PADV2 QUANTIZE UNPACK",
+    7: "CONCATENATION DEPTHWISE_CONV_2D",
+    8: "CONV_2D GATHER MUL SLICE STRIDED_SLICE",
+    9: "TRANSPOSE",
+    10: "CAST DEQUANTIZE",
+    17: "FULLY_CONNECTED",
+}
+NEWEST_VERSIONS = {
+    name: version for version, names in _BY_NEWEST_VERSION.items() for name in names.split()
+}
+
 # An operator has two unions of options, because a tag is one byte. This is added to the second's.
 SECOND_UNION = 256
 
@@ -78,7 +101,7 @@ OPTIONS: dict[str, tuple[int, str]] = {
     "FullyConnected": (
         8,
         "activation:i8 weights_format:i8 keep_num_dims:bool asymmetric_quantize_inputs:bool "
-        "quantized_bias_type:i8",
+        "quantized_bias_type:i8 quant_spec:bytes",
     ),
     "Softmax": (9, "beta:f32"),
     "Concatenation": (10, "axis:i32 activation:i8"),
@@ -108,11 +131,16 @@ OPTIONS: dict[str, tuple[int, str]] = {
         "begin_mask:i32 end_mask:i32 ellipsis_mask:i32 new_axis_mask:i32 shrink_axis_mask:i32 "
         "offset:bool",
     ),
+    "Split": (35, "num_splits:i32"),
+    "Cast": (37, "in_data_type:i8 out_data_type:i8"),
+    "ArgMax": (40, "output_type:i8"),
     "TransposeConv": (
         49,
         "padding:i8 stride_w:i32 stride_h:i32 activation:i8 quantized_bias_type:i8",
     ),
     "SparseToDense": (50, "validate_indices:bool"),
+    "Shape": (55, "out_type:i8"),
+    "ArgMin": (57, "output_type:i8"),
     "FakeQuant": (58, "min:f32 max:f32 num_bits:i32 narrow_range:bool"),
     "Pack": (59, "values_count:i32 axis:i32"),
     "OneHot": (61, "axis:i32"),
@@ -134,6 +162,8 @@ OPTIONS: dict[str, tuple[int, str]] = {
     "ResizeNearestNeighbor": (74, "align_corners:bool half_pixel_centers:bool"),
     "LeakyRelu": (75, "alpha:f32"),
     "MirrorPad": (77, "mode:i8"),
+    "SplitV": (79, "num_splits:i32"),
+    "Unique": (80, "idx_out_type:i8=2"),
     "ReverseSequence": (87, "seq_dim:i32 batch_dim:i32"),
     "If": (92, "then_subgraph_index:i32 else_subgraph_index:i32"),
     "While": (93, "cond_subgraph_index:i32 body_subgraph_index:i32"),
@@ -174,8 +204,15 @@ OPTIONS: dict[str, tuple[int, str]] = {
     "ReduceWindow": (SECOND_UNION + 20, "reduce_function:i32"),
     "StableHLOComposite": (
         SECOND_UNION + 21,
-        "name:text decomposition_subgraph_index:i32 composite_attributes:u8[] "
+        "name:text decomposition_subgraph_index:i32 composite_attributes:bytes "
         "composite_attributes_format:i8 version:i32",
     ),
     "StablehloCase": (SECOND_UNION + 23, "branch_subgraph_indices:i32[]"),
+}
+
+# MediaPipe's older operators have LiteRT's C structures, of 32-bit integers, as their options.
+STRUCTURES = {
+    "TransposeConvParams": "padding stride_w stride_h",
+    "PoolParams": "padding stride_w stride_h filter_width filter_height activation "
+    "computed_width computed_height computed_width_offset computed_height_offset",
 }

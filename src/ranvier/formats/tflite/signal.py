@@ -9,7 +9,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.recipes.movement import pad_axis
 from ranvier.formats.tflite.frame import Complex
-from ranvier.formats.tflite.operation import FLOAT, Operation, builtin, custom
+from ranvier.formats.tflite.operator import FLOAT, TfliteOperator, builtin, custom
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError
@@ -24,7 +24,7 @@ _HADAMARD_FACTOR = 64
 
 
 @builtin("REAL", "IMAG", "COMPLEX_ABS", types="complex64, complex128")
-def part(op: Operation) -> Tensor:
+def part(op: TfliteOperator) -> Tensor:
     z = op.held(0)
     if not isinstance(z, Complex):
         raise ShapeError(f"the operand must be complex, not {op.declared(0).type}")
@@ -50,7 +50,7 @@ def _half_spectrum(x: Tensor) -> Complex:
 
 
 @builtin("RFFT2D", types=FLOAT)
-def real_fft_2d(op: Operation) -> Complex:
+def real_fft_2d(op: TfliteOperator) -> Complex:
     height, width = op.sizes(1, count=2, low=1)
     rows = _half_spectrum(_fitted(_fitted(op.input(0), -2, height), -1, width))
     if height == 1:
@@ -60,7 +60,7 @@ def real_fft_2d(op: Operation) -> Complex:
 
 
 @custom("AudioSpectrogram", types=FLOAT)
-def audio_spectrogram(op: Operation) -> Tensor:
+def audio_spectrogram(op: TfliteOperator) -> Tensor:
     """From (samples, channels) to (channels, frames, frequencies), under a Hann window."""
     x = op.input(0)
     samples, _ = x.type.expect_rank(2)
@@ -70,13 +70,13 @@ def audio_spectrogram(op: Operation) -> Tensor:
     frames = x.transpose(1, 0).gather(x.iota(count).unsqueeze(1) * stride + x.iota(size), axis=1)
     hann = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(size) / size)
     power = _power(_half_spectrum(_fitted(frames * hann, -1, 1 << (size - 1).bit_length())))
-    return power if op.custom_options.get("magnitude_squared") else power.unary("sqrt")
+    return power if op.number("magnitude_squared") else power.unary("sqrt")
 
 
 @custom("Mfcc", types=FLOAT)
-def mel_cepstrum(op: Operation) -> Tensor:
+def mel_cepstrum(op: TfliteOperator) -> Tensor:
     """From a spectrogram of squared magnitudes to the cosine transform of its mel bands."""
-    power, rate = op.input(0), op.integer(1, "the sample rate")
+    power, rate = op.input(0), op.static_integer(1, "the sample rate")
     bins = power.type.expect_rank(3)[2]
     bands = op.count("filterbank_channel_count", _MOST_BANDS)
     coefficients = op.count("dct_coefficient_count", bands)
@@ -101,8 +101,9 @@ def _mel_places(bins: int, rate: int, bands: int, low: int, high: int) -> Array:
     return np.where(is_used, places, -1)
 
 
-@custom("aeq.hadamard_rotation", types=FLOAT)
-def hadamard_rotation(op: Operation) -> Tensor:
+# The quantizer writes ones as the vector of signs, and LiteRT never applies it.
+@custom("aeq.hadamard_rotation", types=FLOAT, no_effect=["random_binary_vector"])
+def hadamard_rotation(op: TfliteOperator) -> Tensor:
     """The orthonormal Walsh-Hadamard transform of each run of `hadamard_size` elements."""
     x, size = op.input(0), op.count("hadamard_size", _LONGEST_WINDOW)
     if size & (size - 1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from ranvier.formats.tflite.reader import OPAQUE_TYPES, ModelFile, Subgraph, TensorInfo
 from ranvier.graph import dims
@@ -13,7 +13,7 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, InputError
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument, Port
+from ranvier.graph.source import Argument, Conventions, Port
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -37,6 +37,7 @@ class TfliteSource:
     signature: str | None = None
     extra_outputs: tuple[int, ...] = ()
     has_own_outputs: bool = True
+    conventions: ClassVar = Conventions(reduces_batches=True)
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ranvier import ops
 from ranvier.formats.recipes import movement, random
-from ranvier.formats.tflite.operation import ANY, NUMBERS, Operation, builtin
+from ranvier.formats.tflite.operator import ANY, NUMBERS, TfliteOperator, builtin
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
@@ -31,13 +31,15 @@ _REDUCE_FUNCTIONS: dict[int, Combiner] = {
     5: "min",
     6: "max",
 }
+# Promises about the indices, which only allow a faster kernel.
+_HINTS = ("indices_are_sorted", "unique_indices")
 _THREEFRY = 2
 _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-def _combiner(op: Operation, subgraph: int) -> Combiner:
-    names = [operator.name for operator in op.frame.program.file.subgraph(subgraph).operators]
+def _combiner(op: TfliteOperator, subgraph: int) -> Combiner:
+    names = [operator.name for operator in op.frame.translation.file.subgraph(subgraph).operators]
     name = names[0].removeprefix("STABLEHLO_") if len(names) == 1 else ""
     if name not in _BODIES:
         raise UnsupportedError(
@@ -59,14 +61,14 @@ def _framed(x: Tensor, before: Sequence[int], after: Sequence[int], fill: Tensor
 
 
 @builtin("STABLEHLO_PAD", options="StablehloPad", types=ANY, partwise=True)
-def pad(op: Operation) -> Tensor:
+def pad(op: TfliteOperator) -> Tensor:
     options, fill = op.options, op.input(1)
     spread = movement.dilate(op.input(0), [gap + 1 for gap in options.interior_padding], fill)
     return _framed(spread, options.edge_padding_low, options.edge_padding_high, fill)
 
 
 @builtin("STABLEHLO_REDUCE_WINDOW", options="StablehloReduceWindow", types=f"{NUMBERS}, bool")
-def reduce_padded_window(op: Operation) -> Tensor:
+def reduce_padded_window(op: TfliteOperator) -> Tensor:
     x, initial, options = op.input(0), op.input(1), op.options
     ones, padding = (1,) * x.rank, options.padding or (0,) * (2 * x.rank)
     spread = movement.dilate(x, options.base_dilations or ones, initial)
@@ -81,11 +83,11 @@ def reduce_padded_window(op: Operation) -> Tensor:
 
 
 @builtin("REDUCE_WINDOW", options="ReduceWindow", types=f"{NUMBERS}, bool")
-def reduce_window(op: Operation) -> Tensor:
+def reduce_window(op: TfliteOperator) -> Tensor:
     combine = _REDUCE_FUNCTIONS.get(op.options.reduce_function)
     if combine is None:
         raise ModelError(f"it has the unknown function {op.options.reduce_function}")
-    window = (op.integers(position, "the window") for position in (2, 3, 4))
+    window = (op.static_integers(position, "the window") for position in (2, 3, 4))
     return _reduce_windows(op.input(0), op.input(1), combine, *window)
 
 
@@ -155,8 +157,8 @@ class _Places:
         return x.reshape(*(extents.get(axis, 1) for axis in range(self.rank)))
 
 
-@builtin("STABLEHLO_GATHER", options="StablehloGather", types=ANY, partwise=True)
-def gather(op: Operation) -> Tensor:
+@builtin("STABLEHLO_GATHER", options="StablehloGather", types=ANY, partwise=True, no_effect=_HINTS)
+def gather(op: TfliteOperator) -> Tensor:
     """A start is moved as far as it must be for the slice to fit."""
     x, options = op.input(0), op.options
     places = _Places(
@@ -174,8 +176,8 @@ def gather(op: Operation) -> Tensor:
     return x.reshape(x.type.size).gather(numbers.broadcast_to(*places.shape(sizes)), 0)
 
 
-@builtin("STABLEHLO_SCATTER", options="StablehloScatter", types=NUMBERS)
-def scatter(op: Operation) -> Tensor:
+@builtin("STABLEHLO_SCATTER", options="StablehloScatter", types=NUMBERS, no_effect=_HINTS)
+def scatter(op: TfliteOperator) -> Tensor:
     """An update that falls outside goes to one spare element, which is then dropped."""
     x, updates, options = op.input(0), op.input(2), op.options
     places = _Places(
@@ -196,7 +198,7 @@ def scatter(op: Operation) -> Tensor:
         numbers = numbers * extent + place
     numbers = numbers.where(is_inside, size).broadcast_to(*extents).reshape(updates.type.size)
     body = options.update_computation_subgraph_index
-    is_plain = not op.frame.program.file.subgraph(body).operators
+    is_plain = not op.frame.translation.file.subgraph(body).operators
     scatter = ops.Scatter("replace" if is_plain else _combiner(op, body))
     spare = x.reshape(size).pad([(0, 1)])
     result = spare.apply(scatter, numbers, updates.reshape(updates.type.size))
@@ -208,14 +210,14 @@ def scatter(op: Operation) -> Tensor:
     options="StablehloRngBitGenerator",
     types="int32, uint32, int64, uint64",
 )
-def random_bits(op: Operation) -> list[Tensor]:
+def random_bits(op: TfliteOperator) -> list[Tensor]:
     """The state is a key, a counter that each block of bits advances, and perhaps a stream."""
     state, declared = op.input(0), op.declared_result(1)
     state.type.expect_dtype(u64)
     if state.shape not in ((2,), (3,)) or declared.dtype not in (i32, u32, i64, u64):
         raise ShapeError(f"a state of {state.type} cannot make bits of {declared.type}")
     key, counter = state.slice(0, 0, 1), state.slice(0, 1, 1)
-    is_threefry, width = op.options.algorithm == _THREEFRY, declared.dtype.itemsize // 4
+    is_threefry, width = op.code("algorithm", 3) == _THREEFRY, declared.dtype.itemsize // 4
     count = dims.product(declared.shape) * width
     blocks = dims.ceil_divide(count, 2 if is_threefry else 4)
     if is_threefry:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranvier.formats.calls import check_calls
-from ranvier.formats.tflite.frame import Complex, Frame, Held, Program, Resource, held
+from ranvier.formats.tflite.frame import Complex, Frame, Held, Resource, Translation, held
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.formats.tflite.registry import callees, check_supported
+from ranvier.formats.tflite.walk import lower_subgraph
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.evaluate import evaluate
@@ -53,7 +54,7 @@ def _initializers(file: ModelFile, main: int) -> list[int]:
     """The subgraphs that CALL_ONCE runs. Signatures share variables, so any of them counts."""
     others = (graph for index, graph in enumerate(file.subgraphs) if index != main)
     found = [
-        operator.read_options("CallOnce").init_subgraph_index
+        operator.read_options("CallOnce")["init_subgraph_index"]
         for graph in (*others, file.subgraph(main))
         for operator in graph.operators
         if operator.name == "CALL_ONCE"
@@ -75,26 +76,28 @@ def _lower(
             where=file.name,
         )
     while True:
-        program = Program(file, initial)
-        builder = program.builder
+        translation = Translation(file, initial)
+        builder = translation.builder
         with builder.at(Origin(file.name, -1, "")), np.errstate(all="ignore"):
             inputs = [
                 _input(builder, subgraph.tensors[tensor], argument)
                 for tensor, argument in zip(subgraph.inputs, arguments, strict=True)
             ]
-            frame = Frame(program, index, builder, {}, is_main=True)
+            frame = Frame(translation, index, builder, {}, is_main=True)
             for name, contents in needed_early.items():
                 frame.variable(name, contents)
             results = _run(frame, inputs, outputs)
-            if not program.missed:
-                results += (_final(frame.variables[state.name], state) for state in program.state)
-                return builder.finish(results, program.state)
-        needed_early |= program.missed
+            if not translation.missed:
+                results += (
+                    _final(frame.variables[state.name], state) for state in translation.state
+                )
+                return builder.finish(results, translation.state)
+        needed_early |= translation.missed
 
 
 def _run(frame: Frame, inputs: Sequence[Held], outputs: Sequence[int]) -> list[Value]:
     try:
-        return [_output(result) for result in frame.run(inputs, outputs)]
+        return [_output(result) for result in lower_subgraph(frame, inputs, outputs)]
     except NeedsValues as needed:
         if max(needed.positions) < len(inputs):
             raise

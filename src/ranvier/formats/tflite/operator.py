@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ranvier import ops
+from ranvier.formats.operator import Attributes, Key, Operator
 from ranvier.formats.recipes.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
+from ranvier.formats.registry import Lowering, Registry
+from ranvier.formats.tflite import schema
+from ranvier.formats.tflite.frame import Frame, Held
+from ranvier.formats.tflite.options import defaults_of, given_options
 from ranvier.formats.tflite.reader import OperatorInfo, TensorInfo
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.ir import Value
-from ranvier.graph.lazy import cached_property
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
-from ranvier.graph.types import is_integer
 from ranvier.ops.tensor import Tensor
-
-if TYPE_CHECKING:
-    from ranvier.formats.tflite.frame import Frame, Held
-
-Results: TypeAlias = "Held | Sequence[Held]"
-Lowering = TypeVar("Lowering", bound="Callable[[Operation], Results]")
 
 # Sets of element types, as the table of operators shows them.
 FLOAT = "float32"
@@ -34,68 +30,82 @@ ANY = "any"
 _DEEPEST_JOIN = 8
 
 
-class Rule(NamedTuple):
-    """How to lower an operator. `options` names its table in `schema.OPTIONS`.
+class Traits(NamedTuple):
+    """`options` names a layout in `schema`. A custom operator without one has a flexbuffer map.
 
     One that is `partwise` treats a complex tensor as it would its two parts, each alone.
     """
 
-    lower: Callable[[Operation], Results]
     types: str
     options: str = ""
     is_custom: bool = False
     partwise: bool = False
 
 
-RULES: dict[str, Rule] = {}
+class Options:
+    """An operator's options as fields, with the schema's defaults."""
+
+    def __init__(self, given: Attributes, defaults: Mapping[str, Any]) -> None:
+        self._given, self._defaults = given, defaults
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._defaults:
+            raise AttributeError(name)
+        return self._given.get(name, self._defaults[name])
 
 
-def builtin(
-    *names: str, types: str, options: str = "", partwise: bool = False
-) -> Callable[[Lowering], Lowering]:
-    """Register a function as the lowering of these builtin operators."""
-
-    def register(lower: Lowering) -> Lowering:
-        RULES.update(dict.fromkeys(names, Rule(lower, types, options, partwise=partwise)))
-        return lower
-
-    return register
+def details_of(position: int) -> str:
+    """The attribute that an operator has if this operand's quantization has details."""
+    return f"quantization of input {position}"
 
 
-def custom(*names: str, types: str) -> Callable[[Lowering], Lowering]:
-    """Register a function as the lowering of these custom operators."""
+class TfliteOperator(Operator[Held]):
+    """Beside its options, its attributes are its intermediates and any quantization's details."""
 
-    def register(lower: Lowering) -> Lowering:
-        RULES.update(dict.fromkeys(names, Rule(lower, types, is_custom=True)))
-        return lower
-
-    return register
-
-
-class Operation:
-    """One operator being lowered. Operands are addressed by their position in its own lists."""
+    attribute_noun = "option"
 
     def __init__(self, frame: Frame, info: OperatorInfo, operands: Sequence[Held | None]) -> None:
-        self.frame, self.info, self.operands = frame, info, operands
-        self.name = info.name
+        layout, tensors = RULES[info.name].traits.options, frame.graph.tensors
+        given = given_options(info, layout)
+        if info.intermediates:
+            given["intermediates"] = info.intermediates
+        for position, (index, operand) in enumerate(zip(info.inputs, operands, strict=True)):
+            if operand is not None and tensors[index].details:
+                given[details_of(position)] = tensors[index].details
+        for position, index in enumerate(info.outputs):
+            if tensors[index].details:
+                given[f"quantization of output {position}"] = tensors[index].details
+        super().__init__(info.name, frame.builder, operands, given, version=info.version)
+        self.frame, self.info = frame, info
+        self.options = Options(self.attributes, defaults_of(layout))
 
-    @cached_property
-    def options(self) -> SimpleNamespace:
-        return self.info.read_options(RULES[self.name].options)
-
-    @cached_property
-    def custom_options(self) -> dict[str, float]:
-        """The numbers among a custom operator's options, where those are a flexbuffer map."""
-        from ranvier.formats.tflite.flexbuffer import read_map
-
-        return read_map(self.info.custom_options)
+    def number(self, name: str, default: float = 0) -> float:
+        """An option in a flexbuffer, where writers do not keep integers and floats apart."""
+        value = self.attributes.get(name, default)
+        if not isinstance(value, int | float):
+            raise ModelError(f"its option {name} must be a number")
+        return value
 
     def count(self, name: str, most: int = MAX_EXTENT, *, least: int = 1, default: int = 0) -> int:
         """A custom option that is a whole number."""
-        value = self.custom_options.get(name, default)
+        value = self.number(name, default)
         if not least <= value <= most:
             raise ModelError(f"its option {name} must be from {least} to {most:,}, not {value}")
         return int(value)
+
+    def code(self, name: str, count: int) -> int:
+        """An option that is one of so many codes."""
+        code: int = getattr(self.options, name)
+        if not 0 <= code < count:
+            raise UnsupportedError(
+                f"its option {name} has the code {code}, which Ranvier does not know",
+                remedy="try a newer Ranvier, or export the model with an older converter",
+            )
+        return code
+
+    @property
+    def has_same_padding(self) -> bool:
+        return self.code("padding", 2) == 0
 
     @property
     def activation(self) -> Bounds:
@@ -108,44 +118,11 @@ class Operation:
         bounds: Bounds = FUSED_ACTIVATIONS[code]
         return bounds
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        """Every operand, of which there is at least one."""
-        return [self.input(position) for position in range(max(len(self.operands), 1))]
-
-    def held(self, position: int) -> Held:
-        """An operand that need not be a real tensor."""
-        operand = self.operands[position] if position < len(self.operands) else None
-        if operand is None:
-            raise ModelError(f"input {position} is missing")
-        return operand
-
-    def input(self, position: int) -> Tensor:
-        operand = self.held(position)
-        if not isinstance(operand, Tensor):
-            raise UnsupportedError(
-                f"input {position} cannot have the type {self.declared(position).type}",
-                remedy="export the model with real numbers here",
-            )
-        return operand
-
-    def optional(self, position: int) -> Tensor | None:
-        given = position < len(self.operands) and self.operands[position] is not None
-        return self.input(position) if given else None
-
-    def integers(self, position: int, what: str) -> list[int]:
-        """The elements of an operand that decides the graph's structure, such as an axis."""
-        operand = self.input(position)
-        if not is_integer(operand.dtype):
-            raise ShapeError(f"{what} must be given in integers, not as {operand.type}")
-        elements: list[int] = operand.builder.static(operand.value, what).ravel().tolist()
-        return elements
-
-    def integer(self, position: int, what: str) -> int:
-        elements = self.integers(position, what)
-        if len(elements) != 1:
-            raise ShapeError(f"{what} must be one integer, not {len(elements)}")
-        return elements[0]
+    def not_a_tensor(self, key: Key) -> UnsupportedError:
+        return UnsupportedError(
+            f"input {key} cannot have the type {self.declared(int(key)).type}",
+            remedy="export the model with real numbers here",
+        )
 
     def sizes(self, position: int, count: int | None = None, low: int = -MAX_EXTENT - 1) -> Shape:
         """The elements of an operand as dimensions, which may be known only at run time."""
@@ -167,19 +144,6 @@ class Operation:
         self.held(position)
         return self.frame.graph.tensors[self.info.inputs[position]]
 
-    def block_scales(self, position: int) -> Tensor | None:
-        """(rows, blocks, 1), for a matrix that has a scale for each run along its rows."""
-        blocks = self.declared(position).blocks
-        if blocks is None:
-            return None
-        is_listed = 0 <= blocks.scales < len(self.frame.graph.tensors)
-        scales = self.frame.read(blocks.scales) if is_listed else None
-        if not isinstance(scales, Tensor) or blocks.size < 1:
-            raise ModelError(f"input {position} is quantized in blocks, but has no scales")
-        rows, columns = self.input(position).type.expect_rank(2)
-        scales.builder.facts.equal(columns % blocks.size, 0, because="blocks must divide the rows")
-        return scales.reshape(rows, columns // blocks.size, 1)
-
     def declared_result(self, position: int = 0) -> TensorInfo:
         if position >= len(self.info.outputs):
             raise ModelError(f"output {position} is missing")
@@ -197,13 +161,43 @@ class Operation:
     @property
     def intermediates(self) -> list[TensorInfo]:
         """Tensors that only carry the quantization of steps inside the operator."""
-        return [self.frame.graph.tensors[index] for index in self.info.intermediates]
+        return [self.frame.graph.tensors[at] for at in self.attributes.get("intermediates", ())]
 
     def update(self, position: int, value: Tensor) -> None:
         """Give a new value to an operand that is a variable tensor, such as a cell's state."""
         if not self.declared(position).is_variable:
             raise ModelError(f"input {position} holds state, so it must be a variable tensor")
         self.frame.update(self.info.inputs[position], value)
+
+
+RULES = Registry[TfliteOperator, Held | Sequence[Held], Traits]()
+
+
+def builtin(
+    *names: str,
+    types: str,
+    options: str = "",
+    partwise: bool = False,
+    no_effect: Collection[Key] = (),
+) -> Callable[[Lowering], Lowering]:
+    """Register a function as the lowering of these builtin operators."""
+
+    def register(lower: Lowering) -> Lowering:
+        traits = Traits(types, options, partwise=partwise)
+        for name in names:
+            versions = range(1, schema.NEWEST_VERSIONS.get(name, 1) + 1)
+            RULES.register(name, traits=traits, versions=versions, no_effect=no_effect)(lower)
+        return lower
+
+    return register
+
+
+def custom(
+    name: str, *, types: str, options: str = "", version: int = 1, no_effect: Collection[Key] = ()
+) -> Callable[[Lowering], Lowering]:
+    """Register a function as the lowering of a custom operator."""
+    traits = Traits(types, options, is_custom=True)
+    return RULES.register(name, traits=traits, versions=[version], no_effect=no_effect)
 
 
 def _read_sizes(builder: Builder, value: Value, low: int, depth: int = 0) -> Shape:
