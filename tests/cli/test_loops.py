@@ -80,7 +80,7 @@ def test_an_exported_lstm_returns_the_sequence_that_litert_does(tmp_path):
     np.testing.assert_allclose(load(path).compile().run(x)[0], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("device", ["reference"])
+@pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_a_loop_is_estimated_by_its_passes(device):
     def estimate(passes):
         model = counted(lambda x, i: x.unary("sin"), passes, (64,))

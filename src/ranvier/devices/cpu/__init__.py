@@ -18,6 +18,14 @@ _PRODUCTS_PER_SECOND = 40e9
 _BYTES_PER_SECOND = 40e9
 
 
+def _seconds(node: Node[Op]) -> float:
+    from ranvier.graph.dims import typical
+
+    written = sum(typical(value.type.nbytes) for value in node.outputs)
+    products = typical(node.multiply_accumulates)
+    return products / _PRODUCTS_PER_SECOND + written / _BYTES_PER_SECOND
+
+
 class CpuDevice:
     """`target` names an instruction set other than the best that this processor has."""
 
@@ -39,13 +47,11 @@ class CpuDevice:
 
     def assess(self, node: Node[Op]) -> Refusal | float:
         from ranvier.backends.llvm.support import find_gap
-        from ranvier.graph.dims import typical
+        from ranvier.ops.passes import estimate
 
         if gap := find_gap(node):
             return Refusal(*gap)
-        written = sum(typical(value.type.nbytes) for value in node.outputs)
-        products = typical(node.multiply_accumulates)
-        return products / _PRODUCTS_PER_SECOND + written / _BYTES_PER_SECOND
+        return estimate(node, _seconds)
 
     def transfer_seconds(self, nbytes: int) -> float:
         return 0.0
