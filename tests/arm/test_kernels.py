@@ -8,10 +8,10 @@ import pytest
 import ranvier
 from ranvier.backends.llvm.codegen.compiler import assembly
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.stencil import StencilKernel
-from ranvier.backends.llvm.program import build_program
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on
@@ -85,7 +85,7 @@ def inner_loops(text):
 def test_inner_loops_multiply_by_lane_and_do_not_spill(name, model, product):
     target = target_named(name, "aarch64")
     graph = fixed_graph(ranvier.load(tflite(model)))
-    kernels = build_program(target, graph, EntryOptions()).kernels
+    kernels = emit_listing(target, graph, EntryOptions()).kernels
     modules = [k.generate(target) for k in kernels if isinstance(k, GemmKernel | StencilKernel)]
     loops = inner_loops(assembly(target, modules))
     assert any(re.search(product, loop) for loop in loops)

@@ -6,8 +6,8 @@ import pytest
 from ranvier import ops
 from ranvier.backends.llvm.codegen.compiler import assembly, compile_object
 from ranvier.backends.llvm.codegen.hexagon import Hvx
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
-from ranvier.backends.llvm.program import build_program
 from ranvier.graph.errors import DataError
 from ranvier.graph.types import f32, i8, i32, u8
 from ranvier.native.elf import read_object
@@ -18,8 +18,8 @@ from tests.support.tracing import BATCH, LENGTH, graph_of, typed, weights
 
 
 def modules_of(graph):
-    program = build_program(Hvx(), graph, EntryOptions(hosted=False), pipelines=False)
-    return [program.entry.module, *(kernel.generate(Hvx()) for kernel in program.kernels)]
+    listing = emit_listing(Hvx(), graph, EntryOptions(hosted=False), pipelines=False)
+    return [listing.entry.module, *(kernel.generate(Hvx()) for kernel in listing.kernels)]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -8,10 +8,10 @@ import pytest
 from ranvier import ops
 from ranvier.backends.llvm.codegen.compiler import assembly
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
-from ranvier.backends.llvm.families.pipeline import Pipeline
+from ranvier.backends.llvm.families.pipeline import PipelineKernel
 from ranvier.backends.llvm.families.winograd import WinogradKernel
-from ranvier.backends.llvm.program import build_program
 from ranvier.graph.types import f32, i8, u8
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CASES, SAME, Maker
@@ -72,14 +72,14 @@ def test_results_do_not_depend_on_the_thread_count(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("bottleneck", Pipeline), ("winograd", WinogradKernel)]
+    ("family", "kind"), [("bottleneck", PipelineKernel), ("winograd", WinogradKernel)]
 )
 def test_the_cases_reach_the_kernels_that_they_are_for(family, kind):
     target = target_named(host_targets()[0], architecture())
-    programs = [
-        build_program(target, CASES[family](seed).graph, EntryOptions()) for seed in range(3)
+    listings = [
+        emit_listing(target, CASES[family](seed).graph, EntryOptions()) for seed in range(3)
     ]
-    assert any(isinstance(kernel, kind) for program in programs for kernel in program.kernels)
+    assert any(isinstance(kernel, kind) for listing in listings for kernel in listing.kernels)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_integer_products_use_the_targets_instruction_and_keep_sums_in_registers
     make = Maker(0)
     sums = make.input(i8, 48, 256).apply(ops.MatMul(), make.array(i8, 256, 64))
     graph = make.case(make.finish_layer(sums, i8, 256)).graph
-    kernels = build_program(target, graph, EntryOptions()).kernels
+    kernels = emit_listing(target, graph, EntryOptions()).kernels
     text = assembly(target, [k.generate(target) for k in kernels if k.name.startswith("gemm")])
     loops = [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)]
     assert any(re.search(instruction, loop) for loop in loops)
@@ -147,7 +147,7 @@ def test_integer_winograd_is_exact_on_the_largest_sums(depth):
     weights = np.full((16, 3, 3, depth), 127, i8) * np.resize([1, -1], (16, 1, 1, 1))
     conv = ops.Conv2d(input_zero_point=-128, window=SAME)
     graph = make.case(make.input(i8, 1, 8, 8, depth).apply(conv, weights)).graph
-    kernels = build_program(target_named("portable", architecture()), graph, EntryOptions()).kernels
+    kernels = emit_listing(target_named("portable", architecture()), graph, EntryOptions()).kernels
     has_room = 4 * 9 * depth * 127 * 255 < 1 << 31
     assert any(isinstance(kernel, WinogradKernel) for kernel in kernels) == has_room
     x = np.full((1, 8, 8, depth), 127, i8)

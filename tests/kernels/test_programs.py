@@ -8,8 +8,8 @@ import pytest
 
 from ranvier import ops, rewrites
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
-from ranvier.backends.llvm.program import build_program
 from ranvier.backends.llvm.support import find_gap
 from ranvier.formats.tflite import open_source
 from ranvier.graph import dims
@@ -122,9 +122,9 @@ def test_the_arena_is_within_a_tenth_of_the_live_tensors(name):
         needs.shared("models", "tflite", f"{name}.tflite").read_bytes(), name, None
     )
     graph = rewrites.simplify(source.lower([Argument(port.shape) for port in source.inputs]))
-    layout = build_program(
+    layout = emit_listing(
         target_named(host_targets()[0], architecture()), graph, EntryOptions()
-    ).layout
+    ).schedule.layout
     assert layout.peak_bytes <= layout.arena_bytes <= 1.1 * layout.peak_bytes
 
 

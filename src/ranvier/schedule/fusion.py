@@ -10,22 +10,39 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ranvier import ops
-from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Stencil, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import is_float
 from ranvier.schedule.views import VIEW_OPS, View, Windows, view_through
 
-ANCHORS = (Gemm, Stencil, Winograd, ops.Reduce, ops.ArgReduce, ops.Normalize)
 ASSEMBLIES = (ops.Concat, ops.Pad, ops.UpdateSlice)
 # Past this, a longer chain gains nothing and is slow to compile.
 _MOST_FUSED_NODES = 48
 # A group this small may compute a broadcast operand again for each element.
 _SMALL_GROUP = 32
+
+
+class Rules(Protocol):
+    """What a back end's kernels can fuse and address."""
+
+    def is_anchor(self, op: Op) -> bool:
+        """Whether its kernel can run elementwise nodes on its results."""
+
+    def reads_rows(self, op: Op) -> bool:
+        """Whether this anchor takes any operands whose last axis is contiguous."""
+
+    def is_free(self, op: Op) -> bool:
+        """Whether this elementwise operator is better repeated by each reader than stored."""
+
+    def may_fuse(self, anchor: Node[Op], node: Node[Op]) -> bool:
+        """Whether the elementwise node may run in the anchor's kernel."""
+
+    def may_write(self, part: View) -> bool:
+        """Whether a kernel can write this part of a tensor and leave the rest alone."""
 
 
 @dataclass(eq=False)
@@ -39,8 +56,8 @@ class Group:
 
 
 class Fusion:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, rules: Rules) -> None:
+        self.graph, self._rules = graph, rules
         self.views: dict[Value, View] = {}
         # Views that some reader needs as dense memory, with what they are copied from.
         self.copies: dict[Value, View] = {}
@@ -57,6 +74,21 @@ class Fusion:
 
     def view(self, value: Value) -> View:
         return self.views.get(value) or View.whole(value)
+
+    def stored(self, value: Value) -> Value | None:
+        """The value in writable memory of its own that this one is the whole of, if any."""
+        view = self.view(value)
+        base = view.base
+        if base is None or base.is_constant or base.produced_by(ops.Bitcast):
+            return None
+        return base if view.is_whole and view.offset == 0 else None
+
+    def is_grouped(self, op: Op) -> bool:
+        return isinstance(op, ops.Elementwise) or self._rules.is_anchor(op)
+
+    def is_fused(self, node: Node[Op]) -> bool:
+        """Whether the node is computed in the group of a later one."""
+        return self.is_grouped(node.op) and node.output not in self.groups
 
     def destination(self, value: Value) -> View:
         return self.places.get(value) or View.whole(value)
@@ -99,7 +131,7 @@ class Fusion:
                     view = view_through(node, [self.view(value) for value in node.inputs])
                 assert view is not None
                 self.views[node.output] = view
-            elif isinstance(op, Gemm | Stencil | Winograd):
+            elif self._rules.reads_rows(op):
                 for value in node.inputs:
                     if not self.view(value).has_contiguous_rows:
                         self._make_contiguous(value)
@@ -129,7 +161,7 @@ class Fusion:
             readers[value].add(None)
         for node in reversed(self.graph.nodes):
             joined: list[Group | None] = [None]
-            if isinstance(node.op, (ops.Elementwise, *ANCHORS)):
+            if self.is_grouped(node.op):
                 joined = self._join(node, readers[node.output])
             elif isinstance(node.op, ops.Concat | ops.Pad):
                 self._place_parts(node)
@@ -140,7 +172,8 @@ class Fusion:
     def _join(self, node: Node[Op], readers: set[Group | None]) -> list[Group | None]:
         """Put the node in groups, and say which groups then read its operands."""
         groups = [group for group in readers if group and self._fits(node, group)]
-        if len(groups) < len(readers) or (len(groups) != 1 and not isinstance(node.op, Rebias)):
+        may_repeat = self._rules.is_free(node.op)
+        if len(groups) < len(readers) or (len(groups) != 1 and not may_repeat):
             groups = [self.groups.setdefault(node.output, Group(node.output))]
         if isinstance(node.op, ops.Elementwise):
             for group in groups:
@@ -153,15 +186,15 @@ class Fusion:
         return [self.prologues[node]]
 
     def _fits(self, node: Node[Op], group: Group) -> bool:
-        # Floats would be computed in the mode of an anchor that rounds down.
-        if _rounds_down(node) and any(map(_has_floats, group.nodes)):
+        rules = self._rules
+        if rules.is_anchor(node.op):
+            has_room = group.takes_anchor and node.output.shape == group.result.shape
+            return has_room and all(rules.may_fuse(node, member) for member in group.nodes)
+        if group.anchor and not rules.may_fuse(group.anchor, node):
             return False
-        if group.anchor and _rounds_down(group.anchor) and _has_floats(node):
-            return False
-        if isinstance(node.op, ANCHORS):
-            return group.takes_anchor and node.output.shape == group.result.shape
         size = group.result.type.size
-        is_cheap = isinstance(node.op, Rebias | ops.Cast) or dims.range_of(size)[1] <= _SMALL_GROUP
+        converts = rules.is_free(node.op) or isinstance(node.op, ops.Cast)
+        is_cheap = converts or dims.range_of(size)[1] <= _SMALL_GROUP
         return len(group.nodes) < _MOST_FUSED_NODES and (is_cheap or node.output.type.size == size)
 
     def _place_parts(self, assembly: Node[Op]) -> None:
@@ -172,7 +205,8 @@ class Fusion:
                 continue
             assert place.base is not None
             in_time = self._is_known(place.base.shape, producer)
-            if in_time and isinstance(producer.op, (ops.Elementwise, ops.Concat, *ANCHORS)):
+            writes_views = self.is_grouped(producer.op) or isinstance(producer.op, ops.Concat)
+            if in_time and writes_views and self._rules.may_write(shaped):
                 self.places[source] = shaped
 
     def _behind_reshapes(self, value: Value) -> Value:
@@ -190,11 +224,3 @@ class Fusion:
         latest = max((self._bound_at.get(name, -1) for name in dims.symbols_of(shape)), default=-1)
         # The parts of a nested concatenation are written earlier still.
         return latest < (0 if isinstance(at.op, ops.Concat) else self._order[at])
-
-
-def _rounds_down(node: Node[Op]) -> bool:
-    return isinstance(node.op, Gemm | Stencil | Winograd) and node.op.rescale is not None
-
-
-def _has_floats(node: Node[Op]) -> bool:
-    return any(is_float(value.dtype) for value in (*node.inputs, *node.outputs))

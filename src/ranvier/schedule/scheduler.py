@@ -1,15 +1,12 @@
-"""Schedules a lowered graph: gives each stored value a buffer and each group a launch."""
+"""Schedules a lowered graph: gives each stored value a buffer and each group a task."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from ranvier import ops
-from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.launches import Launcher, runs, start_of
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import DataError
@@ -19,50 +16,62 @@ from ranvier.graph.origin import NO_ORIGIN, Origin
 from ranvier.graph.types import TensorType, i32, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.schedule import statements
-from ranvier.schedule.fusion import ANCHORS, ASSEMBLIES, Fusion
+from ranvier.schedule.aliasing import find_aliases
+from ranvier.schedule.arena import Layout, lay_out
+from ranvier.schedule.backend import Backend, Operands, Tasks
+from ranvier.schedule.fusion import ASSEMBLIES, Fusion
+from ranvier.schedule.pipelining import form_pipelines
 from ranvier.schedule.statements import (
     Address,
     Assign,
     Block,
     Buffer,
-    Launch,
+    Move,
     Require,
     Reserve,
     Storage,
+    Task,
 )
 from ranvier.schedule.views import VIEW_OPS, View
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     block: Block
     # A caller's buffer, or a growing one where the size depends on data.
     outputs: list[Buffer]
+    layout: Layout
+    # The positions of an input and an output that the caller may bind to one array.
+    in_place: tuple[tuple[int, int], ...]
 
 
-def plan(target: Target, graph: Graph, threads: int) -> Plan:
+def schedule(backend: Backend, graph: Graph) -> Schedule:
     tensors = itertools.count()
     inputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.inputs]
     outputs = [Buffer(Storage.CALLER, place=next(tensors)) for _ in graph.outputs]
     for buffer, value in zip(outputs, graph.outputs, strict=True):
         if not dims.symbols_of(value.shape) <= graph.free_symbols:
             buffer.storage = Storage.GROWING
-    planner = _Planner(_Shared(target, threads, {}, set(), itertools.count()), graph)
-    return Plan(planner.run([*map(Address, inputs)], [*map(Address, outputs)]), outputs)
+    scheduler = _Scheduler(_Shared(backend, {}, set(), itertools.count()), graph)
+    block = scheduler.run([*map(Address, inputs)], [*map(Address, outputs)])
+    if backend.pipeline_threads:
+        form_pipelines(block, backend.pipeline_threads)
+    return Schedule(block, outputs, lay_out(block, outputs), scheduler.in_place)
 
 
 class _Shared(NamedTuple):
-    """What the planners of a graph and of its subgraphs have in common."""
+    """What the schedulers of a graph and of its subgraphs have in common."""
 
-    target: Target
-    threads: int
+    backend: Backend
     constants: dict[Value, Address]
     reserved: set[Buffer]
     counters: itertools.count[int]
 
 
-class _Planner:
+class _Scheduler:
     def __init__(self, shared: _Shared, graph: Graph) -> None:
-        self._shared, self._graph, self._fusion = shared, graph, Fusion(graph)
+        self._shared, self._graph = shared, graph
+        self._fusion = Fusion(graph, shared.backend.rules)
+        self._successors, self.in_place = find_aliases(self._fusion)
         self._homes: dict[Value, Address] = {}
         self._block: Block = []
 
@@ -85,11 +94,8 @@ class _Planner:
 
     def _claim(self, output: Value, address: Address) -> bool:
         """Have the output's kernel write it where it is wanted, if it can."""
-        view = self._fusion.view(output)
-        base = view.base
-        if base is None or not view.is_dense or base in self._homes or base.is_constant:
-            return False
-        if base.type.size != output.type.size or view.offset != 0 or base.produced_by(ops.Bitcast):
+        base = self._fusion.stored(output)
+        if base is None or base in self._homes:
             return False
         self._homes[base] = address
         return True
@@ -107,10 +113,12 @@ class _Planner:
             if node.output in fusion.copies:
                 destination = self._writable(View.whole(node.output))
                 self._copy(fusion.copies[node.output], destination, node.origin)
-        elif isinstance(op, (ops.Elementwise, *ANCHORS)):
-            if node.output in fusion.groups:
+        elif fusion.is_grouped(op):
+            if not fusion.is_fused(node):
                 destination = self._writable(fusion.destination(node.output))
-                self._add(self._launcher().group(fusion.groups[node.output], destination))
+                self._add(self._tasks().group(fusion.groups[node.output], destination))
+        elif isinstance(op, ops.UpdateSlice):
+            self._update(node)
         elif isinstance(op, ASSEMBLIES):
             self._assemble(node)
         elif isinstance(op, ops.If):
@@ -139,12 +147,18 @@ class _Planner:
             self._block.append(Require(safe, DataError(INDEX_OUT_OF_RANGE, where=node.origin)))
 
     def _lone(self, node: Node[Op]) -> None:
-        results, extra = [self._result(value) for value in node.outputs], []
+        results, scratch = [self._result(value) for value in node.outputs], []
         if isinstance(node.op, ops.Scatter):
             self._move(self._dense(node.inputs[0]), results[0], node.output.type, node.origin)
         elif isinstance(node.op, ops.Suppress):
-            extra = [self._result(Value(TensorType(i32, node.inputs[0].shape[:1])))]
-        self._add(self._launcher().lone(node, extra))
+            scratch = [self._result(Value(TensorType(i32, node.inputs[0].shape[:1])))]
+        self._add(self._tasks().lone(node, scratch))
+
+    def _update(self, node: Node[Op]) -> None:
+        (x, whole), (part, block) = self._fusion.parts(node)
+        self._writable(whole)
+        self._copy(self._fusion.view(x), whole, node.origin, overwrites=True)
+        self._copy(self._fusion.view(part), block, node.origin, overwrites=True)
 
     def _assemble(self, node: Node[Op]) -> None:
         fusion = self._fusion
@@ -160,10 +174,12 @@ class _Planner:
         fill, start = self._dense(node.inputs[1]), self._locate(node.output)
         for axis, (before, after) in enumerate(widths):
             outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
-            border = partial(runs, count=outer, pitch=shape[axis] * inner, fills=True)
+            pitch = shape[axis] * inner
             for first, width in ((0, before), (shape[axis] - after, after)):
                 place = start.plus(first * inner * dtype.itemsize)
-                self._add(border(dtype, fill, place, width * inner, node.origin))
+                if outer * width * inner != 0:
+                    border = Move(dtype, fill, place, width * inner, node.origin, outer, pitch)
+                    self._block.append(border._replace(fills=True))
 
     def _branch(self, node: Node[Op], op: ops.If) -> None:
         flag, *operands = map(self._dense, node.inputs)
@@ -221,54 +237,75 @@ class _Planner:
         count: int,
         stacks: list[Address],
     ) -> Block:
-        # The body may read a carried tensor after it has made the next, so that goes aside first.
-        fresh = [statements.temporary(value.type) for value in body.outputs[:count]]
-        block = self._subgraph(body, operands, fresh + stacks)
+        scheduler, fresh = _Scheduler(self._shared, body), []
+        for i, value in enumerate(body.outputs[:count]):
+            stays = (i, i) in scheduler.in_place and value.shape == body.inputs[i].shape
+            # The body may read a carried tensor after it has made the next, so that goes aside.
+            fresh.append(operands[i] if stays else statements.temporary(value.type))
+        block = scheduler.run(operands, fresh + stacks)
         for new, home, value, old in zip(fresh, operands, body.outputs, body.inputs, strict=False):
             if home.buffer and home.buffer.storage is Storage.GROWING and value.shape != old.shape:
                 block.append(Reserve(home.buffer, value.type))
-            block.append(runs(u8, new, home, value.type.nbytes, node.origin))
+            if new != home:
+                block.append(Move(u8, new, home, value.type.nbytes, node.origin))
         return block
 
     def _subgraph(
         self, graph: Graph, inputs: Sequence[Address], outputs: Sequence[Address]
     ) -> Block:
-        return _Planner(self._shared, graph).run(inputs, outputs)
+        return _Scheduler(self._shared, graph).run(inputs, outputs)
 
-    def _copy(self, source: View, destination: View, origin: Origin) -> None:
+    def _copy(
+        self, source: View, destination: View, origin: Origin, *, overwrites: bool = False
+    ) -> None:
         assert destination.base is not None
-        type = destination.base.type.with_shape(*destination.shape)
         if source.is_dense and destination.is_dense:
-            read, written = start_of(self._locate, source), start_of(self._locate, destination)
-            self._move(read, written, type, origin)
+            type = destination.base.type.with_shape(*destination.shape)
+            read, written = self._start(source), self._start(destination)
+            self._move(read, written, type, origin, overwrites=overwrites)
         else:
-            self._add(self._launcher().copy(source, destination, type.dtype, origin))
+            task = self._tasks().copy(source, destination, origin)
+            task.overwrites = overwrites
+            self._add(task)
 
     def _move(
-        self, source: Address, destination: Address, type: TensorType, origin: Origin
+        self,
+        source: Address,
+        destination: Address,
+        type: TensorType,
+        origin: Origin,
+        *,
+        overwrites: bool = False,
     ) -> None:
-        self._add(runs(u8, source, destination, type.nbytes, origin))
+        if source != destination and type.nbytes != 0:
+            move = Move(u8, source, destination, type.nbytes, origin, overwrites=overwrites)
+            self._block.append(move)
 
-    def _add(self, launch: Launch) -> None:
-        if launch.size != 0:
-            self._block.append(launch)
+    def _add(self, task: Task) -> None:
+        if task.size != 0:
+            self._block.append(task)
 
-    def _launcher(self) -> Launcher:
-        return Launcher(self._shared.target, self._shared.threads, self._fusion, self._locate)
+    def _tasks(self) -> Tasks:
+        return self._shared.backend.tasks(Operands(self._fusion, self._locate))
+
+    def _start(self, view: View) -> Address:
+        return Operands(self._fusion, self._locate).start(view)
 
     def _locate(self, value: Value) -> Address:
         if value.constant is not None:
             buffer = Buffer(Storage.CONSTANT, value.constant.nbytes, data=value.constant)
             return self._shared.constants.setdefault(value, Address(buffer))
+        while value in self._successors:
+            value = self._successors[value]
         if value not in self._homes:
             self._homes[value] = statements.temporary(value.type)
         return self._homes[value]
 
     def _dense(self, value: Value) -> Address:
-        return start_of(self._locate, self._fusion.view(value))
+        return self._start(self._fusion.view(value))
 
     def _result(self, value: Value) -> Address:
-        return start_of(self._locate, self._writable(View.whole(value)))
+        return self._start(self._writable(View.whole(value)))
 
     def _writable(self, view: View) -> View:
         assert view.base is not None

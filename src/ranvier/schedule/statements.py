@@ -1,13 +1,12 @@
-"""A step as a program: buffers, and statements that launch kernels and steer between them."""
+"""A step as a schedule: buffers, and statements that do tasks and steer between them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
-from ranvier.backends.llvm.family import Family
 from ranvier.graph.dims import Condition, Dim, Expr, Shape
 from ranvier.graph.errors import Error
 from ranvier.graph.facts import Requirement
@@ -20,7 +19,7 @@ class Storage(Enum):
     CALLER = "caller"
     CONSTANT = "constant"
     ARENA = "arena"
-    # Its size is symbolic, so it is allocated on demand and kept for the next run.
+    # Its size is symbolic, so it is allocated as the step runs.
     GROWING = "growing"
 
 
@@ -53,41 +52,111 @@ def temporary(type: TensorType) -> Address:
 
 
 class Band(NamedTuple):
-    """How a launch walks its tensors, so that a pipeline can run it a few rows at a time.
+    """How a task walks its tensors, so that a pipeline can run it a few rows at a time.
 
-    Each of `rows` rows is `work` units. It reads `reach` rows of the input, `stride` further for
-    each, and writes `length` bytes, `pitch` further for each.
+    Each of `rows` rows is `work` units, done `tile` at a time. It reads `reach` rows of `source`,
+    `stride` further for each, and writes `length` bytes of `result`, `pitch` further for each.
     """
 
     rows: Dim
     work: Dim
-    input_slot: int
+    tile: int
+    # None if the task can only start a pipeline.
+    source: Address | None
     stride: int
     reach: int
-    output_slot: int
+    result: Address
     pitch: Dim
     length: Dim
     # Whether the rows are whole matrices of a stack, such as attention's heads.
     stacked: bool = False
 
 
-@dataclass
-class Launch:
-    """Run a kernel unless `size` is zero. The addresses are its slots from 1 on."""
+@dataclass(eq=False, kw_only=True)
+class Task:
+    """Work on these addresses, unless `size` is zero. A back end's subclass adds its kernel."""
 
-    kernel: Family
     addresses: list[Address]
     origins: tuple[Origin, ...]
     size: Dim
-    # What each of the kernel's symbols stands for.
-    sizes: dict[str, Dim] = field(default_factory=dict)
     # A rough time, in a unit that needs no division.
     picoseconds: Dim = 0
     multiply_accumulates: Dim = 0
     bytes_moved: Dim = 0
-    # What it means if the kernel raises the fault flag.
+    # What it means if the task meets an index out of range.
     fault: Error | None = None
     band: Band | None = None
+    # Whether it may write over what an earlier task reads, and so must stay after it.
+    overwrites: bool = False
+
+
+class Move(NamedTuple):
+    """Copy `runs` runs of `run` elements that lie `pitch` apart, or fill them with a scalar."""
+
+    dtype: DType
+    source: Address
+    destination: Address
+    run: Dim
+    origin: Origin
+    runs: Dim = 1
+    pitch: Dim = 0
+    fills: bool = False
+    # As for a task. If the two addresses turn out to be the same, there is nothing to do.
+    overwrites: bool = False
+
+
+class Link(NamedTuple):
+    """The tensor between two layers of a pipeline, in rows of `pitch` bytes.
+
+    The first layer writes `length` bytes a row from byte `written` on, and elements of type
+    `border` fill the rest. The second reads from byte `read` on: `reach` rows for one of its own,
+    `stride` apart.
+    """
+
+    pitch: Dim
+    written: Dim
+    length: Dim
+    read: Dim
+    stride: int
+    reach: int
+    border: DType | None
+
+
+class Layer(NamedTuple):
+    task: Task
+    band: Band
+
+
+class Chain(NamedTuple):
+    """Layers that each read only the one before. `fills` has the value of each link's border."""
+
+    layers: list[Layer]
+    links: list[Link]
+    fills: list[Address]
+
+    @property
+    def inner(self) -> set[Buffer | None]:
+        return {band.result.buffer for _, band in self.layers[:-1]}
+
+
+class Pipeline(NamedTuple):
+    """Run a chain `rows` rows at a time, with only a window of each tensor between its layers.
+
+    `starts` has each window's offset in a thread's part of `windows`, then that part's size.
+    """
+
+    chain: Chain
+    rows: Dim
+    windows: Address
+    starts: tuple[Dim, ...]
+
+
+def capacities(links: Sequence[Link], rows: Dim) -> list[Dim]:
+    """The rows in each link's window, for this many rows of the last layer."""
+    needed = [rows]
+    for link in reversed(links):
+        needed.append((needed[-1] - 1) * link.stride + link.reach)
+    return needed[:0:-1]
 
 
 class Reserve(NamedTuple):
@@ -144,8 +213,9 @@ class Count(NamedTuple):
     body: Block
 
 
+Work: TypeAlias = Task | Move | Pipeline
 Statement: TypeAlias = (
-    Launch | Reserve | Assign | ReadSizes | WriteSizes | Require | Branch | Repeat | Count
+    Work | Reserve | Assign | ReadSizes | WriteSizes | Require | Branch | Repeat | Count
 )
 Block: TypeAlias = list[Statement]
 
@@ -165,7 +235,12 @@ def buffers_of(statement: Statement) -> list[Buffer]:
     """Those that the statement itself touches, not those of its blocks."""
     if isinstance(statement, Reserve):
         return [statement.buffer]
-    fields = statement.addresses if isinstance(statement, Launch) else statement
+    if isinstance(statement, Pipeline):
+        chain, inner = statement.chain, statement.chain.inner
+        operands = (address for task, _ in chain.layers for address in task.addresses)
+        addresses = statement.windows, *chain.fills, *operands
+        return [buffer for buffer, _ in addresses if buffer and buffer not in inner]
+    fields = statement.addresses if isinstance(statement, Task) else statement
     return [field.buffer for field in fields if isinstance(field, Address) and field.buffer]
 
 

@@ -74,6 +74,12 @@ class View(NamedTuple):
         return self.is_plain and self.strides == dense_strides(self.shape)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its base, in order."""
+        base = self.base
+        return base is not None and self.is_dense and base.type.size == dims.product(self.shape)
+
+    @property
     def has_contiguous_rows(self) -> bool:
         return self.is_plain and (not self.shape or self.shape[-1] == 1 or self.strides[-1] == 1)
 

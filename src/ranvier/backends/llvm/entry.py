@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,17 +13,20 @@ from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.launches import Launch, launch_of
 from ranvier.backends.llvm.parallel import SHARE_OUT, may_be_shared
 from ranvier.graph import dims
 from ranvier.graph.dims import Condition, Dim, typical
 from ranvier.graph.errors import Error, LimitError
 from ranvier.graph.facts import Requirement
+from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
 from ranvier.native.frame import Slot, Status
 from ranvier.schedule import statements
-from ranvier.schedule.statements import Address, Block, Launch, Statement, Storage
+from ranvier.schedule.scheduler import Schedule
+from ranvier.schedule.statements import Address, Block, Move, Statement, Storage, Work
 
 ENTRY = "ranvier_entry"
 # After about this much work, the step looks at whether it should stop.
@@ -52,16 +55,13 @@ class Entry(NamedTuple):
 
 
 def generate_entry(
-    target: Target,
-    block: Block,
-    tensors: int,
-    symbols: Iterable[str],
-    growing: int,
-    options: EntryOptions,
+    target: Target, graph: Graph, schedule: Schedule, options: EntryOptions
 ) -> Entry:
-    """`symbols` are those that the caller sets."""
-    writer = _Writer(Kernel(target, ENTRY), block, tensors, growing, options)
-    for name in sorted(symbols):
+    block, tensors = schedule.block, len(graph.inputs) + len(graph.outputs)
+    writer = _Writer(
+        Kernel(target, ENTRY), block, tensors, schedule.layout.growing_buffers, options
+    )
+    for name in sorted(graph.free_symbols):
         writer.symbol(name)
     if options.hosted:
         (writer.k.words + Slot.NEXT_POLL).store(0)
@@ -101,7 +101,8 @@ class _Writer:
         self.symbols: dict[str, int] = {}
         self.failures: list[Failure] = []
         self.launches: list[Launch] = []
-        launches = [s for s in statements.walk(block) if isinstance(s, Launch)]
+        self._works = {id(s): launch_of(s) for s in statements.walk(block) if isinstance(s, Work)}
+        launches = self._works.values()
         below = max((len(launch.kernel.symbols) for launch in launches), default=0)
         above = max((len(launch.addresses) for launch in launches), default=0) + 1
         self._arguments = k.stack(k.word, below + above) + below
@@ -134,8 +135,14 @@ class _Writer:
     def _statement(self, statement: Statement) -> None:
         k = self.k
         match statement:
-            case Launch():
-                self._launch(statement)
+            case Move(_, source, destination, overwrites=True):
+                read, written = (self._address(end).as_word() for end in (source, destination))
+                # Only the caller can make two buffers one.
+                may_coincide = source.buffer and source.buffer.storage is Storage.CALLER
+                with k.when(read.compare("!=", written) if may_coincide else True):
+                    self._launch(self._works[id(statement)])
+            case statements.Task() | Move() | statements.Pipeline():
+                self._launch(self._works[id(statement)])
             case statements.Reserve(buffer) if buffer.storage is Storage.GROWING:
                 self._reserve(statement)
             case statements.Assign(sizes):

@@ -1,9 +1,10 @@
-"""Turns a fused group, a copy or a lone node into the launch of a kernel."""
+"""Turns a schedule's groups, copies, lone nodes and pipelines into launches of kernels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows, sequential
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
+from ranvier.backends.llvm.families.pipeline import PipelineKernel, Stage
 from ranvier.backends.llvm.families.reduce import Reduction
 from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
@@ -27,6 +29,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.types import DType, TensorType, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.schedule.arena import ALIGNMENT
+from ranvier.schedule.backend import Operands
 from ranvier.schedule.bands import image_band, stack_band
 from ranvier.schedule.expression import (
     Access,
@@ -37,8 +40,8 @@ from ranvier.schedule.expression import (
     Load,
     Step,
 )
-from ranvier.schedule.fusion import Fusion, Group
-from ranvier.schedule.statements import Address, Launch, temporary
+from ranvier.schedule.fusion import Group
+from ranvier.schedule.statements import Address, Move, Pipeline, Task, Work, temporary
 from ranvier.schedule.views import View
 
 # Rough picoseconds, which decide only how work is shared between threads and cut into bands.
@@ -51,36 +54,68 @@ _FEW_CHANNELS = 8
 _LONGEST_LINE = 2048
 
 
-def runs(
-    dtype: DType,
-    source: Address,
-    destination: Address,
-    run: Dim,
-    origin: Origin,
-    *,
-    count: Dim = 1,
-    pitch: Dim = 0,
-    fills: bool = False,
-) -> Launch:
-    sizes = {str(COUNT): count, str(RUN): run, str(PITCH): pitch}
-    moved = count * run * dtype.itemsize
-    kernel, addresses = Runs(dtype, fills), [source, destination]
-    return Launch(kernel, addresses, (origin,), count * run, sizes, bytes_moved=2 * moved)
+@dataclass(eq=False, kw_only=True)
+class Launch(Task):
+    """The addresses are the kernel's slots from 1 on."""
+
+    kernel: Family
+    # What each of the kernel's symbols stands for.
+    sizes: dict[str, Dim] = field(default_factory=dict)
 
 
-def start_of(locate: Callable[[Value], Address], view: View) -> Address:
-    """The address of a view's first element."""
-    assert view.base is not None
-    return locate(view.base).plus(view.offset * view.base.dtype.itemsize)
+def launch_of(work: Work) -> Launch:
+    if isinstance(work, Pipeline):
+        return _pipeline(work)
+    if isinstance(work, Move):
+        size = work.runs * work.run
+        return Launch(
+            kernel=Runs(work.dtype, work.fills),
+            sizes={str(COUNT): work.runs, str(RUN): work.run, str(PITCH): work.pitch},
+            addresses=[work.source, work.destination],
+            origins=(work.origin,),
+            size=size,
+            bytes_moved=2 * size * work.dtype.itemsize,
+        )
+    assert isinstance(work, Launch)
+    return work
+
+
+def _pipeline(pipeline: Pipeline) -> Launch:
+    chain, inner = pipeline.chain, pipeline.chain.inner
+    launches, stages, words = [launch_of(task) for task, _ in chain.layers], [], []
+    for launch, (_, band) in zip(launches, chain.layers, strict=True):
+        # Where the plain layers remain as an alternative, they share this kernel.
+        if isinstance(launch.kernel, GemmKernel) and not band.stacked:
+            launch.kernel = replace(launch.kernel, split="rows", ragged=band.work % band.tile != 0)
+        addresses = launch.addresses
+        slots = (addresses.index(end) + 1 if end else 0 for end in (band.source, band.result))
+        stages.append(Stage(launch.kernel, band.rows, band.work, len(addresses), *slots))
+        words += [Address(None, launch.sizes[name]) for name in reversed(launch.kernel.symbols)]
+        # The place of the fault flag, which no stage raises.
+        words.append(Address(None))
+        words += (Address(None) if a.buffer in inner else a for a in addresses)
+    kernel, sizes = generalised(
+        PipelineKernel(tuple(stages), tuple(chain.links), pipeline.rows, pipeline.starts)
+    )
+    spared = sum(band.rows * band.length for _, band in chain.layers[:-1])
+    return Launch(
+        kernel=kernel,
+        sizes=sizes,
+        addresses=[pipeline.windows, *chain.fills, *words],
+        origins=tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins)),
+        size=launches[-1].size,
+        picoseconds=sum(launch.picoseconds for launch in launches),
+        multiply_accumulates=sum(launch.multiply_accumulates for launch in launches),
+        bytes_moved=sum(launch.bytes_moved for launch in launches) - 2 * spared,
+    )
 
 
 class Launcher:
-    """Collects the arguments of one launch. `locate` gives the address of a stored value."""
+    """Collects the arguments of one launch."""
 
-    def __init__(
-        self, target: Target, threads: int, fusion: Fusion, locate: Callable[[Value], Address]
-    ) -> None:
-        self._target, self._threads, self._fusion, self._locate = target, threads, fusion, locate
+    def __init__(self, target: Target, threads: int, operands: Operands) -> None:
+        self._target, self._threads = target, threads
+        self._operands, self._fusion = operands, operands.fusion
         self._addresses: list[Address] = []
         self._origins: dict[Origin, None] = {}
         self._fault: DataError | None = None
@@ -110,15 +145,15 @@ class Launcher:
         launch.size = group.result.type.size
         return launch
 
-    def copy(self, source: View, destination: View, dtype: DType, origin: Origin) -> Launch:
+    def copy(self, source: View, destination: View, origin: Origin) -> Launch:
+        assert destination.base is not None
         self._origins[origin] = None
-        shape = (1, *destination.shape)
+        shape, dtype = (1, *destination.shape), destination.base.dtype
         load = self._access(source.broadcast_to(shape), dtype)
         store = self._access(destination.broadcast_to(shape), dtype)
         return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
 
-    def lone(self, node: Node[Op], extra: Sequence[Address] = ()) -> Launch:
-        """A node whose operands and results are all dense."""
+    def lone(self, node: Node[Op], scratch: Sequence[Address]) -> Launch:
         self._origins[node.origin] = None
         x, operands = node.inputs[0], node.inputs
         outer, last = dims.product(x.shape[:-1]), x.shape[-1]
@@ -143,12 +178,12 @@ class Launcher:
                 raise AssertionError(node)
         for value in (*operands, *node.outputs):
             self._access(self._fusion.view(value), value.dtype)
-        self._addresses += extra
+        self._addresses += scratch
         launch = self._launch(kernel, x.shape, _LONE_STEPS)
         launch.size = node.outputs[0].type.size
         if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
-            result = View.whole(node.output)
-            launch.band = stack_band(self._fusion.view(x), result, (1, 2), work=x.shape[-2])
+            source, result = self._fusion.view(x), View.whole(node.output)
+            launch.band = stack_band(self._operands, source, result, work=x.shape[-2])
         return launch
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
@@ -177,21 +212,24 @@ class Launcher:
         launch.picoseconds += products * cost
         if self._fault or not epilogue.destination:
             return launch
-        slots = accesses[0].slot, epilogue.destination.slot
         if not isinstance(kernel, GemmKernel) or not kernel.batches:
-            launch.band = image_band(self._fusion, anchor, destination, slots)
+            # A product's units of work are pixels, and a stencil's are rows.
+            work, tile = (dims.product(shape[2:3]), op.rows) if isinstance(op, Gemm) else (1, 1)
+            launch.band = image_band(self._operands, anchor.inputs[0], destination, work, tile)
         elif len(depth) == 1 and dims.product(kernel.batches) == dims.product(shape[:-2]):
-            launch.band = stack_band(operands[0], destination, slots, work=1)
+            launch.band = stack_band(self._operands, operands[0], destination, work=1)
         return launch
 
     def _winograd(self, anchor: Node[Op], op: Winograd, group: Group, destination: View) -> Launch:
         shape, channels = group.result.shape, dims.typical(anchor.inputs[0].shape[3])
-        x, weights, parameters = (
+        x, weights, parameters, *taps = (
             self._access(self._fusion.view(v), v.dtype) for v in anchor.inputs
         )
         epilogue, slot = self._expression(group, shape, destination), len(self._addresses) + 1
         lanes = self._target.lanes(op.product.dot.sums)
-        kernel = WinogradKernel(op, lanes, shape, channels, x, weights, parameters, epilogue, slot)
+        kernel = WinogradKernel(
+            op, lanes, shape, channels, x, weights, parameters, epilogue, slot, *taps
+        )
         self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
         launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
@@ -214,7 +252,7 @@ class Launcher:
             self._origins[node.origin] = None
             table = None
             if isinstance(node.op, ops.Table):
-                self._addresses.append(start_of(self._locate, self._fusion.view(node.inputs[1])))
+                self._addresses.append(self._operands.start(self._fusion.view(node.inputs[1])))
                 table = len(self._addresses)
             operands = tuple(map(number, node.inputs if table is None else node.inputs[:1]))
             numbers[node.output] = len(steps)
@@ -236,7 +274,7 @@ class Launcher:
         if view.base is None:
             self._addresses.append(Address(None, view.offset))
         else:
-            self._addresses.append(start_of(self._locate, view))
+            self._addresses.append(self._operands.start(view))
             elements = dims.minimum(view.base.type.size, dims.product(view.shape))
             self._bytes += elements * dtype.itemsize
         slot, lookups = len(self._addresses), []
@@ -255,11 +293,11 @@ class Launcher:
         size = dims.product(shape)
         kernel, sizes = generalised(kernel)
         return Launch(
-            kernel,
-            self._addresses,
-            tuple(self._origins),
-            size,
-            sizes,
+            kernel=kernel,
+            sizes=sizes,
+            addresses=self._addresses,
+            origins=tuple(self._origins),
+            size=size,
             picoseconds=size * steps * _PER_STEP + self._bytes * _PER_BYTE,
             bytes_moved=self._bytes,
             fault=self._fault,

@@ -8,10 +8,10 @@ from ranvier import ops
 from ranvier.backends.llvm.codegen.compiler import compile_object
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import ENTRY, EntryOptions
 from ranvier.backends.llvm.objects import compile_kernels
 from ranvier.backends.llvm.parallel import WORKER, generate_pool
-from ranvier.backends.llvm.program import build_program
 from ranvier.devices.cpu.executable import CpuExecutable, Output, Probe
 from ranvier.devices.protocol import Options
 from ranvier.graph.errors import DeviceError
@@ -28,11 +28,11 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
     # An image is work enough, and taken alone it has fixed sizes and stays in cache.
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):
         graph = per_item(graph) or graph
-    program = build_program(target, graph, EntryOptions(threads, options.profile))
-    entry = program.entry
+    listing = emit_listing(target, graph, EntryOptions(threads, options.profile))
+    entry = listing.entry
     objects = [
         compile_object(target, [entry.module], quick=True),
-        *compile_kernels(target, program.kernels),
+        *compile_kernels(target, listing.kernels),
     ]
     try:
         image = link([*objects, _compile_pool(target)] if threads > 1 else objects)
@@ -40,7 +40,7 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
         raise DeviceError(str(error), remedy="report this, and use the reference device") from None
     outputs = (
         Output(value.type, buffer.place if buffer.storage is Storage.GROWING else None)
-        for value, buffer in zip(graph.outputs, program.outputs, strict=True)
+        for value, buffer in zip(graph.outputs, listing.schedule.outputs, strict=True)
     )
     probes = (
         Probe(
@@ -56,14 +56,15 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
         entry_offset=image.offsets[ENTRY],
         worker_offset=image.offsets.get(WORKER, 0),
         threads=threads,
-        constants=program.layout.constants,
-        arena_bytes=program.layout.arena_bytes,
-        growing_buffers=program.layout.growing_buffers,
+        constants=listing.schedule.layout.constants,
+        arena_bytes=listing.schedule.layout.arena_bytes,
+        growing_buffers=listing.schedule.layout.growing_buffers,
         free_symbols=graph.free_symbols,
         symbols=entry.symbols,
         outputs=tuple(outputs),
         failures=tuple(entry.failures),
         probes=tuple(probes),
+        in_place=listing.schedule.in_place,
     )
 
 

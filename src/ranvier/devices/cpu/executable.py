@@ -58,6 +58,7 @@ class CpuExecutable(NamedTuple):
     outputs: tuple[Output, ...]
     failures: tuple[Error | Requirement | Origin, ...]
     probes: tuple[Probe, ...]
+    in_place: tuple[tuple[int, int], ...]
 
     def workspace(self, control: Control) -> CpuWorkspace:
         return CpuWorkspace(self, control)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from ranvier.backends.llvm.codegen.compiler import compile_object
 from ranvier.backends.llvm.codegen.hexagon import Hvx
+from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import ENTRY, EntryOptions
+from ranvier.backends.llvm.launches import Launch
 from ranvier.backends.llvm.objects import compile_kernels
-from ranvier.backends.llvm.program import build_program
 from ranvier.devices.hexagon.executable import Image
 from ranvier.devices.hexagon.nodes import DspNode, Source, four_dimensional
 from ranvier.graph.dims import typical
@@ -16,7 +17,7 @@ from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.ir import Graph
 from ranvier.graph.types import TensorType, u8
 from ranvier.native.linker import LinkError, link
-from ranvier.schedule.statements import Buffer, Launch, Storage
+from ranvier.schedule.statements import Buffer, Storage
 
 _TARGET = Hvx()
 # Half of what a 32-bit processor can address, so that no offset overflows.
@@ -26,8 +27,8 @@ _MOST_BYTES = 1 << 30
 def compile_image(graph: Graph) -> Image:
     # Counting packets costs a few dozen a node, and is also how the host sees progress.
     options = EntryOptions(profile=True, hosted=False)
-    program = build_program(_TARGET, graph, options, pipelines=False)
-    entry, layout = program.entry, program.layout
+    listing = emit_listing(_TARGET, graph, options, pipelines=False)
+    entry, layout = listing.entry, listing.schedule.layout
     assert not layout.growing_buffers and not entry.symbols
     tensors = [value.type for value in graph.inputs + graph.outputs]
     needed = layout.arena_bytes + layout.constants.nbytes + sum(typical(t.nbytes) for t in tensors)
@@ -36,7 +37,7 @@ def compile_image(graph: Graph) -> Image:
         raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
     objects = [
         compile_object(_TARGET, [entry.module], quick=True),
-        *compile_kernels(_TARGET, program.kernels),
+        *compile_kernels(_TARGET, listing.kernels),
     ]
     try:
         linked = link(objects)

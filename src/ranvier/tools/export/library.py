@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ranvier.backends.llvm.codegen.compiler import compile_library
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.emit import Listing, emit_listing
 from ranvier.backends.llvm.entry import ENTRY, EntryOptions, Failure
-from ranvier.backends.llvm.program import Program, build_program
 from ranvier.devices.cpu import CpuDevice
 from ranvier.devices.hexagon.support import refusal as dsp_refusal
 from ranvier.devices.protocol import Refusal
@@ -56,32 +56,32 @@ def build_library(machine: Machine, graph: Graph, function: str) -> Library:
                 remedy=refusal.remedy or "run the model from Python, or leave this operator out",
             )
     target = machine.target
-    program = build_program(target, graph, EntryOptions(hosted=False), pipelines=not machine.is_dsp)
-    assert not program.layout.growing_buffers
+    listing = emit_listing(target, graph, EntryOptions(hosted=False), pipelines=not machine.is_dsp)
+    assert not listing.schedule.layout.growing_buffers
     states = [_padded(state.initial.nbytes) for state in graph.state]
     state_bytes = ALIGNMENT + 2 * sum(states) if states else 0
-    arena_bytes = state_bytes + program.layout.arena_bytes
-    needed = sum(states) + program.layout.constants.nbytes
+    arena_bytes = state_bytes + listing.schedule.layout.arena_bytes
+    needed = sum(states) + listing.schedule.layout.constants.nbytes
     if machine.is_dsp:
         needed += arena_bytes + sum(typical(v.type.nbytes) for v in graph.inputs + graph.outputs)
     if needed > _MOST_BYTES:
         raise LimitError(f"the model needs {needed:,} bytes, and export allows {_MOST_BYTES:,}")
     initial = (state.initial.tobytes() for state in graph.state)
     weights = b"".join(data.ljust(_padded(len(data)), b"\0") for data in initial)
-    weights += program.layout.constants.tobytes()
+    weights += listing.schedule.layout.constants.tobytes()
     k = Kernel(target, function, integers=2)
-    _emit_run(k, graph, program, states, needs_alignment=machine.is_dsp)
+    _emit_run(k, graph, listing, states, needs_alignment=machine.is_dsp)
     modules = [
         str(k.finish()),
-        program.entry.module,
-        *(kernel.generate(target) for kernel in program.kernels),
+        listing.entry.module,
+        *(kernel.generate(target) for kernel in listing.kernels),
         _data_module(weights),
     ]
     code = compile_library(target, modules, public=function)
     if missing := [s.name for s in read_object(code).symbols if s.is_global and not s.section]:
         cause = f"the generated code would need {missing[0]} from a library"
         raise UnsupportedError(cause, remedy="report this, and run the model from Python")
-    statuses = [*_OWN_STATUSES, *map(_describe, program.entry.failures)]
+    statuses = [*_OWN_STATUSES, *map(_describe, listing.entry.failures)]
     return Library(code, function, arena_bytes, state_bytes, statuses)
 
 
@@ -99,7 +99,7 @@ def _padded(nbytes: int) -> int:
 
 
 def _emit_run(
-    k: Kernel, graph: Graph, program: Program, states: Sequence[int], *, needs_alignment: bool
+    k: Kernel, graph: Graph, listing: Listing, states: Sequence[int], *, needs_alignment: bool
 ) -> None:
     """`run(arena, inputs, outputs)`. `states` has the bytes that each state tensor takes."""
     arena, weights, size = k.words.as_word(), k.function(_WEIGHTS).as_word(), sum(states)
@@ -123,7 +123,7 @@ def _emit_run(
             inputs.append(source + offset)
             outputs.append(destination + offset)
     tensors = inputs + outputs
-    frame = k.stack(k.word, Slot.FIRST_TENSOR + len(tensors) + len(program.entry.symbols))
+    frame = k.stack(k.word, Slot.FIRST_TENSOR + len(tensors) + len(listing.entry.symbols))
     (frame + Slot.CONSTANTS).store(weights + size)
     (frame + Slot.ARENA).store(arena + (ALIGNMENT + 2 * size if states else 0))
     for slot, address in enumerate(tensors, Slot.FIRST_TENSOR):

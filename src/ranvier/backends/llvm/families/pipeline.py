@@ -8,7 +8,6 @@ A "row" may also be one matrix of a stack, which makes attention run head by hea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,24 +18,9 @@ from ranvier.backends.llvm.family import Family
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import u8
+from ranvier.schedule.statements import Link, capacities
 
 _COPY = Runs(u8, fills=False)
-
-
-class Link(NamedTuple):
-    """The tensor between two layers, in rows of `pitch` bytes.
-
-    The first layer writes `length` bytes a row from byte `written` on, and `border` fills the
-    rest. The second reads from byte `read` on: `reach` rows for one of its own, `stride` apart.
-    """
-
-    pitch: Dim
-    written: Dim
-    length: Dim
-    read: Dim
-    stride: int
-    reach: int
-    border: Runs | None
 
 
 class Stage(NamedTuple):
@@ -50,16 +34,8 @@ class Stage(NamedTuple):
     output_slot: int
 
 
-def capacities(links: Sequence[Link], rows: Dim) -> list[Dim]:
-    """The rows in each link's window, for this many rows of the last layer."""
-    needed = [rows]
-    for link in reversed(links):
-        needed.append((needed[-1] - 1) * link.stride + link.reach)
-    return needed[:0:-1]
-
-
 @dataclass(frozen=True)
-class Pipeline(Family):
+class PipelineKernel(Family):
     """It takes `rows` rows at a time. `starts` has each window's offset, then their total size.
 
     The slots hold the windows, each link's fill value, and then each stage's words, lowest first.
@@ -76,7 +52,7 @@ class Pipeline(Family):
 
     @property
     def callees(self) -> tuple[Family, ...]:
-        borders = (link.border for link in self.links if link.border)
+        borders = (Runs(link.border, fills=True) for link in self.links if link.border is not None)
         return _COPY, *(stage.kernel for stage in self.stages), *borders
 
     def emit(self, body: Body) -> None:
@@ -142,10 +118,12 @@ class Pipeline(Family):
 
     def _fill(self, body: Body, i: int, start: Ptr, nbytes: Dim, rows: Dim) -> None:
         link = self.links[i]
-        if link.border and nbytes != 0:
-            size = link.border.dtype.itemsize
+        if link.border is not None and nbytes != 0:
+            size = link.border.itemsize
             fill = body.pointer(2 + i, u8)
-            _run(link.border, fill, start, rows, nbytes // size, link.pitch // size)
+            _run(
+                Runs(link.border, fills=True), fill, start, rows, nbytes // size, link.pitch // size
+            )
 
 
 def _row(link: Link, offset: Dim) -> Dim:

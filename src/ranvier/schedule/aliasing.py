@@ -1,0 +1,48 @@
+"""Finds the updates that can write into their operand's memory, because nothing reads it later."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ranvier import ops
+from ranvier.graph.ir import Value
+from ranvier.schedule.fusion import Fusion
+from ranvier.schedule.views import VIEW_OPS
+
+
+class Aliases(NamedTuple):
+    # Temporaries that are stored where their updated value will be.
+    successors: dict[Value, Value]
+    # The positions of an input and of the output that it becomes, which may be the same memory.
+    in_place: tuple[tuple[int, int], ...]
+
+
+def find_aliases(fusion: Fusion) -> Aliases:
+    graph, last_reads = fusion.graph, _last_reads(fusion)
+    successors: dict[Value, Value] = {}
+    for position, node in enumerate(graph.nodes):
+        old = fusion.stored(node.inputs[0]) if isinstance(node.op, ops.UpdateSlice) else None
+        if old is not None and last_reads[old] == (position, 0):
+            successors[old] = node.output
+    outputs = {fusion.stored(value): position for position, value in enumerate(graph.outputs)}
+    in_place = []
+    for position, first in enumerate(graph.inputs):
+        last = successors.pop(first, None)
+        while last in successors:
+            last = successors[last]
+        if last is not None and last in outputs:
+            in_place.append((position, outputs[last]))
+    return Aliases(successors, tuple(in_place))
+
+
+def _last_reads(fusion: Fusion) -> dict[Value, tuple[int, int]]:
+    """When each value is last read: the position of a node, and of its operand."""
+    graph = fusion.graph
+    reads = dict.fromkeys(graph.outputs, (len(graph.nodes), 0))
+    for position, node in reversed([*enumerate(graph.nodes)]):
+        # A view or a fused node reads its operands only when its own result is read.
+        waits = isinstance(node.op, VIEW_OPS) or fusion.is_fused(node)
+        later = reads.get(node.output, (0, 0)) if waits else (0, 0)
+        for operand, value in enumerate(node.inputs):
+            reads[value] = max(reads.get(value, (0, 0)), (position, operand), later)
+    return reads
