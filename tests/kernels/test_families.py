@@ -10,7 +10,7 @@ from ranvier.backends.llvm.codegen.compiler import assembly
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
-from ranvier.backends.llvm.families.pipeline import PipelineKernel
+from ranvier.backends.llvm.families.pipeline import Pipeline
 from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.graph.types import f32, i8, u8
 from ranvier.native.host import architecture, host_targets
@@ -72,7 +72,7 @@ def test_results_do_not_depend_on_the_thread_count(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("bottleneck", PipelineKernel), ("winograd", WinogradKernel)]
+    ("family", "kind"), [("bottleneck", Pipeline), ("winograd", WinogradKernel)]
 )
 def test_the_cases_reach_the_kernels_that_they_are_for(family, kind):
     target = target_named(host_targets()[0], architecture())

@@ -5,14 +5,15 @@ import mmap
 
 import numpy as np
 
-from ranvier.devices.cpu import CpuDevice, executable
+from ranvier.devices.cpu import CpuDevice
 from ranvier.devices.protocol import Control, Options
 from ranvier.graph import dims
 from ranvier.native.frame import Slot
-from ranvier.native.memory import address_of, libc, pages
+from ranvier.native.memory import address_of, function_address, libc, pages
 from ranvier.schedule import arena
 
 _OVERREAD = 3
+_GROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 
 
 def _whole_pages(nbytes):
@@ -64,10 +65,17 @@ class Fenced(Native):
         self._guards, self._at_end = [], at_end
         monkeypatch.setattr(arena, "_pack", self._spread)
         monkeypatch.setattr(arena, "_number", self._number)
-        monkeypatch.setattr(executable, "_grow", self._grow)
         super().__init__(graph, **options)
+        image, workspace = self.executable.image, self.workspace
+        self._arena, self._buffers, self._callback = pages(image.arena_bytes), {}, _GROW(self._grow)
         for guard in self._guards:
-            _forbid(self.workspace.words[Slot.ARENA] + guard)
+            _forbid(address_of(self._arena) + guard)
+        # The heap must see none of this memory, so the step is entered directly.
+        workspace.entry = type(workspace.entry)(self.executable.code.address + image.entry_offset)
+        workspace.image, workspace.table = image._replace(heap=None), type(workspace.table)()
+        workspace.words[Slot.ARENA] = address_of(self._arena)
+        workspace.words[Slot.TABLE] = ctypes.addressof(workspace.table)
+        workspace.words[Slot.GROW] = function_address(self._callback)
 
     def _spread(self, lifetimes):
         self._guards = [0]
@@ -82,6 +90,7 @@ class Fenced(Native):
             buffer.place = number
         return len(lifetimes)
 
-    def _grow(self, buffers, table, number, nbytes):
-        buffers[number] = guarded(np.zeros(nbytes + _OVERREAD, np.uint8), at_end=self._at_end)
-        table[2 * number : 2 * number + 2] = [buffers[number].ctypes.data, nbytes + 1]
+    def _grow(self, heap, row, nbytes):
+        self._buffers[row] = guarded(np.zeros(nbytes + _OVERREAD, np.uint8), at_end=self._at_end)
+        (ctypes.c_int64 * 2).from_address(row)[:] = [self._buffers[row].ctypes.data, nbytes + 1]
+        return 0

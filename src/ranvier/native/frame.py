@@ -1,4 +1,4 @@
-"""The words that generated code shares with its caller: a step's frame, and the pool."""
+"""The words that generated code shares with its caller: a step's frame, the pool and the heap."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from enum import IntEnum
 
 # A kernel may read this far past a buffer, to fill a group whose other weights are zero.
 SLACK = 128
+# An arena or a growing buffer larger than this is borrowed for each run.
+MOST_KEPT_BYTES = 128 << 10
 
 
 class Slot(IntEnum):
@@ -13,21 +15,28 @@ class Slot(IntEnum):
 
     CONSTANTS = 0
     ARENA = 1
+    ARENA_CAPACITY = 2
+    # Zero if the caller provides the arena.
+    BORROWED_ARENA_BYTES = 3
     # The address of a `Control`.
-    CONTROL = 2
+    CONTROL = 4
     # Set by a kernel that meets an index out of range.
-    FAULT = 3
-    # `void grow(word number, word bytes)` replaces a growing buffer, if there is the memory.
-    GROW = 4
-    # C's `clock_gettime`.
-    CLOCK = 5
+    FAULT = 5
+    # The function that replaces a growing buffer, and what it was last asked for.
+    GROW = 6
+    WANTED_BYTES = 7
+    # The system's service.
+    CLOCK = 8
     # `int poll(void)` lets Python handle signals, and gives zero if all is well.
-    POLL = 6
-    NEXT_POLL = 7
-    POOL = 8
+    POLL = 9
+    NEXT_POLL = 10
+    POOL = 11
+    HEAP = 12
     # The workspace's words: an address and a capacity per growing buffer, then the profile.
-    TABLE = 9
-    FIRST_TENSOR = 10
+    TABLE = 13
+    # How many of the growing buffers hold no output.
+    TEMPORARIES = 14
+    FIRST_TENSOR = 15
 
 
 class Status(IntEnum):
@@ -44,12 +53,31 @@ class Status(IntEnum):
 MAILBOX_WORDS = 16
 
 
-class Word(IntEnum):
-    """The words of the pool. The mailboxes follow."""
+class PoolWord(IntEnum):
+    """The words of the pool, after the system's services. The mailboxes follow."""
 
-    BUSY = 0
-    SYSCALL = 1
-    YIELD = 2
-    CLOCK = 3
-    KERNEL = 8
-    ARGUMENTS = 9
+    # The function that a worker runs.
+    WORKER = 8
+    BUSY = 9
+    STARTED_WORKERS = 10
+    KERNEL = 11
+    ARGUMENTS = 12
+    FLOAT_MODE = 13
+
+
+class HeapWord(IntEnum):
+    """The words of the heap, after the system's services."""
+
+    LOCK = 8
+    # How many blocks wait in the list.
+    COUNT = 9
+    RUNS = 10
+    # For each power of two: the runs for which its blocks wait, and one more than the run that
+    # returned the last block to be unmapped.
+    PATIENCE = 16
+    MISSED = 80
+    BLOCKS = 144
+
+
+BLOCK_WORDS = 4
+HEAP_WORDS = 4096

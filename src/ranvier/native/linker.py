@@ -14,7 +14,7 @@ class LinkError(Exception):
     """Generated code needs something that the image does not have."""
 
 
-class Image(NamedTuple):
+class Linked(NamedTuple):
     code: bytes
     # Where each function starts.
     offsets: dict[str, int]
@@ -36,7 +36,7 @@ _PATCHES: dict[int, dict[int, Patch]] = {
 }
 
 
-def link(objects: Iterable[bytes]) -> Image:
+def link(objects: Iterable[bytes]) -> Linked:
     image, offsets, placed = bytearray(), {}, []
     for unit in map(read_object, objects):
         starts = {}
@@ -58,4 +58,4 @@ def link(objects: Iterable[bytes]) -> Image:
                 starts[symbol.section] + symbol.offset if symbol.section else offsets[symbol.name]
             )
             _PATCHES[unit.machine][kind](image, starts[section_number] + offset, found + addend)
-    return Image(bytes(image), offsets)
+    return Linked(bytes(image), offsets)

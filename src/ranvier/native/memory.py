@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 
+from ranvier.graph.errors import LimitError, ResultCode
+from ranvier.graph.types import Array
 from ranvier.native.host import architecture
 
 libc = ctypes.CDLL(None, use_errno=True)
-_LEAST_FOR_HUGE_PAGES = 4 << 20
 
 
 def address_of(buffer: mmap.mmap) -> int:
@@ -20,14 +20,25 @@ def function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
+def data_address(array: Array) -> int:
+    """What C's `PyArray_DATA` reads, several times as fast as `array.ctypes.data`."""
+    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+
+
+def out_of_memory(nbytes: int) -> LimitError:
+    return LimitError(
+        f"there is not enough memory for another {nbytes:,} bytes",
+        remedy="use a smaller input, or give the process more memory",
+        code=ResultCode.OUT_OF_MEMORY,
+    )
+
+
 def pages(size: int) -> mmap.mmap:
     """Zeroed memory that costs nothing until it is touched, and that a forked child copies."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    if size >= _LEAST_FOR_HUGE_PAGES:
-        # It is only advice, and not every kernel takes it.
-        with contextlib.suppress(OSError, AttributeError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    try:
+        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise out_of_memory(size) from None
 
 
 class Code:

@@ -1,53 +1,35 @@
-"""The process's worker threads, which live in generated code (see `kernels.parallel`).
+"""What all steps in the process share: the workers' mailboxes, and memory that no run is using.
 
-Nothing depends on a worker turning up: the calling thread does any share that is left. So a
-forked child, whose workers are gone, is correct even before it has new ones.
+Generated code does all the work on both (see `backends.llvm.parallel` and `backends.llvm.heap`).
 """
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 
-from ranvier.native.frame import MAILBOX_WORDS, Word
-from ranvier.native.memory import Code, address_of, function_address, libc, pages
+from ranvier.native.frame import HEAP_WORDS, MAILBOX_WORDS, HeapWord, PoolWord
+from ranvier.native.memory import Code
+from ranvier.native.system import keep_for_good, shared_words
 
 MOST_THREADS = 256
-_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_POOL, _HEAP = shared_words(MAILBOX_WORDS * MOST_THREADS), shared_words(HEAP_WORDS)
+POOL, HEAP = ctypes.addressof(_POOL), ctypes.addressof(_HEAP)
 
 
-class Pool:
-    def __init__(self) -> None:
-        self._memory = pages(8 * MAILBOX_WORDS * (MOST_THREADS + 1))
-        self.address = address_of(self._memory)
-        self._workers: list[tuple[Code, int]] = []
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def staff(self, threads: int, code: Code, worker_offset: int) -> None:
-        """Start workers until there are enough for this many threads, the caller included."""
-        with self._lock:
-            worker = _WORKER(code.address + worker_offset)
-            while len(self._workers) + 1 < min(threads, MOST_THREADS):
-                # A worker never returns, so its code and the pool must outlive the interpreter.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, self._memory)))
-                try:
-                    _thread.start_new_thread(worker, (self.address, len(self._workers) + 1))
-                except RuntimeError:
-                    return
-                self._workers.append((code, worker_offset))
-
-    def _reset(self) -> None:
-        inherited, self._workers = self._workers, []
-        self._lock = _thread.allocate_lock()
-        self._memory[:] = bytes(len(self._memory))
-        words = memoryview(self._memory).cast("q")
-        words[Word.SYSCALL] = function_address(libc.syscall)
-        words[Word.YIELD] = function_address(libc.sched_yield)
-        words[Word.CLOCK] = function_address(libc.clock_gettime)
-        if inherited:
-            self.staff(len(inherited) + 1, *inherited[0])
+def offer_worker(code: Code, offset: int) -> None:
+    """The first image to offer its worker function serves all, since a worker never returns."""
+    if not _POOL[PoolWord.WORKER]:
+        keep_for_good(code)
+        _POOL[PoolWord.WORKER] = code.address + offset
 
 
-POOL = Pool()
+def _forget_other_threads() -> None:
+    """A forked child has no workers until a run wants some."""
+    ctypes.memset(POOL + 8 * PoolWord.BUSY, 0, 8 * (len(_POOL) - PoolWord.BUSY))
+    if _HEAP[HeapWord.LOCK]:
+        # The list of blocks may be half changed.
+        _HEAP[HeapWord.LOCK] = _HEAP[HeapWord.COUNT] = 0
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

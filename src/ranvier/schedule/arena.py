@@ -37,6 +37,12 @@ def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
     kinds: dict[Storage, Lifetimes] = {storage: {} for storage in Storage}
     for buffer, span in lifetimes.items():
         kinds[buffer.storage][buffer] = span
+    growing = kinds[Storage.GROWING]
+    # An output outlives the run, so it shares its number with no temporary.
+    returned = [buffer for buffer in outputs if growing.pop(buffer, None)]
+    temporaries = _number(growing)
+    for place, buffer in enumerate(returned, temporaries):
+        buffer.place = place
     live = np.zeros(end + 2, np.int64)
     for buffer, (first, last) in kinds[Storage.ARENA].items():
         live[[first, last + 1]] += buffer.nbytes, -buffer.nbytes
@@ -44,7 +50,7 @@ def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
         _gather_constants([*kinds[Storage.CONSTANT]]),
         _pack(kinds[Storage.ARENA]),
         int(live.cumsum().max()),
-        _number(kinds[Storage.GROWING]),
+        temporaries + len(returned),
     )
 
 

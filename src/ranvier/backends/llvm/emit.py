@@ -1,4 +1,4 @@
-"""Takes a graph through lowering and scheduling to the code of a step."""
+"""Takes a graph through lowering and scheduling to an image."""
 
 from __future__ import annotations
 
@@ -6,15 +6,26 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from ranvier.backends.llvm import heap
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.entry import WATCH, Entry, EntryOptions, generate_entry
+from ranvier.backends.llvm.crew import Crew
+from ranvier.backends.llvm.entry import ENTRY, WATCH, Entry, EntryOptions, generate_entry
 from ranvier.backends.llvm.family import Family
-from ranvier.backends.llvm.launches import Launcher
+from ranvier.backends.llvm.launches import Launch, Launcher
 from ranvier.backends.llvm.lowering import lower_for
+from ranvier.backends.llvm.objects import compile_step
+from ranvier.backends.llvm.parallel import SHARE_OUT, WORKER
 from ranvier.backends.llvm.rules import FusionRules
 from ranvier.graph.ir import Graph
+from ranvier.native.frame import MOST_KEPT_BYTES
+from ranvier.native.image import HeapFunctions, Image, Output, Probe
+from ranvier.native.linker import link
 from ranvier.schedule.backend import Backend
 from ranvier.schedule.scheduler import Schedule, schedule
+from ranvier.schedule.statements import Storage
+
+# A graph with this many products has enough kernels to start helpers before they are known.
+_MANY_PRODUCTS = 16
 
 
 class Listing(NamedTuple):
@@ -33,10 +44,51 @@ def emit_listing(
     backend = Backend(FusionRules(), tasks, options.threads if pipelines else 0)
     scheduled = schedule(backend, lower_for(target, graph))
     entry = generate_entry(target, graph, scheduled, options)
-    kernels = {k.name: k for launch in entry.launches for k in _with_callees(launch.kernel)}
+    roots, layout = [launch.kernel for launch in entry.launches], scheduled.layout
     if options.hosted:
-        kernels[WATCH.name] = WATCH
+        roots += [WATCH, SHARE_OUT, WORKER] if options.threads > 1 else [WATCH]
+        if layout.growing_buffers or layout.arena_bytes > MOST_KEPT_BYTES:
+            roots.append(heap.RUN)
+    kernels = {kernel.name: kernel for root in roots for kernel in _with_callees(root)}
     return Listing(scheduled, entry, [*kernels.values()])
+
+
+def emit_image(
+    target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
+) -> tuple[Image, Listing]:
+    with Crew() as crew:
+        if sum(node.multiply_accumulates != 0 for node in graph.nodes) >= _MANY_PRODUCTS:
+            crew.hire()
+        listing = scheduled, entry, kernels = emit_listing(
+            target, graph, options, pipelines=pipelines
+        )
+        code, offsets = link(compile_step(target, entry.module, kernels, crew))
+    borrowing = (offsets[f.name] for f in (heap.RUN, heap.GROW, heap.RELEASE, heap.SETTLE))
+    outputs = (
+        Output(value.type, buffer.place if buffer.storage is Storage.GROWING else None)
+        for value, buffer in zip(graph.outputs, scheduled.outputs, strict=True)
+    )
+    image = Image(
+        code=code,
+        entry_offset=offsets[ENTRY],
+        worker_offset=offsets.get(WORKER.name),
+        heap=HeapFunctions(*borrowing) if heap.RUN.name in offsets else None,
+        constants=scheduled.layout.constants,
+        arena_bytes=scheduled.layout.arena_bytes,
+        growing_buffers=scheduled.layout.growing_buffers,
+        free_symbols=graph.free_symbols,
+        symbols=entry.symbols,
+        outputs=tuple(outputs),
+        failures=tuple(entry.failures),
+        probes=tuple(map(_probe, entry.launches)) if options.profile else (),
+        in_place=scheduled.in_place,
+    )
+    return image, listing
+
+
+def _probe(launch: Launch) -> Probe:
+    family = launch.kernel.name.partition("_")[0]
+    return Probe(family, launch.origins, launch.multiply_accumulates, launch.bytes_moved)
 
 
 def _with_callees(kernel: Family) -> Iterator[Family]:

@@ -8,22 +8,21 @@ from functools import partial
 from typing import NamedTuple
 
 from ranvier.backends.llvm.body import FAULT_SLOT, Body
-from ranvier.backends.llvm.clock import Clock
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.launches import Launch, launch_of
 from ranvier.backends.llvm.parallel import SHARE_OUT, may_be_shared
+from ranvier.backends.llvm.system import Clock
 from ranvier.graph import dims
 from ranvier.graph.dims import Condition, Dim, typical
-from ranvier.graph.errors import Error, LimitError
-from ranvier.graph.facts import Requirement
+from ranvier.graph.errors import LimitError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_TENSOR_BYTES
-from ranvier.graph.origin import Origin
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
 from ranvier.native.frame import Slot, Status
+from ranvier.native.image import Failure
 from ranvier.schedule import statements
 from ranvier.schedule.scheduler import Schedule
 from ranvier.schedule.statements import Address, Block, Move, Statement, Storage, Work
@@ -33,9 +32,8 @@ ENTRY = "ranvier_entry"
 _WATCH_PICOSECONDS = 200_000_000
 _POLL_NANOSECONDS = 100_000_000
 _STEPS_PER_POLL = 256
-
-# An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
-Failure = Error | Requirement | Origin
+# The words of a `Control`.
+_STOP, _LOOP_TIMEOUT, _DEADLINE = range(3)
 
 
 class EntryOptions(NamedTuple):
@@ -89,7 +87,11 @@ WATCH = Watch()
 
 
 def _stop_if_asked(k: Kernel) -> None:
-    with k.when((k.words + Slot.CONTROL).load_pointer(i64).load().compare("!=", 0)):
+    control = (k.words + Slot.CONTROL).load_pointer(i64)
+    with k.when((control + _STOP).load().compare("!=", 0)):
+        k.leave(Status.STOPPED)
+    deadline = (control + _DEADLINE).load()
+    with k.when(deadline > 0), k.when(Clock(k.words + Slot.CLOCK).nanoseconds() >= deadline):
         k.leave(Status.STOPPED)
 
 
@@ -208,7 +210,7 @@ class _Writer:
             return partial(k.call, function, self._arguments, 0, k.index(work), 0)
         job = function.as_word(), self._arguments.as_word(), k.index(work), kernel.granule
         sharing = threads, k.index(launch.picoseconds)
-        return partial(k.call, k.function(SHARE_OUT), self._slot(Slot.POOL), *job, *sharing)
+        return partial(k.call, k.function(SHARE_OUT.name), self._slot(Slot.POOL), *job, *sharing)
 
     def _reserve(self, reserve: statements.Reserve) -> None:
         k, (buffer, type) = self.k, reserve
@@ -217,10 +219,10 @@ class _Writer:
         if type.nbytes not in self._reserved:
             self._check_size(type)
         self._reserved.update([type.nbytes, (buffer.place, type.nbytes)])
-        capacity, needed = self._table_row(buffer.place) + 1, k.index(type.nbytes)
-        with k.when(capacity.load() <= needed):
-            k.call(self._slot(Slot.GROW), buffer.place, needed)
-            with k.when(capacity.load() <= needed):
+        row, needed = self._table_row(buffer.place), k.index(type.nbytes)
+        with k.when((row + 1).load() <= needed):
+            (k.words + Slot.WANTED_BYTES).store(needed)
+            with k.when(k.call(self._slot(Slot.GROW), self._slot(Slot.HEAP), row, needed) > 0):
                 k.leave(Status.OUT_OF_MEMORY)
 
     def _check_size(self, type: TensorType) -> None:
@@ -238,7 +240,7 @@ class _Writer:
             self.block(loop.condition)
             leave_if(~self._flag(loop.flag))
             if started is not None:
-                timeout = (self._slot(Slot.CONTROL).of(i64) + 1).load()
+                timeout = (self._slot(Slot.CONTROL).of(i64) + _LOOP_TIMEOUT).load()
                 self._watch()
                 self._fail_if((timeout > 0) & (self._now() - started > timeout), loop.origin)
             self.block(loop.body)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
-from typing import Any
+from typing import Any, ClassVar
 
 from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.kernel import Kernel
@@ -26,6 +26,9 @@ class Family:
     them the values of `symbols`. It does the part `begin:end` of `work`; `begin` is a multiple of
     `granule`. Threads run different parts, each with its own `share` number.
     """
+
+    # How many words the function takes after the first.
+    integers: ClassVar[int] = 3
 
     @property
     def work(self) -> Dim:
@@ -55,7 +58,7 @@ class Family:
 
     def generate(self, target: Target) -> str:
         """The kernel's LLVM module."""
-        k = Kernel(target, self.name, integers=3)
+        k = Kernel(target, self.name, integers=self.integers)
         self.emit(Body(k, self.symbols, self.work, self.granule))
         return str(k.finish())
 

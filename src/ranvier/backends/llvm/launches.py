@@ -13,7 +13,7 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows, sequential
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
-from ranvier.backends.llvm.families.pipeline import PipelineKernel, Stage
+from ranvier.backends.llvm.families.pipeline import Pipeline, Stage
 from ranvier.backends.llvm.families.reduce import Reduction
 from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
@@ -28,6 +28,7 @@ from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import DType, TensorType, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+from ranvier.schedule import statements
 from ranvier.schedule.arena import ALIGNMENT
 from ranvier.schedule.backend import Operands
 from ranvier.schedule.bands import image_band, stack_band
@@ -41,7 +42,7 @@ from ranvier.schedule.expression import (
     Step,
 )
 from ranvier.schedule.fusion import Group
-from ranvier.schedule.statements import Address, Move, Pipeline, Task, Work, temporary
+from ranvier.schedule.statements import Address, Move, Task, Work, temporary
 from ranvier.schedule.views import View
 
 # Rough picoseconds, which decide only how work is shared between threads and cut into bands.
@@ -64,7 +65,7 @@ class Launch(Task):
 
 
 def launch_of(work: Work) -> Launch:
-    if isinstance(work, Pipeline):
+    if isinstance(work, statements.Pipeline):
         return _pipeline(work)
     if isinstance(work, Move):
         size = work.runs * work.run
@@ -80,7 +81,7 @@ def launch_of(work: Work) -> Launch:
     return work
 
 
-def _pipeline(pipeline: Pipeline) -> Launch:
+def _pipeline(pipeline: statements.Pipeline) -> Launch:
     chain, inner = pipeline.chain, pipeline.chain.inner
     launches, stages, words = [launch_of(task) for task, _ in chain.layers], [], []
     for launch, (_, band) in zip(launches, chain.layers, strict=True):
@@ -95,7 +96,7 @@ def _pipeline(pipeline: Pipeline) -> Launch:
         words.append(Address(None))
         words += (Address(None) if a.buffer in inner else a for a in addresses)
     kernel, sizes = generalised(
-        PipelineKernel(tuple(stages), tuple(chain.links), pipeline.rows, pipeline.starts)
+        Pipeline(tuple(stages), tuple(chain.links), pipeline.rows, pipeline.starts)
     )
     spared = sum(band.rows * band.length for _, band in chain.layers[:-1])
     return Launch(

@@ -1,44 +1,44 @@
-"""Compiles kernels one at a time, and remembers them so that models share them."""
+"""Compiles each kernel once. Models share the objects, in this process and through the cache."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
+
+import llvmlite
 
 from ranvier.backends.llvm.codegen.compiler import compile_object
 from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.crew import Crew
 from ranvier.backends.llvm.family import Family
+from ranvier.native import cache
 
-_MOST_REMEMBERED_KERNELS = 2048
-_SWITCH_SECONDS = 1e-4
-_objects: dict[tuple[str, str], bytes] = {}
+_MOST_REMEMBERED_OBJECTS = 2048
+_KIND = "kernel"
+_objects: dict[str, bytes] = {}
 
 
-def compile_kernels(target: Target, kernels: Sequence[Family]) -> list[bytes]:
-    if len(_objects) > _MOST_REMEMBERED_KERNELS:
+def compile_step(target: Target, entry: str, kernels: Sequence[Family], crew: Crew) -> list[bytes]:
+    """The objects of an entry's module and of its kernels."""
+    names = [f"entry_{cache.digest(entry.encode())}", *(kernel.name for kernel in kernels)]
+    found = {name: _recall(target, name) for name in names}
+    missing = [kernel for kernel in kernels if not found[kernel.name]]
+    fresh = crew.compile(target, missing)
+    compiled = {} if found[names[0]] else {names[0]: compile_object(target, [entry], quick=True)}
+    compiled.update((kernel.name, code) for kernel, code in fresh)
+    for name, code in compiled.items():
+        cache.store(_key(target, name), _KIND, name.partition("_")[0], code)
+    objects = {name: known or compiled[name] for name, known in found.items()}
+    if len(_objects) > _MOST_REMEMBERED_OBJECTS:
         _objects.clear()
-    found = {kernel.name: _objects.get((target.name, kernel.name)) for kernel in kernels}
-    # LLVM runs without the GIL, so it compiles one kernel while Python writes the next.
-    with _prompt_switching(), ThreadPoolExecutor(1) as llvm:
-        pending = {
-            k.name: llvm.submit(compile_object, target, [k.generate(target)])
-            for k in kernels
-            if not found[k.name]
-        }
-    objects = {name: known or pending[name].result() for name, known in found.items()}
-    _objects.update({(target.name, name): code for name, code in objects.items()})
-    return list(objects.values())
+    _objects.update({_key(target, name): code for name, code in objects.items()})
+    return [*objects.values()]
 
 
-@contextmanager
-def _prompt_switching() -> Iterator[None]:
-    """Each call into LLVM ends in a wait for the GIL, by default longer than most calls take."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
-    try:
-        yield
-    finally:
-        if before > 2 * _SWITCH_SECONDS:
-            sys.setswitchinterval(before)
+def _recall(target: Target, name: str) -> bytes | None:
+    key = _key(target, name)
+    found = _objects.get(key) or cache.load(key, _KIND)
+    return found if isinstance(found, bytes) else None
+
+
+def _key(target: Target, name: str) -> str:
+    return cache.key(llvmlite.__version__, target.triple, target.name, name)

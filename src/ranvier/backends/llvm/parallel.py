@@ -6,27 +6,33 @@ while workers keep pace each gets the same part of every layer and finds it in i
 
 Cores differ in speed, by design or because a neighbour is busy. So each share is timed, and later
 ones are sized by how fast their workers have lately been.
+
+A thread that waits spins only for microseconds. Then it offers its processor to any other thread
+between looks, which costs nothing where there is none, and a worker soon goes to sleep. Workers are
+native threads that start when a run first has a share for them.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
-from ranvier.backends.llvm.clock import Clock
+from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.kernel import Kernel
-from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
+from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.system import Clock, adopt_float_mode, ask, save_float_mode
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, i32, u8
-from ranvier.native.frame import MAILBOX_WORDS, Word
+from ranvier.native.frame import MAILBOX_WORDS, PoolWord
+from ranvier.native.system import Service
 
-SHARE_OUT, WORKER = "ranvier_share_out", "ranvier_worker"
-# About a fifth of a millisecond: enough to bridge layers, and calls from a Python loop.
-_SPINS = 8000
-_FUTEX = {"x86_64": 202, "aarch64": 98}
-_WAIT, _WAKE = 128, 129
+# A few microseconds.
+_SPINS_PER_YIELD = 128
+# Enough to bridge layers, and calls from a Python loop.
+_AWAKE_NANOSECONDS = 200_000
 # A thread is worth waking for a share that takes this long.
 _LEAST_SHARE_PICOSECONDS = 4_000_000
 _PAR = 1024
@@ -55,10 +61,30 @@ class _Field(IntEnum):
     NANOSECONDS = 3
     # How much faster than the caller the worker has been, where `_PAR` is the caller's speed.
     LEAD = 4
+    # What the worker is told when it starts, and the system's name for it.
+    SHARE = 5
+    THREAD = 6
 
 
-def generate_pool(target: Target) -> list[str]:
-    return [_share_out(target), _worker(target)]
+@dataclass(frozen=True)
+class ShareOut(Family):
+    """`share_out(pool, kernel, arguments, work, granule, threads, picoseconds)`."""
+
+    integers = 6
+
+    def emit(self, body: Body) -> None:
+        _share_out(body.k)
+
+
+@dataclass(frozen=True)
+class Worker(Family):
+    """`worker(mailbox)`, which never returns."""
+
+    def emit(self, body: Body) -> None:
+        _work(body.k)
+
+
+SHARE_OUT, WORKER = ShareOut(), Worker()
 
 
 def may_be_shared(work: Dim, granule: int, picoseconds: Dim) -> bool:
@@ -66,9 +92,7 @@ def may_be_shared(work: Dim, granule: int, picoseconds: Dim) -> bool:
     return is_long and dims.range_of(work)[1] > granule
 
 
-def _share_out(target: Target) -> str:
-    """`share_out(pool, kernel, arguments, work, granule, threads, picoseconds)`."""
-    k = Kernel(target, SHARE_OUT, integers=6)
+def _share_out(k: Kernel) -> None:
     pool, (kernel, arguments, work, granule, threads, picoseconds) = k.words, k.integers
     granules = (work + granule - 1) / granule
     shares = (picoseconds / _LEAST_SHARE_PICOSECONDS).minimum(threads).minimum(granules)
@@ -80,9 +104,11 @@ def _share_out(target: Target) -> str:
 
     run_alone_if(shares <= 1)
     # Another execution has the workers, and with them the processors.
-    run_alone_if(~(pool + Word.BUSY).of(i32).replace(0, 1))
-    (pool + Word.KERNEL).store(kernel)
-    (pool + Word.ARGUMENTS).store(arguments)
+    run_alone_if(~(pool + PoolWord.BUSY).of(i32).replace(0, 1))
+    (pool + PoolWord.KERNEL).store(kernel)
+    (pool + PoolWord.ARGUMENTS).store(arguments)
+    save_float_mode(pool + PoolWord.FLOAT_MODE)
+    _start_workers(k, shares - 1)
     workers = partial(k.loop, 1, k.symbol(shares))
     total = k.variable(k.index(_PAR))
     with workers() as share:
@@ -99,7 +125,7 @@ def _share_out(target: Target) -> str:
         _field(k, share, _Field.END).store(boundary(dealt.value))
         _field(k, share, _Field.NANOSECONDS).store(0)
         with k.when(_mail(k, share).exchange(_Mail.OPEN).compare("==", _Mail.ASLEEP)):
-            _futex(k, _mail(k, share), _WAKE, 1)
+            ask(pool, Service.WAKE, place=_mail(k, share))
     nanoseconds = _run(k, k.index(0), own, 0)
     with workers() as share:
         mail = _mail(k, share)
@@ -109,8 +135,17 @@ def _share_out(target: Target) -> str:
     with workers() as share:
         _wait_for(k, share)
         _learn_speed(k, share, granule, own, nanoseconds)
-    (pool + Word.BUSY).of(i32).exchange(0)
-    return str(k.finish())
+    (pool + PoolWord.BUSY).of(i32).exchange(0)
+
+
+def _start_workers(k: Kernel, wanted: Vec) -> None:
+    """One that fails to start is like one that is always late."""
+    pool, started = k.words, k.words + PoolWord.STARTED_WORKERS
+    with k.loop(k.symbol(started.load() + 1), k.symbol(wanted + 1)) as share:
+        _field(k, share, _Field.SHARE).store(k.index(share))
+        started.store(k.index(share))
+        function, handle = (pool + PoolWord.WORKER).load(), _field(k, share, _Field.THREAD)
+        ask(pool, Service.START_THREAD, handle=handle, function=function, argument=_mail(k, share))
 
 
 def _wait_for(k: Kernel, share: Dim) -> None:
@@ -119,8 +154,9 @@ def _wait_for(k: Kernel, share: Dim) -> None:
         leave_if(_mail(k, share).load_atomic().compare("!=", _Mail.RUNNING))
         k.target.pause(k)
         spins.value = spins.value + 1
-        with k.when(spins.value > _SPINS):
-            k.call((k.words + Word.YIELD).load_pointer(u8))
+        with k.when(spins.value > _SPINS_PER_YIELD):
+            ask(k.words, Service.YIELD)
+            spins.value = 0
 
 
 def _learn_speed(k: Kernel, share: Dim, granule: Vec, own: Vec, own_nanoseconds: Vec) -> None:
@@ -139,33 +175,40 @@ def _learn_speed(k: Kernel, share: Dim, granule: Vec, own: Vec, own_nanoseconds:
         lead.store(lead.load() - lead.load() / _FORGETTING)
 
 
-def _worker(target: Target) -> str:
-    """`worker(pool, share)`, which never returns."""
-    k = Kernel(target, WORKER, integers=1)
-    share = k.symbol(k.integers[0])
-    mailbox, spins = _mail(k, share), k.variable(k.index(0))
+def _work(k: Kernel) -> None:
+    share = k.symbol((k.words + _Field.SHARE).load())
+    pool = k.words = (k.words + -share * MAILBOX_WORDS).of(u8).of(k.word)
+    mailbox, clock = _mail(k, share), Clock(pool + Service.CLOCK)
+    # The time is zero until the worker has begun to yield.
+    spins, idle_since = k.variable(k.index(0)), k.variable(k.index(0))
     with k.forever():
         with k.when(mailbox.load_atomic().compare("==", _Mail.OPEN)):
-            spins.value = 0
+            spins.value = idle_since.value = 0
             with k.when(mailbox.replace(_Mail.OPEN, _Mail.RUNNING)):
+                adopt_float_mode(pool + PoolWord.FLOAT_MODE)
                 _field(k, share, _Field.NANOSECONDS).store(_run(k, *_range(k, share), share))
                 mailbox.exchange(_Mail.IDLE)
-        target.pause(k)
+        k.target.pause(k)
         spins.value = spins.value + 1
-        with k.when(spins.value > _SPINS):
-            mailbox.replace(_Mail.IDLE, _Mail.ASLEEP)
-            _futex(k, mailbox, _WAIT, _Mail.ASLEEP)
-            spins.value = 0
-    return str(k.finish())
+        with k.when(spins.value > _SPINS_PER_YIELD):
+            now = clock.nanoseconds()
+            spins.value, idle_since.value = 0, (idle_since.value > 0).select(idle_since.value, now)
+            is_tired = now - idle_since.value > _AWAKE_NANOSECONDS
+            with k.when(~is_tired):
+                ask(pool, Service.YIELD)
+            with k.when(is_tired):
+                mailbox.replace(_Mail.IDLE, _Mail.ASLEEP)
+                ask(pool, Service.WAIT, place=mailbox, value=_Mail.ASLEEP)
+                idle_since.value = 0
 
 
 def _run(k: Kernel, begin: Vec, end: Vec, share: Dim) -> Vec:
     """Gives the nanoseconds that it took."""
-    clock = Clock(k.words + Word.CLOCK)
+    clock = Clock(k.words + Service.CLOCK)
     started = clock.nanoseconds()
     with k.when(begin < end):
-        kernel = (k.words + Word.KERNEL).load_pointer(u8)
-        k.call(kernel, (k.words + Word.ARGUMENTS).load(), begin, end, share)
+        kernel = (k.words + PoolWord.KERNEL).load_pointer(u8)
+        k.call(kernel, (k.words + PoolWord.ARGUMENTS).load(), begin, end, share)
     return clock.nanoseconds() - started
 
 
@@ -183,8 +226,3 @@ def _range(k: Kernel, share: Dim) -> tuple[Vec, Vec]:
 
 def _speed(k: Kernel, share: Dim) -> Vec:
     return _field(k, share, _Field.LEAD).load() + _PAR
-
-
-def _futex(k: Kernel, place: Ptr, operation: int, value: int) -> None:
-    number = _FUTEX[k.target.triple.partition("-")[0]]
-    k.call((k.words + Word.SYSCALL).load_pointer(u8), number, place, operation, value, 0)

@@ -2,63 +2,62 @@
 
 from __future__ import annotations
 
+import array
 import copy
 import ctypes
-import mmap
-from collections.abc import Generator, Sequence
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ranvier.devices.protocol import Control, Sample
+from ranvier.devices.protocol import Control, Sample, stopped
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
-from ranvier.graph.errors import DeadlineError, DeviceError, Error, ResultCode, loop_timed_out
+from ranvier.graph.errors import Error, loop_timed_out
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import Array, TensorType
-from ranvier.native.frame import SLACK, Slot, Status
-from ranvier.native.memory import Code, address_of, function_address, libc, pages
-
-if TYPE_CHECKING:
-    from ranvier.graph.facts import Requirement
+from ranvier.graph.types import Array, DType
+from ranvier.native.frame import MOST_KEPT_BYTES, Slot, Status
+from ranvier.native.image import Image
+from ranvier.native.memory import (
+    Code,
+    address_of,
+    data_address,
+    function_address,
+    out_of_memory,
+    pages,
+)
+from ranvier.native.pool import HEAP, POOL, offer_worker
+from ranvier.native.system import Service, service_address
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-_GROW = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_ON_HEAP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int)
-_CLOCK = function_address(libc.clock_gettime)
+_CLOCK = service_address(Service.CLOCK)
+_ROW_BYTES = 16
+# Reading an enum costs as much as the rest of `replace`.
+_FIRST_TENSOR = int(Slot.FIRST_TENSOR)
 
 
-class Output(NamedTuple):
-    type: TensorType
-    # The growing buffer that holds it, if the caller cannot know its size.
-    buffer: int | None
+class CpuExecutable:
+    # A launch never raises, writes the bound arrays, and watches the deadline itself.
+    is_direct = True
 
+    def __init__(self, image: Image) -> None:
+        self.image, self.in_place, self.constants = image, image.in_place, image.constants
 
-class Probe(NamedTuple):
-    """A launch whose time is counted."""
+    def __reduce__(self) -> tuple[type[CpuExecutable], tuple[Image]]:
+        return CpuExecutable, (self.image,)
 
-    kernel: str
-    origins: tuple[Origin, ...]
-    multiply_accumulates: Dim
-    bytes_moved: Dim
-
-
-class CpuExecutable(NamedTuple):
-    code: bytes
-    entry_offset: int
-    worker_offset: int
-    threads: int
-    constants: Array
-    arena_bytes: int
-    growing_buffers: int
-    free_symbols: frozenset[str]
-    # Each symbol's word in the frame.
-    symbols: dict[str, int]
-    outputs: tuple[Output, ...]
-    failures: tuple[Error | Requirement | Origin, ...]
-    probes: tuple[Probe, ...]
-    in_place: tuple[tuple[int, int], ...]
+    @cached_property
+    def code(self) -> Code:
+        image, code = self.image, Code(self.image.code)
+        if image.worker_offset is not None:
+            offer_worker(code, image.worker_offset)
+        if image.heap:
+            # There may be no later run to find that this one's memory is no longer wanted.
+            weakref.finalize(self, _on_heap, code, image.heap.settle, [True]).atexit = False
+        return code
 
     def workspace(self, control: Control) -> CpuWorkspace:
         return CpuWorkspace(self, control)
@@ -66,30 +65,48 @@ class CpuExecutable(NamedTuple):
 
 class CpuWorkspace:
     def __init__(self, executable: CpuExecutable, control: Control) -> None:
-        self.executable, self.control = executable, control
-        self.buffers: dict[int, mmap.mmap] = {}
+        # The executable keeps its code mapped.
+        self._executable, self._code = executable, executable.code
+        self.image = image = executable.image
+        self.control = control
         self.interruptions: list[BaseException] = []
-        self._code, self._arena = Code(executable.code), pages(executable.arena_bytes)
-        rows = executable.growing_buffers + len(executable.probes)
-        self._table = (ctypes.c_int64 * (2 * rows))()
+        self.table = (ctypes.c_int64 * (2 * (image.growing_buffers + len(image.probes))))()
         self._sizes: dict[str, int] = {}
         signals = _signals(self.interruptions)
         next(signals)
-        # Neither refers to the workspace, so dropping it frees its memory at once.
-        self._callbacks = _GROW(partial(_grow, self.buffers, self._table)), _POLL(signals.__next__)
-        self.entry = _ENTRY(self._code.address + executable.entry_offset)
-        self.words = [0] * Slot.FIRST_TENSOR
-        self.words[Slot.CONSTANTS] = executable.constants.ctypes.data
-        self.words[Slot.ARENA] = address_of(self._arena)
-        self.words[Slot.CONTROL] = ctypes.addressof(control)
-        self.words[Slot.GROW], self.words[Slot.POLL] = map(function_address, self._callbacks)
-        self.words[Slot.CLOCK] = _CLOCK
-        self.words[Slot.TABLE] = ctypes.addressof(self._table)
-        if executable.threads > 1:
-            from ranvier.native.pool import POOL
+        # It does not refer to the workspace, so dropping that frees its memory at once.
+        self._poll = _POLL(signals.__next__)
+        start = self._code.address
+        self.entry = _ENTRY(start + (image.heap.run if image.heap else image.entry_offset))
+        self.words = words = array.array("q", bytes(8 * Slot.FIRST_TENSOR))
+        words[Slot.CONSTANTS] = data_address(image.constants)
+        words[Slot.CONTROL] = ctypes.addressof(control)
+        words[Slot.CLOCK], words[Slot.POLL] = _CLOCK, function_address(self._poll)
+        words[Slot.POOL], words[Slot.HEAP] = POOL, HEAP
+        words[Slot.TABLE] = ctypes.addressof(self.table)
+        if image.arena_bytes > MOST_KEPT_BYTES:
+            words[Slot.BORROWED_ARENA_BYTES] = image.arena_bytes
+        else:
+            self._arena = pages(image.arena_bytes)
+            words[Slot.ARENA] = address_of(self._arena)
+        if image.heap:
+            words[Slot.GROW] = start + image.heap.grow
+            kept = sum(output.buffer is not None for output in image.outputs)
+            words[Slot.TEMPORARIES] = image.growing_buffers - kept
+            rows = _rows(self.table, image.growing_buffers)
+            weakref.finalize(self, _on_heap, self._code, image.heap.release, rows).atexit = False
 
-            POOL.staff(executable.threads, self._code, executable.worker_offset)
-            self.words[Slot.POOL] = POOL.address
+    def take(self, buffer: int, shape: tuple[int, ...], dtype: DType) -> Array | None:
+        """A copy of a growing buffer, or None if a large one has been taken and given back."""
+        address, capacity = self.table[2 * buffer : 2 * buffer + 2]
+        if not address:
+            return None
+        result = np.empty(shape, dtype)
+        ctypes.memmove(data_address(result), address, result.nbytes)
+        if capacity > MOST_KEPT_BYTES and self.image.heap:
+            row = ctypes.addressof(self.table) + _ROW_BYTES * buffer
+            _on_heap(self._code, self.image.heap.release, [row])
+        return result
 
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array | None], sizes: dict[str, int]
@@ -98,9 +115,9 @@ class CpuWorkspace:
         return CpuCall(self, inputs, outputs, sizes)
 
     def samples(self) -> list[Sample]:
-        counters = self._table[2 * self.executable.growing_buffers :]
+        counters = self.table[2 * self.image.growing_buffers :]
         samples = []
-        for number, probe in enumerate(self.executable.probes):
+        for number, probe in enumerate(self.image.probes):
             runs, nanoseconds = counters[2 * number : 2 * number + 2]
             work = dims.evaluate((probe.multiply_accumulates, probe.bytes_moved), self._sizes)
             cost = runs, nanoseconds / 1e9, "seconds"
@@ -117,25 +134,29 @@ class CpuCall:
         sizes: dict[str, int],
     ) -> None:
         self._workspace, self._sizes = workspace, sizes
-        self._inputs, self._outputs = [*inputs], [*outputs]
-        words = workspace.words + [0 if a is None else a.ctypes.data for a in (*inputs, *outputs)]
-        words += [sizes.get(name, 0) for name in workspace.executable.symbols]
-        self._frame = (ctypes.c_int64 * len(words))(*words)
-        self.launch = partial(workspace.entry, ctypes.c_void_p(ctypes.addressof(self._frame)))
+        self._arrays = [*inputs, *outputs]
+        words = [0 if tensor is None else data_address(tensor) for tensor in self._arrays]
+        words += [sizes.get(name, 0) for name in workspace.image.symbols]
+        self._frame = workspace.words + array.array("q", words)
+        self.launch = partial(workspace.entry, ctypes.c_void_p(self._frame.buffer_info()[0]))
+
+    def replace(self, position: int, tensor: Array | None) -> None:
+        """Bind another array of the same type and shape, counting the inputs and then the outputs.
+
+        None only lets go of the old one, and another must take its place before a launch.
+        """
+        self._frame[_FIRST_TENSOR + position] = 0 if tensor is None else data_address(tensor)
+        self._arrays[position] = tensor
 
     def failure(self, status: int) -> BaseException:
         workspace = self._workspace
         if status == Status.STOPPED:
-            return DeadlineError("the run was stopped")
+            return stopped()
         if status == Status.INTERRUPTED:
             return workspace.interruptions.pop() if workspace.interruptions else KeyboardInterrupt()
         if status == Status.OUT_OF_MEMORY:
-            return DeviceError(
-                "there is no memory for a tensor",
-                remedy="use a smaller input",
-                code=ResultCode.OUT_OF_MEMORY,
-            )
-        failure = workspace.executable.failures[status - Status.FIRST_FAILURE]
+            return out_of_memory(self._frame[Slot.WANTED_BYTES])
+        failure = workspace.image.failures[status - Status.FIRST_FAILURE]
         if isinstance(failure, Origin):
             return loop_timed_out(workspace.control.loop_timeout_ns / 1e9, failure)
         if isinstance(failure, Error):
@@ -143,20 +164,23 @@ class CpuCall:
         return failure.violation(self._all_sizes())
 
     def results(self) -> list[Array]:
-        executable, results = self._workspace.executable, []
-        if len(executable.symbols) > len(executable.free_symbols):
+        image, results = self._workspace.image, []
+        if len(image.symbols) > len(image.free_symbols):
             self._sizes.update(self._all_sizes())
-        for array, (type, buffer) in zip(self._outputs, executable.outputs, strict=True):
+        first = len(self._arrays) - len(image.outputs)
+        for position, (type, buffer) in enumerate(image.outputs, first):
             if buffer is not None:
                 shape = dims.evaluate(type.shape, self._sizes)
                 assert shape is not None
-                array = np.ndarray(shape, type.dtype, self._workspace.buffers[buffer])
-            assert array is not None
-            results.append(array)
+                if (taken := self._workspace.take(buffer, shape, type.dtype)) is not None:
+                    self._arrays[position] = taken
+            result = self._arrays[position]
+            assert result is not None
+            results.append(result)
         return results
 
     def _all_sizes(self) -> dict[str, int]:
-        symbols = self._workspace.executable.symbols
+        symbols = self._workspace.image.symbols
         return {
             name: self._frame[word]
             for name, word in symbols.items()
@@ -164,16 +188,15 @@ class CpuCall:
         }
 
 
-def _grow(
-    buffers: dict[int, mmap.mmap], table: ctypes.Array[ctypes.c_int64], number: int, nbytes: int
-) -> None:
-    # Untouched pages are free, so room to spare costs nothing and saves growing again.
-    capacity = 2 * nbytes + mmap.PAGESIZE - SLACK
-    try:
-        buffers[number] = pages(capacity + SLACK)
-    except OSError:
-        return
-    table[2 * number : 2 * number + 2] = [address_of(buffers[number]), capacity]
+def _rows(table: ctypes.Array[ctypes.c_int64], count: int) -> Iterator[int]:
+    """The addresses of the growing buffers' rows. The iterator keeps the table alive."""
+    return (ctypes.addressof(table) + _ROW_BYTES * number for number in range(count))
+
+
+def _on_heap(code: Code, offset: int, arguments: Iterable[int]) -> None:
+    function = _ON_HEAP(code.address + offset)
+    for argument in arguments:
+        function(HEAP, argument)
 
 
 def _signals(interruptions: list[BaseException]) -> Generator[int, None, None]:

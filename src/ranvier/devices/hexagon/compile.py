@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.backends.llvm.codegen.compiler import compile_object
 from ranvier.backends.llvm.codegen.hexagon import Hvx
-from ranvier.backends.llvm.emit import emit_listing
-from ranvier.backends.llvm.entry import ENTRY, EntryOptions
+from ranvier.backends.llvm.emit import emit_image
+from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.launches import Launch
-from ranvier.backends.llvm.objects import compile_kernels
 from ranvier.devices.hexagon.executable import Image
 from ranvier.devices.hexagon.nodes import DspNode, Source, four_dimensional
 from ranvier.graph.dims import typical
 from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.ir import Graph
 from ranvier.graph.types import TensorType, u8
-from ranvier.native.linker import LinkError, link
+from ranvier.native.linker import LinkError
 from ranvier.schedule.statements import Buffer, Storage
 
 _TARGET = Hvx()
@@ -27,29 +25,23 @@ _MOST_BYTES = 1 << 30
 def compile_image(graph: Graph) -> Image:
     # Counting packets costs a few dozen a node, and is also how the host sees progress.
     options = EntryOptions(profile=True, hosted=False)
-    listing = emit_listing(_TARGET, graph, options, pipelines=False)
-    entry, layout = listing.entry, listing.schedule.layout
-    assert not layout.growing_buffers and not entry.symbols
+    try:
+        image, listing = emit_image(_TARGET, graph, options, pipelines=False)
+    except LinkError as error:
+        raise DeviceError(str(error), remedy="report this, and use the cpu device") from None
+    assert not image.growing_buffers and not image.symbols
     tensors = [value.type for value in graph.inputs + graph.outputs]
-    needed = layout.arena_bytes + layout.constants.nbytes + sum(typical(t.nbytes) for t in tensors)
+    needed = image.arena_bytes + image.constants.nbytes + sum(typical(t.nbytes) for t in tensors)
     if needed > _MOST_BYTES:
         cause = f"the step needs {needed:,} bytes, and the DSP has {_MOST_BYTES:,}"
         raise DeviceError(cause, remedy="use a smaller input", code=ResultCode.OUT_OF_MEMORY)
-    objects = [
-        compile_object(_TARGET, [entry.module], quick=True),
-        *compile_kernels(_TARGET, listing.kernels),
-    ]
-    try:
-        linked = link(objects)
-    except LinkError as error:
-        raise DeviceError(str(error), remedy="report this, and use the cpu device") from None
     return Image(
-        code=linked.code,
-        entry_offset=linked.offsets[ENTRY],
-        constants=layout.constants,
-        arena_bytes=layout.arena_bytes,
-        nodes=_nodes(entry.launches, tensors, len(graph.inputs)),
-        failures=tuple(entry.failures),
+        code=image.code,
+        entry_offset=image.entry_offset,
+        constants=image.constants,
+        arena_bytes=image.arena_bytes,
+        nodes=_nodes(listing.entry.launches, tensors, len(graph.inputs)),
+        failures=image.failures,
     )
 
 

@@ -25,8 +25,8 @@ from ranvier.graph.types import Array, u8, u32, u64
 from ranvier.native.frame import Slot, Status
 
 if TYPE_CHECKING:
-    from ranvier.backends.llvm.entry import Failure
     from ranvier.graph.ir import Graph
+    from ranvier.native.image import Failure
 
 # The DSP has hung if no node finishes in this long, plus an allowance for the running one's work.
 PATIENCE_SECONDS = 5.0

@@ -15,7 +15,7 @@ from ranvier.backends.llvm.codegen.compiler import compile_library
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.emit import Listing, emit_listing
-from ranvier.backends.llvm.entry import ENTRY, EntryOptions, Failure
+from ranvier.backends.llvm.entry import ENTRY, EntryOptions
 from ranvier.devices.cpu import CpuDevice
 from ranvier.devices.hexagon.support import refusal as dsp_refusal
 from ranvier.devices.protocol import Refusal
@@ -27,6 +27,7 @@ from ranvier.graph.op import Op
 from ranvier.graph.types import u8
 from ranvier.native.elf import read_object
 from ranvier.native.frame import SLACK, Slot, Status
+from ranvier.native.image import Failure
 from ranvier.schedule.arena import ALIGNMENT
 from ranvier.tools.export.machines import Machine
 

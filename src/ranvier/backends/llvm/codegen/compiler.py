@@ -1,4 +1,7 @@
-"""Turns modules into object code. This is the only place that calls LLVM."""
+"""Turns modules into object code. This is the only place that calls LLVM.
+
+A target machine keeps state while it compiles, so one thread at a time does, and no fork cuts in.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,33 @@ from typing import Any
 from llvmlite import binding
 
 from ranvier.backends.llvm.codegen.target import Target
+from ranvier.native.forks import unforked
 
-# A target machine keeps state while it compiles.
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+
+def _free_llvmlite() -> None:
+    """Collecting one of llvmlite's objects takes its lock too, in whichever thread that happens."""
+    binding.ffi.lib._lock._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_free_llvmlite)
 
 
 def compile_object(target: Target, modules: Sequence[str], *, quick: bool = False) -> bytes:
     """One relocatable ELF object. `quick` suits long code that only calls other functions."""
-    with _lock:
+    with unforked:
         machine = _machine(target, quick)
         return bytes(machine.emit_object(_tidied(machine, modules)))
 
 
 def assembly(target: Target, modules: Sequence[str]) -> str:
-    with _lock:
+    with unforked:
         machine = _machine(target, False)
         return str(machine.emit_assembly(_tidied(machine, modules)))
 
 
 def compile_library(target: Target, modules: Sequence[str], public: str) -> bytes:
     """An object that shows a linker only one name, so that a program can hold several."""
-    with _lock:
+    with unforked:
         machine = _machine(target, False)
         module = _tidied(machine, modules)
         for value in (*module.functions, *module.global_variables):

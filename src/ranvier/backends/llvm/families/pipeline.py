@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PipelineKernel(Family):
+class Pipeline(Family):
     """It takes `rows` rows at a time. `starts` has each window's offset, then their total size.
 
     The slots hold the windows, each link's fill value, and then each stage's words, lowest first.
