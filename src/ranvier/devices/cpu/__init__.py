@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ranvier.devices.protocol import Executable, Options, Refusal
+from ranvier.native.forks import unforked
 from ranvier.native.host import architecture, host_targets
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class CpuDevice:
     """`target` names an instruction set other than the best that this processor has."""
 
     name = "cpu"
+    is_host = True
 
     def __init__(self, target: str | None = None) -> None:
         self.target = target or host_targets()[0]
@@ -46,8 +48,9 @@ class CpuDevice:
         return None
 
     def assess(self, node: Node[Op]) -> Refusal | float:
-        from ranvier.backends.llvm.support import find_gap
-        from ranvier.ops.passes import estimate
+        with unforked:
+            from ranvier.backends.llvm.support import find_gap
+            from ranvier.ops.passes import estimate
 
         if gap := find_gap(node):
             return Refusal(*gap)
@@ -57,6 +60,7 @@ class CpuDevice:
         return 0.0
 
     def prepare(self, graph: Graph, options: Options) -> Executable:
-        from ranvier.devices.cpu.compile import compile_graph
+        with unforked:
+            from ranvier.devices.cpu.compile import compile_graph
 
         return compile_graph(self.target, graph, options)
