@@ -1,21 +1,79 @@
-"""Transposed convolution as one ordinary convolution.
+"""Transposed convolution as ordinary convolutions.
 
 With stride `s`, output `q * s + p` sees only the taps `p`, `p + s`, `p + 2 * s` and so on. So each
-phase `p` is a convolution of stride 1 with its own taps. All phases are computed as extra output
-channels and then interleaved, and no zero is ever put between the input's pixels. Phases with
-fewer taps are filled up with zero weights, which turn an infinite input into NaN.
+phase `p` is a convolution of stride 1 with its own taps, and no zero is ever put between the
+input's pixels. Neighbouring phases with windows alike are one convolution, as extra output
+channels, and are then interleaved.
+
+Weights can be filled up with zeros until all phases are alike, which is exact for integers. But
+zero times an infinity or a NaN would spoil outputs that the pixel does not reach. So floats are
+filled up only where the phases alone would leave vectors half empty, and the work is then done
+again without the zeros if it met one.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ranvier import ops
-from ranvier.formats.recipes.movement import dilate_axis, pad_axis
+from ranvier.formats.recipes.control import branch
+from ranvier.formats.recipes.elementary import is_finite
+from ranvier.formats.recipes.movement import dilate_axis, join, pad_axis
 from ranvier.formats.recipes.volume import PLAIN_PRODUCT, Slide, check_operands, convolve
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
+from ranvier.graph.types import is_float
 from ranvier.ops.tensor import Tensor
+
+# Of the widest vectors, in float32.
+_LANES = 16
+
+
+class _Phases(NamedTuple):
+    """A `number` of phases from `first` on, each with `taps` taps.
+
+    The first one's start at `first_tap`, which at position `q` reads the input at `q - lag`.
+    """
+
+    first: int
+    number: int
+    first_tap: int
+    taps: Dim
+    lag: int
+
+
+class _Axis(NamedTuple):
+    """The result along one axis is cut from the phases of `positions` positions from `start` on."""
+
+    stride: int
+    dilation: int
+    start: Dim
+    positions: Dim
+
+    @property
+    def tap_step(self) -> int:
+        """How far apart the taps of one phase are in the window."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
+    def pixel_step(self) -> int:
+        """How far apart the pixels are that they read."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    def phases(self, size: Dim) -> list[_Phases]:
+        """The phases that a window of this size reaches, in order."""
+        taps, longer = size // self.stride, size % self.stride
+        if self.dilation == 1 and isinstance(longer, int):
+            early = _Phases(0, longer, 0, taps + 1, lag=0)
+            late = _Phases(longer, self.stride - longer, longer, taps, lag=0)
+            return [phases for phases in (early, late) if phases.number and phases.taps != 0]
+        found = []
+        for tap in range(min(self.tap_step, dims.range_of(size)[1])):
+            lag, phase = divmod(tap * self.dilation, self.stride)
+            found.append(_Phases(phase, 1, tap, dims.ceil_divide(size - tap, self.tap_step), lag))
+        return sorted(found, key=lambda phases: phases.first)
 
 
 def convolve_transposed(
@@ -32,8 +90,7 @@ def convolve_transposed(
     `extents`, if given, are the spatial extents of the result, and replace `after`.
     """
     check_operands(x, weights, slides, product.groups)
-    facts, zero = x.builder.facts, product.weight_zero_point
-    inner, crops = [], []
+    facts, axes, crops = x.builder.facts, [], []
     for axis, (stride, dilation, before, after) in enumerate(slides, 1):
         facts.require(min(stride, dilation) >= 1, because="strides and dilations start at 1")
         size = weights.shape[axis]
@@ -41,48 +98,119 @@ def convolve_transposed(
         whole = (x.shape[axis] - 1) * stride + (size - 1) * dilation + 1
         extent = whole - before - after if extents is None else extents[axis - 1]
         facts.require(extent >= 1, because=f"the result's extent of {extent} must be positive")
-        if stride > 1 and dilation > 1:
-            weights, dilation = dilate_axis(weights, axis, dilation, zero), 1
-        taps = dims.ceil_divide(weights.shape[axis], stride)
-        missing = taps * stride - weights.shape[axis]
-        weights = pad_axis(weights, axis, 0, missing, zero)
+        start, end = before // stride, (before + extent - 1) // stride + 1
+        axes.append(_Axis(stride, dilation, start, end - start))
+        crops.append((axis, before % stride, extent))
 
-        # Pad just enough to reach the first and the last position that the crop keeps.
-        overhang = (taps - 1) * dilation
-        lead = dims.maximum(overhang - before // stride, 0)
-        trail = dims.maximum((before + extent - 1) // stride - (x.shape[axis] - 1), 0)
-        inner.append(Slide(1, dilation, lead, trail))
-        crops.append((axis, before - (overhang - lead) * stride, extent))
-
-    strides = [slide.stride for slide in slides]
-    sums = convolve(x, _split_phases(weights, strides, product.groups), inner, product)
-    result = _interleave(sums, strides, product.groups, weights.shape[0])
+    filled, alike = _filled(weights, axes, product.weight_zero_point)
+    if not is_float(x.dtype) or filled.shape == weights.shape:
+        phases = _all_phases(x, filled, product, alike)
+    elif _fills_vectors(weights.shape[0]):
+        phases = _all_phases(x, weights, product, axes)
+    else:
+        quick = _all_phases(x, filled, product, alike)
+        phases = _redone_if_spoilt(quick, x, weights, product, axes)
+    uncropped = (axis.positions * axis.stride for axis in axes)
+    result = phases.reshape(x.shape[0], *uncropped, weights.shape[0])
     for axis, start, extent in crops:
         result = result.slice(axis, start, extent)
     return result
 
 
-def _split_phases(weights: Tensor, strides: Sequence[int], groups: int) -> Tensor:
+def _fills_vectors(channels: Dim) -> bool:
+    return not isinstance(channels, int) or channels % _LANES == 0 or channels >= 4 * _LANES
+
+
+def _redone_if_spoilt(
+    quick: Tensor, x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]
+) -> Tensor:
+    """The phases that filled weights gave, unless those met an infinity or a NaN."""
+    # In the order that the convolution stores them, so that they are interleaved only once.
+    last = quick.rank - 1
+    order = [0, *range(1, last, 2), *range(2, last, 2), last]
+    stored = quick.transpose(*order)
+    # Such a pixel reaches every phase and channel of its group, so one of each group tells.
+    positions, channels = stored.shape[: len(axes) + 1], stored.shape[len(axes) + 1 :]
+    rows = stored.reshape(*positions, dims.product(channels))
+    sample = rows.slice(-1, 0, product.groups, dims.typical(weights.shape[0]) // product.groups)
+    (result,) = branch(
+        is_finite(sample.reduce("add", range(sample.rank), keep=False)),
+        lambda _, given: [given[0]],
+        lambda _, given: [_all_phases(given[1], given[2], product, axes).transpose(*order)],
+        [stored, x, weights],
+    )
+    return result.transpose(*map(order.index, range(quick.rank)))
+
+
+def _filled(weights: Tensor, axes: Sequence[_Axis], zero: int) -> tuple[Tensor, list[_Axis]]:
+    """The same convolution with zero weights that make all phases alike."""
+    alike = []
+    for number, axis in enumerate(axes, 1):
+        if axis.stride > 1:
+            weights = dilate_axis(weights, number, axis.dilation, zero)
+            weights = pad_axis(weights, number, 0, -weights.shape[number] % axis.stride, zero)
+        alike.append(axis._replace(dilation=1) if axis.stride > 1 else axis)
+    return weights, alike
+
+
+def _all_phases(x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]) -> Tensor:
+    """The sums, as (batch, positions and phases for each axis, channels)."""
+
+    def completed(chosen: list[_Phases]) -> Tensor:
+        """The sums for these phases of the first axes, and for every phase of the others."""
+        if len(chosen) == len(axes):
+            return _sums(x, weights, product, axes, chosen)
+        axis, place = axes[len(chosen)], 2 * len(chosen) + 2
+        parts, done = [], 0
+        for phases in axis.phases(weights.shape[len(chosen) + 1]):
+            parts.append(pad_axis(completed([*chosen, phases]), place, phases.first - done, 0))
+            done = phases.first + phases.number
+        return pad_axis(join(parts, place), place, 0, axis.stride - done)
+
+    return completed([])
+
+
+def _sums(
+    x: Tensor,
+    weights: Tensor,
+    product: ops.Conv2d,
+    axes: Sequence[_Axis],
+    chosen: Sequence[_Phases],
+) -> Tensor:
+    """One convolution: the part of `_all_phases` that has these phases."""
+    slides, skipped = [], []
+    for extent, axis, phases in zip(x.shape[1:-1], axes, chosen, strict=True):
+        # Pad just enough to reach the first and the last position.
+        lead = phases.lag + (phases.taps - 1) * axis.pixel_step - axis.start
+        trail = axis.start + axis.positions - phases.lag - extent
+        slides.append(Slide(1, axis.pixel_step, dims.maximum(lead, 0), dims.maximum(trail, 0)))
+        skipped.append(dims.maximum(-lead, 0))
+    sums = convolve(x, _weights_of(weights, product.groups, axes, chosen), slides, product)
+    for number, (axis, start) in enumerate(zip(axes, skipped, strict=True), 1):
+        sums = sums.slice(number, start, axis.positions)
+    counts, outputs = [phases.number for phases in chosen], weights.shape[0]
+    split = sums.reshape(*sums.shape[:-1], product.groups, *counts, outputs // product.groups)
+    group_axis = len(axes) + 1
+    spatial = [a for number in range(1, group_axis) for a in (number, number + group_axis)]
+    ordered = split.transpose(0, *spatial, group_axis, -1)
+    return ordered.reshape(*ordered.shape[:-2], outputs)
+
+
+def _weights_of(
+    weights: Tensor, groups: int, axes: Sequence[_Axis], chosen: Sequence[_Phases]
+) -> Tensor:
     """Weights whose output channels count (group, *phases, channel), with the taps reversed."""
-    outputs, *size, depth = weights.shape
-    taps = [extent // stride for extent, stride in zip(size, strides, strict=True)]
-    pairs = (extent for pair in zip(taps, strides, strict=True) for extent in pair)
-    split = weights.reshape(groups, outputs // groups, *pairs, depth)
+    outputs, *_, depth = weights.shape
+    split = weights.reshape(groups, outputs // groups, *weights.shape[1:])
+    for number, (axis, phases) in enumerate(zip(axes, chosen, strict=True)):
+        place, length = 2 * number + 2, phases.taps * axis.tap_step
+        rest = split.shape[place] - phases.first_tap
+        # The last tap's row of phases may be short, but only of phases that are not taken.
+        split = split.slice(place, phases.first_tap, dims.minimum(rest, length))
+        split = pad_axis(split, place, 0, length - split.shape[place])
+        rows = (*split.shape[:place], phases.taps, axis.tap_step, *split.shape[place + 1 :])
+        split = split.reshape(*rows).flip(place).slice(place + 1, 0, phases.number)
     last = split.rank - 1
     ordered = split.transpose(0, *range(3, last, 2), 1, *range(2, last, 2), last)
-    merged = ordered.reshape(outputs * dims.product(strides), *taps, depth)
-    for axis in range(1, merged.rank - 1):
-        merged = merged.flip(axis)
-    return merged
-
-
-def _interleave(sums: Tensor, strides: Sequence[int], groups: int, outputs: Dim) -> Tensor:
-    """Move the phases from the channels into space."""
-    if all(stride == 1 for stride in strides):
-        return sums
-    batch, *positions, _ = sums.shape
-    group_axis = len(strides) + 1
-    split = sums.reshape(batch, *positions, groups, *strides, outputs // groups)
-    spatial = (a for axis in range(1, group_axis) for a in (axis, axis + group_axis))
-    extents = (count * stride for count, stride in zip(positions, strides, strict=True))
-    return split.transpose(0, *spatial, group_axis, -1).reshape(batch, *extents, outputs)
+    channels = outputs * math.prod(phases.number for phases in chosen)
+    return ordered.reshape(channels, *(phases.taps for phases in chosen), depth)
