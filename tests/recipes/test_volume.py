@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from ranvier import ops
+from ranvier.formats.recipes.pooling import pool
 from ranvier.formats.recipes.transposed import convolve_transposed
-from ranvier.formats.recipes.volume import Slide, convolve, pool
+from ranvier.formats.recipes.volume import Slide, convolve
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.evaluate import evaluate

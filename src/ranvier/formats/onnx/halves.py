@@ -19,6 +19,9 @@ def _is_arithmetic(call: Call) -> bool:
     """A layer's weights stay narrow; attention's products have none."""
     if call.name == "MatMul":
         return all(x.constant is None for x in call)
+    if call.name == "IsInf":
+        # It asks whether the rounding overflowed.
+        return False
     return LOWERINGS[call.name].__module__ in _ARITHMETIC
 
 

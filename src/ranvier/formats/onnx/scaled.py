@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call
-from ranvier.graph.types import Array, f32, i8, i16, i32, u8
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.types import Array, f32, i8, i16, i32, i64, u8
 from ranvier.ops.tensor import Tensor
 
 # These pick elements of their first operand, so they commute with a positive scale.
@@ -21,6 +24,10 @@ _MOVES = frozenset([
     "DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Reshape", "Slice",
     "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 ])  # fmt: skip
+# A byte less its zero point, the product of two, and what int32 holds.
+_LARGEST_FACTOR = 255
+_LARGEST_TERM = _LARGEST_FACTOR**2
+_LARGEST_SUM = (1 << 31) - 1
 
 
 class Scaled(NamedTuple):
@@ -49,12 +56,35 @@ def dequantized(call: Call, scaled: Scaled) -> Tensor:
     return result
 
 
-def factors(call: Call, weight_axis: int) -> tuple[Scaled, Scaled] | None:
-    """The first two operands as 8-bit integers, if their scales can move outside a product."""
+def factors(call: Call, weight_axis: int, depth: Dim) -> tuple[Scaled, Scaled] | None:
+    """The first two operands as 8-bit integers, if their scales can move outside a product.
+
+    The sums, each of `depth` terms, must also fit int32.
+    """
     x, weights = (call.scope.scaled.get(call[position].value) for position in (0, 1))
     if x is None or weights is None or not {x.integers.dtype, weights.integers.dtype} <= {i8, u8}:
         return None
-    return (x, weights) if x.is_uniform and weights.varies_only_along(weight_axis) else None
+    if not (x.is_uniform and weights.varies_only_along(weight_axis)):
+        return None
+    is_short = sizes.assume(call.builder, dims.at_least(_LARGEST_SUM // _LARGEST_TERM, depth))
+    return (x, weights) if is_short or _sums_fit(weights, weight_axis) else None
+
+
+def _sums_fit(weights: Scaled, axis: int) -> bool:
+    """Whether these very weights keep every sum within int32."""
+    if (data := weights.integers.constant) is None:
+        return False
+    magnitudes = np.abs(data.astype(i16) - weights.zero_point.astype(i16))
+    others = tuple(other for other in range(data.ndim) if other != axis % data.ndim)
+    return int(magnitudes.sum(others, i64).max(initial=0)) * _LARGEST_FACTOR <= _LARGEST_SUM
+
+
+def biased(sums: Tensor, bias: Tensor, depth: Dim) -> Tensor:
+    """Sums of `depth` terms plus an int32 bias, as int64 unless that is sure to fit int32."""
+    room = _LARGEST_SUM - dims.range_of(depth)[1] * _LARGEST_TERM
+    if bias.constant is not None and int(np.abs(bias.constant.astype(i64)).max(initial=0)) <= room:
+        return sums + bias
+    return sums.cast(i64) + bias.cast(i64)
 
 
 def centred(x: Tensor, zero_point: Tensor | Array | None) -> tuple[Tensor, int]:
@@ -67,8 +97,10 @@ def centred(x: Tensor, zero_point: Tensor | Array | None) -> tuple[Tensor, int]:
     return x.cast(i16) - zero.cast(i16), 0
 
 
-def rescaled(call: Call, sums: Tensor, scale: Array, bias: Tensor | None, axis: int) -> Tensor:
-    """A product's int32 sums as floats, plus a bias. The channels lie along a negative axis."""
+def rescaled(
+    call: Call, sums: Tensor, scale: Array, bias: Tensor | None, axis: int, depth: Dim
+) -> Tensor:
+    """int32 sums of `depth` terms as floats, plus a bias along a negative axis."""
 
     def along(x: Tensor) -> Tensor:
         return x.reshape(*x.shape, *[1] * (-axis - 1))
@@ -76,7 +108,7 @@ def rescaled(call: Call, sums: Tensor, scale: Array, bias: Tensor | None, axis: 
     scale = scale.reshape(-1, *[1] * (-axis - 1)) if scale.size > 1 else scale.reshape(())
     found = call.scope.scaled.get(bias.value) if bias else None
     if found and _can_join_sums(found, scale):
-        sums, bias = sums + along(found.integers), None
+        sums, bias = biased(sums, along(found.integers), depth), None
     result = dequantized(call, Scaled(sums, scale, np.zeros((), i32)))
     return result + along(bias) if bias else result
 

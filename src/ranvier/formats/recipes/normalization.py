@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ranvier import ops
 from ranvier.formats.recipes import fixed_point
+from ranvier.formats.recipes.pooling import pool2d
 from ranvier.formats.recipes.quantization import (
     Encoding,
     affine,
@@ -12,7 +13,6 @@ from ranvier.formats.recipes.quantization import (
     rescale,
     single,
 )
-from ranvier.formats.recipes.windows import check_padding
 from ranvier.graph import dims
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import Quantization, i16, i32, i64, integer_range, is_float, u8
@@ -49,8 +49,7 @@ def local_response_normalize(
     radius = min(radius, max(dims.range_of(depth)[1] - 1, 0))
     window = ops.Window(padding=((0, 0), (radius, radius)))
     squares = (lines * lines).reshape(1, 1, depth, dims.product(others))
-    check_padding(squares, window)
-    sums = squares.apply(ops.Pool2d("add", (1, 2 * radius + 1), window))
+    sums = pool2d(squares, "add", (1, 2 * radius + 1), window)
     nearby = sums.reshape(*lines.shape).move_axis(0, axis)
     return x * (nearby * alpha + bias).binary("pow", -beta)
 

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from ranvier import ops
+from ranvier.formats.recipes import volume
 from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.quantization import UNBOUNDED, Bounds, activate
-from ranvier.formats.recipes.windows import check_padding
+from ranvier.formats.recipes.volume import Slide
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.types import f32, i32, is_float
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.types import f32, i32, i64, is_float
 from ranvier.ops import Window
 from ranvier.ops.linear import NO_PADDING
+from ranvier.ops.reduction import identity
 from ranvier.ops.tensor import Tensor
+
+Combine = Literal["max", "add"]
+# A padded image may have this many times the image's pixels, and this many more.
+_MOST_GROWTH = 4
+_FREE_PIXELS = 1024
 
 
 def max_pool(
     x: Tensor, size: tuple[int, int], window: Window, activation: Bounds = UNBOUNDED
 ) -> Tensor:
-    pooled = _pool(x, "max", *_trimmed(x, size, window))
+    pooled = pool2d(x, "max", size, window)
     return activate(pooled.quantized_as(x.quantization), activation)
 
 
@@ -28,9 +37,8 @@ def average_pool(
 ) -> Tensor:
     """Padding is not counted. Integers round halves away from zero."""
     wide = widened(x) if is_float(x.dtype) else x.cast(i32)
-    size, window = _trimmed(x, size, window)
-    total = _pool(wide, "add", size, window)
-    count = _counts(x, total, size, window)
+    total = pool2d(wide, "add", size, window)
+    count = pixel_counts(x, total, size, window)
     if not is_float(x.dtype):
         total = total + total.unary("sign") * (count >> 1)
     mean = total / count.cast(total.dtype)
@@ -45,47 +53,111 @@ def l2_pool(
     return activate(root, activation).cast(x.dtype)
 
 
-def _pool(
-    x: Tensor, combine: Literal["max", "add"], size: tuple[int, int], window: Window
-) -> Tensor:
-    if window.padding == NO_PADDING and window.dilation == (1, 1) and x.shape[1:3] == size:
-        return x.reduce(combine, (1, 2))
-    check_padding(x, window)
-    return x.apply(ops.Pool2d(combine, size, window))
+def pool(x: Tensor, combine: Combine, size: Sequence[int], slides: Sequence[Slide]) -> Tensor:
+    """`pool2d` for (batch, *spatial, channels), with any number of spatial axes."""
+    if not slides or len(size) != len(slides):
+        raise ShapeError(f"a window of {list(size)} does not fit {len(slides)} spatial axes")
+    batch, depth, *plane, channels = x.type.expect_rank(len(slides) + 2)
+    first, *others = slides
+    if not others:
+        return pool(x.unsqueeze(1), combine, (1, *size), [Slide(), first]).squeeze(1)
+    if len(others) == 1:
+        return pool2d(x, combine, (size[0], size[1]), volume.window(*slides))
+
+    planes = pool(x.reshape(batch * depth, *plane, channels), combine, size[1:], others)
+    rows = planes.reshape(batch, depth, planes.type.with_shape(*planes.shape[1:-1]).size, channels)
+    pooled = pool(rows, combine, (size[0], 1), [first, Slide()])
+    return pooled.reshape(*pooled.shape[:2], *planes.shape[1:])
 
 
-def _trimmed(x: Tensor, size: tuple[int, int], window: Window) -> tuple[tuple[int, int], Window]:
-    """The same pool, less the rows and columns of its window that only ever see padding."""
+def pool2d(x: Tensor, combine: Combine, size: tuple[int, int], window: Window) -> Tensor:
+    """The largest value, or the sum, in each window. It costs what the image does.
+
+    Devices store the padded image, and a window may be far wider than the image. So the part of it
+    that only ever sees padding goes, and if much padding is left, each window gathers its pixels.
+    """
     _, height, width, _ = x.type.expect_rank(4)
-    positions = window.positions(x.builder.facts, (height, width), size)
-
-    def along(axis: int) -> tuple[int, tuple[Dim, Dim]]:
-        known = dims.static_shape((x.shape[axis + 1], positions[axis], *window.padding[axis]))
-        if known is None or window.dilation[axis] != 1:
-            return size[axis], window.padding[axis]
-        extent, count, before, after = known
-        leading = max(before - (count - 1) * window.stride[axis], 0)
-        trailing = max(size[axis] - before - extent, 0)
-        if leading + trailing >= size[axis]:
-            return size[axis], window.padding[axis]
-        return size[axis] - leading - trailing, (before - leading, after - trailing)
-
-    (rows, row_padding), (columns, column_padding) = along(0), along(1)
-    return (rows, columns), window._replace(padding=(row_padding, column_padding))
+    counts = window.positions(x.builder.facts, (height, width), size)
+    rows, down = _trimmed(height, size[0], _slide(window, 0), counts[0])
+    columns, across = _trimmed(width, size[1], _slide(window, 1), counts[1])
+    size, window = (rows, columns), volume.window(down, across)
+    if window.padding == NO_PADDING and window.dilation == (1, 1) and (height, width) == size:
+        return x.reduce(combine, (1, 2))
+    if not _is_mostly_padding(x, window):
+        return x.apply(ops.Pool2d(combine, size, window))
+    pooled, fill = widened(x), identity(combine, x.dtype)
+    for axis, slide in ((1, down), (2, across)):
+        taps = seen(pooled, axis, size[axis - 1], slide, counts[axis - 1], fill)
+        pooled = taps.reduce(combine, [axis + 1], keep=False)
+    return pooled.cast(x.dtype)
 
 
-def _counts(x: Tensor, pooled: Tensor, size: tuple[int, int], window: Window) -> Tensor:
+def seen(x: Tensor, axis: int, size: int, slide: Slide, count: Dim, fill: float) -> Tensor:
+    """What each of `count` windows sees of an axis, along a new axis after it.
+
+    That is never longer than the image. The pixels come first, and then `fill`.
+    """
+    extent = x.shape[axis]
+    x.builder.facts.require(extent >= 1, because="an image must have pixels to be pooled")
+    starts = _starts(x, slide, count)
+    first, end = (_taps_before(edge, starts, size, slide).unsqueeze(1) for edge in (0, extent))
+    taps = first + x.iota(dims.minimum(size, dims.ceil_divide(extent, slide.dilation)), i64)
+    inside = taps.compare("<", end)
+    places = (starts.unsqueeze(1) + taps * slide.dilation).where(inside, 0).cast(i32)
+    inside = inside.reshape(*inside.shape, *[1] * (x.rank - 1 - axis))
+    return x.gather(places, axis).where(inside, fill)
+
+
+def taps_inside(x: Tensor, extent: Dim, size: int, slide: Slide, count: Dim) -> Tensor:
+    """How many taps of each of `count` windows lie inside an axis. One number may stand for all."""
+    if slide.before == 0 and dims.at_least(0, slide.after) is True:
+        return x.like(size, i64)
+    starts = _starts(x, slide, count)
+    return _taps_before(extent, starts, size, slide) - _taps_before(0, starts, size, slide)
+
+
+def pixel_counts(x: Tensor, pooled: Tensor, size: tuple[int, int], window: Window) -> Tensor:
     """How many pixels of the image each window sees, as int32 that broadcast over the result."""
 
     def along(axis: int) -> Tensor:
-        before, after = window.padding[axis]
-        if before == after == 0:
-            return x.like(size[axis], i32)
-        starts = x.iota(pooled.shape[axis + 1]) * window.stride[axis] - before
-        step = window.dilation[axis]
-        # The taps that lie before the image, and those that lie before its end.
-        outside = ((step - 1 - starts) / step).clamp(0, size[axis])
-        reached = ((-starts + (x.shape[axis + 1] + step - 1)) / step).clamp(0, size[axis])
-        return (reached - outside).reshape(starts.shape[0], *(1,) * (2 - axis))
+        extent, count = x.shape[axis + 1], pooled.shape[axis + 1]
+        inside = taps_inside(x, extent, size[axis], _slide(window, axis), count).cast(i32)
+        return inside.reshape(*inside.shape, *(1,) * (2 - axis)) if inside.rank else inside
 
     return along(0) * along(1)
+
+
+def _slide(window: Window, axis: int) -> Slide:
+    return Slide(window.stride[axis], window.dilation[axis], *window.padding[axis])
+
+
+def _starts(x: Tensor, slide: Slide, count: Dim) -> Tensor:
+    return x.iota(count, i64) * slide.stride - slide.before
+
+
+def _taps_before(edge: Dim, starts: Tensor, size: int, slide: Slide) -> Tensor:
+    distances = (starts.like(edge) - starts).clamp(0)
+    return ((distances + (slide.dilation - 1)) / slide.dilation).clamp(0, size)
+
+
+def _trimmed(extent: Dim, size: int, slide: Slide, count: Dim) -> tuple[int, Slide]:
+    """The same pool along one axis, less the taps and the padding that change nothing."""
+    known = dims.static_shape((extent, count, slide.before, slide.after))
+    if known is None:
+        return size, slide
+    pixels, windows, before, _ = known
+    travel, gap = (windows - 1) * slide.stride, slide.dilation
+    first = min(max(before - travel, 0) // gap, size - 1)
+    last = max(min((before + pixels - 1) // gap, size - 1), first)
+    after = max(travel + last * gap + 1 - before - pixels, 0)
+    return last - first + 1, slide._replace(before=before - first * gap, after=after)
+
+
+def _is_mostly_padding(x: Tensor, window: Window) -> bool:
+    """Whether, at the least size of the image, padding may make it much larger."""
+    pixels = padded = 1
+    for extent, (before, after) in zip(x.shape[1:3], window.padding, strict=True):
+        least = max(dims.range_of(extent)[0], 1)
+        pixels *= least
+        padded *= least + dims.range_of(before + after)[1]
+    return padded > _MOST_GROWTH * pixels + _FREE_PIXELS

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ranvier import ops
+from ranvier.formats.recipes import wide_integers
 from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.movement import pad_axis
@@ -27,12 +28,17 @@ from ranvier.ops.reduction import identity
 from ranvier.ops.tensor import Tensor
 
 
+def plain_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean of the stored numbers. Integers truncate, and the axes stay."""
+    if not is_float(x.dtype):
+        return wide_integers.mean(x, axes, _count(x, axes))
+    return (widened(x).reduce("add", axes) / _count(x, axes)).cast(x.dtype)
+
+
 def mean(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Tensor:
-    """Plain integers truncate."""
     count = _count(x, axes)
     if not is_quantized(x):
-        wide = widened(x) if is_float(x.dtype) else x.cast(i64)
-        return (wide.reduce("add", axes, keep) / count).cast(x.dtype)
+        return plain_mean(x, axes).squeeze(*([] if keep else axes))
     multiplier, shift = split_multiplier(affine(x)[0] / affine(output)[0])
     # The division goes into the multiplier, which is first raised as far as it safely can be.
     divisor = x.like(count, i64)

@@ -1,4 +1,4 @@
-"""Convolution and pooling over any number of spatial axes, from the two-dimensional operators.
+"""Convolution over any number of spatial axes, from the two-dimensional operator.
 
 Tensors are (batch, *spatial, channels). One spatial axis becomes a row of an image; a third, or
 more, moves into the batch.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ranvier import ops
 from ranvier.formats.recipes.movement import pad_axis
@@ -70,22 +70,3 @@ def convolve(
     flat = weights.move_axis(1, -2).reshape(outputs, *plane_window, taps * channels)
     sums = convolve(seen, flat, others, product)
     return sums.reshape(batch, count, *sums.shape[1:])
-
-
-def pool(
-    x: Tensor, combine: Literal["max", "add"], size: Sequence[int], slides: Sequence[Slide]
-) -> Tensor:
-    """The largest value, or the sum, in each window. Padding counts for nothing."""
-    if not slides or len(size) != len(slides):
-        raise ShapeError(f"a window of {list(size)} does not fit {len(slides)} spatial axes")
-    batch, depth, *plane, channels = x.type.expect_rank(len(slides) + 2)
-    first, *others = slides
-    if not others:
-        return pool(x.unsqueeze(1), combine, (1, *size), [Slide(), first]).squeeze(1)
-    if len(others) == 1:
-        return x.apply(ops.Pool2d(combine, (size[0], size[1]), window(*slides)))
-
-    planes = pool(x.reshape(batch * depth, *plane, channels), combine, size[1:], others)
-    rows = planes.reshape(batch, depth, planes.type.with_shape(*planes.shape[1:-1]).size, channels)
-    pooled = pool(rows, combine, (size[0], 1), [first, Slide()])
-    return pooled.reshape(*pooled.shape[:2], *planes.shape[1:])

@@ -1,6 +1,7 @@
 """The lowerings, by family. Importing a module registers its operators."""
 
 from ranvier.formats.onnx.operators import (  # noqa: F401
+    attention,
     casts,
     contrib,
     control,
@@ -10,6 +11,7 @@ from ranvier.formats.onnx.operators import (  # noqa: F401
     linear,
     loops,
     normalization,
+    pools,
     quantized,
     random,
     recurrent,

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from ranvier import ops
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply, multiply_integers
+from ranvier.formats.onnx.operators.pools import Pooling
 from ranvier.formats.onnx.operators.quantized import (
     along,
     dequantize,
     quantize,
     quantize_dynamically,
 )
+from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last
 from ranvier.formats.recipes.elementary import gelu, rsqrt, widened
@@ -59,17 +63,25 @@ def quantized_binary(call: Call) -> Tensor:
 @lowers(*_names("QLinearAveragePool", "QLinearGlobalAveragePool"))
 @lowers(*_names("QLinearLeakyRelu", "QLinearSigmoid"))
 def quantized_unary(call: Call) -> Tensor:
-    x = _operand(call, 0)
-    if call.flag("channels_last"):
-        result = channels_last(call.lower_as(_plain_name(call), channels_first(x)))
+    x, name, is_moved = _operand(call, 0), _plain_name(call), call.flag("channels_last")
+    x = channels_first(x) if is_moved else x
+    if name == "AveragePool" and call.flag("count_include_pad"):
+        # Unlike AveragePool, it counts even the taps that `ceil_mode` puts past the padding.
+        pooling = Pooling.of(call, x)
+        result = pooling.pool(x, "add") / math.prod(pooling.window)
     else:
-        result = call.lower_as(_plain_name(call), x)
-    return _result(call, result, 3, call[0].dtype)
+        result = call.lower_as(name, x)
+    return _result(call, channels_last(result) if is_moved else result, 3, call[0].dtype)
 
 
 @lowers(_DOMAIN + "QLinearSoftmax")
 def quantized_softmax(call: Call) -> Tensor:
-    result = call.lower_as("Softmax", _operand(call, 0), axis=call.integer("axis", -1))
+    x, axis = _operand(call, 0), call.integer("axis", -1)
+    # The attribute, not the model, says which version of Softmax this stands for.
+    if call.integer("opset") < 13:
+        result = merge_from(x, axis).apply(ops.Softmax()).reshape(*x.shape)
+    else:
+        result = x.move_axis(axis, -1).apply(ops.Softmax()).move_axis(-1, axis)
     return _result(call, result, 3, call[0].dtype)
 
 

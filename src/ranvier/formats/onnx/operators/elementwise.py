@@ -6,11 +6,13 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.recipes import elementary
 from ranvier.formats.recipes.elementary import widened
-from ranvier.graph.types import f64, is_float, is_integer
+from ranvier.graph.types import f64, i64, is_float, is_integer, u64
 from ranvier.ops.elementwise import BinaryFunction, Relation, UnaryFunction
 from ranvier.ops.tensor import Tensor
 
@@ -41,6 +43,8 @@ _COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
     "Softplus": elementary.softplus,
     "Tan": elementary.tan,
 }
+# From here on only the powers of 0, 1 and -1 fit an integer, and only the parity matters to them.
+_LARGEST_EXPONENT = 64
 
 
 @lowers(*_UNARY)
@@ -100,14 +104,36 @@ def power(call: Call) -> Tensor:
                 return x * x
             case 3 if x.dtype.itemsize >= 4:
                 return x * x * x
-    if is_integer(x.dtype) and is_float(exponent.dtype):
+    return _integer_power(x, exponent) if is_integer(x.dtype) else _float_power(x, exponent)
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    if is_float(exponent.dtype):
         # Truncating would turn the last bit of a float power into a whole step.
-        whole = exponent.cast(x.dtype)
+        whole = exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).cast(x.dtype)
         real = x.cast(f64).binary("pow", exponent.cast(f64)).cast(x.dtype)
         is_whole = whole.cast(exponent.dtype).compare("==", exponent)
         return x.binary("pow", whole).where(is_whole, real)
-    wide = widened(x)
-    return wide.binary("pow", exponent.cast(wide.dtype)).cast(x.dtype)
+    if not np.can_cast(exponent.dtype, x.dtype):
+        small = exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        exponent = small + (small.binary("xor", exponent) & 1)
+    return x.binary("pow", exponent.cast(x.dtype))
+
+
+def _float_power(x: Tensor, exponent: Tensor) -> Tensor:
+    base = widened(x)
+    rounded = exponent.cast(base.dtype)
+    is_exact = np.can_cast(widened(exponent).dtype, base.dtype) and exponent.dtype not in (i64, u64)
+    if exponent.constant is not None and rounded.constant is not None:
+        is_exact = exponent.constant.tolist() == rounded.constant.tolist()
+    if is_exact:
+        return base.binary("pow", rounded).cast(x.dtype)
+    if is_float(exponent.dtype):
+        return base.cast(f64).binary("pow", exponent.cast(f64)).cast(x.dtype)
+    # A large odd exponent rounds to an even one, so the sign is worked out apart.
+    size = base.unary("abs").binary("pow", rounded)
+    has_minus = base.compare("<", 0) | (1 / base).compare("<", 0)
+    return (-size).where(has_minus & (exponent & 1).compare("!=", 0), size).cast(x.dtype)
 
 
 @lowers("BitShift")

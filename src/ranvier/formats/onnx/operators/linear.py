@@ -15,7 +15,7 @@ from ranvier.formats.recipes.indexing import positions
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError, ShapeError
-from ranvier.graph.types import Array, i32
+from ranvier.graph.types import Array, f64, i32, is_integer
 from ranvier.ops.tensor import Tensor
 
 # An axis of an Einstein sum: a letter, or a place counted from the end of the ellipsis.
@@ -33,11 +33,15 @@ def multiply_integers(
     a: Tensor, b: Tensor, a_zero: Tensor | Array | None, b_zero: Tensor | Array | None
 ) -> Tensor:
     """The int32 product of 8-bit matrices less their zero points, which broadcast against them."""
+    if b.rank == 1:
+        return multiply_integers(a, b.unsqueeze(1), a_zero, b_zero).squeeze(-1)
+    if a.rank == 1:
+        return multiply_integers(a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
     b, weight_zero = centred(b, b_zero)
     if isinstance(a_zero, Tensor) and a_zero.constant is None and b.constant is not None:
         # Taking the zero point out of the sums keeps the operands at 8 bits.
         sums = multiply(a, b, ops.MatMul(weight_zero_point=weight_zero))
-        totals = (b.cast(i32) - weight_zero).reduce("add", [max(b.rank - 2, 0)], keep=b.rank > 2)
+        totals = (b.cast(i32) - weight_zero).reduce("add", [-2], keep=b.rank > 2)
         return sums - a_zero.cast(i32) * totals
     a, input_zero = centred(a, a_zero)
     return multiply(a, b, ops.MatMul(input_zero_point=input_zero, weight_zero_point=weight_zero))
@@ -45,10 +49,10 @@ def multiply_integers(
 
 @lowers("MatMul")
 def matrix_product(call: Call) -> Tensor:
-    if call[1].rank >= 2 and (pair := factors(call, -1)):
+    if call[1].rank >= 2 and (pair := factors(call, -1, call[1].shape[-2])):
         a, b = pair
         sums = multiply_integers(a.integers, b.integers, a.zero_point, b.zero_point)
-        return rescaled(call, sums, a.scale.reshape(()) * b.scale, None, -1)
+        return rescaled(call, sums, a.scale.reshape(()) * b.scale, None, -1, call[1].shape[-2])
     return multiply(call[0], call[1]).cast(call[0].dtype)
 
 
@@ -59,12 +63,15 @@ def general_product(call: Call) -> Tensor:
 
     call[1].type.expect_rank(2)
     alpha, beta, bias = call.real("alpha", 1), call.real("beta", 1), call.optional(2)
-    if beta == 1 and (pair := factors(call, 0 if call.flag("transB") else 1)):
+    columns = 0 if call.flag("transB") else 1
+    if beta == 1 and (pair := factors(call, columns, call[1].shape[1 - columns])):
         a, b = pair
         left, right = oriented(a.integers, "transA"), oriented(b.integers, "transB")
         sums = multiply_integers(left, right, a.zero_point, b.zero_point.ravel())
-        return rescaled(call, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1)
+        return rescaled(call, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1, right.shape[0])
     result = multiply(oriented(call[0], "transA"), oriented(call[1], "transB"))
+    if is_integer(result.dtype) and not (alpha.is_integer() and beta.is_integer()):
+        result = result.cast(f64)
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         bias = bias.cast(result.dtype)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from ranvier import ops
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
-from ranvier.formats.onnx.operators.reductions import mean, merge_from, norm
+from ranvier.formats.onnx.operators.reductions import merge_from, norm
 from ranvier.formats.recipes.elementary import rsqrt, widened
-from ranvier.formats.recipes.volume import Slide, pool
+from ranvier.formats.recipes.pooling import pool
+from ranvier.formats.recipes.reduction import plain_mean
+from ranvier.formats.recipes.volume import Slide
 from ranvier.graph import dims
 from ranvier.graph.types import f32
 from ranvier.ops.tensor import Tensor
@@ -21,8 +23,8 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 
 
 def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
-    centre = mean(x, axes)
-    return centre, mean((x - centre) * (x - centre), axes)
+    centre = plain_mean(x, axes)
+    return centre, plain_mean((x - centre) * (x - centre), axes)
 
 
 @lowers("BatchNormalization")
@@ -77,7 +79,7 @@ def layer_normalization(call: Call) -> list[Tensor]:
 @lowers("RMSNormalization", "SimplifiedLayerNormalization")
 def root_mean_square_normalization(call: Call) -> Tensor:
     x = widened(call[0])
-    power = mean(x * x, range(x.axis(call.integer("axis", -1)), x.rank))
+    power = plain_mean(x * x, range(x.axis(call.integer("axis", -1)), x.rank))
     result = x * rsqrt(power + call.real("epsilon", _EPSILON))
     return (result * call[1].cast(x.dtype)).cast(call[1].dtype)
 

@@ -11,9 +11,10 @@ from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, convert, unpacked
 from ranvier.formats.onnx.operators.linear import multiply_integers
 from ranvier.formats.onnx.operators.windows import convolve_integers
-from ranvier.formats.onnx.scaled import Scaled, dequantized
+from ranvier.formats.onnx.scaled import Scaled, biased, dequantized
 from ranvier.formats.recipes.elementary import widened
-from ranvier.graph.types import DType, f32, i32, is_float, is_integer, u8
+from ranvier.graph import dims
+from ranvier.graph.types import DType, f32, i32, i64, is_float, is_integer, u8
 from ranvier.ops.tensor import Tensor
 
 
@@ -64,7 +65,8 @@ def quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: D
     if scaled and scale.constant is not None and scale.rank == 0:
         if _is_unchanged(scaled, scale, zero or scale.like(0), dtype):
             return scaled.integers
-        if scaled.integers.dtype == i32 and not scaled.zero_point.any() and not is_float(dtype):
+        are_sums = scaled.integers.dtype in (i32, i64) and not scaled.zero_point.any()
+        if are_sums and not is_float(dtype):
             # A product's sums are scaled once, by the ratio.
             ratio = scaled.scale / scale.constant
             return _stored(scaled.integers.cast(f32) * ratio, zero, dtype)
@@ -129,9 +131,12 @@ def _requantized(sums: Tensor, x_scale: Tensor, weight_scale: Tensor, call: Call
 
 @lowers("QLinearMatMul")
 def quantized_product(call: Call) -> Tensor:
-    a, b = call[0], call[3]
+    # A vector is a matrix until the end, so that the scales find their rows and columns.
+    a = call[0].unsqueeze(0) if call[0].rank == 1 else call[0]
+    b = call[3].unsqueeze(1) if call[3].rank == 1 else call[3]
     sums = multiply_integers(a, b, along(call[2], a, -2), along(call[5], b, -1))
-    return _requantized(sums, along(call[1], a, -2), along(call[4], b, -1), call)
+    result = _requantized(sums, along(call[1], a, -2), along(call[4], b, -1), call)
+    return result.squeeze(*(axis for axis, x in ((-2, call[0]), (-1, call[3])) if x.rank == 1))
 
 
 @lowers("QLinearConv")
@@ -139,5 +144,5 @@ def quantized_convolution(call: Call) -> Tensor:
     x, weights = call[0], call[3]
     sums = convolve_integers(call, (x, weights), (call[2].reshape(), along(call[5], weights, 0)))
     if bias := call.optional(8):
-        sums = sums + along(bias, sums, 1)
+        sums = biased(sums, along(bias, sums, 1), dims.product(weights.shape[1:]))
     return _requantized(sums, call[1].reshape(), along(call[4], sums, 1), call)

@@ -8,37 +8,50 @@ from collections.abc import Callable, Sequence
 from ranvier import ops
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
-from ranvier.formats.recipes import elementary, indexing, reduction
+from ranvier.formats.recipes import elementary, indexing, reduction, wide_integers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
-from ranvier.graph.types import f64, i64, is_float
+from ranvier.graph.types import f64, i64, is_float, u64
 from ranvier.ops.tensor import Tensor
 
 Axes = Sequence[int]
 
 
-def mean(x: Tensor, axes: Axes) -> Tensor:
-    count = dims.product(x.shape[axis] for axis in {x.axis(axis) for axis in axes})
-    return x.reduce("add", axes) / count
+def _length(x: Tensor, axes: Axes) -> Tensor:
+    if is_float(x.dtype):
+        return (x * x).reduce("add", axes).unary("sqrt")
+    return wide_integers.length(x, axes)
 
 
-def _real(x: Tensor) -> Tensor:
-    return x if is_float(x.dtype) else x.cast(f64)
+def _log_sum(x: Tensor, axes: Axes) -> Tensor:
+    if is_float(x.dtype):
+        return x.reduce("add", axes).unary("log")
+    # The wrapped sum is exact where it fits, even if large terms cancel.
+    estimate, wrapped = x.cast(f64).reduce("add", axes), x.cast(i64).reduce("add", axes)
+    fits = estimate.unary("abs").compare("<", 2.0**62)
+    return wrapped.cast(f64).where(fits, estimate).unary("log")
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    largest = _real(x).reduce("max", axes)
-    shift = largest.where(elementary.is_finite(largest), 0)
-    return (_real(x) - shift).unary("exp").reduce("add", axes).unary("log") + shift
+    largest = x.reduce("max", axes)
+    if is_float(x.dtype):
+        shift = largest.where(elementary.is_finite(largest), 0)
+        return (x - shift).unary("exp").reduce("add", axes).unary("log") + shift
+    gaps = (largest.cast(u64) - x.cast(u64)).cast(f64)
+    excess = (-gaps).unary("exp").reduce("add", axes).unary("log").clamp(0)
+    floor = largest + excess.cast(x.dtype)
+    # Truncating takes a negative result up.
+    rounds_up = floor.compare("<", 0) & excess.compare(">", 0)
+    return floor + rounds_up.cast(x.dtype)
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: x.unary("abs").reduce("add", axes),
-    "ReduceL2": lambda x, axes: _real((x * x).reduce("add", axes)).unary("sqrt"),
-    "ReduceLogSum": lambda x, axes: _real(x.reduce("add", axes)).unary("log"),
+    "ReduceL2": _length,
+    "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: x.reduce("max", axes),
-    "ReduceMean": mean,
+    "ReduceMean": reduction.plain_mean,
     "ReduceMin": lambda x, axes: x.reduce("min", axes),
     "ReduceProd": lambda x, axes: x.reduce("mul", axes),
     "ReduceSum": lambda x, axes: x.reduce("add", axes),

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError
-from ranvier.graph.types import f32, i32, is_float
+from ranvier.graph.types import DType, f32, f64, i32, is_float
 from ranvier.ops.tensor import Tensor
 
 _TRANSFORMS = (
@@ -20,6 +22,8 @@ _TRANSFORMS = (
 )  # fmt: skip
 # A scale with no more binary places than this gives exact products in float32.
 _SIMPLE_DENOMINATOR = 16
+# ONNX Runtime takes a position this close to the middle between two pixels for a tie.
+_TIE = 1e-6
 
 
 class _Change(NamedTuple):
@@ -40,10 +44,13 @@ def resize(call: Call) -> Tensor:
     order = [0, *range(2, x.rank), 1] if moved else list(range(x.rank))
     result = x.transpose(*order)
     if mode != "nearest":
-        result = widened(result) if is_float(x.dtype) else result.cast(f32)
+        result = widened(result) if is_float(x.dtype) else result.cast(_holding(x.dtype))
     inside = call.constant(True)
     for axis, change in sorted(changes.items(), reverse=True):
         place, sources = order.index(axis), _sources(call, change)
+        if not change.crop and change.scale.constant is None:
+            # An axis may turn out to keep its size, as the batch does. Its items must not meet.
+            sources = sources.where(change.scale.compare("!=", 1), x.iota(change.new).cast(f32))
         if mode == "nearest" and (repeats := _repeats(call, change)):
             result = result.gather(x.iota(change.new) / repeats, place)
         elif mode == "nearest":
@@ -55,10 +62,19 @@ def resize(call: Call) -> Tensor:
             inside = inside & _on_axis(within, result, place)
     if inside.rank:
         result = result.where(inside, call.real("extrapolation_value", 0))
-    if mode != "nearest" and call.flag("antialias") and not is_float(x.dtype):
-        result = result.unary("round_away")
+    if mode != "nearest" and not is_float(x.dtype):
+        result = _whole(result, rounds=call.flag("antialias") or mode == "cubic")
     result = result.cast(x.dtype)
     return result.move_axis(-1, 1) if moved else result
+
+
+def _holding(integers: DType) -> DType:
+    return f32 if integers.itemsize == 1 else f64
+
+
+def _whole(x: Tensor, rounds: bool) -> Tensor:
+    """Ready to be truncated, as ONNX Runtime does, yet not from just below a whole number."""
+    return x.unary("round_away") if rounds else x * (1 + 4 * float(np.finfo(x.dtype).eps))
 
 
 def _is_legacy(call: Call) -> bool:
@@ -143,7 +159,9 @@ def _sources(call: Call, change: _Change) -> Tensor:
         case "pytorch_half_pixel":
             return centred.where(~is_single, 0)
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (scale * old)) + (places + 0.5) / scale - 0.5
+            # ONNX Runtime rounds once here, which decides ties.
+            offset = (old / 2 * (1 - new / (scale * old))).cast(f64)
+            return (offset + (places.cast(f64) + 0.5) / scale.cast(f64) - 0.5).cast(f32)
         case "tf_half_pixel_for_nn":
             return (places + 0.5) / scale
     return centred
@@ -163,13 +181,15 @@ def _repeats(call: Call, change: _Change) -> int | None:
 def _nearest(call: Call, sources: Tensor, change: _Change) -> Tensor:
     if _is_legacy(call):
         return sources.unary("ceil").where(change.scale.compare("<", 1), sources.unary("floor"))
+    below = sources.unary("floor")
+    past_middle = sources - below - 0.5
     match call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
         case "round_prefer_floor":
-            return (sources - 0.5).unary("ceil")
+            return below + past_middle.compare(">", _TIE).cast(f32)
         case "round_prefer_ceil":
-            return (sources + 0.5).unary("floor")
+            return below + past_middle.compare(">=", -_TIE).cast(f32)
         case "floor":
-            return sources.unary("floor")
+            return below
     return sources.unary("ceil")
 
 
@@ -188,15 +208,20 @@ def _interpolate(call: Call, x: Tensor, axis: int, sources: Tensor, change: _Cha
     radius = sizes.read_one(((2 if is_cubic else 1) / sharpness).unary("ceil"))
     taps = sources.unary("floor").unsqueeze(1) + (x.iota(2 * radius) + (1 - radius)).cast(f32)
     distances = ((taps - sources.unsqueeze(1)) * sharpness).unary("abs")
+    distances = distances.cast(x.dtype)
     if is_cubic:
         weights = cubic_weights(distances, call.real("cubic_coeff_a", -0.75))
     else:
         weights = (1 - distances).clamp(0)
     if call.flag("exclude_outside"):
         weights = weights.where(taps.compare(">=", 0) & taps.compare("<", change.old), 0)
-    if call.flag("exclude_outside") or call.flag("antialias"):
+    if call.flag("exclude_outside") or call.flag("antialias") or x.dtype == f64:
         weights = weights / weights.reduce("add", [1])
-    indices, weights = _held(taps, change), weights.cast(x.dtype)
+    # Zero times an infinity is NaN. So a tap that does not count reads the nearest pixel, which
+    # does, with a weight too small to change the sum.
+    counts = weights.compare("!=", 0)
+    indices = _held(taps.where(counts, sources.unary("round_even").unsqueeze(1)), change)
+    weights = weights.where(counts, float(np.finfo(x.dtype).eps) ** 2)
     if radius not in (1, 2):
         terms = x.gather(indices, axis) * _on_axis(weights, x, axis)
         return terms.reduce("add", [axis + 1], keep=False)
@@ -212,4 +237,5 @@ def cubic_weights(distances: Tensor, a: float) -> Tensor:
     """Keys' cubic convolution kernel."""
     near = (distances * (a + 2) - (a + 3)) * distances * distances + 1
     far = ((distances * a - 5 * a) * distances + 8 * a) * distances - 4 * a
-    return near.where(distances.compare("<=", 1), far.where(distances.compare("<", 2), 0))
+    is_far = distances.compare(">", 1) & distances.compare("<", 2)
+    return near.where(distances.compare("<", 1), far.where(is_far, 0))

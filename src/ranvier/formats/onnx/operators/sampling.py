@@ -15,13 +15,16 @@ from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.resize import cubic_weights
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last, declared_slides
 from ranvier.formats.recipes.control import scan
-from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.elementary import is_finite, widened
 from ranvier.formats.recipes.indexing import positions
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32
 from ranvier.ops.tensor import Tensor
+
+# No tap of a point this far outside the picture lies inside it.
+_BEYOND = 3
 
 
 class _Taps(NamedTuple):
@@ -31,12 +34,16 @@ class _Taps(NamedTuple):
     weights: Tensor
 
 
-def _taps(points: Tensor, mode: str = "linear") -> _Taps:
+def _taps(points: Tensor, mode: str = "linear", period: Tensor | None = None) -> _Taps:
+    """The positions may be off by a multiple of the period."""
     points = points.unsqueeze(-1)
+    whole = points.unary("round_even" if mode == "nearest" else "floor")
+    # Far from the picture, floats are too coarse to tell a position from its neighbours.
+    start = whole.binary("floor_mod", period) if period else whole
     if mode == "nearest":
-        return _Taps(points.unary("round_even"), points.like(1).broadcast_to(*points.shape))
-    places = points.unary("floor") + (np.arange(2) if mode == "linear" else np.arange(-1, 3))
-    distances = (places - points).unary("abs")
+        return _Taps(start, points.like(1).broadcast_to(*points.shape))
+    steps = np.arange(2) if mode == "linear" else np.arange(-1, 3)
+    places, distances = start + steps, (points - whole - steps).unary("abs")
     return _Taps(places, 1 - distances if mode == "linear" else cubic_weights(distances, -0.75))
 
 
@@ -69,10 +76,14 @@ def grid_sample(call: Call, x: Tensor) -> Tensor:
         # The grid lists x before y.
         unit, last = grid.slice(-1, x.rank - 3 - axis, 1).squeeze(-1) + 1, x.like(extent - 1)
         points = unit / 2 * last if aligned else (unit * extent - 1) / 2
-        places, weights = _taps(points, mode.removeprefix("bi"))
-        if padding == "reflection":
-            margin = 0 if aligned else 1
-            period = (2 * (last + margin)).binary("max", 1)
+        margin, reflects = 0 if aligned else 1, padding == "reflection"
+        period = (2 * (last + margin)).binary("max", 1) if reflects else None
+        if not reflects:
+            points = points.binary("min", last + _BEYOND).clamp(-_BEYOND)
+        # ONNX Runtime puts a point that is nowhere on the first edge.
+        points = points.where(is_finite(points), -margin / 2)
+        places, weights = _taps(points, mode.removeprefix("bi"), period)
+        if period:
             phase = places.binary("floor_mod", period)
             places = phase.binary("min", period - margin - phase)
         elif padding == "border":
