@@ -312,7 +312,7 @@ def test_a_computed_shape_may_leave_an_extent_open(device):
     builder.add_operation(Op.NEG, [negated], [shape])
     builder.add_operation(Op.RESHAPE, [x, shape], [result])
     builder.identify_inputs_and_outputs([x, negated], [result])
-    compiled, numbers = builder.finish().compile([device]), np.arange(6, dtype=np.float32)
+    compiled, numbers = builder.finish().compile([device], fallback=False), np.arange(6, dtype="f4")
     for shape in np.int32([[-1, 2], [2, -1], [6, 1]]):
         np.testing.assert_array_equal(compiled.run(numbers, -shape)[0], numbers.reshape(shape))
 

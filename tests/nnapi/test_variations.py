@@ -10,6 +10,7 @@ from ranvier.nnapi import OperationType
 from tests.support.nnapi_cases import (
     build,
     check_outputs,
+    compile_on,
     contents,
     inputs_of,
     main_operation,
@@ -38,7 +39,7 @@ def sample(cases, operation, accept=lambda case: True):
 
 
 def run(case, inputs, device="reference"):
-    return build(case).compile([device]).run(*inputs)
+    return compile_on(build(case), device, case).run(*inputs)
 
 
 def forget_shapes(case, keep_rank):

@@ -172,7 +172,40 @@ def test_taps_that_see_only_padding_are_dropped(seed):
         (ops.DepthwiseConv2d(window), weights(*size, 4, 1, dtype=i8)),
         (ops.Pool2d("max", size, window),),
     ][seed % 3]
-    simplified(lambda x: x.apply(op, *operands), typed(1, *image, 4, dtype=i8))
+    graph = simplified(lambda x: x.apply(op, *operands), typed(1, *image, 4, dtype=i8))
+    for node in graph.nodes:
+        for axis, taps in enumerate(taps_of(node)):
+            window = node.op.window
+            positions = np.arange(node.output.shape[axis + 1]) * window.stride[axis]
+            ends = np.array([[0], [taps - 1]]) * window.dilation[axis] - window.padding[axis][0]
+            first, last = positions + ends
+            # A tap can go only with a whole gap of the padding, which is never negative.
+            before, after = (width >= window.dilation[axis] for width in window.padding[axis])
+            assert taps == 1 or not before or first.max() >= 0
+            assert taps == 1 or not after or last.min() < image[axis] + window.stride[axis] - 1
+
+
+def taps_of(node):
+    match node.op:
+        case ops.Pool2d():
+            return node.op.size
+        case ops.Conv2d():
+            return node.inputs[1].shape[1:3]
+        case ops.DepthwiseConv2d():
+            return node.inputs[1].shape[:2]
+    return ()
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_a_window_of_nine_over_an_image_of_two_keeps_three_taps(kind):
+    window = ops.Window(padding=((4, 4), (4, 4)))
+    op, *operands = [
+        (ops.Conv2d(window), weights(2, 9, 9, 4)),
+        (ops.DepthwiseConv2d(window), weights(9, 9, 4, 1)),
+        (ops.Pool2d("max", (9, 9), window),),
+    ][kind]
+    (node,) = simplified(lambda x: x.apply(op, *operands), typed(1, 2, 2, 4)).nodes
+    assert (taps_of(node), node.op.window.padding) == ((3, 3), ((1, 1), (1, 1)))
 
 
 def test_a_vast_dilation_leaves_the_middle_tap():

@@ -247,6 +247,12 @@ def signed_twin(case):
     return twin
 
 
+def compile_on(model, device, case, **options):
+    """With no fallback, so that whatever runs, runs there, unless some step has no kernel."""
+    has_reference_step = not ON_REFERENCE.isdisjoint(operations_of(case))
+    return model.compile([device], fallback=has_reference_step, **options)
+
+
 def check_placement(compiled, device):
     moved = {place.name for place in compiled.placement if place.device not in (device, None)}
     expect(moved <= ON_REFERENCE, f"{device} did not take {sorted(moved - ON_REFERENCE)}")
@@ -255,7 +261,7 @@ def check_placement(compiled, device):
 def expect_failure(case, device):
     is_endless = case["subgraphs"][0]["operations"][0]["type"] == "WHILE"
     try:
-        execution, _ = bound(case, build(case).compile([device]), loop_timeout=1e-3)
+        execution, _ = bound(case, compile_on(build(case), device, case), loop_timeout=1e-3)
         execution.compute()
     except ranvier.Error as error:
         expect(not is_endless or error.code in DEADLINES, f"the loop ended with {error.code!r}")
@@ -269,7 +275,7 @@ def check_case(case, device, thorough=False):
         return expect_failure(case, device)
 
     def run(case, modes, **options):
-        compiled = build(case, **options).compile([device], threads=1)
+        compiled = compile_on(build(case, **options), device, case, threads=1)
         for mode in modes:
             try:
                 mode(case, compiled)

@@ -77,17 +77,18 @@ class Graph:
         self.table.tensors[index].buffer = self.model.buffer(data.tobytes())
         return index
 
-    def quantize_in_blocks(self, index, scales, size):
+    def quantize_in_blocks(self, index, scales, size=0, shape=None, zero_points=None):
         quantization = self.table.tensors[index].quantization = schema.QuantizationParametersT()
         quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
-        quantization.details = schema.BlockwiseQuantizationT(self.constant(scales), -1, size)
+        tables = (-1 if each is None else self.constant(each) for each in (scales, zero_points))
+        quantization.details = schema.BlockwiseQuantizationT(*tables, size, shape)
 
     def op(self, name, inputs, outputs=Spec(), /, *, custom=None, intermediates=(), **options):
         """`outputs` is one spec or a list. None omits an input. `custom` is the options' bytes."""
         operator, code = schema.OperatorT(), schema.OperatorCodeT()
         code.builtinCode = getattr(schema.BuiltinOperator, name if custom is None else "CUSTOM")
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-        code.version = {"BROADCAST_TO": 2}.get(name, 1)
+        code.version = options.pop("operator_version", {"BROADCAST_TO": 2}.get(name, 1))
         if custom is not None:
             code.customCode, operator.customOptions = name, list(custom)
         operator.opcodeIndex = len(self.model.root.operatorCodes)

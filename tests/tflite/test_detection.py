@@ -118,7 +118,8 @@ def test_unused_places_hold_zeros(device):
         ({"num_classes": 2}, "must be for 2 classes"),
         ({"max_detections": -1}, "max_detections must be from 1 to"),
         ({"nms_iou_threshold": 0.0}, "overlap threshold"),
-        ({"y_scale": "ten"}, "must be positive"),
+        ({"y_scale": "ten"}, "y_scale must be a number"),
+        ({"y_scale": 0.0}, "must be positive"),
         ({"max_detections": 2**31 - 1}, "limit"),
     ],
 )

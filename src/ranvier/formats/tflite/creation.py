@@ -54,9 +54,16 @@ def arithmetic_range(op: TfliteOperator) -> Tensor:
     if is_float(start.dtype):
         count = ((limit - start) / step).unary("ceil").cast(i64)
     else:
-        count = -(start - limit).binary("floor_div", step)
+        count = _whole_steps(*(x.cast(i64) for x in (start, limit, step)))
     (size,) = start.builder.read_sizes(count.value, low=0)
     return start + start.iota(size, start.dtype) * step
+
+
+def _whole_steps(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    """Each end is divided by itself, because the distance between them may not fit."""
+    first, last = start.binary("floor_div", step), limit.binary("floor_div", step)
+    rests = (start - first * step) - (limit - last * step)
+    return last - first - rests.binary("floor_div", step)
 
 
 @builtin("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", options="Random", types=FLOAT)
@@ -64,11 +71,14 @@ def draw(op: TfliteOperator) -> Tensor:
     """The generator's counter is state, so each run of an execution draws new numbers."""
     frame, seed, stream = op.frame, op.options.seed, op.options.seed2
     dtype, tensor = op.output.dtype, op.info.outputs[0]
-    if seed == stream == 0:
+    is_unseeded = seed == stream == 0
+    if is_unseeded:
         # Unseeded operators must not all draw the same numbers.
         seed, stream = frame.index + 1, tensor
     name = f"random counter {tensor} of subgraph {frame.index}"
-    generator = Generator(frame.variable(name, np.zeros((), u64)), seed, stream)
+    generator = Generator(
+        frame.variable(name, np.zeros((), u64), is_random=is_unseeded), seed, stream
+    )
     if op.name == "MULTINOMIAL":
         result = generator.multinomial(op.input(0), *op.sizes(1, count=1, low=0))
     else:

@@ -54,14 +54,14 @@ class Translation:
         self.initial = initial
         self.state: list[State] = []
         # Variables first met inside a branch or a loop, which could not be carried into it.
-        self.missed: dict[str, Array] = {}
+        self.missed: dict[str, State] = {}
         self.constants: dict[tuple[int, int], Value] = {}
         self.operators_lowered = 0
 
-    def add_state(self, name: str, initial: Array) -> Tensor:
-        self.state.append(State(name, initial))
-        type = TensorType(initial.dtype, initial.shape)
-        return Tensor(self.builder, self.builder.input(type, name))
+    def add_state(self, state: State) -> Tensor:
+        self.state.append(state)
+        type = TensorType(state.initial.dtype, state.initial.shape)
+        return Tensor(self.builder, self.builder.input(type, state.name))
 
 
 class Frame:
@@ -96,16 +96,19 @@ class Frame:
             raise ModelError(f"tensor {index} ({tensor.name!r}) is read before it has a value")
         return held(Tensor(self.builder, value, tensor.integer_quantization))
 
-    def variable(self, name: str, declared: TensorInfo | Array) -> Tensor:
+    def variable(
+        self, name: str, declared: TensorInfo | Array, *, is_random: bool = False
+    ) -> Tensor:
         """The present value of a variable, which becomes state when it is first met."""
         if name not in self.variables:
             initial = self.translation.initial.get(name, declared)
             initial = blank(initial) if isinstance(initial, TensorInfo) else initial
+            state = State(name, initial, is_random)
             if self.builder is self.translation.builder:
-                self.variables[name] = self.translation.add_state(name, initial)
+                self.variables[name] = self.translation.add_state(state)
             else:
                 # This graph will be dropped, so a value from nowhere will do.
-                self.translation.missed[name] = initial
+                self.translation.missed[name] = state
                 stand_in = Value(TensorType(initial.dtype, initial.shape))
                 self.variables[name] = Tensor(self.builder, stand_in)
         return self.variables[name]

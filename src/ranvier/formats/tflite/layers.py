@@ -33,21 +33,47 @@ def _bias(op: TfliteOperator, position: int, outputs: Dim) -> Tensor | None:
     return bias
 
 
-def _window(op: TfliteOperator) -> Window:
-    options = op.options
+def _window(
+    op: TfliteOperator, size: tuple[Dim, Dim], dilation: tuple[int, int] = (1, 1)
+) -> Window:
+    """Without padding, a window that is a little too wide gives no positions, not an error.
+
+    That is because LiteRT's count of positions rounds towards zero. Such an axis is padded to give
+    one position, which `_trimmed` takes away.
+    """
+    x, stride = op.input(0), (op.options.stride_h, op.options.stride_w)
+    if op.has_same_padding:
+        return windows.window(x, size, stride, dilation, same=True)
+
+    def padding(extent: Dim, taps: Dim, step: int, gap: int) -> tuple[Dim, Dim]:
+        short = (taps - 1) * gap + 1 - extent
+        return 0, short if isinstance(short, int) and 0 < short < 2 * step else 0
+
+    rows, columns = map(padding, x.type.expect_rank(4)[1:3], size, stride, dilation)
+    return Window(stride, dilation, (rows, columns))
+
+
+def _trimmed(op: TfliteOperator, window: Window, result: Tensor) -> Tensor:
+    for axis, (_, after) in enumerate(window.padding, 1):
+        if after != 0 and not op.has_same_padding:
+            result = result.slice(axis, 0, 0)
+    return result
+
+
+def _filter_window(op: TfliteOperator) -> Window:
     _, height, width, _ = op.input(1).type.expect_rank(4)
-    stride = options.stride_h, options.stride_w
-    dilation = options.dilation_h, options.dilation_w
-    return windows.window(op.input(0), (height, width), stride, dilation, same=op.has_same_padding)
+    return _window(op, (height, width), (op.options.dilation_h, op.options.dilation_w))
 
 
 @builtin("CONV_2D", options="Conv2D", types=LAYER)
 def conv_2d(op: TfliteOperator) -> Tensor:
-    x, weights, window = op.input(0), weights_of(op, 1, output_axis=0), _window(op)
+    x, window, weights = op.input(0), _filter_window(op), weights_of(op, 1, output_axis=0)
     bias = _bias(op, 2, weights.shape[0])
     if hybrid.applies(x, weights):
-        return hybrid.conv2d(x, weights, bias, window, op.activation)
-    return linear.conv2d(x, weights, bias, window, op.output, op.activation)
+        result = hybrid.conv2d(x, weights, bias, window, op.activation)
+    else:
+        result = linear.conv2d(x, weights, bias, window, op.output, op.activation)
+    return _trimmed(op, window, result)
 
 
 # The shapes give the multiplier, as in LiteRT: some converters wrote a wrong one.
@@ -56,9 +82,12 @@ def conv_2d(op: TfliteOperator) -> Tensor:
 )
 def depthwise_conv_2d(op: TfliteOperator) -> Tensor:
     x, weights, bias = op.input(0), weights_of(op, 1, output_axis=3), op.optional(2)
+    window = _filter_window(op)
     if hybrid.applies(x, weights):
-        return hybrid.depthwise_conv2d(x, weights, bias, _window(op), op.activation)
-    return linear.depthwise_conv2d(x, weights, bias, _window(op), op.output, op.activation)
+        result = hybrid.depthwise_conv2d(x, weights, bias, window, op.activation)
+    else:
+        result = linear.depthwise_conv2d(x, weights, bias, window, op.output, op.activation)
+    return _trimmed(op, window, result)
 
 
 @builtin("FULLY_CONNECTED", options="FullyConnected", types=LAYER, no_effect=_HYBRID_ONLY)
@@ -191,9 +220,8 @@ def pool(op: TfliteOperator) -> Tensor:
     # The integers are pooled as they are, and the activation reads them as the output's.
     x, options = op.input(0).quantized_as(op.output.quantization), op.options
     size = options.filter_height, options.filter_width
-    stride = options.stride_h, options.stride_w
-    window = windows.window(x, size, stride, same=op.has_same_padding)
-    return _POOLS[op.name](x, size, window, op.activation)
+    window = _window(op, size)
+    return _trimmed(op, window, _POOLS[op.name](x, size, window, op.activation))
 
 
 @builtin(

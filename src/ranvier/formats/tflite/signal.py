@@ -12,7 +12,7 @@ from ranvier.formats.tflite.frame import Complex
 from ranvier.formats.tflite.operator import FLOAT, TfliteOperator, builtin, custom
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import ModelError, ShapeError
+from ranvier.graph.errors import ModelError, ShapeError, UndecidedError
 from ranvier.graph.types import Array, f64
 from ranvier.ops.tensor import Tensor
 
@@ -82,7 +82,9 @@ def mel_cepstrum(op: TfliteOperator) -> Tensor:
     coefficients = op.count("dct_coefficient_count", bands)
     low = op.count("lower_frequency_limit", rate, least=0)
     high = op.count("upper_frequency_limit", rate, least=low + 1)
-    if not isinstance(bins, int) or not 2 <= bins <= _LONGEST_WINDOW // 16:
+    if not isinstance(bins, int):
+        raise UndecidedError(f"mel bands need a fixed number of frequencies, not {bins}")
+    if not 2 <= bins <= _LONGEST_WINDOW // 16:
         raise ShapeError(f"mel bands cannot be made from {bins} frequencies")
     places = power.like(_mel_places(bins, rate, bands, low, high), f64).unsqueeze(1)
     triangles = (1 - (places - power.iota(bands, f64)).unary("abs")).clamp(low=0)

@@ -69,7 +69,7 @@ def _lower(
     outputs: Sequence[int],
     initial: dict[str, Array],
 ) -> Graph:
-    subgraph, needed_early = file.subgraph(index), dict[str, Array]()
+    subgraph, needed_early = file.subgraph(index), dict[str, State]()
     if len(arguments) != len(subgraph.inputs):
         raise InputError(
             f"subgraph {index} takes {len(subgraph.inputs)} inputs, not {len(arguments)}",
@@ -84,8 +84,8 @@ def _lower(
                 for tensor, argument in zip(subgraph.inputs, arguments, strict=True)
             ]
             frame = Frame(translation, index, builder, {}, is_main=True)
-            for name, contents in needed_early.items():
-                frame.variable(name, contents)
+            for state in needed_early.values():
+                frame.variable(state.name, state.initial, is_random=state.is_random)
             results = _run(frame, inputs, outputs)
             if not translation.missed:
                 results += (
