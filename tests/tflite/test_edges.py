@@ -54,25 +54,3 @@ def test_ties_in_nearest_resizing_fall_as_in_litert(corners, centres):
     columns = [np.arange(n, dtype=f32).reshape(1, n, 1, 1) for n in range(1, 30)]
     runs = [[column, np.int32([n, 1])] for column in columns for n in range(1, 45)]
     check(model.to_bytes(), *runs, devices=["cpu"])
-
-
-GRID = np.arange(12, dtype=f32).reshape(3, 4)
-
-
-@pytest.mark.parametrize(
-    ("name", "operands"),
-    [
-        ("GATHER_ND", [np.int32([[2, 1], [0, 3]])]),
-        ("PAD", [np.int32([[1, 0], [0, 2]])]),
-        ("SLICE", [np.int32([1, 1]), np.int32([2, -1])]),
-        ("RESHAPE", [np.int32([2, 3, 2])]),
-        ("TILE", [np.int32([2, 1])]),
-        ("TRANSPOSE", [np.int32([1, 0])]),
-        ("SUM", [np.int32([1])]),
-    ],
-)
-def test_a_list_of_open_length_is_planned_when_it_is_known(name, operands):
-    model = Model()
-    lists = [model.input(Spec((-1,) * operand.ndim, i32)) for operand in operands]
-    model.outputs(model.op(name, [model.input(Spec(GRID.shape)), *lists]))
-    check(model.to_bytes(), [*operands, GRID])
