@@ -1,8 +1,7 @@
 """Elementary functions on vectors of float32 or float64, with no call to a library.
 
 The float32 forms are within these units in the last place of the true value: `exp` and `log` 2,
-`expm1`, `sigmoid` and `tanh` 4, `erf` 6. The others work in float64 and round once; `sin` and
-`cos` keep that accuracy for arguments under 2**30.
+`expm1`, `sigmoid` and `tanh` 4, `erf` 6. The others work in float64 and round once.
 """
 
 from __future__ import annotations
@@ -12,12 +11,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ranvier.backends.llvm.codegen.angles import reduce_large
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.graph.types import DType, f32, f64, i32, i64
 
 # Each constant is split so that a whole multiple of the first parts is exact.
 _LN2 = {f32: (0.693359375, -2.1219444005469e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605716316238e-14)
+# From here on, the multiples of those parts of pi are no longer exact.
+_LARGE_ANGLE = 2.0**29
 # Minimax fits in x * x: erf(x) / x as a ratio up to 2.5, then (1 - erf(x)) ** (-1 / 16) up to 4.
 _ERF_TOP = (1.128379143, 0.3259882439, 0.06426999558, 7.841863256e-3, 1.478495942e-4)
 _ERF_BOTTOM = (1.0, 0.6222320188, 0.1643742796, 0.02331248281, 1.669717336e-3)
@@ -99,11 +101,11 @@ def log(x: Vec) -> Vec:
 
 
 def sin(x: Vec) -> Vec:
-    return _sine(x, 0.0)
+    return _sine(x, quarter_turns=0)
 
 
 def cos(x: Vec) -> Vec:
-    return _sine(x, 0.5)
+    return _sine(x, quarter_turns=1)
 
 
 def power(base: Vec, exponent: Vec) -> Vec:
@@ -205,14 +207,19 @@ def _moderate_expm1(x: Vec) -> Vec:
     return _small_expm1(rest).multiply_add(power, power - 1)
 
 
-def _sine(angle: Vec, half_turns: float) -> Vec:
-    """`sin(angle + half_turns * pi)`."""
-    x = angle.cast(f64)
-    turns = _Nearest(x + half_turns * math.pi, 1 / math.pi)
+def _sine(angle: Vec, quarter_turns: int) -> Vec:
+    """`sin(angle + quarter_turns * pi / 2)`."""
+    k, wide = angle.k, angle.cast(f64)
+    half_turns, x = _Nearest(wide + quarter_turns * math.pi / 2, 1 / math.pi), wide
     for part in _PI:
-        x = (turns.real - half_turns).multiply_add(-part, x)
-    # Past the range that reduces exactly, the result is at least a sine of something.
-    x = (abs(angle) < math.inf).select(x.clamp(-2, 2), math.nan)
-    terms = 7 if angle.dtype == f32 else 12
-    result = x * polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
-    return (turns.whole & 1).compare("==", 0).select(result, -result).cast(angle.dtype)
+        x = (half_turns.real - quarter_turns / 2).multiply_add(-part, x)
+    reduced = k.variable((half_turns.whole & 1).compare("==", 0).select(x, -x))
+    is_large = abs(angle) >= _LARGE_ANGLE
+    with k.when(k.target.any(is_large)):
+        exact = (abs(angle) < math.inf).select(
+            reduce_large(wide, quarter_turns, angle.dtype), math.nan
+        )
+        reduced.value = is_large.select(exact, reduced.value)
+    x, terms = reduced.value, 7 if angle.dtype == f32 else 12
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)]
+    return (x * polynomial(x * x, series)).cast(angle.dtype)
