@@ -12,16 +12,16 @@ from ranvier.graph.types import f32, f64
 
 
 class Float64Device(ReferenceDevice):
-    """The reference, with float32 only at the edges of a graph that has no control flow."""
+    """The reference, with float32 only at the graph's edges."""
 
     name = "float64"
 
     def prepare(self, graph, options):
-        return super().prepare(_widened(graph), options)
+        return super().prepare(_between_casts(graph, _widened(graph)), options)
 
 
 def _widened(graph):
-    copies, nodes = {}, []
+    copies = {}
 
     def wide(value):
         if value not in copies:
@@ -30,14 +30,24 @@ def _widened(graph):
             copies[value] = Value(value.type.with_dtype(dtype), value.name, constant)
         return copies[value]
 
-    inputs, outputs = (tuple(Value(v.type) for v in port) for port in (graph.inputs, graph.outputs))
-    for new, old in zip(inputs, graph.inputs, strict=True):
-        nodes.append(Node(ops.Cast(wide(old).dtype), (new,), (wide(old),), NO_ORIGIN))
+    def all_wide(values):
+        return tuple(map(wide, values))
+
+    nodes = []
     for node in graph.nodes:
-        assert not node.op.subgraphs
-        op = replace(node.op, dtype=f64) if vars(node.op).get("dtype", "i4") == f32 else node.op
-        operands, results = (tuple(map(wide, values)) for values in (node.inputs, node.outputs))
-        nodes.append(Node(op, operands, results, node.origin))
-    for new, old in zip(outputs, graph.outputs, strict=True):
-        nodes.append(Node(ops.Cast(old.dtype), (wide(old),), (new,), NO_ORIGIN))
+        op = node.op.with_subgraphs(*map(_widened, node.op.subgraphs))
+        op = replace(op, dtype=f64) if vars(op).get("dtype", "i4") == f32 else op
+        nodes.append(Node(op, all_wide(node.inputs), all_wide(node.outputs), node.origin))
+    inputs, outputs = all_wide(graph.inputs), all_wide(graph.outputs)
     return replace(graph, inputs=inputs, nodes=tuple(nodes), outputs=outputs)
+
+
+def _between_casts(narrow, wide):
+    def casts(sources, results):
+        pairs = zip(sources, results, strict=True)
+        return [Node(ops.Cast(new.dtype), (old,), (new,), NO_ORIGIN) for old, new in pairs]
+
+    inputs = tuple(Value(value.type) for value in narrow.inputs)
+    outputs = tuple(Value(value.type) for value in narrow.outputs)
+    nodes = *casts(inputs, wide.inputs), *wide.nodes, *casts(wide.outputs, outputs)
+    return replace(wide, inputs=inputs, nodes=nodes, outputs=outputs)
