@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
-from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import i8, i16, i32, u8
 

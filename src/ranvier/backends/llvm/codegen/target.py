@@ -8,33 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import DType, i16, i32, i64
 
 if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.kernel import Kernel
-
-
-class Dot(NamedTuple):
-    """A multiply-accumulate that adds `group` neighbouring products into each lane of the sums."""
-
-    inputs: DType
-    weights: DType
-    sums: DType
-    group: int = 1
-    # Registers that it needs besides its operands.
-    temporaries: int = 0
-    # Narrower than the type's own, if larger weights could saturate a partial sum.
-    weight_range: tuple[int, int] | None = None
-
-    @property
-    def is_slow_to_sum(self) -> bool:
-        """Whether one instruction multiplies and adds, so that the next waits for all of it."""
-        return self.sums.kind == "f" or (self.group > 1 and not self.temporaries)
 
 
 class Target:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -194,8 +194,8 @@ class GemmKernel(Family):
             start = [(bias + v * self.lanes).load(self.lanes) for v in range(vectors)]
         products, group = len(places) * vectors, op.dot.group
         chains = max(_CHAINS // products, 1) if op.dot.is_slow_to_sum else 1
-        starts = [start, *[[start[0].like(0)] * vectors] * (chains - 1)]
-        sums = [[[k.variable(v) for v in first] for _ in places] for first in starts]
+        zeros = [start[0].like(0)] * vectors
+        sums = [op.dot.accumulators(zeros if i else start, tile.height) for i in range(chains)]
         with nest(k, [(0, extent) for extent in self.depth[:-1]]) as taps:
             run = dot(taps, dense_strides(self.depth[:-1]))
             inputs = [body.at(self.x, [*place, *taps, 0]) for place in places]
@@ -205,12 +205,12 @@ class GemmKernel(Family):
                     self._prefetch(body, ahead, turn[0][1])
                 turns = itertools.cycle(sums)
                 for first, count in turn:
-                    groups = (x + first * group for x in inputs)
-                    rows = [k.target.repeat_groups(x, group, self.lanes, count) for x in groups]
+                    rows = op.dot.read([x + first * group for x in inputs], self.lanes, count)
                     for step in (first + i for i in range(count)):
-                        self._step(next(turns), rows, weights + step * self.weights.strides[-1])
+                        start_of_step = weights + step * self.weights.strides[-1]
+                        next(turns).step(rows, partial(self._weights, start_of_step))
         totals = [
-            [reduce(add, (chain[row][v].value for chain in sums)) for v in range(vectors)]
+            [reduce(add, (chain.total(row, v) for chain in sums)) for v in range(vectors)]
             for row in range(tile.height)
         ]
         if isinstance(columns, Expr) or body.defers(self.epilogue):
@@ -259,30 +259,12 @@ class GemmKernel(Family):
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
         return next(even, most)
 
-    def _step(self, sums: list[list[Variable]], rows: list[Iterator[Vec]], weights: Ptr) -> None:
-        group, target = self.op.dot.group, weights.k.target
-        size = self.lanes * group
-
-        def column(v: int) -> Vec:
-            stored = (weights + v * size).load(size)
-            if narrow_floats.is_narrow(self.weights.dtype):
-                return narrow_floats.widen(stored, self.weights.dtype)
-            return stored.cast(self.op.dot.weights)
-
-        # One side waits in registers while the other streams past: the shorter, or else the rows
-        # if they are there already.
-        if len(sums[0]) <= len(sums) and target.steps_per_load == 1:
-            held = [column(v) for v in range(len(sums[0]))]
-            for row, totals in zip(rows, sums, strict=True):
-                x = next(row)
-                for total, w in zip(totals, held, strict=True):
-                    total.value = target.dot(total.value, x, w)
-        else:
-            held = [next(row) for row in rows]
-            for v in range(len(sums[0])):
-                w = column(v)
-                for totals, x in zip(sums, held, strict=True):
-                    totals[v].value = target.dot(totals[v].value, x, w)
+    def _weights(self, start: Ptr, v: int) -> Vec:
+        size = self.lanes * self.op.dot.group
+        stored = (start + v * size).load(size)
+        if narrow_floats.is_narrow(self.weights.dtype):
+            return narrow_floats.widen(stored, self.weights.dtype)
+        return stored.cast(self.op.dot.weights)
 
     def _finish_in_registers(
         self, body: Body, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int

@@ -22,8 +22,8 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
-from ranvier.backends.llvm.codegen.target import Dot
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.machine_ops import Rescale
 from ranvier.graph.types import Array, f32, i16, i32, i64, is_float, u16

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from ranvier.backends.llvm import arithmetic
 from ranvier.backends.llvm.body import Body, Place, Tile
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Variable
-from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec, concatenate
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
 from ranvier.backends.llvm.family import Family
@@ -23,9 +24,15 @@ from ranvier.graph.types import is_float
 from ranvier.ops.reduction import identity
 from ranvier.schedule.expression import Access, Expression
 
-Tap = tuple[int, int]
 _UNROLLED_TAPS = 9
 _MOST_PIXELS = 8
+
+
+class Tap(NamedTuple):
+    row: int
+    column: int
+    # A tap that only fills up its group repeats another.
+    counts: bool = True
 
 
 class Taps(NamedTuple):
@@ -33,8 +40,7 @@ class Taps(NamedTuple):
 
     blocks: tuple[int, int]
     block: tuple[int, int]
-    # A tap that only fills up its group repeats another, and is marked as not counting.
-    groups: tuple[tuple[tuple[Tap, bool], ...], ...]
+    groups: tuple[tuple[Tap, ...], ...]
 
 
 def arrange_taps(height: int, width: int, group: int) -> Taps:
@@ -43,7 +49,7 @@ def arrange_taps(height: int, width: int, group: int) -> Taps:
     rows = height if height * width <= _UNROLLED_TAPS else 1
     stacked = rows // group * group
     groups = [
-        tuple(((top + i, x), True) for i in range(group))
+        tuple(Tap(top + i, x) for i in range(group))
         for top in range(0, stacked, group)
         for x in range(columns)
     ]
@@ -51,8 +57,8 @@ def arrange_taps(height: int, width: int, group: int) -> Taps:
     for start in range(0, len(rest), group):
         # Reaching back for the filling gives an operand that the next pixel needs anyway.
         first = max(min(start, len(rest) - group), 0)
-        members = range(first, first + group)
-        groups.append(tuple((rest[min(i, len(rest) - 1)], start <= i < len(rest)) for i in members))
+        members, last = range(first, first + group), len(rest) - 1
+        groups.append(tuple(Tap(*rest[min(i, last)], counts=start <= i <= last) for i in members))
     return Taps((height // rows, width // columns), (rows, columns), tuple(groups))
 
 
@@ -132,13 +138,13 @@ class StencilKernel(Family):
 
             # Going operand by operand keeps only one of them in registers at a time.
             uses: dict[tuple[Shape, ...], list[tuple[list[Variable], int]]] = {}
-            for first_row in sorted({group[0][0][0] for group in taps.groups}):
+            for first_row in sorted({group[0].row for group in taps.groups}):
                 for totals, pixels in zip(sums, folds, strict=True):
                     for number, group in enumerate(taps.groups):
-                        if group[0][0][0] == first_row:
+                        if group[0].row == first_row:
                             members = tuple(
                                 tuple(p * across + y * down + x * along for p in pixels)
-                                for (y, x), _ in group
+                                for y, x, _ in group
                             )
                             uses.setdefault(members, []).append((totals, number))
             for members, users in uses.items():

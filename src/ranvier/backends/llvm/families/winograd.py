@@ -23,26 +23,21 @@ from ranvier.backends.llvm.machine_ops import Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
-from ranvier.graph.types import Array, DType, i16, is_float, u8
+from ranvier.graph.types import i16, u8
 from ranvier.schedule.expression import Access, AnchorResult, Expression
 
 POINTS = 16
 # Keeps the rows of a block from falling in the same sets of the cache.
 _STAGGER = 16
-_WEIGHTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], float)
+_ONE_WAY = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
+# Takes a filter's nine taps to its points.
+WEIGHT_TRANSFORM = np.kron(_ONE_WAY, _ONE_WAY)
 # How far integer sums are shifted up.
 SCALE_BITS = 2
 # The most that the transforms multiply a magnitude by.
 INPUT_GAIN, WEIGHT_GAIN = 4, 9
 
 Line = Sequence[Vec]
-
-
-def transform_weights(weights: Array, dtype: DType) -> Array:
-    """(outputs, 3, 3, inputs) as (points, inputs, outputs)."""
-    points = np.einsum("ay,bx,oyxi->abio", _WEIGHTS, _WEIGHTS, weights, optimize=True)
-    points = points / (1 << SCALE_BITS) if is_float(dtype) else points
-    return np.asarray(points.reshape(POINTS, *points.shape[2:]), dtype)
 
 
 def _transform_input(d: Line) -> Line:

@@ -11,16 +11,28 @@ from dataclasses import replace
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.lowering import affine, decompose, integral
-from ranvier.backends.llvm.lowering.layers import Layer, find_layer
+from ranvier.backends.llvm.lowering.arithmetics import choose_arithmetic
+from ranvier.backends.llvm.lowering.folding import FoldedConvolution
+from ranvier.backends.llvm.lowering.layers import Layer, ProductLayer
 from ranvier.backends.llvm.lowering.packing import Packer
-from ranvier.backends.llvm.lowering.products import lower_product
+from ranvier.backends.llvm.lowering.products import Convolution, MatrixProduct
 from ranvier.backends.llvm.lowering.staging import Stager
-from ranvier.backends.llvm.lowering.stencils import lower_stencil
+from ranvier.backends.llvm.lowering.stencils import DepthwiseConvolution, Pool
+from ranvier.backends.llvm.lowering.winograd import WinogradConvolution
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import f64
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import apply_rules, rules_of
+
+# A product is done in the first of these ways that suits it.
+_PRODUCT_LAYERS: tuple[type[ProductLayer], ...] = (
+    WinogradConvolution,
+    FoldedConvolution,
+    Convolution,
+    DepthwiseConvolution,
+    MatrixProduct,
+)
 
 
 def lower_for(target: Target, graph: Graph) -> Graph:
@@ -29,12 +41,18 @@ def lower_for(target: Target, graph: Graph) -> Graph:
     return _lower_layers(target, apply_rules(graph, rules_of(affine, decompose)))
 
 
+def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:
+    if pool := anchor.produced_by(ops.Pool2d):
+        return Pool(target, pool)
+    if product := anchor.produced_by(ops.Product):
+        arithmetic = choose_arithmetic(target, graph, product)
+        return next(layer for kind in _PRODUCT_LAYERS if (layer := kind.offer(arithmetic)))
+    return None
+
+
 def _lower_layers(target: Target, graph: Graph) -> Graph:
-    layers = [
-        find_layer(target, graph, node)
-        for node in graph.nodes
-        if isinstance(node.op, ops.Product | ops.Pool2d)
-    ]
+    results = (value for node in graph.nodes for value in node.outputs)
+    layers = [layer for value in results if (layer := _find_layer(target, graph, value))]
     # A layer is built where its last node stood.
     ends: dict[Node[Op], Layer] = {layer.nodes[-1]: layer for layer in layers}
     absorbed = {node for layer in layers for node in layer.nodes}
@@ -48,9 +66,7 @@ def _lower_layers(target: Target, graph: Graph) -> Graph:
             builder.is_sharing = any(len(graph.users[value]) > 1 for value in anchor.inputs[1:])
             with builder.at(anchor.origin):
                 weights = [Tensor(builder, values.get(value, value)) for value in anchor.inputs[1:]]
-                is_product = isinstance(anchor.op, ops.Conv2d | ops.MatMul)
-                lower = lower_product if is_product else lower_stencil
-                values[node.output] = lower(target, layer, stager.input_of(layer), *weights).value
+                values[node.output] = layer.lower(stager.input_of(layer), *weights).value
         elif node not in absorbed:
             op = node.op.with_subgraphs(*(_lower_layers(target, g) for g in node.op.subgraphs))
             outputs = tuple(Value(value.type, value.name) for value in node.outputs)

@@ -6,44 +6,70 @@ weights are zero. That adds products, but fewer than the idle lanes would have c
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ranvier import ops
-from ranvier.graph.ir import Node
-from ranvier.graph.op import Op
-from ranvier.graph.types import Array
+from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, constant_channels
+from ranvier.backends.llvm.lowering.layers import ProductLayer
+from ranvier.backends.llvm.lowering.products import convolve
+from ranvier.ops.linear import Padding
 from ranvier.ops.movement import concrete
+from ranvier.ops.tensor import Tensor
 
 _LEAST_GAIN = 1.4
 # A tile one vector wide loads as often as it multiplies.
 _SINGLE_VECTOR_COST = 1.2
 
 
-def choose_fold(conv: Node[Op], lanes: int) -> int:
-    """How many output pixels to take as one."""
-    op, (_, weights), columns = conv.op, conv.inputs, conv.output.shape[-2]
-    if not isinstance(op, ops.Conv2d) or op.groups > 1 or op.window.dilation[1] > 1:
-        return 1
-    if weights.constant is None or not weights.constant.size or not isinstance(columns, int):
-        return 1
-    channels, _, width, _ = concrete(weights.shape)
+@dataclass(frozen=True)
+class FoldedConvolution(ProductLayer):
+    op: ops.Conv2d
+    # How many output pixels are taken as one.
+    fold: int
 
-    def cost(fold: int) -> float:
-        vectors = max(-(-channels * fold // lanes), _SINGLE_VECTOR_COST)
-        return -(-columns // fold) * vectors * (width + (fold - 1) * op.window.stride[1])
+    @classmethod
+    def offer(cls, arithmetic: Arithmetic) -> FoldedConvolution | None:
+        conv = arithmetic.nodes[0]
+        op, lanes = conv.op, arithmetic.target.lanes(conv.output.dtype)
+        if not isinstance(op, ops.Conv2d) or op.window.dilation[1] > 1:
+            return None
+        columns, across = conv.output.shape[2], op.window.stride[1]
+        if not constant_channels(conv) or not isinstance(columns, int):
+            return None
+        channels, _, width, _ = concrete(conv.inputs[1].shape)
 
-    best = min(range(1, max(2 * lanes // channels, 1) + 1), key=cost)
-    return best if cost(1) >= _LEAST_GAIN * cost(best) else 1
+        def cost(fold: int) -> float:
+            vectors = max(-(-channels * fold // lanes), _SINGLE_VECTOR_COST)
+            return -(-columns // fold) * vectors * (width + (fold - 1) * across)
 
+        best = min(range(1, max(2 * lanes // channels, 1) + 1), key=cost)
+        pays = best > 1 and cost(1) >= _LEAST_GAIN * cost(best)
+        return cls(arithmetic, op, best) if pays else None
 
-def folded(op: ops.Conv2d, weights: Array, fold: int) -> tuple[ops.Conv2d, Array]:
-    channels, height, width, depth = weights.shape
-    down, across = op.window.stride
-    shape = fold, channels, height, width + (fold - 1) * across, depth
-    wider = np.full(shape, op.weight_zero_point, weights.dtype)
-    for pixel in range(fold):
-        wider[pixel, :, :, pixel * across : pixel * across + width] = weights
-    window = op.window._replace(stride=(down, across * fold))
-    return replace(op, window=window), wider.reshape(fold * channels, *shape[2:])
+    @property
+    def padding(self) -> Padding:
+        rows, (left, right) = self.op.window.padding
+        spare_pixels = -self.nodes[0].output.shape[2] % self.fold
+        return rows, (left, right + spare_pixels * self.op.window.stride[1])
+
+    def lower(self, x: Tensor, *weights: Tensor) -> Tensor:
+        arithmetic, result = self.arithmetic, self.nodes[-1].output
+        down, across = self.op.window.stride
+        if arithmetic.parameters is not None:
+            arithmetic = replace(arithmetic, parameters=np.tile(arithmetic.parameters, self.fold))
+        window = self.op.window._replace(stride=(down, across * self.fold))
+        sums = convolve(arithmetic, replace(self.op, window=window), x, self._widened(*weights))
+        pixels = sums.reshape(*sums.shape[:2], sums.shape[2] * self.fold, result.shape[3])
+        return pixels.slice(2, 0, result.shape[2]).cast(result.dtype).reshape(*result.shape)
+
+    def _widened(self, weights: Tensor) -> Tensor:
+        """A copy of the weights for each pixel, at its place in the wider window."""
+        across, filler = self.op.window.stride[1], self.op.weight_zero_point
+        spare = (self.fold - 1) * across
+        first, *others = (
+            weights.pad([(0, 0), (0, 0), (left, spare - left), (0, 0)], filler)
+            for left in range(0, spare + 1, across)
+        )
+        return first.concat(others, 0)

@@ -7,9 +7,9 @@ it. Whatever produces the input writes that form directly, and its other readers
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ranvier import ops
+from ranvier.backends.llvm.lowering.arithmetics import Form
 from ranvier.backends.llvm.lowering.layers import Layer
 from ranvier.backends.llvm.machine_ops import Rebias
 from ranvier.graph import dims
@@ -18,12 +18,6 @@ from ranvier.graph.ir import Graph, Value
 from ranvier.graph.types import DType
 from ranvier.ops.linear import NO_PADDING, Padding
 from ranvier.ops.tensor import Tensor
-
-
-class Form(NamedTuple):
-    storage: DType
-    offset: int
-    fill: float
 
 
 class Stager:
@@ -40,8 +34,8 @@ class Stager:
         for layer in layers:
             value = layer.nodes[0].inputs[0]
             forms = self._wanted.setdefault(value, {})
-            forms[_form(layer)] = _widest(forms.get(_form(layer), NO_PADDING), layer.padding)
-            if layer.dot and value.shape[-1] % layer.dot.group != 0:
+            forms[layer.form] = _widest(forms.get(layer.form, NO_PADDING), layer.padding)
+            if layer.reads_past_rows:
                 self._overread.add(value)
 
     def produced(self, value: Value) -> None:
@@ -58,7 +52,7 @@ class Stager:
 
     def input_of(self, layer: Layer) -> Tensor:
         """The layer's input in its form, with exactly its padding."""
-        value, form = layer.nodes[0].inputs[0], _form(layer)
+        value, form = layer.nodes[0].inputs[0], layer.form
         x = self._stage(value, form)
         staged = self._wanted[value][form]
         for axis, have, want in zip((1, 2), staged, layer.padding, strict=True):
@@ -96,10 +90,6 @@ def _rebiased(x: Tensor, dtype: DType, offset: int) -> Tensor:
 def _is_computed(value: Value) -> bool:
     kinds = ops.Elementwise, ops.Product, ops.Pool2d, ops.Reduce
     return value.producer is not None and isinstance(value.producer.op, kinds)
-
-
-def _form(layer: Layer) -> Form:
-    return Form(layer.storage, layer.offset, layer.fill)
 
 
 def _widest(a: Padding, b: Padding) -> Padding:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.graph.dims import Dim, typical
 
 # Past this, rows that need a pointer each no longer fit the address registers.
@@ -29,12 +30,8 @@ def choose_tile(
     def tile_cycles(height: int, vectors: int) -> float:
         if (cost := target.tile_cost(dot, height, vectors, steps)) is not None:
             return cost
-        # Two products or two loads issue in a cycle, and a float sum waits four for the last.
-        products, loads = height * vectors, height + vectors
-        latency = 4.4 if dot.is_slow_to_sum and products > 4 else 0
         finish = 1.5 * vectors + (vectors + vectors % 2 if paired else 0)
-        step = max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25
-        return steps * step + height * finish + 8
+        return steps * dot.step_cycles(height, vectors) + height * finish + 8
 
     def cycles(tile: tuple[int, int]) -> float:
         height, vectors = tile
@@ -47,7 +44,7 @@ def choose_tile(
         (height, vectors)
         for height in range(1, min(total_rows, _MOST_ROWS) + 1)
         for vectors in range(1, min(total_vectors, _MOST_VECTORS) + 1)
-        if height * vectors + min(height, vectors) + 1 + dot.temporaries <= target.registers
+        if dot.registers(height, vectors) <= target.registers
         and (height <= _MOST_SCATTERED_ROWS or is_even(height))
     ]
     return min(tiles, key=cycles, default=(1, 1))

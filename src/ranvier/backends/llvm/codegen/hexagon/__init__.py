@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.hexagon.builder import HvxBuilder
 from ranvier.backends.llvm.codegen.hexagon.registers import BYTES, RegisterFile
 from ranvier.backends.llvm.codegen.kernel import Kernel
-from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, llvm_type
 from ranvier.graph.types import DType, boolean, i8, i16, i32, u8, u16
 

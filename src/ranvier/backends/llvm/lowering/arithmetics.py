@@ -1,0 +1,279 @@
+"""The arithmetics in which a product can be done, and the choice among them.
+
+An arithmetic says how both operands are stored, which instruction multiplies them, and what
+becomes of the sums. How the products are arranged is a separate choice: see `layers`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.families.rescale import plan_rescale
+from ranvier.backends.llvm.machine_ops import Rebias, Rescale
+from ranvier.graph.ir import Graph, Node, Value
+from ranvier.graph.op import Op
+from ranvier.graph.types import Array, DType, f16, f32, i8, i32, i64, integer_range, is_float
+from ranvier.ops.tensor import Tensor
+
+# So few settle it for nearly all weights that were never halves.
+_SAMPLED_WEIGHTS = 256
+
+
+class Form(NamedTuple):
+    """An input is stored as `x + offset`, with `fill` in its border."""
+
+    storage: DType
+    offset: int = 0
+    fill: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic:
+    target: Target
+    dot: Dot
+    form: Form
+    # The product, and then the nodes that its kernel does too.
+    nodes: tuple[Node[Op], ...]
+    # A row of bias by output channel, and any further rows that finish the sums.
+    parameters: Array | None = field(repr=False)
+
+    @property
+    def rescale(self) -> Rescale | None:
+        """What the kernel does to its sums after the bias."""
+        return None
+
+    def stored(self, weights: Tensor) -> Tensor:
+        """The weights as the instruction takes them."""
+        raise NotImplementedError
+
+    def stored_narrow(self, weights: Tensor) -> Tensor:
+        """The same in the fewest bytes that hold them exactly, for the kernel to widen."""
+        return self.stored(weights)
+
+    def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
+        """Whether a transform may make the operands and the sums this many times larger."""
+        return False
+
+    def column_order(self, columns: int, vectors: int) -> Array:
+        """The column in each place of each panel."""
+        width = vectors * self.target.lanes(self.dot.sums)
+        return np.arange(columns + -columns % width).reshape(-1, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Floats(Arithmetic):
+    @classmethod
+    def of(cls, target: Target, graph: Graph, product: Node[ops.Product]) -> Floats:
+        sums = product.output.dtype
+        nodes, bias = _with_bias(graph, product)
+        parameters = bias[None] if bias is not None else None
+        return cls(target, Dot(sums, sums, sums), Form(sums), nodes, parameters)
+
+    def stored(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def stored_narrow(self, weights: Tensor) -> Tensor:
+        data = weights.constant
+        if data is None or data.dtype != f32 or not self.target.converts_halves:
+            return weights
+        parts = data.flat[:_SAMPLED_WEIGHTS], data
+        with np.errstate(over="ignore"):
+            are_halves = all(np.array_equal(part.astype(f16), part) for part in parts)
+        return weights.cast(f16) if are_halves else weights
+
+    def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
+        return self.dot.sums == f32
+
+
+class Bounds(NamedTuple):
+    """The least and greatest of each operand, less its zero point."""
+
+    inputs: tuple[int, int]
+    weights: tuple[int, int]
+    # The largest magnitude of each channel's sum, if that is known.
+    sums: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Integers(Arithmetic):
+    weight_zero_point: int
+    bounds: Bounds
+    # What a stored zero that is not 0 adds to each channel's sum, and the bias takes away.
+    excess: Array | int
+
+    @classmethod
+    def of(cls, target: Target, graph: Graph, product: Node[ops.Product]) -> Integers:
+        op, sums, weights = product.op, product.output.dtype, _by_channel(product)
+        bounds = _bounds(product, weights)
+        dot, zero = _choose_dot(target, product, bounds, has_bias=weights is not None)
+        form = Form(dot.inputs, zero - op.input_zero_point, zero)
+        nodes, bias = _with_bias(graph, product) if dot.sums == sums else ((product,), None)
+        excess: Array | int = 0
+        if zero and weights is not None:
+            excess = (zero * weights.sum(1, dtype=i64)).astype(dot.sums)
+            bias = np.asarray(-excess if bias is None else bias - excess)
+        parameters = bias[None] if bias is not None else None
+        return cls(target, dot, form, nodes, parameters, op.weight_zero_point, bounds, excess)
+
+    def stored(self, weights: Tensor) -> Tensor:
+        return weights.apply(Rebias(self.dot.weights, -self.weight_zero_point))
+
+    def stored_narrow(self, weights: Tensor) -> Tensor:
+        data, (low, high) = weights.constant, integer_range(i8)
+        if data is None or not data.size:
+            return self.stored(weights)
+        least, most = (int(end) - self.weight_zero_point for end in (data.min(), data.max()))
+        dtype = i8 if low <= least and most <= high else self.dot.weights
+        return weights.apply(Rebias(dtype, -self.weight_zero_point))
+
+    def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
+        inputs, weights, sums = self.bounds
+        # Bytes have no room, and wider products are too slow to be worth it.
+        if sums is None or self.dot.inputs.itemsize != 2 or self.nodes[0].output.dtype != i32:
+            return False
+        largest = max(input_gain * max(map(abs, inputs)), weight_gain * max(map(abs, weights)))
+        return largest < 1 << 15 and sum_gain * int(sums.max()) < 1 << 31
+
+
+@dataclass(frozen=True, eq=False)
+class RescaledIntegers(Integers):
+    """The kernel requantizes its own sums, a pair of vectors at a time: see `families.rescale`."""
+
+    plan: Rescale
+
+    @classmethod
+    def improve(cls, graph: Graph, plain: Integers) -> RescaledIntegers | None:
+        sums, last, reach = plain.nodes[0].output, plain.nodes[-1].output, plain.bounds.sums
+        is_paired = plain.dot.inputs != plain.dot.sums == sums.dtype
+        if not plain.target.can_round_down or not is_paired or reach is None:
+            return None
+        node, operands = _follower(graph, last, len(reach)) or (None, [])
+        if node is None or not isinstance(node.op, ops.Requantize) or node.inputs[0] is not last:
+            return None
+        bias = np.zeros(len(reach), i32) if plain.parameters is None else plain.parameters[0]
+        multiplier, shift = operands
+        planned = plan_rescale(node.op, multiplier, shift, (bias + plain.excess).astype(i64), reach)
+        if planned is None:
+            return None
+        plan, rows = planned
+        rows[0] -= plain.excess
+        return cls(**vars(replace(plain, nodes=(*plain.nodes, node), parameters=rows)), plan=plan)
+
+    @property
+    def rescale(self) -> Rescale:
+        return self.plan
+
+    def column_order(self, columns: int, vectors: int) -> Array:
+        """Such that rescaled pairs come out in order."""
+        order, lanes = super().column_order(columns, vectors), self.target.lanes(self.dot.sums)
+        for first in range(0, (vectors - 1) * lanes, 2 * lanes):
+            pairs = order[:, first : first + 2 * lanes]
+            is_pair = pairs[:, lanes] < columns
+            pairs[is_pair] = pairs[is_pair][:, self.target.pair_order(lanes)]
+        return order
+
+
+def choose_arithmetic(target: Target, graph: Graph, product: Node[ops.Product]) -> Arithmetic:
+    if is_float(product.output.dtype):
+        return Floats.of(target, graph, product)
+    integers = Integers.of(target, graph, product)
+    return RescaledIntegers.improve(graph, integers) or integers
+
+
+def constant_channels(product: Node[Op]) -> int:
+    """The output channels, if each has constant weights for the whole input; otherwise 0."""
+    op, weights = product.op, product.inputs[1]
+    is_grouped = isinstance(op, ops.Conv2d) and op.groups > 1
+    is_stack = isinstance(op, ops.MatMul) and any(extent != 1 for extent in weights.shape[:-2])
+    if not weights.is_constant or weights.type.size == 0 or is_grouped or is_stack:
+        return 0
+    channels = product.output.shape[-1]
+    assert isinstance(channels, int)
+    return channels
+
+
+def _by_channel(product: Node[ops.Product]) -> Array | None:
+    """Constant integer weights, less their zero point, as a row per output channel."""
+    channels, weights = constant_channels(product), product.inputs[1].constant
+    if not channels or weights is None:
+        return None
+    is_by_row = isinstance(product.op, ops.Conv2d)
+    rows = weights.reshape(channels, -1) if is_by_row else weights.reshape(-1, channels).T
+    return np.asarray(rows.astype(f"i{min(2 * rows.itemsize, 8)}") - product.op.weight_zero_point)
+
+
+def _bounds(product: Node[ops.Product], weights: Array | None) -> Bounds:
+    op, x = product.op, product.inputs[0]
+    low, high = _input_range(x, op.input_zero_point)
+    if weights is None:
+        least, most = (end - op.weight_zero_point for end in integer_range(product.inputs[1].dtype))
+        return Bounds((low, high), (least, most), None)
+    is_narrow = x.dtype.itemsize <= 2 and weights.dtype.itemsize <= 4
+    sums = np.abs(weights).sum(1, dtype=i64) * max(-low, high) if is_narrow else None
+    return Bounds((low, high), (int(weights.min()), int(weights.max())), sums)
+
+
+def _input_range(x: Value, zero_point: int) -> tuple[int, int]:
+    """Bounds on `x - zero_point`, which take in the zero that pads it."""
+    low, high = integer_range(x.dtype)
+    cast = x.produced_by(ops.Cast)
+    clamp = cast.inputs[0].produced_by(ops.Clamp) if cast else None
+    # A NaN passes the clamp and becomes 0.
+    if clamp and clamp.output.dtype == f32 and low <= clamp.op.low <= 0 <= clamp.op.high <= high:
+        low, high = map(int, np.array([clamp.op.low, clamp.op.high], f32))
+    return min(low - zero_point, 0), max(high - zero_point, 0)
+
+
+def _choose_dot(
+    target: Target, product: Node[ops.Product], bounds: Bounds, *, has_bias: bool
+) -> tuple[Dot, int]:
+    """The fastest of the target's ways to multiply that holds both operands, and its zero."""
+    sums, (least, most) = product.output.dtype, bounds.inputs
+    is_depthwise = isinstance(product.op, ops.DepthwiseConv2d)
+    dots = target.depthwise_dots if is_depthwise else target.matrix_dots
+    sums_fit = sums == i32 or (bounds.sums is not None and bounds.sums.max() < 1 << 31)
+    for dot in dots if sums_fit else ():
+        low, high = integer_range(dot.inputs)
+        # Where zero cannot be stored as 0, the bias makes up for it.
+        zero = 0 if low <= least and most <= high else low - least
+        holds_inputs = most + zero <= high and (zero == 0 or has_bias)
+        low, high = dot.weight_range or integer_range(dot.weights)
+        if holds_inputs and low <= bounds.weights[0] and bounds.weights[1] <= high:
+            return dot, zero
+    return Dot(sums, sums, sums), 0
+
+
+def _with_bias(graph: Graph, product: Node[Op]) -> tuple[tuple[Node[Op], ...], Array | None]:
+    """The product and the node that adds a constant to each channel, if any; and the constants."""
+    channels = constant_channels(product)
+    found = _follower(graph, product.output, channels) if channels else None
+    if found and found[0].op == ops.Binary("add") and found[1]:
+        node, (bias,) = found
+        return (product, node), bias
+    return (product,), None
+
+
+def _follower(graph: Graph, value: Value, channels: int) -> tuple[Node[Op], list[Array]] | None:
+    """The value's only reader, if its other operands are constant per channel."""
+    if len(graph.users[value]) != 1 or value in graph.outputs:
+        return None
+    (node,) = graph.users[value]
+    if not isinstance(node.op, ops.Elementwise) or node.output.shape != value.shape:
+        return None
+    others = [_per_channel(other, channels) for other in node.inputs if other is not value]
+    known = [other for other in others if other is not None]
+    return (node, known) if len(known) == len(others) else None
+
+
+def _per_channel(value: Value, channels: int) -> Array | None:
+    size = value.type.size
+    if size != 1 and not size == value.shape[-1] == channels:
+        return None
+    data = value.constant
+    return None if data is None else np.broadcast_to(data.reshape(-1), (channels,))
