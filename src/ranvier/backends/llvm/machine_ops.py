@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.codegen.target import Dot
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.facts import Facts
 from ranvier.graph.types import Array, DType, TensorType

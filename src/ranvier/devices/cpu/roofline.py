@@ -9,8 +9,9 @@ from functools import cache
 import numpy as np
 
 from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
-from ranvier.backends.llvm.codegen.target import Dot, Target
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.graph.types import Array, f32, i32, u8
 from ranvier.native.host import architecture, host_targets
