@@ -6,6 +6,7 @@ Zero points are subtracted before multiplying, and padding adds real zeros.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -91,6 +92,8 @@ class Product(Op):
     input_zero_point: int = 0
     weight_zero_point: int = 0
     wide: bool = False
+    # Whether a device may take subnormal floats for zero, where they would be slow.
+    may_flush: bool = False
 
     def sum_type(self, x: TensorType, weights: TensorType) -> DType:
         if is_float(x.dtype) and x.dtype == weights.dtype:
@@ -139,8 +142,10 @@ class Conv2d(Product):
             pairs = zip(
                 np.split(seen, self.groups, axis=-1), grouped[:, :, row, column], strict=True
             )
-            products = [np.tensordot(part, group, (3, 1)) for part, group in pairs]
-            total = total + np.concatenate(products, axis=-1)
+            # Unlike `dot`, `@` never skips a zero that should make an infinity NaN.
+            pixels = math.prod(seen.shape[:3])
+            products = [part.reshape(pixels, depth) @ group.T for part, group in pairs]
+            total = total + np.concatenate(products, axis=-1).reshape(*seen.shape[:3], outputs)
         return total
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:

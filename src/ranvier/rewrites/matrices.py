@@ -44,7 +44,7 @@ def one_hot_product_to_gather(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor
     compare = cast.inputs[0].produced_by(ops.Compare) if cast else None
     if compare is None or compare.op.relation != "==" or table is None or table.ndim != 2:
         return None
-    if node.op != ops.MatMul() or not may_copy(graph, node.inputs[1]):
+    if replace(node.op, may_flush=False) != ops.MatMul() or not may_copy(graph, node.inputs[1]):
         return None
     # Zero times an infinite weight would not be zero.
     if table.dtype not in (f32, f64) or not np.isfinite(table).all():

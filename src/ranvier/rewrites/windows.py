@@ -136,6 +136,7 @@ def grouped_to_depthwise(graph: Rewriter, node: Node[ops.Conv2d]) -> Tensor | No
         input_zero_point=conv.input_zero_point,
         weight_zero_point=conv.weight_zero_point,
         wide=conv.wide,
+        may_flush=conv.may_flush,
     )
     taps = weights.move_axis(0, 2).reshape(height, width, conv.groups, outputs // conv.groups)
     return image.apply(depthwise, taps)

@@ -14,6 +14,9 @@ from ranvier.graph.facts import Facts
 from ranvier.graph.types import Array, DType, TensorType
 from ranvier.schedule.views import MachineOp
 
+# A float weight that stands for no product at all, where a real 0 times infinity is NaN.
+FILLER = -0.0
+
 
 @dataclass(frozen=True)
 class Rebias(ops.Elementwise):
@@ -61,6 +64,8 @@ class Gemm(MachineOp):
     rows: int
     vectors: int
     rescale: Rescale | None = None
+    # Whether some weights are `FILLER`.
+    has_fillers: bool = False
 
     def infer(self, facts: Facts, x: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
         shape = facts.broadcast(x.shape[: -self.depth_axes], weights.shape[:-4])
@@ -73,7 +78,8 @@ class Winograd(MachineOp):
     """A 3×3 convolution of an image that is padded to give whole 2×2 patches.
 
     The other operands are the transformed weights, packed for `product`, and rows of the bias and
-    the parameters of `rescale`. It takes `block` patches at a time.
+    the parameters of `rescale`. Floats have their plain weights last. It takes `block` patches at a
+    time.
     """
 
     product: Gemm

@@ -123,7 +123,8 @@ def layer(
 def with_zero_points(op: ProductT, x: Tensor, weights: Tensor, bias: Tensor | None) -> ProductT:
     """The operator, told of its operands' zero points and of how wide its sums must be."""
     if is_float(x.dtype):
-        return op
+        # As LiteRT does while it runs a model.
+        return replace(op, may_flush=True)
     # 16-bit activations sum in 64 bits, unless a 32-bit bias beside narrower weights says not to.
     wide = x.dtype == i16 and (bias is None or bias.dtype == i64 or weights.dtype == i16)
     return replace(

@@ -76,7 +76,7 @@ class Dense(NamedTuple):
         if weights.rank == 1:
             return x * weights
         if scales is None:
-            return x.apply(ops.MatMul(), weights)
+            return x.apply(ops.MatMul(may_flush=True), weights)
         rows = hybrid.quantize_rows(x, self.asymmetric)
         return rows.steps.apply(ops.MatMul(), weights).cast(f32) * (rows.scale * scales)
 

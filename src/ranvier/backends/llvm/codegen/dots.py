@@ -31,6 +31,8 @@ class Dot:
     temporaries: int = 0
     # Narrower than the type's own, if larger weights could saturate a partial sum.
     weight_range: tuple[int, int] | None = None
+    # Whether subnormal floats may count as zero.
+    flushes: bool = False
 
     @property
     def is_slow_to_sum(self) -> bool:

@@ -13,10 +13,11 @@ from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, best_vector
+from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.loops import nest, sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import f64, i32, integer_range
+from ranvier.graph.types import i32, integer_range
 from ranvier.ops.reduction import Combiner, identity
 from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
@@ -103,14 +104,14 @@ class Reduction(Sweep):
         terms = self._terms(body, place, lanes)
         if self.finds_position:
             return self._position(start, terms)
-        is_long = (dims.product(self.reduced) <= _BLOCK * self.across) is not True
-        if self.combine == "add" and start.is_float and is_long and k.target.has_vectors_of([f64]):
-            result = _sum_in_blocks(start, terms)
-        else:
-            total = k.variable(start)
-            for _, x in terms:
-                total.value = arithmetic.combine(self.combine, total.value, x)
-            result = total.value
+        total = k.variable(start)
+        additions = dims.product(self.reduced[:-1]) * _vectors(self.reduced[-1], self.across)
+        long_sum = LongSums([total], additions if self.combine == "add" else 0, _BLOCK)
+        for _, x in terms:
+            long_sum.make_room(1)
+            total.value = arithmetic.combine(self.combine, total.value, x)
+        long_sum.finish()
+        result = total.value
         return result if self.across == 1 else fold_lanes(self.combine, result)
 
     def _position(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
@@ -133,12 +134,6 @@ class Reduction(Sweep):
         return wins | (x.is_nan() & ~best.is_nan()) if x.is_float else wins
 
 
-def _sum_in_blocks(zero: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
-    """A small term added to a large total loses its low bits, so terms meet each other first."""
-    k = zero.k
-    total, block, count = k.variable(zero.cast(f64)), k.variable(zero), k.variable(k.index(0))
-    for _, x in terms:
-        block.value, count.value = block.value + x, count.value + 1
-        with k.when((count.value & _BLOCK - 1).compare("==", 0)):
-            total.value, block.value = total.value + block.value.cast(f64), zero
-    return (total.value + block.value.cast(f64)).cast(zero.dtype)
+def _vectors(extent: Dim, lanes: int) -> Dim:
+    """The most steps that `sweep` takes."""
+    return dims.ceil_divide(extent, lanes) if isinstance(extent, int) else extent

@@ -26,7 +26,7 @@ from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.machine_ops import Rescale
-from ranvier.graph.types import Array, f32, i16, i32, i64, is_float, u16
+from ranvier.graph.types import Array, f32, i16, i32, i64, u16
 
 _EXACT = 1 << 23
 
@@ -68,8 +68,8 @@ def plan_rescale(
 
 
 def arithmetic_mode(k: Kernel, dot: Dot, plan: Rescale | None) -> AbstractContextManager[None]:
-    """The float mode for a layer: `rescale` must round down, and float products shun subnormals."""
-    if plan is None and not is_float(dot.sums):
+    """The float mode for a layer: `rescale` must round down, and some products shun subnormals."""
+    if plan is None and not dot.flushes:
         return nullcontext()
     return k.target.float_mode(k, round_down=plan is not None)
 

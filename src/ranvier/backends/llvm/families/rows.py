@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen import elementary
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.reduce import fill_lanes, fold_lanes
+from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import sweep, unflatten
 from ranvier.graph import dims
@@ -18,14 +19,23 @@ from ranvier.graph.types import DType
 from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
+_BLOCK = 64
 
-def _total(body: Body, extent: Dim, dtype: DType, term: Callable[[Dim, int], Vec]) -> Vec:
+
+def _totals(
+    body: Body, extent: Dim, dtype: DType, count: int, terms: Callable[[Dim, int], Sequence[Vec]]
+) -> list[Vec]:
+    """This many sums along a row. `terms` gives theirs for some lanes from a start."""
     k, target = body.k, body.k.target
     lanes = 2 * target.lanes(dtype) if target.has_vectors_of([dtype]) else 1
-    total = k.variable(k.constant(0, dtype, lanes))
-    for start, count in sweep(k, extent, lanes):
-        total.value = total.value + fill_lanes(term(start, count), lanes, 0)
-    return fold_lanes("add", total.value)
+    totals = [k.variable(k.constant(0, dtype, lanes)) for _ in range(count)]
+    long_sums = LongSums(totals, dims.ceil_divide(extent, lanes), _BLOCK)
+    with long_sums.blocks(extent, lanes) as (first, length):
+        for start, width in sweep(k, length, lanes):
+            for total, term in zip(totals, terms(first + start, width), strict=True):
+                total.value = total.value + fill_lanes(term, lanes, 0)
+    long_sums.finish()
+    return [fold_lanes("add", total.value) for total in totals]
 
 
 @dataclass(frozen=True)
@@ -51,12 +61,13 @@ class Softmax(Family):
                 largest.value = largest.value.maximum(scores)
             peak = fold_lanes("max", largest.value)
 
-            def power(start: Dim, count: int) -> Vec:
+            def power(start: Dim, count: int) -> list[Vec]:
                 value = elementary.exp_of_negative((x + start).load(count) - peak)
                 (out + start).store(value)
-                return value
+                return [value]
 
-            scale = 1 / _total(body, self.columns, self.dtype, power)
+            (total,) = _totals(body, self.columns, self.dtype, 1, power)
+            scale = 1 / total
             for start, count in sweep(k, self.columns, lanes):
                 (out + start).store((out + start).load(count) * scale)
 
@@ -88,15 +99,18 @@ class Normalize(Family):
         count = k.index(columns).cast(self.dtype)
         with k.loop(body.begin, body.end, runs=True) as row:
             x = body.pointer(self.slot, self.dtype) + row * columns
-            mean = _total(body, columns, self.dtype, lambda start, n: (x + start).load(n)) / count
+            (total,) = _totals(body, columns, self.dtype, 1, lambda i, n: [(x + i).load(n)])
+            mean = total / count
 
-            def square(start: Dim, lanes: int) -> Vec:
+            def moments(start: Dim, lanes: int) -> list[Vec]:
                 centred = (x + start).load(lanes) - mean
-                return centred * centred
+                return [centred, centred * centred]
 
-            variance = _total(body, columns, self.dtype, square) / count
+            # The mean is off by a rounding, which in a flat row is all that centring would leave.
+            error, squares = (s / count for s in _totals(body, columns, self.dtype, 2, moments))
+            variance = (squares - error * error).maximum(0)
             scale = 1 / (variance + self.epsilon).generic("sqrt")
             place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
             for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
-                result = ((x + start).load(lanes) - mean) * scale
+                result = ((x + start).load(lanes) - mean - error) * scale
                 body.write(self.epilogue, [*place, start], len(place), lanes, result)

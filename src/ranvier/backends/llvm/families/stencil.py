@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from ranvier.backends.llvm.codegen.kernel import Variable
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec, concatenate
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
+from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, nest, unflatten
 from ranvier.backends.llvm.machine_ops import Stencil
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.types import is_float
 from ranvier.ops.reduction import identity
 from ranvier.schedule.expression import Access, Expression
@@ -87,10 +89,11 @@ class StencilKernel(Family):
         assert x is not None
         is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
         most = target.paired_pixels if is_paired else _MOST_PIXELS
-        width = typical(shape[2]) // op.fold
-        # Each tile also pays to load its weights and its first columns.
-        choices = range(max(min(most, width), 1), 0, -1)
-        pixels = min(choices, key=lambda n: -(-width // n) * (n + 1))
+        width, pixels = shape[2] // op.fold, most
+        if isinstance(width, int):
+            # Each tile also pays to load its weights and its first columns.
+            choices = range(max(min(most, width), 1), 0, -1)
+            pixels = min(choices, key=lambda n: math.ceil(width / n) * (n + 1))
         return cls(op, shape, pixels, x, weights, parameters, epilogue)
 
     @property
@@ -125,8 +128,11 @@ class StencilKernel(Family):
             for first in range(0, count, op.fold)
         ]
         sums = [[k.variable(part) for part in start] for _ in folds]
+        terms = 0 if op.combine == "max" else height * width
+        long_sums = LongSums([total for totals in sums for total in totals], terms)
         _, _, across, down, along, _ = self.x.strides
         with nest(k, [(0, extent) for extent in taps.blocks]) as (block_row, block_column):
+            long_sums.make_room(math.prod(taps.block))
             tap = block_row * taps.block[0], block_column * taps.block[1]
             origin = body.at(self.x, [image, row, column, *tap, channel])
 
@@ -153,6 +159,7 @@ class StencilKernel(Family):
                 for totals, number in users:
                     place = [piece, block_row * taps.blocks[1] + block_column, number]
                     self._accumulate(body, totals, operands, place)
+        long_sums.finish()
         results = (self._result(body, [total.value for total in totals], piece) for totals in sums)
         self._finish(body, results, corner, count)
 

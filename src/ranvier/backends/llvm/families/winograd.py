@@ -4,6 +4,9 @@ A block of 4×4 patches is transformed, multiplied as 16 matrix products by the 
 and transformed back, all while it is in cache. The transforms only add, so floats lose little
 accuracy. Integers lose none: their weights are made four times too large, which clears the
 transform's fractions, and 16 bits still hold both operands.
+
+The transforms turn an infinity into NaN, and can overflow where the plain sum would not. So a patch
+with a result that is not finite is done again, directly, from the plain weights.
 """
 
 from __future__ import annotations
@@ -14,8 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier.backends.llvm.body import Body, Tile
+from ranvier.backends.llvm.codegen.kernel import Variable
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.families.gemm import GemmKernel
+from ranvier.backends.llvm.families.reduce import fold_lanes
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
@@ -23,7 +28,8 @@ from ranvier.backends.llvm.machine_ops import Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
-from ranvier.graph.types import i16, u8
+from ranvier.graph.types import f64, i16, u8
+from ranvier.ops.movement import concrete
 from ranvier.schedule.expression import Access, AnchorResult, Expression
 
 POINTS = 16
@@ -66,6 +72,8 @@ class WinogradKernel(Family):
     parameters: Access
     epilogue: Expression
     scratch_slot: int
+    # For floats: (outputs, 3, 3, inputs).
+    plain_weights: Access | None = None
 
     @property
     def patches(self) -> Shape:
@@ -82,7 +90,8 @@ class WinogradKernel(Family):
     @property
     def columns(self) -> int:
         """The output channels, padded to whole vectors."""
-        return dims.typical(self.op.product.columns)
+        (columns,) = concrete((self.op.product.columns,))
+        return columns
 
     @property
     def pitches(self) -> tuple[int, int]:
@@ -118,7 +127,7 @@ class WinogradKernel(Family):
             rows = dims.ceil_divide(count, self.granule) * self.granule
             k.call(k.function(self.callees[0].name), words, 0, rows, 0)
             with k.loop(0, count, runs=True) as i:
-                self._scatter(body, self._corner(body, first + i), sums + i * self.pitches[1])
+                self._finish(body, self._corner(body, first + i), sums + i * self.pitches[1])
 
     def _corner(self, body: Body, patch: Dim) -> Shape:
         image, row, column = (body.k.let(i) for i in unflatten(patch, self.patches))
@@ -135,13 +144,49 @@ class WinogradKernel(Family):
                 for x, value in enumerate(line):
                     (points + ((4 * y + x) * self.channels + channel)).store(value)
 
-    def _scatter(self, body: Body, corner: Shape, points: Ptr) -> None:
+    def _finish(self, body: Body, corner: Shape, points: Ptr) -> None:
+        k = body.k
+        if self.plain_weights is None:
+            self._scatter(body, corner, points, None)
+            return
+        is_direct = k.variable(k.holds(False))
+        with k.forever() as leave_if:
+            spoiled = k.variable(k.constant(0, points.dtype, self.lanes))
+            self._scatter(body, corner, points, spoiled)
+            leave_if(is_direct.value | ~k.target.any(spoiled.value.is_nan()))
+            self._convolve_directly(body, corner, points, self.plain_weights)
+            is_direct.value = True
+
+    def _convolve_directly(self, body: Body, corner: Shape, points: Ptr, weights: Access) -> None:
+        """Leave points that transform to the plain sums: each corner reaches only one pixel."""
+        k, (image, row, column), lanes = body.k, corner, body.k.target.lanes(f64)
+        with k.loop(0, POINTS * self.columns, self.lanes) as start:
+            (points + start).store(k.constant(0, points.dtype, self.lanes))
+        with nest(k, [(0, self.shape[3]), (0, 2), (0, 2)]) as (output, y, x):
+            total = k.variable(k.constant(0, f64, lanes))
+            with nest(k, [(0, 3), (0, 3)]) as (down, across):
+                pixel = body.at(self.x, [image, row + y + down, column + x + across, 0])
+                tap = body.at(weights, [output, down, across, 0])
+                for channel, count in sweep(k, self.channels, lanes):
+                    a, b = ((p + channel).load(count).cast(f64).padded(lanes) for p in (pixel, tap))
+                    total.value = a.multiply_add(b, total.value)
+            result = fold_lanes("add", total.value).cast(points.dtype)
+            signed = k.holds(dims.equals(x, y)).select(result, -result)
+            (points + ((12 * y + 3 * x) * self.columns + output)).store(signed)
+
+    def _scatter(self, body: Body, corner: Shape, points: Ptr, spoiled: Variable | None) -> None:
+        """`spoiled` becomes NaN in some lane unless all results are finite."""
         k, (image, row, column), (_, height, width, outputs) = body.k, corner, self.shape
         # Results that wait for the epilogue take the place of sums that have been read.
         waiting = points.of(i16) if self.op.rescale else points
         pitch = self.columns * points.dtype.itemsize // waiting.dtype.itemsize
         for channel, lanes in sweep(k, outputs, self.lanes * (2 if self.op.rescale else 1)):
-            for pixel, result in enumerate(self._results(body, points, channel, lanes)):
+            results = self._results(body, points, channel, lanes)
+            if spoiled:
+                a, b, c, d = floats = [*results]
+                spoiled.value = (a + b + (c + d)).multiply_add(0, spoiled.value)
+                results = iter(floats)
+            for pixel, result in enumerate(results):
                 y, x = divmod(pixel, 2)
                 if body.defers(self.epilogue):
                     (waiting + (pixel * pitch + channel)).store(result)

@@ -73,7 +73,8 @@ class Floats(Arithmetic):
         sums = product.output.dtype
         nodes, bias = _with_bias(graph, product)
         parameters = bias[None] if bias is not None else None
-        return cls(target, Dot(sums, sums, sums), Form(sums), nodes, parameters)
+        dot = Dot(sums, sums, sums, flushes=product.op.may_flush)
+        return cls(target, dot, Form(sums), nodes, parameters)
 
     def stored(self, weights: Tensor) -> Tensor:
         return weights

@@ -1,7 +1,8 @@
 """Fills the vectors of a convolution that has few output channels.
 
 Several neighbouring output pixels become the channels of one, under a wider window whose extra
-weights are zero. That adds products, but fewer than the idle lanes would have cost.
+weights are zero. That adds products, but fewer than the idle lanes would have cost. Where a
+NaN or an infinity meets those fillers, the kernel notices, and sums again without them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from ranvier import ops
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, constant_channels
 from ranvier.backends.llvm.lowering.layers import ProductLayer
 from ranvier.backends.llvm.lowering.products import convolve
+from ranvier.backends.llvm.machine_ops import FILLER
+from ranvier.graph.types import is_float
 from ranvier.ops.linear import Padding
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
@@ -60,13 +63,19 @@ class FoldedConvolution(ProductLayer):
         if arithmetic.parameters is not None:
             arithmetic = replace(arithmetic, parameters=np.tile(arithmetic.parameters, self.fold))
         window = self.op.window._replace(stride=(down, across * self.fold))
-        sums = convolve(arithmetic, replace(self.op, window=window), x, self._widened(*weights))
+        op, wider = replace(self.op, window=window), self._widened(*weights)
+        sums = convolve(arithmetic, op, x, wider, fillers=is_float(wider.dtype))
         pixels = sums.reshape(*sums.shape[:2], sums.shape[2] * self.fold, result.shape[3])
         return pixels.slice(2, 0, result.shape[2]).cast(result.dtype).reshape(*result.shape)
 
     def _widened(self, weights: Tensor) -> Tensor:
         """A copy of the weights for each pixel, at its place in the wider window."""
-        across, filler = self.op.window.stride[1], self.op.weight_zero_point
+        across, filler = self.op.window.stride[1], FILLER
+        if is_float(weights.dtype):
+            # No real weight may look like the filler, and this turns -0 into 0.
+            weights = weights + 0.0
+        else:
+            filler = self.op.weight_zero_point
         spare = (self.fold - 1) * across
         first, *others = (
             weights.pad([(0, 0), (0, 0), (left, spare - left), (0, 0)], filler)

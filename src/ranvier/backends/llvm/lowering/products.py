@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ranvier import ops
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
-from ranvier.backends.llvm.lowering.tiles import choose_tile
+from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
 from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr
@@ -17,6 +17,8 @@ from ranvier.schedule.views import Windows
 
 # With no more rows than this, time goes on fetching weights, so they are stored narrow.
 _FEW_ROWS = 4
+# Where rows are counted as the step runs, a few are padded to a whole tile.
+_MOST_OPEN_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class MatrixProduct(ProductLayer):
         rows = dims.product(result.shape[:-1]) if is_shared else result.shape[-2]
         runs = matrices.unsqueeze(-3)
         runs = runs.unsqueeze(-4) if runs.rank > 3 else runs
-        sums = multiply(self.arithmetic, x, runs, depth_axes=1, rows=rows, line=rows)
+        sums = multiply(self.arithmetic, x, runs, 1, rows=rows, line=rows)
         return sums.cast(result.dtype).reshape(*result.shape)
 
 
@@ -47,26 +49,37 @@ class Convolution(ProductLayer):
         return convolve(self.arithmetic, op, x, *weights).cast(result.dtype).reshape(*result.shape)
 
 
-def convolve(arithmetic: Arithmetic, op: ops.Conv2d, image: Tensor, weights: Tensor) -> Tensor:
+def convolve(
+    arithmetic: Arithmetic, op: ops.Conv2d, image: Tensor, weights: Tensor, *, fillers: bool = False
+) -> Tensor:
     """The image has its border already."""
     windows, runs, depth_axes = _convolution_operands(op, image, weights)
     rows = dims.product(windows.shape[:3])
     line = rows if windows.shape[:3] == image.shape[:3] else windows.shape[2]
-    return multiply(arithmetic, windows, runs, depth_axes=depth_axes, rows=rows, line=line)
+    return multiply(arithmetic, windows, runs, depth_axes, rows=rows, line=line, fillers=fillers)
 
 
 def multiply(
-    arithmetic: Arithmetic, x: Tensor, weights: Tensor, *, depth_axes: int, rows: Dim, line: Dim
+    arithmetic: Arithmetic,
+    x: Tensor,
+    weights: Tensor,
+    depth_axes: int,
+    *,
+    rows: Dim,
+    line: Dim,
+    fillers: bool = False,
 ) -> Tensor:
     """Weights are (..., runs, run, columns). Rows are evenly spaced in runs of `line`."""
     target, dot, rescale = arithmetic.target, arithmetic.dot, arithmetic.rescale
     *_, runs, run, columns = weights.shape
     steps = runs * dims.ceil_divide(run, dot.group)
-    height, vectors = choose_tile(target, dot, rows, line, columns, steps, paired=bool(rescale))
+    is_open = depth_axes == 1 and isinstance(rows, Expr)
+    size = Size(rows, line, columns, steps, most_rows=_MOST_OPEN_ROWS if is_open else None)
+    height, vectors = choose_tile(target, dot, size, paired=bool(rescale))
     width = vectors * target.lanes(dot.sums)
     is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
     weights = arithmetic.stored_narrow(weights) if is_few else arithmetic.stored(weights)
-    product = Gemm(dot, columns, depth_axes, height, vectors, rescale)
+    product = Gemm(dot, columns, depth_axes, height, vectors, rescale, fillers)
     if arithmetic.parameters is None:
         return x.apply(product, dot.packed(weights, width))
     assert isinstance(columns, int)

@@ -10,7 +10,7 @@ from ranvier import ops
 from ranvier.backends.llvm.families import winograd
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, constant_channels
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
-from ranvier.backends.llvm.lowering.tiles import choose_tile
+from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
 from ranvier.backends.llvm.machine_ops import Gemm, Winograd
 from ranvier.graph import dims
 from ranvier.graph.types import f32, i8, is_float
@@ -60,7 +60,8 @@ class WinogradConvolution(ProductLayer):
         order = arithmetic.column_order(channels, -(-channels // lanes))
         patches = dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
         steps = -(-depth // dot.group)
-        rows, vectors = choose_tile(target, dot, patches, patches, order.size, steps, paired=False)
+        size = Size(patches, patches, order.size, steps)
+        rows, vectors = choose_tile(target, dot, size, paired=False)
         # Each block reads all the weights, so heavier weights want more patches to a block.
         weight_bytes = winograd.POINTS * depth * order.size * dot.weights.itemsize
         block = rows * min(max(weight_bytes // _WEIGHT_BYTES_PER_TILE, 2), 8)
@@ -69,7 +70,8 @@ class WinogradConvolution(ProductLayer):
         packed = dot.packed(in_order(points, order).unsqueeze(1), vectors * lanes)
         given = arithmetic.parameters
         parameters = np.zeros((1, channels), dot.sums) if given is None else given
-        return x.apply(op, packed, in_order(x.like(parameters, parameters.dtype), order))
+        ordered = in_order(x.like(parameters, parameters.dtype), order)
+        return x.apply(op, packed, ordered, *(weights if is_float(dot.sums) else ()))
 
     def _transformed(self, weights: Tensor) -> Tensor:
         """(outputs, 3, 3, inputs) as (points, inputs, outputs)."""
