@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import ranvier
-from tests.support.onnx_text import compare, floats, load, parse
+from ranvier import ops
+from ranvier.model import internals
+from tests.support.onnx_text import compare, compiled_on, floats, load, parse
 
 
 def test_branches_may_differ_in_extent_and_read_outer_tensors():
@@ -176,3 +178,61 @@ def test_random_numbers_differ_between_operators_steps_and_runs():
     np.testing.assert_allclose(np.mean(draws, 1), 3, atol=0.05)
     np.testing.assert_allclose(np.std(draws, 1), [0.577, 0.577, 0.5, 0.5] * 2, atol=0.03)
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(8), atol=0.1)
+
+
+@pytest.mark.parametrize("fault", ["Gather(pair, far)", "Reshape(pair, far)"])
+def test_an_error_in_a_branch_waits_until_that_runs(fault):
+    text = f"""(float[n] x) => (float[?] y) {{
+        total = ReduceSum<keepdims = 0>(x)  flag = Less(total, zero)
+        y = If(flag) <
+            then_branch = a () => (float[?] bad) {{ bad = {fault} }},
+            else_branch = b () => (float[?] less) {{ less = Neg(x) }}>
+    }}"""
+    compiled = compiled_on(parse(text, pair=floats(2), far=[7], zero=np.float32(0)))
+    assert compiled.run(np.float32([1, 2, 3]))[0].tolist() == [-1, -2, -3]
+    with pytest.raises((ranvier.DataError, ranvier.ShapeError), match="7"):
+        compiled.run(np.float32([-1]))
+
+
+@pytest.mark.parametrize("rows", ["n", "0"])
+@pytest.mark.parametrize("condition", ["Identity(go)", "Less(i, count)"])
+@pytest.mark.parametrize("row", ["Gather(x, i)", "Gather(x, zero)"])
+def test_a_loop_of_no_trips_may_have_a_body_that_cannot_run(rows, condition, row):
+    text = f"""(float[{rows}, 3] x, int64 count) => (float[3] last, float[?, 3] each) {{
+        last, each = Loop(count, true, start) <body = b (int64 i, bool go, float[3] old)
+                => (bool more, float[3] new, float[3] row) {{
+            more = {condition}  row = {row}  new = Add(old, row)
+        }}>
+    }}"""
+    model = parse(text, true=True, start=floats(3), zero=0)
+    compare(model, (floats(0, 3), 0))
+    with pytest.raises((ranvier.DataError, ranvier.ShapeError)):
+        compiled_on(model).run(floats(0, 3), np.array(1))
+
+
+def test_a_loop_over_a_sequence_may_have_no_trips():
+    text = """(float[2] x) => (int64 length, float[?, 2] each) {
+        empty = SequenceEmpty()
+        items, each = Loop(zero, , empty) <body = b (int64 i, bool go, seq(float[2]) old)
+                => (bool more, seq(float[2]) new, float[2] item) {
+            more = Identity(go)  item = Neg(x)  new = SequenceInsert(old, item)
+        }>
+        length = SequenceLength(items)
+    }"""
+    compare(parse(text, zero=0), floats(2))
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_loop_that_stops_by_data_appends_its_items_without_carrying_them(device):
+    text = """(int64 last, float[n] x) => (float[?, n] rows, int64[?] steps) {
+        y, rows, steps = Loop(, true, x) <body = b (int64 i, bool go, float[n] old)
+                => (bool more, float[n] new, float[n] row, int64 step) {
+            more = Less(i, last)  k = Cast<to = 1>(i)  new = Sub(k, old)
+            row = Neg(new)  step = Identity(i)
+        }>
+    }"""
+    model = parse(text, true=True)
+    feeds = [(last, floats(n)) for last, n in [(0, 3), (700, 33), (5, 0), (64, 1)]]
+    assert compare(model, *feeds, device=device) == 1
+    (loop,) = (n.op for n in internals.lower(load(model)).nodes if isinstance(n.op, ops.While))
+    assert (len(loop.lengths), loop.varying) == (2, ())

@@ -20,7 +20,7 @@ def test_a_damaged_file_runs_or_gives_an_error():
 
 def test_operands_that_do_not_fit_are_described():
     text = "(float[2, 3] x) => (float[] y) { y = Tile(x, repeats) }"
-    with pytest.raises(ranvier.ModelError, match=r"(?s)Tile.*float32\[2, 3\], int64\[1\]"):
+    with pytest.raises(ranvier.ShapeError, match=r"(?s)Tile.*1 repeats.*float32\[2, 3\]"):
         load(parse(text, repeats=[2])).compile()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ranvier
-from tests.support.onnx_text import compare, floats, load, parse
+from tests.support.onnx_text import compare, compiled_on, floats, load, parse
 
 REFERENCE = {"device": "reference"}
 BOUNDS = [-(2**63), -9, -3, -1, 0, 1, 2, 9, 10**9, 2**63 - 1]
@@ -19,7 +19,94 @@ def test_slices_of_a_symbolic_extent(step):
     ends = BOUNDS if step > 0 else BOUNDS[:-1]
     for start, end in itertools.product(BOUNDS, ends):
         text = "(float[n] x) => (float[?] y) { y = Slice(x, a, b, axes, step) }"
-        compare(parse(text, a=[start], b=[end], axes=[0], step=[step]), *vectors, **REFERENCE)
+        model = parse(text, a=[start], b=[end], axes=[0], step=[step])
+        assert compare(model, *vectors, **REFERENCE) == 1
+
+
+def test_a_backward_slice_to_the_largest_integer_is_empty_as_the_standard_says():
+    text = "(float[n] x) => (float[?] y) { y = Slice(x, last, end, axes, last) }"
+    (y,) = compiled_on(parse(text, last=[-1], end=[2**63 - 1], axes=[0])).run(floats(5))
+    assert y.shape == (0,)
+
+
+@pytest.mark.parametrize("step", [1, -2])
+@pytest.mark.parametrize("bounds", ["m, far", "zero, m", "less, m", "minus, less", "less, minus"])
+def test_slices_between_bounds_from_shapes_are_clamped_in_one_plan(bounds, step):
+    text = f"""(float[n] x, float[m] z) => (float[?] y) {{
+        m = Shape(z)  less = Sub(m, two)  minus = Neg(m)  y = Slice(x, {bounds}, zero, step)
+    }}"""
+    feeds = [(floats(n), floats(m)) for n in (4, 1, 0) for m in (0, 1, 2, 3, 7)]
+    assert compare(parse(text, zero=[0], two=[2], far=[99], step=[step]), *feeds) == 1
+
+
+def test_a_slice_that_must_match_another_extent_keeps_a_simple_shape():
+    text = """(float[n, 2] x, float[k] z) => (float[?, ?] y, float[?] rest) {
+        end = Shape<end = 1>(x)  rows = Slice(table, zero, end)  y = Add(rows, x)
+        rest = Slice(z, zero, end)
+    }"""
+    model = parse(text, table=floats(8, 2), zero=[0])
+    assert str(load(model).outputs[0].shape) == "(n, 2)"
+    assert compare(model, *((floats(n, 2), floats(3)) for n in (2, 8, 0))) == 1
+
+
+def test_an_empty_cache_and_a_filled_one_share_a_plan():
+    text = """(float[b, past, 4] cache, float[b, n, 4] x) => (float[?, ?, ?, ?] y) {
+        all = Concat<axis = 1>(cache, x)  front = Shape<end = 2>(all)
+        shape = Concat<axis = 0>(front, halves)  y = Reshape(all, shape)
+    }"""
+    feeds = [(floats(b, past, 4), floats(b, 2, 4)) for b, past in [(1, 0), (1, 3), (0, 3)]]
+    assert compare(parse(text, halves=[2, 2]), *feeds) == 1
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_an_extent_of_zero_in_a_new_shape_copies_unless_it_is_allowed(allowzero):
+    text = f"""(float[a, b] x) => (float[?, ?] y) {{
+        last = Shape<start = 1>(x)  shape = Concat<axis = 0>(last, last)
+        y = Reshape<allowzero = {allowzero}>(x, shape)
+    }}"""
+    compare(parse(text), floats(2, 2), floats(3, 0), floats(0, 0))
+
+
+def test_a_new_shape_may_hold_a_literal_zero():
+    text = """(float[n, a] x) => (float[?, ?] y) {
+        t = Reshape(x, halves)  y = Reshape<allowzero = 1>(t, empty)
+    }"""
+    compare(parse(text, halves=[2, -1], empty=[0, 5]), floats(0, 4))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "operator", "feed"),
+    [
+        ("int64[k] p", 'Pad<mode = "reflect">(x, p)', [[1, 0, 0, 1, 2, 0]]),
+        ("int64[k] a, int64[k] b", "Slice(x, a, b)", [[0, 1], [2, 9]]),
+        ("int64[k] shape", "Reshape(x, shape)", [[6, -1]]),
+        ("int64[k] shape", "Expand(x, shape)", [[2, 1, 1, 1]]),
+        ("int64[k] times", "Tile(x, times)", [[2, 1, 2]]),
+        ("int64[n, k] at", "GatherND(x, at)", [[[1, 2], [0, 0]]]),
+        ("int64[n, k] at, float[n] z", "ScatterND(x, at, z)", [[[1, 2, 0]], floats(1)]),
+        ("int64 length", "DFT(x, length)", [8]),
+        ("int64 step", "STFT(x, step, , two)", [1]),
+    ],
+)
+def test_a_small_extent_that_the_file_leaves_open_waits_for_the_inputs(inputs, operator, feed):
+    text = f"(float[3, 4, c] x, {inputs}) => (float[] y) {{ y = {operator} }}"
+    device = "reference" if "DFT" in operator else "cpu"
+    compare(parse(text, two=2), (floats(3, 4, 2), *feed), device=device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("type", ["int16", "int32", "int64"])
+def test_a_range_of_integers_neither_wraps_nor_rounds(type, device):
+    text = f"({type} a, {type} b, {type} c) => ({type}[?] y) {{ y = Range(a, b, c) }}"
+    compiled, low, high = compiled_on(parse(text), device), np.iinfo(type).min, np.iinfo(type).max
+    for bounds in [
+        (high - 5, high, 2), (low, high, high), (high, low, low), (low + 3, low, -1), (3, 3, 1),
+        (low, high, -1), (high, low, 1), (low, high, high // 3),
+    ]:  # fmt: skip
+        (y,) = compiled.run(*(np.array(bound, type) for bound in bounds))
+        assert y.tolist() == list(range(*bounds))
+    with pytest.raises(ranvier.DataError, match="step"):
+        compiled.run(*np.array([0, 1, 0], type))
 
 
 @pytest.mark.parametrize("step", [1, -2])

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Expr, Shape
-from ranvier.graph.errors import Error, LimitError, ShapeError, UnsupportedError
+from ranvier.graph.dims import Condition, Dim, Expr, Shape
+from ranvier.graph.errors import Error, LimitError, ShapeError, UndecidedError, UnsupportedError
 from ranvier.graph.facts import Facts
 from ranvier.graph.ir import Graph, Node, State, Value
 from ranvier.graph.limits import MAX_EXTENT, MAX_NESTING, MAX_NODES, MAX_RANK, MAX_TENSOR_BYTES
@@ -34,7 +34,9 @@ class Builder:
 
     def __init__(self, parent: Builder | None = None) -> None:
         self.parent = parent
+        self.root: Builder = parent.root if parent else self
         self.facts = Facts()
+        self._has_guessed = False
         self.inputs: list[Value] = []
         self.nodes: list[Node[Op]] = []
         self.depth: int = parent.depth + 1 if parent else 0
@@ -61,6 +63,8 @@ class Builder:
             yield
         except Error as error:
             error.where = error.where or str(origin)
+            if type(error) is ShapeError and self.root._has_guessed:
+                raise UndecidedError(error.cause, where=error.where, remedy=error.remedy) from None
             raise
         finally:
             self.facts.origin = outer
@@ -93,6 +97,26 @@ class Builder:
         """A new symbol for a size that depends on data."""
         return dims.symbol(f"size#{next(self._symbol_numbers)}", low, high)
 
+    def assume(self, condition: bool | Condition) -> bool:
+        """Whether the condition holds, or may be required because the inputs' shapes decide it.
+
+        Inputs that break it get a plan of their own.
+        """
+        facts = self.root.facts
+        if isinstance(condition, Condition):
+            condition = condition.given(facts.solved) if facts.solved else condition
+        if not isinstance(condition, Condition):
+            return condition
+        if condition.symbols <= facts.solvable:
+            facts.require(condition, because="a size or a position must be in range")
+        return condition.symbols <= facts.solvable
+
+    def guess(self, condition: bool | Condition) -> bool:
+        """`assume` what decides a rank. If shapes do not fit later, the guess may be to blame."""
+        holds = self.assume(condition)
+        self.root._has_guessed |= holds and isinstance(condition, Condition)
+        return holds
+
     def sizes(
         self, contents: Sequence[Dim], dtype: DType = i64, shape: Shape | None = None
     ) -> Value:
@@ -104,8 +128,10 @@ class Builder:
     def read_sizes(self, value: Value, low: int = -MAX_EXTENT - 1) -> Shape:
         """The elements of a small integer tensor as dimensions, read at run time if need be."""
         count = self.facts.resolve(value.type.size)
-        if not is_integer(value.dtype) or isinstance(count, Expr) or count > 4 * MAX_RANK:
+        if not is_integer(value.dtype) or dims.range_of(count)[0] > 4 * MAX_RANK:
             raise ShapeError(f"expected a few integers, but found {value.type}")
+        if isinstance(count, Expr):
+            raise UndecidedError(f"a list of sizes must have a known length, but is {value.type}")
         contents = _contents(value)
         if contents is not None:
             return tuple(map(self.facts.resolve, contents.ravel().tolist()))
@@ -122,13 +148,17 @@ class Builder:
         """
         if value.constant is not None:
             return value.constant
-        positions = self._inputs_behind([value])
-        if not positions:
-            raise UnsupportedError(
-                f"{what} is computed while the model runs, but must be known before",
-                remedy="export the model with a constant there, or give the inputs fixed shapes",
-            )
-        raise NeedsValues(positions)
+        if sources := self.sources(value):
+            raise NeedsValues(frozenset(map(self.root.inputs.index, sources)))
+        cause = f"{what} is computed while the model runs, but must be known before"
+        if any(node.op.symbols & self.root.facts.solvable for node in self._behind([value])[1]):
+            raise UndecidedError(cause)
+        raise UnsupportedError(cause, remedy="export the model with a constant there")
+
+    def sources(self, value: Value) -> list[Value]:
+        """The model inputs that the value is computed from; none if anything else is."""
+        inputs, others = self._behind([value])
+        return [] if others or any(x not in self.root.inputs for x in inputs) else inputs
 
     def add(self, op: Op, *inputs: Value) -> Value:
         (output,) = self.add_many(op, *inputs)
@@ -168,16 +198,18 @@ class Builder:
     def _checked(self, type: TensorType) -> TensorType:
         if type.rank > MAX_RANK:
             raise LimitError(f"a tensor has {type.rank} dimensions; the limit is {MAX_RANK}")
-        least = type.dtype.itemsize
+        least, longest = type.dtype.itemsize, 0
         for dim in type.shape:
             low = dim.range[0] if isinstance(dim, Expr) else dim
             if low < 0 and (condition := dim >= 0) not in self.facts.requirements:
                 self.facts.require(condition, because=f"an extent of {dim} cannot be negative")
-            least *= max(low, 1)
+            least, longest = least * max(low, 1), max(longest, low)
         if least > MAX_TENSOR_BYTES:
             raise LimitError(
                 f"a tensor of type {type} is past the limit of {MAX_TENSOR_BYTES:,} bytes"
             )
+        if longest > MAX_EXTENT:
+            raise LimitError(f"an extent of {type} is past the limit of {MAX_EXTENT:,}")
         return type
 
     def _fold(self, node: Node[Op]) -> tuple[Value, ...] | None:
@@ -214,23 +246,22 @@ class Builder:
         elements = [d if isinstance(d, Expr) else int(d) for d in np.ravel(known).tolist()]
         return (self.sizes(elements, result.dtype, result.shape),)
 
-    def _inputs_behind(self, values: Sequence[Value]) -> frozenset[int]:
-        """The model inputs that these values are computed from; none if anything else is."""
-        found, seen, pending = [], set(values), list(values)
+    def _behind(self, values: Sequence[Value]) -> tuple[list[Value], list[Node[Op]]]:
+        """What the values are computed from: inputs, and nodes that read sizes or hold graphs."""
+        inputs, others, seen, pending = [], [], set(values), list(values)
         while pending:
             value = pending.pop()
-            if value.producer is not None:
-                if not value.producer.inputs or value.producer.op.subgraphs:
-                    return frozenset()
-                pending += (v for v in value.producer.inputs if v not in seen)
-                seen.update(value.producer.inputs)
+            if node := value.producer:
+                if not node.inputs or node.op.subgraphs:
+                    others.append(node)
+                pending += (v for v in node.inputs if v not in seen)
+                seen.update(node.inputs)
             elif not value.is_constant:
-                found.append(value)
+                inputs.append(value)
         if self.parent is None:
-            return frozenset(map(self.inputs.index, found))
-        if any(value not in self._outer for value in found):
-            return frozenset()
-        return self.parent._inputs_behind([self._outer[value] for value in found])
+            return inputs, others
+        outer = self.parent._behind([self._outer[v] for v in inputs if v in self._outer])
+        return [v for v in inputs if v not in self._outer] + outer[0], others + outer[1]
 
 
 def _holds_sizes(type: TensorType) -> bool:

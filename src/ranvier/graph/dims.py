@@ -333,8 +333,9 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if not isinstance(a, Expr) or not isinstance(b, Expr):
         return b if isinstance(a, Expr) else a
-    if (a.range[0] > 1) != (b.range[0] > 1):
-        return a if a.range[0] > 1 else b
+    a_stays, b_stays = equals(a, 1) is False, equals(b, 1) is False
+    if a_stays != b_stays:
+        return a if a_stays else b
     bounds = min(a.range[0], b.range[0]), max(a.range[1], b.range[1])
     return _apply("broadcast", *_ordered(a, b), bounds)
 
@@ -353,6 +354,25 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     if not isinstance(dim, Expr) or sizes.keys().isdisjoint(dim.symbols):
         return dim
     return _substituted(dim, sizes, {})
+
+
+def atoms_of(dims: Iterable[Dim]) -> set[Atom]:
+    """Every atom in these dimensions, however deep."""
+    found: set[Atom] = set()
+    pending = list(dims)
+    while pending:
+        new = {atom for monomial in _terms(pending.pop()) for atom in monomial} - found
+        found |= new
+        pending += (argument for atom in new for argument in atom.arguments)
+    return found
+
+
+def with_atoms(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
+    """The dimension with these atoms, none of them a symbol, replaced."""
+    if not isinstance(dim, Expr) or not values:
+        return dim
+    unchanged = {a.name: Expr({(a,): 1}) for a in atoms_of([dim]) if not a.arguments}
+    return _substituted(dim, unchanged, dict(values))
 
 
 def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] | None:

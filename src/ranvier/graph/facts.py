@@ -32,6 +32,8 @@ class Requirement(NamedTuple):
 
     def violation(self, sizes: Mapping[str, int]) -> ShapeError:
         names = sorted(self.condition.symbols & sizes.keys())
+        if not names:
+            return ShapeError(self.because, where=self.origin)
         found = " and ".join(f"{name} is {sizes[name]}" for name in names)
         return ShapeError(f"{self.demand}, but {found}", where=self.origin)
 

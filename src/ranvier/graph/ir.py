@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ranvier.graph import dims
-from ranvier.graph.dims import Condition, Dim, Shape
+from ranvier.graph.dims import Condition, Dim, Expr, Shape
 from ranvier.graph.facts import Requirement
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.op import Op
@@ -116,6 +116,8 @@ class Graph:
       it out. Only the runtime knows that they are connected.
     - `declared` has the inputs' shapes as given. Shape rules may have solved some of their
       symbols since; `solved` has the requirements that did, to check a caller's shapes against.
+    - `ranks` lists the outputs whose rank depends on data, each with a symbol for that rank. Such
+      an output has leading extents of 1 to spare, which the runtime takes off.
     """
 
     inputs: tuple[Value, ...]
@@ -125,6 +127,7 @@ class Graph:
     state: tuple[State, ...] = ()
     declared: tuple[Shape, ...] = ()
     solved: tuple[Requirement, ...] = ()
+    ranks: tuple[tuple[int, Expr], ...] = ()
 
     @cached_property
     def users(self) -> dict[Value, list[Node[Op]]]:
@@ -190,7 +193,8 @@ class Graph:
             for node in self.nodes
         )
         declared = tuple(value.shape for value in inputs)
-        return Graph(inputs, nodes, copy(self.outputs), tuple(requirements), self.state, declared)
+        outputs, kept = copy(self.outputs), tuple(requirements)
+        return Graph(inputs, nodes, outputs, kept, self.state, declared, ranks=self.ranks)
 
     def without_dead_code(self) -> Graph:
         """The graph less the nodes that no output, requirement or side effect needs."""

@@ -98,15 +98,24 @@ class If(Op):
 @dataclass(frozen=True)
 class While(Op):
     """Both graphs take every operand. The body gives new values for the first few, which are
-    also the results; the other operands stay as they are."""
+    also the results; the other operands stay as they are.
+
+    After those, the body gives a vector for each of `lengths`. Each is appended to a pile, which
+    is a further result of that length.
+    """
 
     condition: Graph
     body: Graph
     varying: tuple[Expr, ...] = ()
+    lengths: tuple[Expr, ...] = ()
 
     @property
     def binds(self) -> tuple[Expr, ...]:
-        return self.varying
+        return self.varying + self.lengths
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.outputs) - len(self.lengths)
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -117,27 +126,37 @@ class While(Op):
 
     @property
     def results(self) -> tuple[TensorType, ...]:
-        return tuple(_types(self.body.inputs[: len(self.body.outputs)]))
+        return tuple(_types(self.body.inputs[: self.carried]))
 
     def infer(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
         facts.require(len(self.condition.outputs) == 1, because="a condition is one boolean")
         _expect_flag(facts, self.condition.outputs[0].type)
         for graph in self.subgraphs:
             _match(facts, operands, _types(graph.inputs), self.varying)
-        _match(facts, _types(self.body.outputs), self.results, self.varying)
-        return self.results
+        made = _types(self.body.outputs)
+        _match(facts, made[: self.carried], self.results, self.varying)
+        parts = made[self.carried :]
+        facts.require(all(part.rank == 1 for part in parts), because="a pile is made of vectors")
+        return (*self.results, *map(TensorType.with_shape, parts, self.lengths))
 
     def run(self, context: Context, *arrays: Array) -> tuple[Array, ...]:
-        count, started = len(self.body.outputs), time.monotonic()
+        count, started = self.carried, time.monotonic()
         carried, fixed = list(arrays[:count]), list(arrays[count:])
+        piles: list[list[Array]] = [[np.empty(0, v.dtype)] for v in self.body.outputs[count:]]
         while True:
             context.poll()
             _bind(context, self.results, carried, self.varying)
             if not evaluate(self.condition, carried + fixed, context)[0].item():
-                return tuple(carried)
+                break
             if context.loop_timeout and time.monotonic() - started > context.loop_timeout:
                 raise loop_timed_out(context.loop_timeout)
-            carried = evaluate(self.body, carried + fixed, context)
+            results = evaluate(self.body, carried + fixed, context)
+            carried = results[:count]
+            for pile, part in zip(piles, results[count:], strict=True):
+                pile.append(part)
+        joined = [np.concatenate(pile) for pile in piles]
+        context.sizes.update(zip(map(str, self.lengths), map(len, joined), strict=True))
+        return (*carried, *joined)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Course(NamedTuple):
 
 def course_of(loop: While, operands: Sequence[Value]) -> Course | None:
     """Runs just the loop's counters. None if data decide its end, or that is too far off."""
-    updates = [_cone(loop.body, [value]) for value in loop.body.outputs]
+    updates = [_cone(loop.body, [value]) for value in loop.body.outputs[: loop.carried]]
     known = {i for i, x in enumerate(operands) if x.is_constant and x.type.size == 1}
     known |= {i for i in range(len(updates), len(operands)) if operands[i].is_constant}
     while lost := {i for i in known if i < len(updates) and not updates[i].needs_only(known)}:

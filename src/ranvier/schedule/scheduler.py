@@ -11,6 +11,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import DataError
 from ranvier.graph.ir import Graph, Node, Value
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.op import SIZE_OUT_OF_RANGE, Op
 from ranvier.graph.origin import NO_ORIGIN, Origin
 from ranvier.graph.types import TensorType, i32, u8
@@ -193,14 +194,41 @@ class _Scheduler:
         self._block.append(statements.Branch(flag, *blocks))
 
     def _repeat(self, node: Node[Op], op: ops.While) -> None:
-        count = len(node.outputs)
+        count, piles = op.carried, node.outputs[op.carried :]
         operands = self._carry_in(node, count)
-        self._block.append(_assignment(op.varying, node.outputs, node.inputs[:count]))
+        self._block.append(_assignment(op.varying, node.outputs[:count], node.inputs[:count]))
         flag = statements.temporary(op.condition.outputs[0].type)
         condition = self._subgraph(op.condition, operands, [flag])
-        body = self._iteration(node, op.body, operands, count, [])
-        body.append(_assignment(op.varying, node.outputs, op.body.outputs))
+        parts = [statements.temporary(value.type) for value in op.body.outputs[count:]]
+        body = self._iteration(node, op.body, operands, count, parts)
+        for pile, part, made in zip(piles, parts, op.body.outputs[count:], strict=True):
+            body += self._append(pile, part, made.type, node.origin)
+        body.append(_assignment(op.varying, node.outputs[:count], op.body.outputs[:count]))
         self._block.append(statements.Repeat(condition, flag, body, node.origin))
+
+    def _append(self, pile: Value, part: Address, type: TensorType, origin: Origin) -> Block:
+        """Start an empty pile, and return what adds a part. Doubling its room keeps that linear."""
+        (length,), used, spare = pile.shape, pile.type.nbytes, statements.temporary(pile.type)
+        room = dims.symbol(f"room#{next(self._shared.counters)}", 0, MAX_TENSOR_BYTES)
+        assert isinstance(length, Expr)
+        self._block.append(Assign({length: 0, room: 0}))
+        home, needed = self._result(pile), length + type.size
+        most = MAX_TENSOR_BYTES // type.dtype.itemsize
+        larger = dims.maximum(dims.minimum(2 * needed, most), needed)
+        assert home.buffer
+        assert spare.buffer
+        grow: Block = [
+            Reserve(spare.buffer, pile.type),
+            Move(u8, home, spare, used, origin),
+            Reserve(home.buffer, type.with_shape(larger)),
+            Move(u8, spare, home, used, origin),
+            Assign({room: larger}),
+        ]
+        return [
+            statements.Branch(dims.Condition(needed, ">=", room + 1), grow, []),
+            Move(u8, part, home.plus(used), type.nbytes, origin),
+            Assign({length: needed}),
+        ]
 
     def _scan(self, node: Node[Op], op: ops.Scan) -> None:
         counter = dims.symbol(f"step#{next(self._shared.counters)}")

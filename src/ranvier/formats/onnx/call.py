@@ -10,6 +10,7 @@ import numpy as np
 
 from ranvier.formats.onnx.reader import element_type
 from ranvier.formats.onnx.sizes import MOST_NUMBERS
+from ranvier.formats.recipes.ranks import Alternatives
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
     from ranvier.formats.onnx.translate import Scope
 
 T = TypeVar("T")
-# A tensor, a sequence whose length is known, or an optional that is empty.
-Item: TypeAlias = "Tensor | tuple[Tensor, ...] | None"
+# A tensor, a sequence whose length is known, or an optional that is empty. No operand is ever
+# `Alternatives`: its operator is lowered for each.
+Item: TypeAlias = "Tensor | Alternatives | tuple[Tensor, ...] | None"
 # A list holds several results. A lowering may give more than the operator uses.
 Lowering: TypeAlias = "Callable[[Call], Item | Sequence[Item]]"
 L = TypeVar("L", bound=Lowering)
@@ -66,7 +68,7 @@ class Call:
 
     def optional(self, position: int) -> Tensor | None:
         operand = self.operands[position] if position < len(self.operands) else None
-        if isinstance(operand, tuple):
+        if isinstance(operand, tuple | Alternatives):
             raise UnsupportedError(f"input {position} is a sequence, but must be a tensor")
         return operand
 

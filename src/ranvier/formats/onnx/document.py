@@ -58,6 +58,8 @@ class Body:
     operators: tuple[Operator, ...]
     # The inputs that are declared with one axis.
     vectors: frozenset[str] = frozenset()
+    # Each output's declared element type, as a code, and its extents, with 0 for one left open.
+    declared: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @cached_property
     def captures(self) -> tuple[str, ...]:

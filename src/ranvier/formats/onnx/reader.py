@@ -103,7 +103,12 @@ class Reader:
         inputs = tuple(_text(value.name) for value in graph.input if value.name not in constants)
         outputs = tuple(_text(value.name) for value in graph.output)
         vectors = (_text(v.name) for v in graph.input if len(v.type.tensor_type.shape.dim) == 1)
-        return Body(inputs, outputs, constants, self._operators(graph.node), frozenset(vectors))
+        types = (value.type.tensor_type for value in graph.output)
+        declared = tuple(
+            (t.elem_type, tuple(max(d.dim_value, 0) for d in t.shape.dim)) for t in types
+        )
+        operators = self._operators(graph.node)
+        return Body(inputs, outputs, constants, operators, frozenset(vectors), declared)
 
     def function(self, function: onnx.FunctionProto) -> Function:
         inputs, outputs = tuple(map(_text, function.input)), tuple(map(_text, function.output))

@@ -1,9 +1,4 @@
-"""Sizes and positions that arrive as tensors.
-
-ONNX gives meaning to sizes that are negative, zero or too large. Spelling each of those cases out
-in symbols would hide that two extents are equal, so where the inputs' shapes alone decide, the
-usual case is assumed. Shapes that break an assumption are lowered again, as plain numbers.
-"""
+"""Sizes and positions that arrive as tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +8,7 @@ from ranvier import ops
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Condition, Dim, Expr
-from ranvier.graph.errors import ShapeError
+from ranvier.graph.errors import ShapeError, UndecidedError
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.types import i64, is_integer
 from ranvier.ops.tensor import Tensor
@@ -26,8 +21,10 @@ def read(
     x: Tensor, low: int = -MAX_EXTENT, *, saturate: bool = False, most: int = MOST_NUMBERS
 ) -> list[Dim]:
     """The elements of a small tensor as dimensions. Only those not known yet become symbols."""
-    if dims.range_of(x.type.size)[1] > most:
+    if dims.range_of(x.type.size)[0] > most:
         raise ShapeError(f"expected a few integers, but found {x.type}")
+    if not x.type.is_static:
+        raise UndecidedError(f"a list of sizes must have a known length, but is {x.type}")
     contents: list[Dim] = []
     pending = [x if is_integer(x.dtype) else x.cast(i64)]
     while pending:
@@ -54,10 +51,8 @@ def _pieces(x: Tensor) -> list[Tensor]:
 
 
 def read_one(x: Tensor, low: int = 0, *, saturate: bool = False) -> Dim:
-    contents = read(x, low, saturate=saturate)
-    if len(contents) != 1:
-        raise ShapeError(f"expected one number, but found {x.type}")
-    return contents[0]
+    x.builder.facts.equal(x.type.size, 1, because=f"expected one number, but found {x.type}")
+    return read(x.reshape(), low, saturate=saturate)[0]
 
 
 def known(x: Tensor) -> list[Dim] | None:
@@ -87,16 +82,6 @@ def is_natural(builder: Builder, dim: Dim) -> bool:
     if condition in builder.facts.requirements:
         return True
     return builder.parent is not None and is_natural(builder.parent, dim)
-
-
-def assume(builder: Builder, condition: bool | Condition) -> bool:
-    """Whether the condition holds, or may be required because the inputs' shapes decide it."""
-    if not isinstance(condition, Condition):
-        return condition
-    if not condition.symbols <= builder.facts.solvable:
-        return False
-    builder.facts.require(condition, because="a size or a position must be in range")
-    return True
 
 
 def is_below_zero(dim: Dim) -> Dim:

@@ -103,7 +103,7 @@ def _port(declared: Declaration) -> Port:
             return extent
         # The builder's own symbols have a "#" in their names.
         is_named = extent and extent not in _PLACEHOLDERS and "#" not in extent
-        return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]", low=1)
+        return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]")
 
     if declared.shape is None:
         return Port(declared.name, declared.dtype, None)

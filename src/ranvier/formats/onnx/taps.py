@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from ranvier.formats.onnx.document import Declaration, Document
 from ranvier.formats.onnx.translate import run_main_graph
-from ranvier.graph.builder import Builder
+from ranvier.formats.recipes.ranks import Ranked
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.source import Argument, NeedsValues, Port
-from ranvier.ops.tensor import Tensor
 
 
 def every_tensor(name: str, document: Document, inputs: Sequence[Port]) -> dict[str, Declaration]:
@@ -18,11 +17,11 @@ def every_tensor(name: str, document: Document, inputs: Sequence[Port]) -> dict[
         raise UnsupportedError("the rank of an input is unknown", where=name)
     try:
         arguments = [Argument(port.shape or ()) for port in inputs]
-        scope = run_main_graph(name, document, arguments, Builder())
+        scope = run_main_graph(name, document, arguments)
     except NeedsValues:
         raise UnsupportedError("the graph depends on the values of inputs", where=name) from None
     return {
         label: Declaration(label, item.dtype, None)
         for label, item in scope.names.items()
-        if label and isinstance(item, Tensor)
+        if label and isinstance(item, Ranked)
     }

@@ -6,7 +6,7 @@ import itertools
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,18 +15,23 @@ import numpy as np
 from ranvier.formats.calls import check_calls
 from ranvier.formats.onnx import schemas
 from ranvier.formats.onnx.call import LOWERINGS, Call, Item
+from ranvier.formats.onnx.clamps import Clamps, StartAgain
 from ranvier.formats.onnx.document import (
     RANDOM_OPERATORS,
     Body,
+    Declaration,
     Document,
     Function,
     Operator,
     Reference,
 )
 from ranvier.formats.onnx.halves import lower_in_float32
+from ranvier.formats.onnx.operators.control import only_ranked
 from ranvier.formats.onnx.operators.indexing import Selection
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
+from ranvier.formats.recipes import ranks
 from ranvier.formats.recipes.random import COUNTER_TYPE, counter_state
+from ranvier.formats.recipes.ranks import Alternatives
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
@@ -54,44 +59,46 @@ def unsupported_operators() -> list[str]:
 
 
 def translate(name: str, document: Document, arguments: Sequence[Argument | None]) -> Graph:
-    builder = Builder()
-    with builder.at(Origin(name, -1, "")):
-        scope = run_main_graph(name, document, arguments, builder)
-        outputs = []
-        for declared in document.outputs:
-            item = scope.find(declared.name)
-            if not isinstance(item, Tensor):
-                raise UnsupportedError(f"the output {declared.name!r} is not a tensor")
-            if item.dtype != declared.dtype:
-                raise ModelError(
-                    f"the output {declared.name!r} is declared as {declared.dtype}, "
-                    f"but computed as {item.dtype}"
-                )
-            outputs.append(item.value)
+    scope = run_main_graph(name, document, arguments)
+    with scope.builder.at(Origin(name, -1, "")):
+        outputs = [_output(scope.find(declared.name), declared) for declared in document.outputs]
         if scope.epoch is None:
-            return builder.finish(outputs)
-        return builder.finish([*outputs, (scope.epoch + 1).value], [counter_state("random")])
+            return ranks.finish(scope.builder, outputs)
+        outputs.append((scope.epoch + 1).value)
+        return ranks.finish(scope.builder, outputs, [counter_state("random")])
 
 
-def run_main_graph(
-    name: str, document: Document, arguments: Sequence[Argument | None], builder: Builder
-) -> Scope:
-    """Lower every operator, and return the scope that names their results."""
-    used = document.used_operators()
-    if unknown := sorted(operator for operator in used if not is_supported(operator)):
-        raise UnsupportedError(
-            f"these operators are not supported: {', '.join(unknown)}",
-            remedy="export the model without them",
+def _output(item: Item, declared: Declaration) -> Value | Alternatives:
+    if not isinstance(item, ranks.Ranked):
+        raise UnsupportedError(f"the output {declared.name!r} is not a tensor")
+    if item.dtype != declared.dtype:
+        raise ModelError(
+            f"the output {declared.name!r} is declared as {declared.dtype}, "
+            f"but computed as {item.dtype}"
         )
-    check_calls(document.graph, document.contents)
-    inputs = _inputs(builder, document, arguments)
-    scope = Scope(name, document.functions, builder, document.opsets)
-    if not used.isdisjoint(RANDOM_OPERATORS):
-        scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
-    # A scale of zero gives infinities, here as in a run, and no warning.
-    with np.errstate(all="ignore"):
-        scope.run(document.graph, inputs)
-    return scope
+    return item.value if isinstance(item, Tensor) else item
+
+
+def run_main_graph(name: str, document: Document, arguments: Sequence[Argument | None]) -> Scope:
+    """Lower every operator, and return the scope that names their results."""
+    used, clamps = document.used_operators(), Clamps()
+    with Builder().at(Origin(name, -1, "")):
+        if unknown := sorted(operator for operator in used if not is_supported(operator)):
+            raise UnsupportedError(
+                f"these operators are not supported: {', '.join(unknown)}",
+                remedy="export the model without them",
+            )
+        check_calls(document.graph, document.contents)
+    while True:
+        builder = Builder()
+        # A scale of zero gives infinities, here as in a run, and no warning.
+        with suppress(StartAgain), builder.at(Origin(name, -1, "")), np.errstate(all="ignore"):
+            inputs = _inputs(builder, document, arguments)
+            scope = Scope(name, document.functions, builder, document.opsets, clamps)
+            if not used.isdisjoint(RANDOM_OPERATORS):
+                scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
+            scope.run(document.graph, inputs)
+            return scope
 
 
 @dataclass
@@ -102,6 +109,7 @@ class Scope:
     functions: Mapping[str, Function]
     builder: Builder
     opsets: Mapping[str, int]
+    clamps: Clamps
     names: dict[str, Item] = field(default_factory=dict)
     # The attributes of the function being called.
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -163,6 +171,39 @@ class Scope:
     def _lower(self, operator: Operator) -> None:
         if next(self.serial_numbers) > MAX_NODES:
             raise LimitError(f"the model expands to more than {MAX_NODES:,} operators")
+        required = self.builder.facts.requirements
+        before = len(required)
+        reads = (self.names.get(name) for name in operator.reads)
+        if unsettled := [item for item in reads if isinstance(item, Alternatives)]:
+            results: Sequence[Item] = self._in_each_case(operator, unsettled)
+        else:
+            results = self._lowered(operator)
+        self.clamps.review(
+            self.builder, itertools.islice(reversed(required), len(required) - before)
+        )
+        for name, item in zip(operator.outputs, results, strict=False):
+            self.names[name] = item
+            if isinstance(item, Tensor) and not item.value.name:
+                item.value.name = name
+
+    def _in_each_case(self, operator: Operator, unsettled: list[Alternatives]) -> list[Item]:
+        """The results of an operator that reads tensors whose ranks depend on data."""
+
+        def lower(case: ranks.Case) -> list[ranks.Ranked]:
+            def inside(item: Item) -> Item:
+                if isinstance(item, tuple):
+                    return tuple(map(case.take, item))
+                return item and case.take(item)
+
+            names = {name: inside(self.find(name)) for name in operator.reads}
+            scope = self.nested(case, names, epoch=inside(self.epoch))
+            results = zip(operator.outputs, scope._lowered(operator), strict=False)
+            return only_ranked([item for name, item in results if name])
+
+        results = iter(ranks.in_each_case(unsettled, lower))
+        return [next(results) if name else None for name in operator.outputs]
+
+    def _lowered(self, operator: Operator) -> Sequence[Item]:
         attributes = {}
         for name, value in operator.attributes.items():
             given = self.parameters.get(value.name) if isinstance(value, Reference) else value
@@ -176,10 +217,7 @@ class Scope:
             raise ModelError(f"{_described(call)} do not fit together ({error})") from None
         if any(operator.outputs[len(results) :]):
             raise ModelError(f"the operator gives only {len(results)} outputs")
-        for name, item in zip(operator.outputs, results, strict=False):
-            self.names[name] = item
-            if isinstance(item, Tensor) and not item.value.name:
-                item.value.name = name
+        return results
 
     def _results(self, operator: Operator, call: Call) -> Sequence[Item]:
         function = self.functions.get(operator.name)

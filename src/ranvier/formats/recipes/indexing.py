@@ -16,7 +16,7 @@ from ranvier.formats.recipes.control import scan
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.errors import ShapeError
+from ranvier.graph.errors import ShapeError, UndecidedError
 from ranvier.graph.types import DType, i32, i64, is_float, is_integer
 from ranvier.ops.tensor import Operand, Tensor
 
@@ -88,9 +88,8 @@ def coordinate_count(x: Tensor, coordinates: Tensor, batch_dims: int = 0) -> int
     """How many axes of `x` each coordinate tuple covers."""
     count = coordinates.shape[coordinates.axis(-1)]
     if not isinstance(count, int):
-        raise ShapeError(
-            f"the last extent of the indices must be known before the model runs, but is {count}",
-            remedy="compile with fixed input shapes",
+        raise UndecidedError(
+            f"the last extent of the indices must be known before the model runs, but is {count}"
         )
     if not 0 <= batch_dims < coordinates.rank or batch_dims + count > x.rank:
         raise ShapeError(f"cannot index {x.type} by {coordinates.type}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -10,9 +9,9 @@ from ranvier import ops
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
-from ranvier.formats.recipes import control
+from ranvier.formats.recipes import control, ranks
 from ranvier.graph.builder import Builder
-from ranvier.graph.errors import ShapeError, UnsupportedError
+from ranvier.graph.errors import ModelError, UnsupportedError
 from ranvier.graph.types import u64
 from ranvier.ops.tensor import Tensor
 
@@ -29,7 +28,9 @@ class Closure:
         self.items = {name: call.scope.find(name) for name in names}
         self.tensors: list[Tensor] = []
         for item in [*self.items.values(), call.scope.epoch]:
-            self.tensors += [item] if isinstance(item, Tensor) else item or ()
+            self.tensors += (
+                item if isinstance(item, tuple) else only_tensors([item] if item else [])
+            )
 
     def run(
         self,
@@ -44,7 +45,7 @@ class Closure:
         names = dict(self.items)
         for name, item in names.items():
             if item is not None:
-                names[name] = next(inner) if isinstance(item, Tensor) else _take(inner, len(item))
+                names[name] = _take(inner, len(item)) if isinstance(item, tuple) else next(inner)
         epoch = next(inner, None)
         if epoch and step:
             epoch = (epoch + 1) * _EPOCH_MULTIPLIER + step.cast(u64)
@@ -63,46 +64,45 @@ def _take(tensors: Iterator[Tensor], count: int) -> tuple[Tensor, ...]:
     return tuple(itertools.islice(tensors, count))
 
 
-def only_tensors(items: Sequence[Item]) -> list[Tensor]:
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    if len(tensors) != len(items):
+def only_ranked(items: Sequence[Item]) -> list[ranks.Ranked]:
+    found = [item for item in items if isinstance(item, ranks.Ranked)]
+    if len(found) != len(items):
         raise UnsupportedError(
             "a sequence or an empty optional passes through control flow that depends on data",
             remedy="export the model with plain tensors there",
         )
-    return tensors
+    return found
+
+
+def only_tensors(items: Sequence[Item]) -> list[Tensor]:
+    return [ranks.one_rank(item, "a result of a loop's body") for item in only_ranked(items)]
 
 
 @lowers("If")
 def branch(call: Call) -> list[Item]:
     closure, condition = Closure(call, "then_branch", "else_branch"), call[0].reshape()
-    if _asks_for_an_extent_of_one(call[0]):
+    if _is_guessed_not_to_squeeze(call):
         condition = call.constant(False)
     if condition.constant is not None:
         taken = "then_branch" if condition.constant else "else_branch"
         return closure.run(taken, call.builder, closure.tensors)
 
-    def block(attribute: str) -> control.Block:
-        return lambda builder, operands: only_tensors(closure.run(attribute, builder, operands))
+    def block(attribute: str) -> ranks.RankedBlock:
+        return lambda builder, operands: only_ranked(closure.run(attribute, builder, operands))
 
     blocks = block("then_branch"), block("else_branch")
-    try:
-        return list(control.branch(condition, *blocks, closure.tensors))
-    except ShapeError:
-        # The branch that does not fit these shapes may be the one that never runs with them.
-        with contextlib.suppress(UnsupportedError):
-            call.builder.static(condition.value)
-        raise
+    return list(ranks.branch(condition, *blocks, closure.tensors))
 
 
-def _asks_for_an_extent_of_one(condition: Tensor) -> bool:
-    """PyTorch's `squeeze` branches on that, with results of two ranks. It is assumed not to be."""
-    node = condition.value.produced_by(ops.Compare)
-    if node is None or node.op.relation != "==":
+def _is_guessed_not_to_squeeze(call: Call) -> bool:
+    """PyTorch's `squeeze(dim)` asks whether an extent is 1, and has results of two ranks."""
+    node = call[0].value.produced_by(ops.Compare)
+    squeezes = any(each.name == "Squeeze" for each in call.attribute("then_branch", Body).operators)
+    if node is None or node.op.relation != "==" or not squeezes:
         return False
-    match [sizes.known(Tensor(condition.builder, value)) for value in node.inputs]:
+    match [sizes.known(Tensor(call.builder, value)) for value in node.inputs]:
         case [[extent], [1]]:
-            return sizes.assume(condition.builder, extent >= 2)
+            return ranks.guess_is_not_one(call.builder, extent)
     return False
 
 
@@ -116,20 +116,29 @@ def scan(call: Call) -> list[Tensor]:
             "Scan with sequence lengths is not supported", remedy="export at opset 9 or later"
         )
     # Opset 8 scans each item of a batch.
-    batched = only_tensors(call.operands[1:])
+    batched = only_tensors(call.operands[1:] or [call[1]])
 
     def one_item(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
         return _scan(call, closure, operands[: len(batched)], operands[len(batched) :])
 
-    return control.scan(one_item, batched[0].shape[0], [], batched, closure.tensors)
+    return control.scan(one_item, batched[0].type.expect_axis(0), [], batched, closure.tensors)
+
+
+def _one_each(call: Call, name: str, count: int) -> list[int]:
+    values = call.several(name, int, [0] * count)
+    if len(values) != count:
+        raise ModelError(f"the attribute {name!r} must have {count} items, not {len(values)}")
+    return values
 
 
 def _scan(call: Call, closure: Closure, inputs: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
     count = call.integer("num_scan_inputs")
+    if not 0 < count <= len(inputs):
+        raise ModelError(f"it cannot scan {count} of its {len(inputs)} inputs")
     carried = inputs[: len(inputs) - count]
-    axes = call.several("scan_input_axes", int, [0] * count)
+    axes = _one_each(call, "scan_input_axes", count)
     directions = "scan_input_directions" if call.opset >= 9 else "directions"
-    flips = call.several(directions, int, [0] * count)
+    flips = _one_each(call, directions, count)
     sliced = [
         (x.flip(axis) if flip else x).move_axis(axis, 0)
         for x, axis, flip in zip(inputs[len(carried) :], axes, flips, strict=True)
@@ -142,8 +151,8 @@ def _scan(call: Call, closure: Closure, inputs: list[Tensor], fixed: list[Tensor
     steps = sliced[0].shape[0]
     results = control.scan(body, steps, carried, [*sliced, sliced[0].iota(steps)], fixed)
     stacks = results[len(carried) :]
-    axes = call.several("scan_output_axes", int, [0] * len(stacks))
-    flips = call.several("scan_output_directions", int, [0] * len(stacks))
+    axes = _one_each(call, "scan_output_axes", len(stacks))
+    flips = _one_each(call, "scan_output_directions", len(stacks))
     return results[: len(carried)] + [
         (x.flip(0) if flip else x).move_axis(0, axis)
         for x, axis, flip in zip(stacks, axes, flips, strict=True)

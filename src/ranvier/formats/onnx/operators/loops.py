@@ -10,14 +10,15 @@ from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
 from ranvier.formats.onnx.operators.control import Closure, only_tensors
+from ranvier.formats.onnx.reader import element_type
 from ranvier.formats.recipes import control
 from ranvier.formats.recipes.movement import stack
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.errors import LimitError, ModelError
+from ranvier.graph.errors import Error, LimitError, ModelError
 from ranvier.graph.limits import MAX_OPERATORS, MAX_SEQUENCE
-from ranvier.graph.types import TensorType, i64
+from ranvier.graph.types import TensorType, f32, i64
 from ranvier.ops.tensor import Tensor
 
 
@@ -37,6 +38,10 @@ def loop(call: Call) -> Sequence[Item]:
             return state.counted(carried)
         except _NotCounted as found:
             stacked[site] = found.items
+        except Error as error:
+            if not control.can_wait(error):
+                raise
+            stacked[site] = state.declared_items()
     return state.repeated(carried, stacked[site])
 
 
@@ -75,6 +80,13 @@ class _Loop:
         self.going = call[1].reshape() if call.optional(1) else call.constant(True)
         if len(self.body.outputs) < max(len(call.operands) - 1, 1):
             raise ModelError("a loop's body must give its condition and all that it carries")
+        if len(self.body.inputs) != max(len(call.operands), 2):
+            raise ModelError("a loop's body must take its count, its condition and all it carries")
+
+    def declared_items(self) -> list[TensorType]:
+        """The types of what is stacked, for a body that may never run."""
+        declared = self.body.declared[len(self.body.inputs) - 1 :]
+        return [TensorType(element_type(code) if code else f32, shape) for code, shape in declared]
 
     def known(self, shape: Shape) -> list[Dim]:
         """Those of the extents that are known outside the loop."""
@@ -125,17 +137,15 @@ class _Loop:
             going, results, made = self.step(number, rest[:count], operands)
             after = only_tensors(results)
             item_shapes[:] = [item.shape for item in made]
-            piles = zip(rest[count:], made, strict=False)
-            after += (pile.concat([item.reshape(item.type.size)], 0) for pile, item in piles)
             after += (sizes.tensor(builder, shape) for shape in item_shapes)
-            return [number + 1, limit, going, *after, *rest[len(after) :]]
+            return [number + 1, limit, going, *after, *rest[len(after) :], *made]
 
         zero = call.constant(0, i64)
         operands = [zero, self.limit or zero, self.going, *carried]
-        operands += (call.constant([], item.dtype) for item in items)
         operands += (call.constant([0] * item.rank, i64) for item in items)
-        steps, _, _, *rest = control.loop(condition, body, operands + self.closure.tensors)
-        results, piles, shapes = rest[:count], rest[count:], rest[count + len(items) :]
+        operands += self.closure.tensors
+        steps, _, _, *rest = control.loop(condition, body, operands, [x.dtype for x in items])
+        results, shapes, piles = rest[:count], rest[count:], rest[len(operands) - 3 :]
         for pile, shape, inner in zip(piles, shapes, item_shapes, strict=False):
             known = self.known(inner)
             read = inner if len(known) == len(inner) else sizes.read(shape, 0)
@@ -160,4 +170,7 @@ class _Loop:
                 number = call.constant(index, i64)
                 going, carried, items = self.step(number, carried, self.closure.tensors)
             rows.append(items)
+        if not rows:
+            types = self.declared_items()
+            return [*carried, *(call.constant([], x.dtype).reshape(0, *x.shape) for x in types)]
         return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]

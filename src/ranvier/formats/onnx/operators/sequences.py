@@ -7,7 +7,7 @@ from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
-from ranvier.graph.errors import LimitError, ModelError, ShapeError, UnsupportedError
+from ranvier.graph.errors import LimitError, ModelError, ShapeError, UndecidedError
 from ranvier.graph.limits import MAX_SEQUENCE
 from ranvier.graph.types import i64
 from ranvier.ops.tensor import Tensor
@@ -87,9 +87,9 @@ def split(call: Call) -> Items:
     extent, each = x.shape[axis], sizes.read_one(given, 1) if given else 1
     count = dims.ceil_divide(extent, each)
     if isinstance(count, Expr):
-        raise UnsupportedError(
+        raise UndecidedError(
             f"the length of a sequence must be known before the model runs, but is {count}",
-            remedy="export the model with Split",
+            remedy="compile with fixed input shapes, or export the model with Split",
         )
     _check_length(count)
     parts = pieces(x, axis, [dims.minimum(each, extent - i * each) for i in range(count)])

@@ -7,11 +7,15 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.formats.recipes import ranks
 from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.indexing import check
 from ranvier.graph import dims
+from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
-from ranvier.graph.types import boolean, f32, f64, i64, is_float
+from ranvier.graph.limits import MAX_EXTENT
+from ranvier.graph.types import boolean, f32, f64, i64, is_float, is_integer, u64
 from ranvier.ops.tensor import Tensor
 
 _LARGEST_EXACT_FLOAT32 = 1 << 24
@@ -19,6 +23,8 @@ _LARGEST_EXACT_FLOAT32 = 1 << 24
 
 @lowers("Constant")
 def constant(call: Call) -> Tensor:
+    if len(call.attributes) != 1:
+        raise ModelError(f"a constant has one value, not {len(call.attributes)}")
     ((name, value),) = call.attributes.items()
     if name.startswith("value_string"):
         raise UnsupportedError("tensors of type string are not supported")
@@ -71,7 +77,7 @@ def eye(call: Call) -> Tensor:
 
 @lowers("Range")
 def progression(call: Call) -> Tensor:
-    start, limit, step = (widened(operand.reshape()) for operand in call)
+    start, limit, step = (widened(call[position].reshape()) for position in range(3))
     match _whole_number(start), _whole_number(limit), _whole_number(step):
         case _, _, 0:
             raise ShapeError("a range's step cannot be zero")
@@ -79,6 +85,8 @@ def progression(call: Call) -> Tensor:
             count = dims.ceil_divide(last - first if stride > 0 else first - last, abs(stride))
             if not sizes.is_natural(call.builder, count):
                 count = dims.maximum(count, 0)
+        case _ if is_integer(start.dtype):
+            count = sizes.read_one(_whole_steps(*(x.cast(i64) for x in (start, limit, step))))
         case _:
             exact = (limit.cast(f64) - start.cast(f64)) / step.cast(f64)
             count = sizes.read_one(exact.unary("ceil").clamp(0))
@@ -89,13 +97,23 @@ def progression(call: Call) -> Tensor:
     return (steps if start.constant == 0 else steps + start).cast(call[0].dtype)
 
 
+def _whole_steps(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    """The length of a range. Unsigned, the distance between any two int64 fits."""
+    check(step.compare("!=", 0), "a range's step cannot be zero")
+    rises = step.compare(">", 0)
+    low, high = start.where(rises, limit), limit.where(rises, start)
+    stride = step.cast(u64).where(rises, 0 - step.cast(u64)).clamp(1)
+    count = (high.cast(u64) - low.cast(u64) - 1) / stride + 1
+    return count.where(high.compare(">", low), 0).clamp(0, MAX_EXTENT + 1).cast(i64)
+
+
 def _whole_number(x: Tensor) -> Dim | None:
     """The scalar, if it is known. A float counts where it holds an integer or an extent exactly."""
     if x.constant is not None:
         return int(x.constant) if float(x.constant).is_integer() else None
     cast = x.value.produced_by(ops.Cast) if is_float(x.dtype) else None
     known = sizes.known(Tensor(x.builder, cast.inputs[0]) if cast else x)
-    if known and cast and not sizes.assume(x.builder, known[0] <= _LARGEST_EXACT_FLOAT32):
+    if known and cast and not x.builder.assume(known[0] <= _LARGEST_EXACT_FLOAT32):
         return None
     return known[0] if known else None
 
@@ -108,10 +126,10 @@ def reshape(call: Call) -> Tensor:
         raise ModelError("a new shape may have only one -1")
     extents: list[Dim] = []
     inferred: list[Dim] = []
+    allows_zero = call.flag("allowzero")
     for axis, dim in enumerate(wanted):
-        copies = not call.flag("allowzero") and axis < x.rank
-        # An extent of another tensor is taken as it stands, as exporters mean it.
-        if isinstance(dim, Expr) and _may_be_special(call, dim):
+        copies = not allows_zero and axis < x.rank
+        if isinstance(dim, Expr) and _may_be_special(builder, dim, x.shape[axis] if copies else 0):
             is_inferred = sizes.is_below_zero(dim)
             is_zero = 1 - is_inferred - dims.minimum(dims.maximum(dim, 0), 1)
             copied = is_zero * x.shape[axis] if copies else 0
@@ -129,9 +147,17 @@ def reshape(call: Call) -> Tensor:
     return x.reshape(*extents)
 
 
-def _may_be_special(call: Call, dim: Expr) -> bool:
-    """Whether a size that came from data may turn out to be the -1 or the 0 of a new shape."""
-    return not sizes.is_natural(call.builder, dim) and not sizes.assume(call.builder, dim >= 1)
+def _may_be_special(builder: Builder, dim: Expr, copied: Dim) -> bool:
+    """Whether a size that came from data may be the -1, or the 0 that copies, of a new shape.
+
+    Spelling those cases out would hide that extents are equal. So an extent of another tensor is
+    taken as it stands, as exporters mean it, and inputs that make a 0 copy get their own plan.
+    """
+    if not sizes.is_natural(builder, dim) and not builder.assume(dim >= 0):
+        return True
+    if dim != copied:
+        builder.assume(dim >= dims.minimum(copied, 1))
+    return False
 
 
 @lowers("Flatten")
@@ -142,14 +168,9 @@ def flatten(call: Call) -> Tensor:
 
 
 @lowers("Squeeze")
-def squeeze(call: Call) -> Tensor:
+def squeeze(call: Call) -> ranks.Ranked:
     x, axes = call[0], call.axes(1)
-    if not axes:
-        # The rank depends on which extents are 1.
-        unknown = (extent >= 2 for extent in x.shape if isinstance(extent, Expr))
-        call.builder.facts.require(*unknown, because="Squeeze is not given its axes")
-        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    return x.squeeze(*axes)
+    return x.squeeze(*axes) if axes else ranks.squeeze(x)
 
 
 @lowers("Unsqueeze")
@@ -177,6 +198,8 @@ def expand(call: Call) -> Tensor:
 @lowers("Tile")
 def tile(call: Call) -> Tensor:
     x, repeats = call[0], sizes.read(call[1], 0)
+    if len(repeats) != x.rank:
+        raise ShapeError(f"there are {len(repeats)} repeats for the {x.rank} axes of {x.type}")
     for axis, (extent, count) in enumerate(zip(x.shape, repeats, strict=True)):
         if count != 1:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -185,9 +208,15 @@ def tile(call: Call) -> Tensor:
     return x
 
 
+def _block_size(call: Call) -> int:
+    if (block := call.integer("blocksize")) < 1:
+        raise ModelError(f"a block's size starts at 1, but is {block}")
+    return block
+
+
 @lowers("DepthToSpace")
 def depth_to_space(call: Call) -> Tensor:
-    x, block = call[0], call.integer("blocksize")
+    x, block = call[0], _block_size(call)
     n, channels, h, w = x.type.expect_rank(4)
     depth, pixels = channels // block**2, x.move_axis(1, -1)
     if call.choice("mode", "DCR", "CRD") == "DCR":
@@ -199,7 +228,7 @@ def depth_to_space(call: Call) -> Tensor:
 
 @lowers("SpaceToDepth")
 def space_to_depth(call: Call) -> Tensor:
-    x, block = call[0], call.integer("blocksize")
+    x, block = call[0], _block_size(call)
     n, channels, h, w = x.type.expect_rank(4)
     blocks = x.move_axis(1, -1).reshape(n, h // block, block, w // block, block, channels)
     inner = (2, 4, 5) if call.choice("mode", "DCR", "CRD") == "DCR" else (5, 2, 4)

@@ -11,13 +11,17 @@ from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import pad_axis, stack
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
-from ranvier.graph.errors import ShapeError
+from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.errors import ShapeError, UndecidedError
 from ranvier.graph.types import f32, f64
 from ranvier.ops.tensor import Tensor
 
 
 def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(x.shape[-1], Expr):
+        raise UndecidedError(
+            f"whether a signal is real or complex must be known, but it is {x.type}"
+        )
     if x.shape[-1] not in (1, 2):
         raise ShapeError(f"a signal's last extent must be 1 or 2, but it is {x.type}")
     real = x.slice(-1, 0, 1).squeeze(-1)

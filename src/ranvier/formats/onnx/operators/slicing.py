@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.clamps import Clamps
 from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import join
 from ranvier.graph import dims
@@ -30,59 +31,63 @@ def strided_slice(call: Call) -> Tensor:
         raise ModelError("a slice needs its starts and its ends")
     starts, ends = sizes.read(first, saturate=True), sizes.read(last, saturate=True)
     axes = call.axes(3) or range(len(starts))
-    steps = call.static(4, "a slice's step").tolist() if call.optional(4) else [1] * len(starts)
+    steps = call.static(4, "the steps").ravel().tolist() if call.optional(4) else [1] * len(starts)
+    if not len(axes) == len(starts) == len(ends) == len(steps):
+        raise ShapeError("a slice needs as many ends, axes and steps as starts")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step == 0:
             raise ShapeError("a slice's step cannot be zero")
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        x = x.slice(axis, *_span(call.builder, start, end, step, x.shape[x.axis(axis)]), step)
+        bounds = _Bounds(call.builder, call.scope.clamps, x.shape[x.axis(axis)])
+        x = x.slice(axis, *bounds.span(start, end, step), step)
     return x
 
 
-def _span(builder: Builder, start: Dim, end: Dim, step: int, extent: Dim) -> tuple[Dim, Dim]:
-    """Where the slice starts, and its size."""
-    if step > 0:
-        start, end = (_position(builder, dim, extent, 0, extent) for dim in (start, end))
-        length = end - start
-    else:
-        start = _position(builder, start, extent, 0, extent - 1)
-        end = _position(builder, end, extent, -1, extent - 1)
-        length = start - end
-    if not sizes.is_natural(builder, length) and not sizes.assume(builder, length >= 0):
-        length = dims.maximum(length, 0)
-    return start, dims.ceil_divide(length, abs(step))
+class _Bounds(NamedTuple):
+    """Works out the bounds of a slice along an axis of this extent."""
 
+    builder: Builder
+    clamps: Clamps
+    extent: Dim
 
-def _position(builder: Builder, index: Dim, extent: Dim, low: int, high: Dim) -> Dim:
-    """An index counted from the front, and held between `low` and `high`."""
-    if not isinstance(index, Expr):
-        if abs(index) >= MAX_EXTENT:
-            return high if index > 0 else _at_most(builder, low, high)
-        if index >= 0:
-            if index >= _STANDS_FOR_THE_END and sizes.assume(builder, high <= index):
-                return high
+    def span(self, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+        """Where the slice starts, and its size."""
+        last = self.extent - 1
+        if step > 0:
+            start, end = (self._from_front(index, self.extent) for index in (start, end))
             # A bound of 512 is meant to clamp. One as small as 1 seldom does.
-            return _at_most(builder, index, high) if index <= 1 else dims.minimum(index, high)
-        usual = index == -1 and (extent - 1 == high or sizes.assume(builder, extent >= 1))
-        return extent + index if usual else dims.minimum(dims.maximum(extent + index, low), high)
-    if index.range[1] <= 0 and sizes.assume(builder, index < 0):
-        index = extent + index
-    elif not _is_usually_natural(builder, index):
-        index = index + extent * sizes.is_below_zero(index)
-    if not sizes.is_natural(builder, index) and not sizes.assume(builder, index >= low):
-        index = dims.maximum(index, low)
-    return _at_most(builder, index, high)
+            is_limit = isinstance(end, int) and end > 1
+            end = dims.minimum(end, self.extent) if is_limit else self._at_most(end, self.extent)
+            length = self._at_most(end - start, end)
+            start = self._at_most(self._at_least(start, 0), self.extent)
+        else:
+            start = self._at_most(self._at_least(self._from_front(start, last), 0), last)
+            length = start - self._at_least(self._from_front(end, last), -1)
+        return start, dims.ceil_divide(self._at_least(length, 0), abs(step))
 
+    def _from_front(self, index: Dim, farthest: Dim) -> Dim:
+        if isinstance(index, Expr):
+            if index.range[1] <= 0:
+                return index + self.extent * self._at_most(1, -index)
+            return index + self.extent * dims.minimum(self._at_least(0, -index), 1)
+        if index <= -MAX_EXTENT:
+            return -1
+        is_end = index >= _STANDS_FOR_THE_END and self.builder.assume(farthest <= index)
+        if is_end or index >= MAX_EXTENT:
+            return farthest
+        return index if index >= 0 else self.extent + index
 
-def _at_most(builder: Builder, index: Dim, high: Dim) -> Dim:
-    fits = sizes.is_natural(builder, high - index) or sizes.assume(builder, high >= index)
-    return index if fits else dims.minimum(index, high)
+    def _at_most(self, dim: Dim, high: Dim) -> Dim:
+        return self.clamps.at_most(self.builder, dim, high)
+
+    def _at_least(self, dim: Dim, low: Dim) -> Dim:
+        return self.clamps.at_least(self.builder, dim, low)
 
 
 @lowers("Concat")
 def concat(call: Call) -> Tensor:
     # Exporters join empty tensors whose other extents do not match.
-    parts = [part for part in call if part.type.size != 0] or list(call)
+    parts = [part for part in call if part.type.size != 0] or [call[0], *list(call)[1:]]
     return join(parts, call.integer("axis"))
 
 
@@ -91,6 +96,8 @@ def split(call: Call) -> list[Tensor]:
     x, axis, count = call[0], call.integer("axis", 0), len(call.outputs)
     extent, given = x.shape[x.axis(axis)], call.listed("split", 1)
     lengths = sizes.read(given, 0, most=count) if given else []
+    if not count or call.integer("num_outputs", count) != count:
+        raise ModelError(f"it has {count} outputs, which is not the number of its parts")
     if not lengths:
         each = dims.ceil_divide(extent, count)
         last = extent - each * (count - 1) if "num_outputs" in call.attributes else each
@@ -114,6 +121,8 @@ def pad(call: Call) -> Tensor:
     amounts, axes = sizes.read(given or call[1]), call.axes(3) or range(x.rank)
     mode = cast(PadMode, call.choice("mode", "constant", "reflect", "edge", "wrap"))
     fill = x.like(0) if fill is None or fill.type.size == 0 else fill.reshape().cast(x.dtype)
+    if len(amounts) != 2 * len(axes):
+        raise ShapeError(f"there are {len(amounts)} amounts of padding for {len(axes)} axes")
     together = {}
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
         if given is None or sizes.known(given) or not dims.symbols_of([before, after]):
@@ -144,12 +153,6 @@ def _padded(x: Tensor, amounts: dict[int, tuple[Dim, Dim]], fill: Tensor, mode: 
 
 def _growth(x: Tensor, amount: Dim) -> Dim:
     return amount if sizes.is_natural(x.builder, amount) else dims.maximum(amount, 0)
-
-
-def _is_usually_natural(builder: Builder, dim: Dim) -> bool:
-    """Whether the dimension is not negative, which is assumed of one that grows with the inputs."""
-    least, most = dims.range_of(dim)
-    return sizes.is_natural(builder, dim) or (most > -least and sizes.assume(builder, dim >= 0))
 
 
 @lowers("Trilu")
