@@ -28,9 +28,9 @@ from ranvier.formats.onnx.document import (
 from ranvier.formats.onnx.halves import lower_in_float32
 from ranvier.formats.onnx.operators.control import only_ranked
 from ranvier.formats.onnx.operators.indexing import Selection
+from ranvier.formats.onnx.operators.random import first_epoch, next_epoch
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
 from ranvier.formats.recipes import ranks
-from ranvier.formats.recipes.random import COUNTER_TYPE, counter_state
 from ranvier.formats.recipes.ranks import Alternatives
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -64,8 +64,8 @@ def translate(name: str, document: Document, arguments: Sequence[Argument | None
         outputs = [_output(scope.find(declared.name), declared) for declared in document.outputs]
         if scope.epoch is None:
             return ranks.finish(scope.builder, outputs)
-        outputs.append((scope.epoch + 1).value)
-        return ranks.finish(scope.builder, outputs, [counter_state("random")])
+        counts, state = next_epoch(scope.epoch)
+        return ranks.finish(scope.builder, [*outputs, *counts], state)
 
 
 def _output(item: Item, declared: Declaration) -> Value | Alternatives:
@@ -96,7 +96,7 @@ def run_main_graph(name: str, document: Document, arguments: Sequence[Argument |
             inputs = _inputs(builder, document, arguments)
             scope = Scope(name, document.functions, builder, document.opsets, clamps)
             if not used.isdisjoint(RANDOM_OPERATORS):
-                scope.epoch = Tensor(builder, builder.input(COUNTER_TYPE))
+                scope.epoch = first_epoch(builder)
             scope.run(document.graph, inputs)
             return scope
 

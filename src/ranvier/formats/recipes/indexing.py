@@ -13,11 +13,12 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.formats.recipes.control import scan
+from ranvier.formats.recipes.elementary import is_nan, widened
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import ShapeError, UndecidedError
-from ranvier.graph.types import DType, i32, i64, is_float, is_integer
+from ranvier.graph.types import DType, i32, i64, integer_range, is_float, is_integer
 from ranvier.ops.tensor import Operand, Tensor
 
 Combine = Literal["replace", "add", "mul", "max", "min"]
@@ -136,9 +137,21 @@ def unravel(numbers: Tensor, shape: Shape) -> Tensor:
 
 
 def ascending_order(x: Tensor, count: Dim | None = None) -> Tensor:
-    """The positions of the smallest elements along the last axis; of equals, the earlier first."""
-    reversed_ranks = -x if is_float(x.dtype) else ~x
+    """The positions of the smallest elements along the last axis; of equals, the earlier first.
+
+    A NaN comes after every number.
+    """
+    reversed_ranks = ~(_ranks(x) if is_float(x.dtype) else x)
     return reversed_ranks.apply_many(ops.TopK(x.shape[-1] if count is None else count))[1]
+
+
+def _ranks(x: Tensor) -> Tensor:
+    """Integers in the order of these floats. There is no float past infinity to stand for NaN."""
+    x = widened(x)
+    bits = x.apply(ops.Bitcast(i64 if x.dtype.itemsize == 8 else i32))
+    most = integer_range(bits.dtype)[1]
+    ranks = bits.where(bits.compare(">=", 0), -(bits & most))
+    return ranks.where(~is_nan(x), most)
 
 
 class Unique(NamedTuple):

@@ -6,18 +6,36 @@ import numpy as np
 
 from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.document import RANDOM_FILLS
-from ranvier.formats.recipes.random import Generator
+from ranvier.formats.recipes.movement import stack
+from ranvier.formats.recipes.random import COUNTER_TYPE, Generator, counter_state
+from ranvier.graph.builder import Builder
+from ranvier.graph.ir import State, Value
 from ranvier.graph.types import f32, i32, u32, u64
 from ranvier.ops.tensor import Tensor
 
 
+def first_epoch(builder: Builder) -> Tensor:
+    """Two counts of runs, as new inputs: one from 0 for seeded operators, one from anywhere."""
+    return stack([Tensor(builder, builder.input(COUNTER_TYPE)) for _ in range(2)], 0)
+
+
+def next_epoch(epoch: Tensor) -> tuple[list[Value], list[State]]:
+    """The outputs and the state that carry the counts to the next run."""
+    counts = [(_count(epoch, is_seeded) + 1).value for is_seeded in (True, False)]
+    return counts, [counter_state("random"), counter_state("unseeded random", is_seeded=False)]
+
+
+def _count(epoch: Tensor, is_seeded: bool) -> Tensor:
+    return epoch.slice(0, 0 if is_seeded else 1, 1).reshape()
+
+
 def _generator(call: Call) -> Generator:
     assert call.scope.epoch is not None
-    if "seed" in call.attributes:
+    if is_seeded := "seed" in call.attributes:
         seed = int(np.float32(call.real("seed")).view(u32))
     else:
         seed = next(call.scope.serial_numbers) << 32
-    return Generator(call.constant(0, u64), seed, stream=call.scope.epoch)
+    return Generator(call.constant(0, u64), seed, stream=_count(call.scope.epoch, is_seeded))
 
 
 @lowers(*RANDOM_FILLS)
