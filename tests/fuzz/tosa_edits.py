@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ranvier.formats.tosa import elements, schema
-from ranvier.formats.tosa.operators import OPERATORS
+from ranvier.formats.tosa.operators import RULES
 from tests.support import tosa_flatbuffer
 from tests.tflite.fuzzing import AWKWARD
 
@@ -96,12 +96,10 @@ def _change_constant(blocks, rng):
 
 def _change_operator(blocks, rng):
     """To another that takes the same operands."""
-    if known := [op for op in _operators(blocks) if op.kind in OPERATORS]:
+    if known := [op for op in _operators(blocks) if op.kind in RULES]:
         op = rng.choice(known)
-        operands = OPERATORS[op.kind].operands
-        kinds = [
-            k for k in schema.OPERATORS if k in OPERATORS and OPERATORS[k].operands == operands
-        ]
+        operands = RULES[op.kind].traits.operands
+        kinds = [k for k in schema.OPERATORS if k in RULES and RULES[k].traits.operands == operands]
         op.kind = rng.choice(kinds)
         op.attributes.setdefault("axis", 0)
 
@@ -114,7 +112,7 @@ def _append_operator(blocks, rng):
         name = f"{x.name}'"
         element = rng.choice(_ELEMENTS) if kind == "cast" else x.element
         attributes = {"axis": rng.randrange(rank or 1), "perms": rng.sample(range(rank), rank)}
-        inputs = [x.name] * (2 if kind == "concat" else len(OPERATORS[kind].operands))
+        inputs = [x.name] * (2 if kind == "concat" else len(RULES[kind].traits.operands))
         main.tensors.append(tosa_flatbuffer.Tensor(name, None, element))
         main.operators.append(tosa_flatbuffer.Operator(kind, inputs, [name], attributes))
         main.outputs[0] = name

@@ -14,6 +14,7 @@ import numpy as np
 import ranvier
 from ranvier.formats import tosa
 from tests.support import needs
+from tests.support.tosa_text import compiled_on
 
 
 def tool(name):
@@ -29,11 +30,15 @@ _OPTIONS = [
 _TRAITS = ("out_type", "output_dtype", "acc_type", "td_type", "nan_mode", "rounding_mode")
 # The generator makes cases of the 1.1 draft's element types whatever version it is asked for.
 _DRAFT_TYPES = re.compile(r"bs32|mxint8|f4e2m1|f6e\dm\d|f8ue8m0")
+_DRAFT_OPERATORS = re.compile(
+    r"dim|(?!const).*_shape|.*_adaptive|.*_block_scaled|row_gather|matmul_t|argmin"
+)
 # The accuracy of a sum is tested only where there are a thousand of them.
 _EXTENTS = {
     **dict.fromkeys(["conv2d", "depthwise_conv2d", "transpose_conv2d", "avg_pool2d"], "10,15"),
+    "avg_pool2d_adaptive": "10,15",
     **dict.fromkeys(["fft2d", "rfft2d"], "32,100"),
-    **dict.fromkeys(["matmul", "reduce_sum"], "32,40"),
+    **dict.fromkeys(["matmul", "matmul_t", "reduce_sum"], "32,40"),
     "conv3d": "5,8",
 }
 # Big enough to hold every value of a 16-bit type.
@@ -47,10 +52,8 @@ def cases(folder, operator, each, *, most=None, seed=1, negative=False, large=Fa
 
     `most` limits the number of combinations.
     """
-    # Only the draft has shape operators, and 1.0's invalid matrix products crash the generator.
-    is_draft = re.fullmatch(r"dim|(?!const).*_shape", operator) or (
-        negative and operator == "matmul"
-    )
+    # 1.0's invalid matrix products crash the generator.
+    is_draft = _DRAFT_OPERATORS.fullmatch(operator) or (negative and operator == "matmul")
     version = "1.1.0-draft" if is_draft else "1.0"
     extents = "1,8" if negative else _EXTENTS.get(operator, _EVERY_VALUE if large else "1,10")
     build = tool("generator.tosa_verif_build_tests")
@@ -124,7 +127,7 @@ def check(folder, devices):
 
     def problem(device):
         try:
-            results = model.compile(devices=[device]).run(*inputs)
+            results = compiled_on(model, device).run(*inputs)
         except ranvier.Error as error:
             return str(error)
         for port, result in zip(model.outputs, results, strict=True):

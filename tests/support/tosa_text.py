@@ -1,4 +1,4 @@
-"""Writes small TOSA programs as MLIR text, without the chore of repeating types."""
+"""Writes small TOSA modules as MLIR text, without the chore of repeating types."""
 
 import numpy as np
 
@@ -18,8 +18,13 @@ def load(text, **options):
     return ranvier.load(text.encode(), **options)
 
 
+def compiled_on(model, device, **options):
+    """With no other device to fall back on, a result proves that this one ran."""
+    return model.compile([device], fallback=False, **options)
+
+
 def run(text, *inputs, device="reference"):
-    return load(text).compile(devices=[device]).run(*inputs)
+    return compiled_on(load(text), device).run(*inputs)
 
 
 class Function:

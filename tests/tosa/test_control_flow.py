@@ -7,7 +7,7 @@ import ranvier
 from ranvier.formats.tosa import emit_mlir
 from ranvier.model import internals
 from tests.support import tosa_oracle
-from tests.support.tosa_text import load, run
+from tests.support.tosa_text import compiled_on, load, run
 
 T = "tensor<*xf32>"
 DOUBLED = f"%d = tosa.concat %a, %a axis(0) : ({T}, {T}) -> {T}\n tosa.yield %d : {T}"
@@ -89,7 +89,7 @@ def test_branches_keep_the_extents_that_they_agree_on(spelling, device):
     model, x = load(branching(spelling)), np.float32([[1, 2]])
     rows, columns = model.outputs[0].shape
     assert (isinstance(rows, int), columns) == (False, 2)
-    compiled = model.compile([device])
+    compiled = compiled_on(model, device)
     assert [len(compiled.run(np.array(flag), x)[0]) for flag in (True, False)] == [2, 1]
 
 
@@ -124,8 +124,10 @@ def test_a_loop_is_inferred_to_a_fixed_point(device):
     assert (longer.tolist(), total.tolist()) == (x.tolist() * 3, (3 * x).tolist())
 
 
-@pytest.mark.parametrize("text", [GROWING, *map(branching, BRANCHES), ACCUMULATOR])
-def test_mlir_accepts_the_refined_program(text):
+@pytest.mark.parametrize(
+    "text", [GROWING, *map(branching, ["arguments", "captures", "generic"]), ACCUMULATOR]
+)
+def test_mlir_accepts_the_refined_module(text):
     refined = emit_mlir(internals.source(load(text)))
     assert "*x" not in refined
     printed = tosa_oracle.call("tosa-opt", input=refined.encode())
@@ -146,7 +148,7 @@ def test_mlir_accepts_the_refined_program(text):
 )
 @devices
 def test_a_variable_lasts_from_run_to_run(form, device):
-    execution, seen = ranvier.load(form(ACCUMULATOR)).compile([device]).execution(), []
+    execution, seen = compiled_on(ranvier.load(form(ACCUMULATOR)), device).execution(), []
     for flag in (True, False, True):
         execution.set_input(0, np.float32([2]))
         execution.set_input(1, np.array(flag))

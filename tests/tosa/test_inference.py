@@ -107,7 +107,7 @@ def test_a_shape_may_be_an_input():
 def grow(f, x, shape, rng):
     """A random operator that is valid on an image of this shape."""
     n, h, w, c = shape
-    axis, k = rng.randrange(4), rng.randint(1, min(h, 3))
+    axis, k = f"{rng.randrange(4)} : i32", rng.randint(1, min(h, 3))
     stride = rng.choice([s for s in (1, 2, 3) if (h + 1 - k) % s == 0])
     slides = {"pad": array(1, 0, 0, 0), "stride": array(stride, 1)}
     dilated = {**slides, "dilation": array(1, 1)}

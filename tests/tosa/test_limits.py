@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier.formats.tosa import binary, parser, text
+from ranvier.formats.tosa import binary
+from ranvier.formats.tosa.mlir import parser, reader
 from ranvier.graph.limits import MAX_NESTING, MAX_OPERATORS
 from tests.support import tosa_oracle
 from tests.support.tosa_flatbuffer import Block, Operator, Tensor, write
@@ -40,10 +41,10 @@ def test_the_quick_count_is_never_too_high(monkeypatch):
     decoys = '// tosa.yield : () -> ()\n#a = "\\" return : ("\n#return = @func.func\n'
     generic = tosa_oracle.call("tosa-opt", "--mlir-print-op-generic", input=TEXTS[0].encode())
     for sample in (*TEXTS, generic.decode()):
-        reader = parser.Parser(decoys + sample, "sample")
-        reader.file()
-        monkeypatch.setattr(text, "MAX_OPERATORS", reader._count)
-        assert text._operators_at_least(decoys * 9 + sample) <= reader._count
+        parsed = parser.Parser(decoys + sample, "sample")
+        parsed.file()
+        monkeypatch.setattr(reader, "MAX_OPERATORS", parsed._count)
+        assert reader._operators_at_least(decoys * 9 + sample) <= parsed._count
 
 
 def absolutes(name, count):
@@ -92,7 +93,7 @@ def test_a_subgraph_cannot_name_itself(nothing_is_read):
         ranvier.load(write([block]))
 
 
-@pytest.mark.parametrize("opening", ["module {", "[", "{b = ", "tensor<f32, ", "array<i64: "])
+@pytest.mark.parametrize("opening", ["module {", "[", "{b = ", "tensor<", "(", "array<i64: "])
 def test_text_nests_too_deep(opening):
     start = "" if opening == "module {" else "#a = "
     with pytest.raises(ranvier.LimitError):

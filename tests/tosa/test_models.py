@@ -8,6 +8,7 @@ from ranvier import ops
 from ranvier.formats.tosa import emit_mlir
 from ranvier.model import internals
 from tests.support import needs, tosa_oracle
+from tests.support.tosa_text import compiled_on
 
 FOLDER = needs.shared("models", "tosa")
 SMALL = "mlperf_vww_int8"
@@ -15,7 +16,7 @@ SMALL = "mlperf_vww_int8"
 
 def check(model, name, device):
     example = np.load(FOLDER / f"{name}.npz")
-    (output,) = model.compile([device]).run(example["input"])
+    (output,) = compiled_on(model, device).run(example["input"])
     np.testing.assert_array_equal(output, example["output"])
 
 

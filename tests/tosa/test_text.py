@@ -18,7 +18,7 @@ POOLS = {
     "dictionary": "tosa.max_pool2d %x {kernel = array<i64: 2, 2>, stride = array<i64: 1, 1>, "
     "pad = array<i64: 0, 0, 0, 0>, nan_mode = IGNORE}",
     "keywords": "tosa.max_pool2d %x kernel([2, 2]) stride([1, 1]) pad([0, 0, 0, 0]) "
-    'nan_mode<IGNORE> {note = "}"}',
+    'nan_mode<IGNORE> {my.note = "}"}',
     "strings": '"tosa.max_pool2d"(%x) {kernel = [2, 2], stride = [1, 1], pad = [0, 0, 0, 0], '
     'nan_mode = "IGNORE"}',
 }
@@ -166,8 +166,8 @@ def test_quantized_types(element, dtype, quantization):
         ("%2 = func", "%1 = func", "line 15, column 5\n.*%1 is defined twice"),
         ("abs %2 : (tensor<?xf32>", "abs %2 : (tensor<?xi8>", "is used as a tensor<\\?xi8>"),
         ("!row = ", "!other = ", "line 6, column 31\n.*!row is unknown"),
-        ("= call @twice", "= call @declared", "no body for @declared"),
-        ("tosa.add %a, %a : (tensor<?xf32>, ", "call @twice(%a) : (", "no recursion"),
+        ("= call @twice", "= call @absent", "no body for @absent"),
+        ("%3 = tosa.abs", "abs", "line 16, column 5\n.*expected an operator"),
     ],
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
@@ -177,8 +177,8 @@ def test_mistakes_are_located(old, new, message, line_end):
 
 
 def test_every_unknown_operator_is_named():
-    text = ANNOTATED.replace("tosa.add", "tosa.row_gather").replace("tosa.abs", "tosa.argmin")
-    with pytest.raises(ranvier.UnsupportedError, match=r"tosa\.row_gather, tosa\.argmin"):
+    text = ANNOTATED.replace("tosa.add", "tosa.rotate").replace("tosa.abs", "my.abs")
+    with pytest.raises(ranvier.UnsupportedError, match=r"tosa\.rotate, my\.abs"):
         load(text).compile(["reference"])
 
 

@@ -1,4 +1,4 @@
-"""TOSA programs, as flatbuffers and as MLIR text."""
+"""TOSA modules, as flatbuffers and as MLIR text."""
 
 from __future__ import annotations
 
@@ -6,21 +6,29 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from ranvier.formats.tosa.operators import OPERATORS as _LOWERED
-from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Program
+from ranvier.formats.tosa.elements import can_run
+from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Module
+from ranvier.formats.tosa.operators import RULES
 from ranvier.formats.tosa.source import TosaSource
 from ranvier.graph.dims import Shape
-from ranvier.graph.errors import Error, InputError, ModelError, UnsupportedError
+from ranvier.graph.errors import Error, InputError, UnsupportedError
 from ranvier.graph.source import Source
 
-__all__ = ["OPERATORS", "emit_mlir", "open_source"]
+__all__ = ["OPERATORS", "emit_file", "emit_mlir", "open_source"]
 
-# For each operator, the element types of its first operand; none if it takes any, or only shapes.
+
+def _first_types(kind: str) -> tuple[str, ...]:
+    signature = RULES[kind].traits
+    rows = signature.types + signature.draft_types
+    return tuple(dict.fromkeys(row[0] for row in rows if row and all(map(can_run, row))))
+
+
+# For each operator that runs, the element types of its first operand; none if it takes only shapes.
 OPERATORS: dict[str, tuple[str, ...]] = {
     **{
-        kind.upper(): tuple(dict.fromkeys(row[0] for row in operator.types if row))
-        for kind, operator in _LOWERED.items()
-        if kind.isidentifier()
+        kind.upper(): types
+        for kind, rule in RULES.items()
+        if kind.isidentifier() and ((types := _first_types(kind)) or rule.traits.types)
     },
     **{kind.upper(): () for kind in CONTROL_FLOW + VARIABLES},
 }
@@ -29,19 +37,20 @@ OPERATORS: dict[str, tuple[str, ...]] = {
 def open_source(data: bytes, name: str, path: Path | None, signature: str | None = None) -> Source:
     """The function of this name, or else `main`, or else the first public one."""
     try:
-        program = _read(data, name)
-        function = _choose(program, signature)
-        number = list(program.functions).index(function)
+        module = _read(data, name)
+        function = _choose(module, signature)
+        number = list(module.functions).index(function)
         fingerprint = f"{hashlib.sha256(data).hexdigest()}-{number}"
-        return TosaSource(program, function, name, fingerprint)
+        return TosaSource(module, function, name, fingerprint)
     except Error as error:
         error.where = error.where or name
         raise
 
 
 def emit_mlir(source: Source, shapes: Mapping[str, Shape] | None = None) -> str:
-    """The program as MLIR text, with its types refined for inputs of these shapes."""
-    from ranvier.formats.tosa.writer import write_text
+    """The module as MLIR text, with its types refined for inputs of these shapes."""
+    from ranvier.formats.tosa.editor import refined_text
+    from ranvier.formats.tosa.printer import printed
 
     if not isinstance(source, TosaSource):
         raise UnsupportedError(
@@ -49,23 +58,40 @@ def emit_mlir(source: Source, shapes: Mapping[str, Shape] | None = None) -> str:
             where=source.name,
             remedy="give a .tosa or .mlir file",
         )
-    return write_text(source, shapes or {})
+    if source.module.text is None:
+        return printed(source, shapes or {})
+    return refined_text(source.module, source.name, {source.function: shapes or {}})
 
 
-def _read(data: bytes, name: str) -> Program:
-    if data[4:8] == b"TOSA" and b"\0" in bytes(data[:4]):
+def emit_file(data: bytes, name: str) -> str:
+    """The same for the declared inputs. Text need not have a function that could be opened."""
+    from ranvier.formats.tosa.editor import refined_text
+
+    if _is_flatbuffer(data):
+        return emit_mlir(open_source(data, name, None))
+    return refined_text(_read(data, name), name, {})
+
+
+def _is_flatbuffer(data: bytes) -> bool:
+    return data[4:8] == b"TOSA" and b"\0" in bytes(data[:4])
+
+
+def _read(data: bytes, name: str) -> Module:
+    if _is_flatbuffer(data):
         from ranvier.formats.tosa.binary import read_binary
 
         return read_binary(data, name)
-    from ranvier.formats.tosa.text import read_text
+    from ranvier.formats.tosa.mlir.reader import read_text
 
     return read_text(data, name)
 
 
-def _choose(program: Program, signature: str | None) -> str:
-    functions = program.functions
+def _choose(module: Module, signature: str | None) -> str:
+    functions = module.functions
     if not functions:
-        raise ModelError("the file has no function", remedy="put the operators in a func.func")
+        raise UnsupportedError(
+            "the file has no function", remedy="put the operators in a func.func"
+        )
     if signature is None:
         return min(functions, key=lambda name: (name != "main", not functions[name].is_public))
     if signature not in functions:

@@ -1,4 +1,4 @@
-"""Reads a program from a TOSA flatbuffer."""
+"""Reads a module from a TOSA flatbuffer."""
 
 from __future__ import annotations
 
@@ -10,19 +10,30 @@ import numpy as np
 
 from ranvier.formats.calls import check_calls
 from ranvier.formats.flatbuffer import Buffer, Table
-from ranvier.formats.tosa import elements, schema
-from ranvier.formats.tosa.program import (
+from ranvier.formats.tosa.elements import BLOCK_SCALED, BLOCK_SIZE, can_run, dtype_of, unpack
+from ranvier.formats.tosa.module import (
     ACCESSES,
     CONTROL_FLOW,
+    VERSIONS,
     Block,
+    Elided,
     Function,
+    Module,
     Name,
     Operation,
-    Program,
     Type,
     check_operator_count,
+    unknown_version,
 )
 from ranvier.formats.tosa.schema import (
+    ATTRIBUTES,
+    ELEMENTS,
+    ENUMERATIONS,
+    FEATURES_SLOT,
+    FLAGS,
+    KNOWN_FEATURES,
+    LISTS,
+    OPERATORS,
     BlockField,
     OperatorField,
     RegionField,
@@ -41,8 +52,8 @@ _MOST_AXES = 6
 _MOST_SIZES = 4 * MAX_RANK
 
 
-def read_binary(data: bytes, name: str) -> Program:
-    return _Reader(Buffer(data, name)).program()
+def read_binary(data: bytes, name: str) -> Module:
+    return _Reader(Buffer(data, name)).module()
 
 
 class _Reader:
@@ -51,9 +62,9 @@ class _Reader:
         self._variables: dict[str, Name] = {}
         self._tables: dict[str, Table] = {}
 
-    def program(self) -> Program:
+    def module(self) -> Module:
         root = self._buffer.root()
-        _check_version(root.table(RootField.VERSION))
+        version = _version(root)
         blocks = [
             (region.text(RegionField.NAME), block)
             for region in root.tables(RootField.REGIONS)
@@ -66,13 +77,13 @@ class _Reader:
         self._tables.update(reversed(blocks))
         main = self._tables.get(_MAIN, blocks[0][1])
         check_operator_count(sum(len(b.array(BlockField.OPERATORS, u32)) for _, b in blocks))
-        check_calls(main, self._calls)
+        check_calls(main, self._subgraphs)
         body = self._block(main, "")
-        inputs, outputs = (tuple(x.text for x in xs) for xs in (body.parameters, body.results))
-        function = Function(body, inputs, outputs, tuple(x.type for x in body.results))
-        return Program({_MAIN: function}, self._variables, is_text=False)
+        outputs = tuple(Name(x.text, x.type) for x in body.results)
+        function = Function(body, tuple(x.text for x in body.parameters), outputs)
+        return Module({_MAIN: function}, self._variables, is_draft=version > VERSIONS[0])
 
-    def _calls(self, block: Table) -> tuple[int, list[Table]]:
+    def _subgraphs(self, block: Table) -> tuple[int, list[Table]]:
         """The number of operators, and each subgraph that they name. Those are read once a use."""
         entries = block.tables(BlockField.OPERATORS)
         owners = (entry for entry in entries if _kind(entry) in CONTROL_FLOW)
@@ -126,7 +137,7 @@ class _Reader:
             rank, raw = shape.scalar(ShapeField.RANK, u32), shape.array(ShapeField.DATA, u8)
             if rank > _MOST_SIZES:
                 raise LimitError(f"a shape has {rank} elements; the limit is {_MOST_SIZES}")
-            contents = elements.unpack(raw, "shape", (rank,)) if len(raw) else None
+            contents = unpack(raw, "shape", (rank,)) if len(raw) else None
             text = shape.text(ShapeField.NAME)
             names[text] = Name(text, Type("shape", (rank,)), contents)
         return names
@@ -137,19 +148,18 @@ class _Reader:
             raise LimitError(f"{text!r} has {len(extents)} dimensions; TOSA allows {_MOST_AXES}")
         if min(extents, default=0) < -1:
             raise ModelError(f"{text!r} has the shape {list(extents)}")
-        element = _named(schema.ELEMENTS, table.scalar(TensorField.TYPE, u32))
-        if table.scalar(TensorField.BLOCK_SHAPE, u32):
-            element = f"block-scaled {element}"
-        elements.dtype_of(element)  # Refuses the types of later versions.
+        _expect_fields(table, len(TensorField), f"the tensor {text!r}")
+        element, spelling = _element(table)
         is_unranked = table.scalar(TensorField.IS_UNRANKED, boolean)
-        type = Type(element, None if is_unranked else tuple(n if n >= 0 else None for n in extents))
+        shape = None if is_unranked else tuple(n if n >= 0 else None for n in extents)
+        type = Type(element, shape, spelling=spelling)
         if element == "shape":
             raise ModelError(f"the shape {text!r} is listed among the tensors")
         raw = table.array(TensorField.DATA, u8)
         # A file of over 2 GB keeps its constants after the flatbuffer.
         if (offset := table.scalar(TensorField.OFFSET, u64)) > 1:
             raw = np.frombuffer(self._buffer.span(offset, table.scalar(TensorField.SIZE, u64)), u8)
-        if not len(raw):
+        if not len(raw) or not can_run(element):
             return Name(text, type)
         if type.fixed_shape is None:
             raise ModelError(f"the constant {text!r} must have a fixed shape, not {type}")
@@ -160,11 +170,14 @@ class _Reader:
             self._buffer.charge(len(raw))
         if element == "i4":
             raw = np.stack([raw & 0xF, raw >> 4], axis=-1).ravel()
-        return elements.unpack(raw, element, shape)
+        return unpack(raw, element, shape)
 
     def _complete(self, operation: Operation, entry: Table) -> None:
         """Give the operation its attributes, its subgraphs or its constant."""
-        table, fields = entry.table(OperatorField.ATTRIBUTES), schema.ATTRIBUTES.get(operation.kind)
+        table, fields = entry.table(OperatorField.ATTRIBUTES), ATTRIBUTES.get(operation.kind)
+        _expect_fields(entry, len(OperatorField), "the operator")
+        if table is not None and operation.kind in OPERATORS:
+            _expect_fields(table, len(fields or ()), "the operator's attributes")
         if fields:
             tag = entry.scalar(OperatorField.ATTRIBUTES_TAG, u8)
             if table is None or tag != entry.scalar(OperatorField.CODE, u32):
@@ -176,8 +189,10 @@ class _Reader:
                     operation.attributes[field] = value
         is_constant = operation.kind in ("const", "const_shape")
         for result in operation.results:
-            if is_constant and result.type.shape == (0,):
-                operation.attributes["values"] = np.zeros(0, elements.dtype_of(result.type.element))
+            if is_constant and not can_run(result.type.element):
+                operation.attributes["values"] = Elided(result.text, result.type)
+            elif is_constant and result.type.shape == (0,):
+                operation.attributes["values"] = np.zeros(0, dtype_of(result.type.element))
             elif is_constant and result.contents is not None:
                 operation.attributes["values"] = result.contents
             if not self._is_variable(result):
@@ -225,20 +240,54 @@ class _Reader:
         return operations
 
 
-def _check_version(version: Table | None) -> None:
-    if version is None:
+def _version(root: Table) -> tuple[int, int]:
+    table, needs = root.table(RootField.VERSION), root.table(RootField.COMPATIBILITY)
+    if table is None:
         raise ModelError("the file does not say which version of TOSA it is")
-    major, minor = (version.scalar(slot, i32, -1) for slot in range(2))
-    if major != 1:
+    major, minor = (table.scalar(slot, i32, -1) for slot in range(2))
+    if major == 0:
         raise UnsupportedError(
             f"this is TOSA {major}.{minor}, but only flatbuffers of TOSA 1 can be read",
             remedy="export the model for TOSA 1.0, or as MLIR text",
         )
+    if (major, minor) not in VERSIONS:
+        raise unknown_version(f"{major}.{minor}")
+    if needs is not None and (unknown := needs.scalar(FEATURES_SLOT, u64) & ~KNOWN_FEATURES):
+        raise unknown_version(f"{major}.{minor} with the features {unknown:#x}")
+    return major, minor
+
+
+def _expect_fields(table: Table, count: int, what: str) -> None:
+    """A field from a later schema may change what the table means."""
+    if later := [slot for slot in table.slots() if slot >= count]:
+        raise UnsupportedError(
+            f"field {later[0]} of {what} is set, but is not in the schema that Ranvier knows",
+            remedy="export the model for TOSA 1.0, or try a newer Ranvier",
+        )
+
+
+def _element(tensor: Table) -> tuple[str, str]:
+    """The element type, and how MLIR spells it if that is not its name."""
+    element = _named(ELEMENTS, tensor.scalar(TensorField.TYPE, u32))
+    if element not in ELEMENTS[1:]:
+        raise UnsupportedError(
+            f"TOSA has no element type {element}", remedy="export the model for TOSA 1.0"
+        )
+    spelling = "!tosa.mxint8" if element == "mxint8" else ""
+    block, scale = (
+        tensor.scalar(f, u32) for f in (TensorField.BLOCK_SHAPE, TensorField.SCALE_TYPE)
+    )
+    if not block and not scale:
+        return element, spelling
+    if block != BLOCK_SIZE:
+        raise UnsupportedError(f"TOSA has no blocks of {block} values")
+    parts = f"BLOCK_SHAPE_{block}:{_named(ELEMENTS, scale)}:{spelling or element}"
+    return BLOCK_SCALED, f"!tosa.block_scaled<{parts}>"
 
 
 def _kind(operator: Table) -> str:
     code = operator.scalar(OperatorField.CODE, u32)
-    return schema.OPERATORS[code] if code < len(schema.OPERATORS) else f"operator {code}"
+    return OPERATORS[code] if code < len(OPERATORS) else f"operator {code}"
 
 
 def _named(names: Sequence[str], code: int) -> str:
@@ -246,16 +295,16 @@ def _named(names: Sequence[str], code: int) -> str:
 
 
 def _attribute(table: Table, slot: int, field: str, operation: Operation) -> Any:
-    if field in schema.ENUMERATIONS:
+    if field in ENUMERATIONS:
         code = table.scalar(slot, u32)
-        return _named(schema.ENUMERATIONS[field], code) if code else None
-    if field in schema.LISTS:
+        return _named(ENUMERATIONS[field], code) if code else None
+    if field in LISTS:
         return list(table.numbers(slot, i32))
-    if field in schema.FLAGS:
+    if field in FLAGS:
         return bool(table.scalar(slot, boolean))
     if field in ("min_val", "max_val") and operation.results:
         element = operation.results[0].type.element
-        return elements.unpack(table.array(slot, u8), element, ()).item()
+        return unpack(table.array(slot, u8), element, ()).item()
     return table.scalar(slot, i32) if field == "axis" else table.text(slot)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.formats.tosa.program import Operation
+from ranvier.formats.tosa.module import Operation
 from ranvier.graph import dims
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.ir import Value

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 
-from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.graph.errors import ModelError
 from ranvier.graph.limits import check_tensor_size
-from ranvier.graph.types import Array, DType
+from ranvier.graph.types import Array, DType, f32, i32
+
+BLOCK_SCALED = "block_scaled"
+BLOCK_SIZE = 32
 
 # NumPy has no integers of 4 or 48 bits, so the next wider ones carry them.
 _NUMPY_NAMES = {
@@ -19,26 +23,39 @@ _NUMPY_NAMES = {
 }  # fmt: skip
 _DTYPES = {element: np.dtype(name) for element, name in _NUMPY_NAMES.items()}
 _ML_DTYPES = {"bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
+_SMALL_FLOATS = {
+    "f4E2M1FN": "float4_e2m1fn", "f6E2M3FN": "float6_e2m3fn", "f6E3M2FN": "float6_e3m2fn",
+    "f8E8M0FNU": "float8_e8m0fnu",
+}  # fmt: skip
+_INTEGER = re.compile(r"u?i\d+")
 _ODD_WIDTHS = {"i1": 1, "i4": 4, "i48": 48}
 
 
+def can_run(element: str) -> bool:
+    return element in _DTYPES or element in _ML_DTYPES
+
+
 def dtype_of(element: str) -> DType:
+    """The type in a core graph. One that cannot run has a stand-in, for the sake of shapes."""
     if element in _DTYPES:
         return _DTYPES[element]
-    if element not in _ML_DTYPES:
-        raise UnsupportedError(
-            f"TOSA 1.0 has no element type {element}", remedy="export the model for TOSA 1.0"
-        )
+    if element in _ML_DTYPES:
+        return _ml_dtype(_ML_DTYPES[element])
+    return i32 if _INTEGER.fullmatch(element) else f32
+
+
+def public_dtype_of(element: str) -> DType:
+    """The type of an input or an output: `object`, if no NumPy type holds it."""
+    if element in _SMALL_FLOATS:
+        return _ml_dtype(_SMALL_FLOATS[element])
+    return dtype_of(element) if can_run(element) else np.dtype(object)
+
+
+def _ml_dtype(name: str) -> DType:
     import ml_dtypes
 
-    dtype: DType = np.dtype(getattr(ml_dtypes, _ML_DTYPES[element]))
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
     return dtype
-
-
-def element_of(dtype: DType) -> str:
-    """The element type that has all of this NumPy type's bits."""
-    names = (_NUMPY_NAMES | _ML_DTYPES).items()
-    return next(e for e, name in names if name == dtype.name and e not in ("i4", "i48"))
 
 
 def bits_of(element: str) -> int:

@@ -9,16 +9,27 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ranvier.formats.calls import check_calls
-from ranvier.formats.tosa.operators.table import invalid
-from ranvier.formats.tosa.program import Block, Function, Name, Operation, Program, region_title
+from ranvier.formats.tosa.module import (
+    Block,
+    Function,
+    Module,
+    Name,
+    Operation,
+    invalid,
+    region_title,
+)
 
 
-def inlined(program: Program, function: Function) -> Block:
+def inlined(module: Module, function: Function) -> Block:
     if all(operation.kind != "call" for operation in function.body.walk()):
         return function.body
-    inliner = _Inliner(program)
+    inliner = _Inliner(module)
     check_calls(function.body, inliner.contents)
     return inliner.block(function.body, {}, _Place())
+
+
+def _copy_of(name: Name) -> Name:
+    return replace(name, original=name)
 
 
 class _Place(NamedTuple):
@@ -29,8 +40,8 @@ class _Place(NamedTuple):
 
 
 class _Inliner:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, module: Module) -> None:
+        self._module = module
 
     def contents(self, block: Block) -> tuple[int, list[Block]]:
         regions = [region for operation in block.operations for region in operation.regions]
@@ -38,7 +49,7 @@ class _Inliner:
         return len(block.operations), regions + callees
 
     def block(self, block: Block, copies: dict[Name, Name], place: _Place) -> Block:
-        copies.update((name, replace(name)) for name in block.parameters)
+        copies.update((name, _copy_of(name)) for name in block.parameters)
         parameters = tuple(copies[name] for name in block.parameters)
         operations: list[Operation] = []
         results = self._copy(block, copies, operations, place)
@@ -70,7 +81,7 @@ class _Inliner:
             operation,
             origin=origin,
             operands=tuple(copies[name] for name in operation.operands),
-            results=tuple(map(replace, operation.results)),
+            results=tuple(map(_copy_of, operation.results)),
             regions=tuple(self.block(region, copies, inner) for region in operation.regions),
         )
 
@@ -78,9 +89,9 @@ class _Inliner:
         name = call.attributes.get("callee")
         if not isinstance(name, str):
             raise invalid("the call does not name a function", where=call.origin)
-        if name not in self._program.functions:
+        if name not in self._module.functions:
             raise invalid(f"the file has no body for @{name}", where=call.origin)
-        body = self._program.functions[name].body
+        body = self._module.functions[name].body
         for these, those in ((call.operands, body.parameters), (call.results, body.results)):
             fit = (a.type.fits(b.type) for a, b in zip(these, those, strict=False))
             if len(these) != len(those) or not all(fit):

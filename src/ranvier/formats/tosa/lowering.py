@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,10 +11,11 @@ import numpy as np
 from ranvier.formats.recipes import control
 from ranvier.formats.tosa.blame import with_causes
 from ranvier.formats.tosa.conditions import distilled
-from ranvier.formats.tosa.elements import count_of, dtype_of
-from ranvier.formats.tosa.operators import OPERATORS
-from ranvier.formats.tosa.operators.table import Site, invalid
-from ranvier.formats.tosa.program import ACCESSES, Block, Entry, Name, Operation, Type
+from ranvier.formats.tosa.elements import BLOCK_SCALED, BLOCK_SIZE, count_of, dtype_of
+from ranvier.formats.tosa.module import ACCESSES, Block, Entry, Name, Type, invalid
+from ranvier.formats.tosa.operators import RULES
+from ranvier.formats.tosa.operators.table import TosaOperator
+from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import ShapeError, UnsupportedError
@@ -53,9 +53,9 @@ class Lowering:
                 if value is not None:
                     scope[parameter] = Tensor(builder, builder.constant(value))
             state = [_initial_state(variable) for variable in entry.variables.values()]
-            for variable, (name, initial) in zip(entry.variables.values(), state, strict=True):
-                type = TensorType(initial.dtype, initial.shape)
-                scope[variable] = Tensor(builder, builder.input(type, name))
+            for variable, held in zip(entry.variables.values(), state, strict=True):
+                type = TensorType(held.initial.dtype, held.initial.shape)
+                scope[variable] = Tensor(builder, builder.input(type, held.name))
             results = self.block(builder, entry.body, scope)
             results = self._passed(results, entry.body.results, entry.outputs)
             results += (scope[variable] for variable in entry.variables.values())
@@ -66,34 +66,26 @@ class Lowering:
         for operation in block.operations:
             with builder.at(operation.origin):
                 operands = [_read(builder, scope, name) for name in operation.operands]
-                site = Site(builder, operation, self.entry.rules, self.shortfalls)
+                op = TosaOperator(builder, operation, operands, self.entry.rules, self.shortfalls)
                 try:
-                    results = self.operation(site, operands, scope)
+                    results = self.operation(op, operands, scope)
                     for name, result in zip(operation.results, results, strict=True):
                         self.bind(scope, name, result)
                 except ShapeError as error:
                     raise with_causes(error, operation, operands) from None
         return [_read(builder, scope, name) for name in block.results]
 
-    def operation(self, site: Site, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
-        operation = site.operation
-        match operation.kind:
-            case "cond_if":
-                return self._branch(site, operands, scope)
-            case "while_loop":
-                return self._loop(site, operands, scope)
-            case "variable":
-                return ()
-            case "variable_read":
-                return [scope[self.entry.variables[operation.attributes["name"]]]]
-            case "variable_write":
-                variable = self.entry.variables[operation.attributes["name"]]
-                written = self.refined(operands[0], variable, operation.operands[0])
-                scope[variable] = _conformed(written, variable)
-                return ()
-        _check_ranks(site, operands)
-        results = OPERATORS[operation.kind].lower(site, *operands)
-        return (results,) if isinstance(results, Tensor) else results
+    def operation(self, op: TosaOperator, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
+        if op.name in RULES:
+            _check_ranks(op, operands)
+            results = RULES.lower(op)
+            return (results,) if isinstance(results, Tensor) else results
+        if op.name == "variable":
+            return ()
+        lower = {"cond_if": self._branch, "while_loop": self._loop}.get(op.name, self._access)
+        results = lower(op, op.inputs if operands else [], scope)
+        op.check_read()
+        return results
 
     def bind(self, scope: Scope, name: Name, tensor: Tensor) -> None:
         scope[name] = tensor = self.refined(tensor, name, name)
@@ -131,17 +123,25 @@ class Lowering:
         results = self._passed(self.block(builder, region, scope), region.results, targets)
         return results + [scope[name] for name in outer]
 
-    def _outer_names(self, operation: Operation) -> tuple[list[Name], list[Name]]:
+    def _outer_names(self, regions: Sequence[Block]) -> tuple[list[Name], list[Name]]:
         """The variables that the regions use, and those again with the values that they capture."""
-        inner = (step for region in operation.regions for step in region.walk())
+        inner = (step for region in regions for step in region.walk())
         used = (step.attributes["name"] for step in inner if step.kind in ACCESSES)
         variables = [self.entry.variables[name] for name in dict.fromkeys(used)]
-        captured = (name for region in operation.regions for name in region.captured)
+        captured = (name for region in regions for name in region.captured)
         return variables, [*variables, *dict.fromkeys(captured)]
 
-    def _branch(self, site: Site, operands: list[Tensor], scope: Scope) -> list[Tensor]:
-        operation = site.operation
-        variables, outer = self._outer_names(operation)
+    def _access(self, op: TosaOperator, operands: list[Tensor], scope: Scope) -> list[Tensor]:
+        variable = self.entry.variables[op.attributes["name"]]
+        if op.name == "variable_read":
+            return [scope[variable]]
+        written = self.refined(operands[0], variable, op.operation.operands[0])
+        scope[variable] = _conformed(written, variable)
+        return []
+
+    def _branch(self, op: TosaOperator, operands: list[Tensor], scope: Scope) -> list[Tensor]:
+        operation = op.operation
+        variables, outer = self._outer_names(operation.regions)
         count = len(operation.results)
 
         def arm(region: Block, builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
@@ -154,9 +154,9 @@ class Lowering:
         scope.update(zip(variables, results[count:], strict=False))
         return results[:count]
 
-    def _loop(self, site: Site, operands: list[Tensor], scope: Scope) -> list[Tensor]:
-        operation = site.operation
-        variables, outer = self._outer_names(operation)
+    def _loop(self, op: TosaOperator, operands: list[Tensor], scope: Scope) -> list[Tensor]:
+        operation = op.operation
+        variables, outer = self._outer_names(operation.regions)
         (test, step), count = operation.regions, len(operands)
         body = partial(self._region, step, outer, step.parameters)
         passed = self._passed(operands, operation.operands, step.parameters)
@@ -173,7 +173,7 @@ class Lowering:
             results = control.loop(
                 lambda _, xs: xs[-1:],
                 lambda b, xs: tested(b, body(b, xs[:-1])),
-                tested(site.builder, passed),
+                tested(op.builder, passed),
             )
         scope.update(zip(variables, results[count:], strict=False))
         return results[:count]
@@ -191,6 +191,9 @@ def _refines(shape: Shape, declared: Type) -> bool:
 
 def _conformed(tensor: Tensor, name: Name) -> Tensor:
     declared, shape = name.type.shape, tensor.shape
+    if name.type.element == BLOCK_SCALED and shape:
+        because = f"the last extent of {name.text!r} must be whole blocks of {BLOCK_SIZE}"
+        tensor.builder.facts.require(dims.equals(shape[-1] % BLOCK_SIZE, 0), because=because)
     has_dtype = tensor.dtype == dtype_of(name.type.element)
     if has_dtype and declared in (None, shape):
         return tensor
@@ -205,11 +208,11 @@ def _conformed(tensor: Tensor, name: Name) -> Tensor:
     return tensor.reshape(*map(facts.resolve, extents))
 
 
-def _check_ranks(site: Site, operands: Sequence[Tensor]) -> None:
+def _check_ranks(op: TosaOperator, operands: Sequence[Tensor]) -> None:
     """Hold the operands to the operator's signature."""
     tied: tuple[Name, int] | None = None
-    terms = itertools.cycle(OPERATORS[site.operation.kind].operands)
-    for operand, name, term in zip(operands, site.operation.operands, terms, strict=False):
+    terms = RULES[op.name].traits.terms(op.operation)
+    for operand, (name, term) in zip(operands, terms, strict=False):
         if term.offset is None:
             continue
         is_shape = name.type.element == "shape"
@@ -218,7 +221,7 @@ def _check_ranks(site: Site, operands: Sequence[Tensor]) -> None:
             assert isinstance(found, int)
             tied = name, found
         wanted = term.offset + (term.scale * tied[1] if tied else 0)
-        if found != wanted and not (site.rules.is_legacy and term.scale and not is_shape):
+        if found != wanted and not (op.rules.is_legacy and term.scale and not is_shape):
             to_match = f", to go with {tied[0].text!r}" if tied and term.scale else ""
             unit = "elements" if is_shape else "dimensions"
             raise ShapeError(f"{name.text!r} has {found} {unit}, but must have {wanted}{to_match}")

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.formats.tosa.legacy import PAD_BY_TENSOR, TRANSPOSE_BY_TENSOR
-from ranvier.formats.tosa.operators import OPERATORS
-from ranvier.formats.tosa.operators.table import Term
-from ranvier.formats.tosa.program import ACCESSES, Block, Entry, Name, Operation
+from ranvier.formats.tosa.legacy import BROADCASTING, PAD_BY_TENSOR, TRANSPOSE_BY_TENSOR
+from ranvier.formats.tosa.module import ACCESSES, Block, Elided, Entry, Name, Operation
+from ranvier.formats.tosa.operators import RULES
+from ranvier.formats.tosa.operators.signatures import Term
 from ranvier.graph.limits import MAX_RANK
 
 _SAME = Term("", scale=1, offset=0)
@@ -34,20 +34,29 @@ class _Either(NamedTuple):
     names: tuple[Name, Name, Name]
 
 
+class _Greatest(NamedTuple):
+    """A result, and then operands that it has the greatest rank of."""
+
+    names: tuple[Name, ...]
+
+
+_Link = _Tie | _Either | _Greatest
+
+
 def infer_ranks(entry: Entry, given: Mapping[Name, int]) -> dict[Name, int]:
     """The rank of every value that has one. That of a shape is its length."""
     ranks: dict[Name, int] = {}
     pending: list[Name] = []
-    links: dict[Name, list[_Tie | _Either]] = {}
+    links: dict[Name, list[_Link]] = {}
 
     def learn(name: Name, rank: int) -> None:
         if name not in ranks and (0 <= rank <= MAX_RANK or name.type.element == "shape"):
             ranks[name] = rank
             pending.append(name)
 
-    def watch(new: Iterable[_Tie | _Either]) -> None:
+    def watch(new: Iterable[_Link]) -> None:
         for link in new:
-            names = link.names if isinstance(link, _Either) else (name for name, _ in link.terms)
+            names = (name for name, _ in link.terms) if isinstance(link, _Tie) else link.names
             for name in names:
                 links.setdefault(name, []).append(link)
 
@@ -74,6 +83,9 @@ def infer_ranks(entry: Entry, given: Mapping[Name, int]) -> dict[Name, int]:
                 if name is result or ranks.get(first) == ranks.get(second):
                     for other in link.names:
                         learn(other, ranks[name])
+            elif isinstance(link, _Greatest):
+                if all(operand in ranks for operand in link.names[1:]):
+                    learn(link.names[0], max(ranks[operand] for operand in link.names[1:]))
             elif id(link) not in settled:
                 settled.add(id(link))
                 term = next(term for other, term in link.terms if other is name)
@@ -92,14 +104,16 @@ def _names(block: Block) -> Iterator[Name]:
 
 
 def _fixed_ranks(operation: Operation) -> Iterator[tuple[Name, int]]:
-    if operation.kind not in OPERATORS:
+    if operation.kind not in RULES:
         return
-    for name, term in OPERATORS[operation.kind].terms(operation):
+    for name, term in RULES[operation.kind].traits.terms(operation):
         if not term.scale and term.offset is not None:
             yield name, term.offset
     values, order = operation.attributes.get("values"), operation.attributes.get("perms")
     if operation.kind == "const" and isinstance(values, np.ndarray):
         yield operation.results[0], values.ndim
+    elif operation.kind == "const" and isinstance(values, Elided):
+        yield operation.results[0], len(values.type.shape or ())
     elif operation.kind == "transpose" and isinstance(order, list):
         yield operation.operands[0], len(order)
     elif operation.kind in _PER_AXIS and (shape := operation.operands[1].type.fixed_shape):
@@ -110,11 +124,12 @@ def _same(*rows: Sequence[Name]) -> Iterator[_Tie]:
     return (_Tie([(name, _SAME) for name in names]) for names in zip(*rows, strict=True))
 
 
-def _links(entry: Entry, operation: Operation) -> Iterator[_Tie | _Either]:
-    if operation.kind in OPERATORS:
-        terms = OPERATORS[operation.kind].terms(operation)
+def _links(entry: Entry, operation: Operation) -> Iterator[_Link]:
+    if operation.kind in RULES:
+        terms = RULES[operation.kind].traits.terms(operation)
         if tied := [(name, term) for name, term in terms if term.scale]:
-            yield _Tie(tied)
+            is_loose = entry.rules.is_legacy and operation.kind in BROADCASTING
+            yield _Greatest(tuple(name for name, _ in reversed(tied))) if is_loose else _Tie(tied)
     elif operation.kind == "while_loop":
         test, step = operation.regions
         rows = test.parameters, step.parameters, step.results

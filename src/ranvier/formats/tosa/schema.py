@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class RootField(IntEnum):
-    VERSION, REGIONS = range(2)
+    VERSION, REGIONS, SOFTWARE_VERSION, COMPATIBILITY = range(4)
 
 
 class RegionField(IntEnum):
@@ -16,12 +16,12 @@ class BlockField(IntEnum):
 
 
 class OperatorField(IntEnum):
-    CODE, ATTRIBUTES_TAG, ATTRIBUTES, INPUTS, OUTPUTS = range(5)
+    CODE, ATTRIBUTES_TAG, ATTRIBUTES, INPUTS, OUTPUTS, LOCATION = range(6)
 
 
 class TensorField(IntEnum):
     NAME, SHAPE, TYPE, DATA, IS_VARIABLE, IS_UNRANKED, VARIABLE_NAME, OFFSET, SIZE = range(9)
-    BLOCK_SHAPE = 11
+    SCALE_TYPE, SCALE_DATA, BLOCK_SHAPE, SCALE_OFFSET, SCALE_SIZE = range(9, 14)
 
 
 class ShapeField(IntEnum):
@@ -51,10 +51,13 @@ ELEMENTS = (
 )  # fmt: skip
 ENUMERATIONS = {
     "acc_type": ELEMENTS,
+    "block_size": ("UNKNOWN", "BLOCK_SIZE_1", *(f"BLOCK_SIZE_{n}" for n in range(2, 33))),
     "mode": ("UNKNOWN", "NEAREST_NEIGHBOR", "BILINEAR"),
     "nan_mode": ("UNKNOWN", "PROPAGATE", "IGNORE"),
     "rounding_mode": ("UNKNOWN", "SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"),
 }
+# The bits of the features that a file may ask its reader for: MXFP and CAST_INPUT_UNSIGNED.
+FEATURES_SLOT, KNOWN_FEATURES = 1, 0b11
 LISTS = ("kernel", "stride", "pad", "dilation", "out_pad", "perms")
 FLAGS = (
     "local_bound", "inverse", "round", "scale32", "per_channel", "input_unsigned",
@@ -64,10 +67,13 @@ FLAGS = (
 _CONVOLUTION = ("pad", "stride", "dilation", "local_bound", "acc_type")
 # The fields of each operator's table of attributes, in order.
 ATTRIBUTES: dict[str, tuple[str, ...]] = {
+    **{kind: ("block_size",) for kind in OPERATORS if kind.endswith("_block_scaled")},
     "argmax": ("axis", "nan_mode"),
+    "argmin": ("axis", "nan_mode"),
     "arithmetic_right_shift": ("round",),
     "assert_equal_shape": ("allow_broadcast",),
     "avg_pool2d": ("kernel", "stride", "pad", "acc_type"),
+    "avg_pool2d_adaptive": ("acc_type",),
     "cast": ("input_unsigned",),
     "clamp": ("min_val", "max_val", "nan_mode"),
     "concat": ("axis",),
@@ -79,6 +85,7 @@ ATTRIBUTES: dict[str, tuple[str, ...]] = {
     "dim": ("axis",),
     "fft2d": ("inverse", "local_bound"),
     "max_pool2d": ("kernel", "stride", "pad", "nan_mode"),
+    "max_pool2d_adaptive": ("nan_mode",),
     "maximum": ("nan_mode",),
     "minimum": ("nan_mode",),
     "reduce_all": ("axis",),

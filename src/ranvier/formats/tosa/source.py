@@ -1,4 +1,4 @@
-"""One function of a TOSA program, as the runtime sees it."""
+"""One function of a TOSA module, as the runtime sees it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ranvier.formats.tosa.elements import dtype_of
+from ranvier.formats.tosa.elements import public_dtype_of
 from ranvier.formats.tosa.inlining import inlined
-from ranvier.formats.tosa.legacy import upgraded
+from ranvier.formats.tosa.legacy import broadcasts_ranks, upgraded
 from ranvier.formats.tosa.lowering import Lowering
-from ranvier.formats.tosa.program import Block, Entry, Function, Name, Program, Rules
+from ranvier.formats.tosa.module import Block, Entry, Function, Module, Name, Rules
 from ranvier.formats.tosa.survey import Survey
 from ranvier.formats.tosa.validation import validate
 from ranvier.graph.dims import Shape
@@ -23,13 +23,13 @@ _DECLARATIONS = ("const", "const_shape", "variable")
 
 
 class TosaSource:
-    """Opening one infers its shapes, so that an invalid program is refused at once."""
+    """Opening one infers its shapes, so that an invalid module is refused at once."""
 
-    def __init__(self, program: Program, function: str, name: str, fingerprint: str) -> None:
-        self.program, self.function = program, function
+    def __init__(self, module: Module, function: str, name: str, fingerprint: str) -> None:
+        self.module, self.function = module, function
         self.name, self.fingerprint = name, fingerprint
-        self.as_written, self.entry = entry_of(program, program.functions[function], name)
-        self.obstacles = validate(self.entry)
+        self.entry = entry_of(module, module.functions[function], name)
+        self.obstacles = [*module.obstacles, *validate(self.entry)]
         steps = (step for step in self.entry.body.operations if step.kind not in _DECLARATIONS)
         self.operators: tuple[Origin, ...] = tuple(
             dict.fromkeys(step.origin for step in steps if step.origin.position >= 0)
@@ -39,10 +39,7 @@ class TosaSource:
         self._infer()
 
     def survey(self, shapes: Mapping[str, Shape]) -> Survey:
-        if unknown := shapes.keys() - set(self.entry.inputs):
-            inputs = ", ".join(map(repr, self.entry.inputs))
-            raise InputError(f"there is no input {min(unknown)!r}", remedy=f"name one of {inputs}")
-        return Survey(self.entry, [shapes.get(name) for name in self.entry.inputs])
+        return survey_of(self.entry, shapes)
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
         if self.obstacles:
@@ -92,14 +89,21 @@ class TosaSource:
         return vars(self) | {"_surveyed": None}
 
 
-def entry_of(program: Program, function: Function, model: str) -> tuple[Block, Entry]:
-    """The function's body with its calls expanded, and the same again ready to be lowered."""
-    as_written = inlined(program, function)
-    body = upgraded(as_written) if program.is_text else as_written
-    outputs = tuple(map(Name, function.outputs, function.result_types))
-    rules = Rules(program.is_text, is_legacy=body is not as_written)
-    return as_written, Entry(model, body, function.inputs, outputs, program.variables, rules)
+def entry_of(module: Module, function: Function, model: str) -> Entry:
+    """The function, ready to be lowered."""
+    is_text, as_written = module.text is not None, inlined(module, function)
+    body = upgraded(as_written) if is_text else as_written
+    is_legacy = is_text and (body is not as_written or broadcasts_ranks(body))
+    rules = Rules(is_text, is_legacy, module.is_draft)
+    return Entry(model, body, function.inputs, function.outputs, module.variables, rules)
+
+
+def survey_of(entry: Entry, shapes: Mapping[str, Shape]) -> Survey:
+    if unknown := shapes.keys() - set(entry.inputs):
+        inputs = ", ".join(map(repr, entry.inputs))
+        raise InputError(f"there is no input {min(unknown)!r}", remedy=f"name one of {inputs}")
+    return Survey(entry, [shapes.get(name) for name in entry.inputs])
 
 
 def _port(title: str, name: Name, shape: Shape | None) -> Port:
-    return Port(title, dtype_of(name.type.element), shape, name.type.quantization)
+    return Port(title, public_dtype_of(name.type.element), shape, name.type.quantization)

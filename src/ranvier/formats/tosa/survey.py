@@ -1,19 +1,18 @@
-"""Infers what can be inferred of a program, even one that lacks ranks or cannot run.
+"""Infers what can be inferred of a module, even one that lacks ranks or cannot run.
 
-A core graph knows every rank. So the program is lowered with stand-ins: an unranked tensor is a
-vector of unknown length, and the result of an operator that cannot be lowered has unknown extents.
+A core graph knows every rank. So the module is lowered with stand-ins: an unranked tensor is a
+vector of unknown length, and what cannot be lowered has results of their declared types.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ranvier.formats.tosa.elements import dtype_of
 from ranvier.formats.tosa.lowering import Lowering, Scope
-from ranvier.formats.tosa.operators import OPERATORS
-from ranvier.formats.tosa.operators.table import Site
-from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Entry, Name
+from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Entry, Extents, Name
+from ranvier.formats.tosa.operators import RULES
+from ranvier.formats.tosa.operators.table import TosaOperator, placeholder
 from ranvier.formats.tosa.ranks import infer_ranks
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
@@ -51,6 +50,10 @@ class Survey(Lowering):
     def is_faithful(self) -> bool:
         return not self._has_stand_ins and not self.shortfalls
 
+    @property
+    def names(self) -> Iterable[Name]:
+        return self._tensors.keys()
+
     def has_rank(self, name: Name) -> bool:
         return name in self._ranks
 
@@ -58,6 +61,11 @@ class Survey(Lowering):
         if name not in self._ranks or name not in self._tensors:
             return None
         return self.builder.resolve(self._tensors[name].type).shape
+
+    def extents_of(self, name: Name) -> Extents | None:
+        """The shape as far as a type can state it."""
+        shape = self.shape_of(name)
+        return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
 
     def bind(self, scope: Scope, name: Name, tensor: Tensor) -> None:
         super().bind(scope, name, tensor)
@@ -78,21 +86,36 @@ class Survey(Lowering):
         self._has_stand_ins = True
         return flag.like(flag.builder.fresh(0, 1), boolean).reshape(*flag.shape)
 
-    def operation(self, site: Site, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
-        operation = site.operation
+    def operation(self, op: TosaOperator, operands: list[Tensor], scope: Scope) -> Sequence[Tensor]:
+        operation = op.operation
         if operation.kind in CONTROL_FLOW + VARIABLES:
-            return super().operation(site, operands, scope)
+            return super().operation(op, operands, scope)
         is_ranked = all(name in self._ranks for name in operation.operands)
-        if operation.kind in OPERATORS and (is_ranked or operation.kind == "reshape"):
+        if operation.kind in RULES and (is_ranked or operation.kind == "reshape"):
             try:
-                return super().operation(site, operands, scope)
+                return super().operation(op, operands, scope)
             except UnsupportedError as error:
-                site.cannot_run(error)
+                op.cannot_run(error)
             except NeedsValues:
                 pass
-        elif operation.kind in OPERATORS and "axis" in operation.attributes:
-            site.require(site.integer("axis") >= 0, because="an axis cannot be negative")
-        return [self._stand_in(site.builder, name) for name in operation.results]
+        elif operation.kind in RULES and "axis" in operation.attributes:
+            op.require(op.integer("axis") >= 0, because="an axis cannot be negative")
+        if operation.regions:
+            self._look_inside(op, scope)
+        is_foreign = operation.kind not in RULES
+        return [self._stand_in(op.builder, name, is_foreign) for name in operation.results]
+
+    def _look_inside(self, op: TosaOperator, scope: Scope) -> None:
+        """The regions of a foreign operator may never run, so what they need stays inside them."""
+        for region in op.operation.regions:
+            builder = op.builder.child()
+            inner = {
+                name: Tensor(builder, builder.capture(scope[name].value))
+                for name in self._outer_names([region])[1]
+            }
+            for parameter in region.parameters:
+                self.bind(inner, parameter, self._stand_in(builder, parameter, is_foreign=True))
+            self.block(builder, region, inner)
 
     def _with_symbols(self, name: Name, title: str, taken: set[str]) -> Shape | None:
         """Unknown extents are named after the input and the axis."""
@@ -109,10 +132,13 @@ class Survey(Lowering):
             shape.append(dims.symbol(symbol) if extent is None else extent)
         return tuple(shape)
 
-    def _stand_in(self, builder: Builder, name: Name) -> Tensor:
+    def _stand_in(self, builder: Builder, name: Name, is_foreign: bool = False) -> Tensor:
+        """What a foreign operator declares holds even if the inputs are resized."""
         self._has_stand_ins = True
-        extents = [builder.fresh() for _ in range(self._ranks.get(name, 1))]
+        extents: list[Dim] = [builder.fresh() for _ in range(self._ranks.get(name, 1))]
         if name.type.element == "shape":
             return Tensor(builder, builder.sizes(extents))
-        zero = Tensor(builder, builder.constant(0, dtype_of(name.type.element)))
-        return zero.broadcast_to(*extents)
+        if is_foreign and name.type.shape:
+            pairs = zip(name.type.shape, extents, strict=True)
+            extents = [unknown if extent is None else extent for extent, unknown in pairs]
+        return placeholder(builder, name.type.element, extents)

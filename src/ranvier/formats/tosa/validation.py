@@ -1,12 +1,23 @@
-"""What can be checked of a program without knowing any shape: counts and element types."""
+"""What can be checked of a module without knowing any shape: counts and element types."""
 
 from __future__ import annotations
 
+import itertools
 import reprlib
 
-from ranvier.formats.tosa.operators import OPERATORS
-from ranvier.formats.tosa.operators.table import Operator, expect_count, invalid, mistyped
-from ranvier.formats.tosa.program import CONTROL_FLOW, VARIABLES, Entry, Name, Operation, Rules
+from ranvier.formats.tosa.elements import BLOCK_SCALED, can_run
+from ranvier.formats.tosa.module import (
+    CONTROL_FLOW,
+    VARIABLES,
+    Entry,
+    Name,
+    Operation,
+    Rules,
+    invalid,
+)
+from ranvier.formats.tosa.operators import RULES
+from ranvier.formats.tosa.operators.signatures import Row, Signature, expect_count
+from ranvier.formats.tosa.operators.table import mistyped
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.origin import Origin
 
@@ -16,7 +27,7 @@ _TAKE_ANY_TYPE_IN_TEXT = ("const", "cast")
 
 
 def validate(entry: Entry) -> list[UnsupportedError]:
-    """Raise if the program is invalid, and return the reasons why a valid one cannot run."""
+    """Raise if the module is invalid, and return the reasons why a valid one cannot run."""
     obstacles: list[UnsupportedError] = []
     unknown: dict[str, Origin] = {}
     passed: set[tuple[object, ...]] = set()
@@ -25,27 +36,42 @@ def validate(entry: Entry) -> list[UnsupportedError]:
             _check_regions(operation)
         elif operation.kind in VARIABLES:
             _check_variable(entry, operation)
-        elif operation.kind not in OPERATORS:
+        elif operation.kind not in RULES:
             unknown.setdefault(_title(operation), operation.origin)
         else:
             types = [x.type for x in operation.operands + operation.results]
             key = operation.kind, len(operation.operands), len(operation.regions), *types
             if key not in passed:
-                obstacles += _check_types(operation, OPERATORS[operation.kind], entry.rules)
+                obstacles += _check_types(operation, RULES[operation.kind].traits, entry.rules)
                 passed.add(key)
+    obstacles[:0] = _elements_that_cannot_run(entry)
     if unknown:
         error = UnsupportedError(
-            f"these operators are not in TOSA 1.0: {', '.join(unknown)}",
+            f"only TOSA's own operators can run, and not {', '.join(unknown)}",
             where=next(iter(unknown.values())),
-            remedy="export the model for TOSA 1.0, without custom operators",
+            remedy="convert them to TOSA, or export the model without them",
         )
         obstacles.insert(0, error)
     return obstacles
 
 
 def _title(operation: Operation) -> str:
-    name = operation.attributes.get("operator_name")
+    name = operation.attributes.get("operator_name", operation.attributes.get("callee"))
     return operation.origin.operator + (f" {name!r}" if isinstance(name, str) else "")
+
+
+def _elements_that_cannot_run(entry: Entry) -> list[UnsupportedError]:
+    given = [(name, entry.model) for name in (*entry.body.parameters, *entry.variables.values())]
+    made = ((name, step.origin) for step in entry.body.walk() for name in step.results)
+    found: dict[str, object] = {}
+    for name, place in itertools.chain(given, made):
+        if not can_run(name.type.element):
+            found.setdefault(name.type.spelling or name.type.element, place)
+    if not found:
+        return []
+    cause = f"these types have shapes, but cannot run: {', '.join(found)}"
+    remedy = "export the model with the element types of TOSA 1.0"
+    return [UnsupportedError(cause, where=next(iter(found.values())), remedy=remedy)]
 
 
 def _check_regions(operation: Operation) -> None:
@@ -75,19 +101,25 @@ def _check_variable(entry: Entry, operation: Operation) -> None:
     expect_count(operation, operation.results, int(reads), "results")
 
 
-def _check_types(operation: Operation, operator: Operator, rules: Rules) -> list[UnsupportedError]:
+def _check_types(
+    operation: Operation, signature: Signature, rules: Rules
+) -> list[UnsupportedError]:
     expect_count(operation, operation.regions, 0, "regions")
     bound: dict[str, Name] = {}
-    for name, term in operator.terms(operation):
-        is_letter = term.element.isupper()
-        wanted = _signless(bound.setdefault(term.element, name)) if is_letter else term.element
+    for name, term in signature.terms(operation):
+        wanted = term.element
+        if wanted[0].isupper():
+            wanted = _signless(bound.setdefault(wanted[0], name))
+        if wanted == BLOCK_SCALED and term.element.endswith("z"):
+            wanted = "f32"
         if _signless(name) != wanted:
             cause = f"{name.text!r} is a {name.type}, but must be of {wanted}"
             raise invalid(cause, operation.origin)
         if name.type.element != "shape" and 0 in (name.type.shape or ()):
             raise invalid(f"{name.text!r} is a {name.type}, which is empty", operation.origin)
     row = tuple(map(_signless, bound.values()))
-    if row in operator.types or (rules.is_text and _is_customary(operation.kind, operator, row)):
+    rows = signature.types + (signature.draft_types if rules.is_draft else ())
+    if row in rows or (rules.is_text and _is_customary(operation.kind, rows, row)):
         return []
     cause = f"no profile or extension of TOSA has this operator for {', '.join(row)}"
     return [mistyped(cause, operation, rules)]
@@ -97,10 +129,10 @@ def _signless(name: Name) -> str:
     return name.type.element.removeprefix("u")
 
 
-def _is_customary(kind: str, operator: Operator, row: tuple[str, ...]) -> bool:
+def _is_customary(kind: str, rows: tuple[Row, ...], row: Row) -> bool:
     first, *rest = row
     return kind in _TAKE_ANY_TYPE_IN_TEXT or any(
-        (narrow, *others) in operator.types
+        (narrow, *others) in rows
         for narrow in _STAND_FOR.get(first, ())
         for others in (rest, [narrow if element == first else element for element in rest])
     )

@@ -1,6 +1,7 @@
 """TOSA's operators, each with its signature beside its lowering. Importing a family lists it."""
 
 from ranvier.formats.tosa.operators import (  # noqa: F401
+    blocks,
     conversion,
     elementwise,
     layout,
@@ -9,6 +10,6 @@ from ranvier.formats.tosa.operators import (  # noqa: F401
     resize,
     shapes,
 )
-from ranvier.formats.tosa.operators.table import OPERATORS
+from ranvier.formats.tosa.operators.table import RULES
 
-__all__ = ["OPERATORS"]
+__all__ = ["RULES"]

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.tosa.operators.table import Site, invalid
+from ranvier.formats.tosa.module import invalid
+from ranvier.formats.tosa.operators.table import TosaOperator
 from ranvier.graph.types import f32, i32, is_float
 from ranvier.ops.tensor import Tensor
 
@@ -19,14 +20,20 @@ _ACCUMULATORS = {
     "bf16": ("f32",),
     "f32": ("f32",),
 }
+# The draft adds these, by the type of the result.
+_DRAFT_ACCUMULATORS = {"f16": ("bf16", "f32"), "f32": ("f32",)}
 
 
-def check_accumulator(site: Site, for_16_bits: str) -> None:
+def check_accumulator(op: TosaOperator, for_16_bits: str) -> None:
     """An operator must ask for an accumulator that suits its input. Ours are at least as wide."""
-    element = site.operation.operands[0].type.element
+    element = op.operation.operands[0].type.element
     allowed = (for_16_bits,) if element == "i16" else _ACCUMULATORS.get(element)
-    if allowed:
-        site.choice("acc_type", allowed, allowed[0] if site.rules.is_text else None)
+    if allowed is None:
+        op.no_effect("acc_type")
+        return
+    if op.rules.is_draft and is_float(op.result_dtype):
+        allowed = tuple(dict.fromkeys([*allowed, *_DRAFT_ACCUMULATORS.get(op.result_element, ())]))
+    op.enumeration("acc_type", allowed, allowed[0] if op.rules.is_text else None)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -34,10 +41,10 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype.itemsize >= 4 else x.cast(f32 if is_float(x.dtype) else i32)
 
 
-def scalar(site: Site, x: Tensor, what: str) -> Tensor:
+def scalar(op: TosaOperator, x: Tensor, what: str) -> Tensor:
     if x.constant is not None and x.constant.size == 1:
         return Tensor(x.builder, x.builder.constant(x.constant.reshape(())))
-    site.equal(x.type.size, 1, because=f"{what} must be one number")
+    op.equal(x.type.size, 1, because=f"{what} must be one number")
     return x.reshape()
 
 
@@ -52,13 +59,13 @@ def expect_among(x: Tensor, allowed: tuple[int, ...], what: str) -> None:
     found.apply_many(ops.Check(cause))
 
 
-def zero_point(site: Site, operand: Tensor, position: int, what: str) -> Tensor | int:
+def zero_point(op: TosaOperator, operand: Tensor, position: int, what: str) -> Tensor | int:
     """The operand at this position as a zero point: an integer, or else an int32 scalar."""
-    element, title = site.operation.operands[position].type.element, f"the {what} zero point"
+    element, title = op.operation.operands[position].type.element, f"the {what} zero point"
     contents = operand.constant
     if contents is not None and contents.size == 1 and contents.item() == 0:
         return 0
-    point = scalar(site, operand, title)
+    point = scalar(op, operand, title)
     if element not in ("i8", "ui8"):
         expect_among(point, (0,), f"{title} of {element}")
         return 0
@@ -76,8 +83,8 @@ def shifted(x: Tensor, offset: Tensor | int, sign: int) -> Tensor:
     return x.binary("add" if sign > 0 else "sub", x.like(offset).cast(x.dtype))
 
 
-def ignores_nans(site: Site, x: Tensor) -> bool:
-    mode = site.choice("nan_mode", ("PROPAGATE", "IGNORE"), "PROPAGATE")
+def ignores_nans(op: TosaOperator, x: Tensor) -> bool:
+    mode = op.enumeration("nan_mode", ("PROPAGATE", "IGNORE"), "PROPAGATE")
     return mode == "IGNORE" and is_float(x.dtype)
 
 
@@ -85,9 +92,9 @@ def is_number(x: Tensor) -> Tensor:
     return x.compare("==", x)
 
 
-def extreme(site: Site, x: Tensor, largest: Callable[[Tensor], Tensor]) -> Tensor:
+def extreme(op: TosaOperator, x: Tensor, largest: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a function that takes maxima, under the operator's rule for NaNs."""
-    if not ignores_nans(site, x):
+    if not ignores_nans(op, x):
         return largest(x)
     wide = widened(x)
     numbers = is_number(wide)

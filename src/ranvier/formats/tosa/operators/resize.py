@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ranvier.formats.tosa.elements import BLOCK_SCALED
+from ranvier.formats.tosa.module import invalid
 from ranvier.formats.tosa.operators.numbers import widened
-from ranvier.formats.tosa.operators.table import Site, mistyped, operator
+from ranvier.formats.tosa.operators.table import TosaOperator, mistyped, operator
 from ranvier.formats.tosa.operators.windows import AXES, require_multiple
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32, is_float
@@ -25,26 +27,26 @@ class _Grid(NamedTuple):
     offset: Dim
     border: Dim
 
-    def extent(self, site: Site, given: Dim, name: str) -> Dim:
+    def extent(self, op: TosaOperator, given: Dim, name: str) -> Dim:
         n, d, offset, border = self
         reach = _LARGEST_SHRINK * n
         scale = f"the {name}'s scale of {n}/{d}"
         because = (
             f"{scale} must be over 1/{_LARGEST_SHRINK}, its numerator 1 to {_LARGEST_NUMERATOR}"
         )
-        site.require(n >= 1, d >= 1, n <= _LARGEST_NUMERATOR, d < reach, because=because)
+        op.require(n >= 1, d >= 1, n <= _LARGEST_NUMERATOR, d < reach, because=because)
         because = f"the offset of {offset} is too far out for {scale}"
-        site.require(offset >= -n, offset < reach, because=because)
+        op.require(offset >= -n, offset < reach, because=because)
         because = f"the border of {border} is too far out for {scale}"
-        site.require(border >= -reach, border < n, because=because)
+        op.require(border >= -reach, border < n, because=because)
         span = (given - 1) * n - offset + border
-        if not site.rules.is_legacy:
+        if not op.rules.is_legacy:
             because = f"with {scale}, the last sample of {given} must lie on the border"
-            require_multiple(site, span, d, because=because)
+            require_multiple(op, span, d, because=because)
         extent = span // d + 1
         because = f"resizing a {name} of {given} to {extent} needs both to be 1 to {_MOST_PIXELS}"
-        site.require(given >= 1, extent >= 1, because=because)
-        site.require(given <= _MOST_PIXELS, extent <= _MOST_PIXELS, because=because)
+        op.require(given >= 1, extent >= 1, because=because)
+        op.require(given <= _MOST_PIXELS, extent <= _MOST_PIXELS, because=because)
         return extent
 
 
@@ -52,21 +54,24 @@ class _Grid(NamedTuple):
     "resize",
     "T:4 shape:4 shape:2 shape:2 -> O:4",
     "i8,i8 i8,i32 i16,i16 i16,i48 f16,f16 bf16,bf16 f32,f32",
+    draft=f"f8E4M3FN,f8E4M3FN f8E5M2,f8E5M2 {BLOCK_SCALED},{BLOCK_SCALED}",
 )
-def resize(site: Site, x: Tensor, scale: Tensor, offset: Tensor, border: Tensor) -> Tensor:
-    is_bilinear = site.choice("mode", ("NEAREST_NEIGHBOR", "BILINEAR")) == "BILINEAR"
-    element = site.operation.operands[0].type.element
+def resize(op: TosaOperator, x: Tensor, scale: Tensor, offset: Tensor, border: Tensor) -> Tensor:
+    is_bilinear = op.enumeration("mode", ("NEAREST_NEIGHBOR", "BILINEAR")) == "BILINEAR"
+    element = op.operation.operands[0].type.element
+    if is_bilinear and element == BLOCK_SCALED:
+        raise invalid("block-scaled values can only be resized to their nearest neighbours")
     wanted = _WEIGHTED_SUMS.get(element, element) if is_bilinear else element
-    if site.result_element != wanted:
-        cause = f"this mode turns {element} into {wanted}, not {site.result_element}"
-        site.cannot_run(mistyped(cause, site.operation, site.rules))
-    scales = site.sizes(scale)
-    grids = map(_Grid, scales[::2], scales[1::2], site.sizes(offset), site.sizes(border))
+    if op.result_element != wanted:
+        cause = f"this mode turns {element} into {wanted}, not {op.result_element}"
+        op.cannot_run(mistyped(cause, op.operation, op.rules))
+    scales = op.sizes(scale)
+    grids = map(_Grid, scales[::2], scales[1::2], op.sizes(offset), op.sizes(border))
     if is_bilinear:
-        x = widened(x) if is_float(x.dtype) else x.cast(site.result_dtype)
+        x = widened(x) if is_float(x.dtype) else x.cast(op.result_dtype)
     for axis, grid in enumerate(grids, 1):
-        x = _resample(x, axis, grid, grid.extent(site, x.shape[axis], AXES[axis]), is_bilinear)
-    return x.cast(site.result_dtype)
+        x = _resample(x, axis, grid, grid.extent(op, x.shape[axis], AXES[axis]), is_bilinear)
+    return x.cast(op.result_dtype)
 
 
 def _resample(x: Tensor, axis: int, grid: _Grid, extent: Dim, is_bilinear: bool) -> Tensor:

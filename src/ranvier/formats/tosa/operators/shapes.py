@@ -8,10 +8,11 @@ from operator import add, mul, sub
 
 import numpy as np
 
-from ranvier.formats.tosa.elements import without_repeats
+from ranvier.formats.tosa.elements import can_run, without_repeats
+from ranvier.formats.tosa.module import Elided, invalid
 from ranvier.formats.tosa.operators.numbers import scalar
-from ranvier.formats.tosa.operators.table import STORED, Site, invalid, operator
-from ranvier.formats.tosa.program import Elided
+from ranvier.formats.tosa.operators.signatures import DRAFT_STORED, STORED
+from ranvier.formats.tosa.operators.table import TosaOperator, operator, placeholder
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import UnsupportedError
@@ -35,37 +36,44 @@ _DIVISIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 _LARGEST_SIZE = (1 << 62) - 1
 
 
-@operator("const", "-> T:*", f"{STORED} i4 i48")
+@operator("const", "-> T:*", f"{STORED} i4 i48", draft=DRAFT_STORED)
 @operator("const_shape", "-> shape:*")
-def constant(site: Site) -> Tensor:
-    values, dtype = site.operation.attributes.get("values"), site.result_dtype
+def constant(op: TosaOperator) -> Tensor:
+    values, dtype = op.attributes.get("values"), op.result_dtype
     if isinstance(values, Elided):
-        raise UnsupportedError(
-            f"the contents of the constant {values.resource!r} were left out of the file",
-            remedy="print the model without eliding large constants",
-        )
+        if values.resource and can_run(values.type.element):
+            cause = f"the contents of the constant {values.resource!r} were left out of the file"
+            remedy = "print the model without eliding large constants"
+        else:
+            cause, remedy = f"this {values.type} is in a form that cannot run", "write it densely"
+        op.cannot_run(UnsupportedError(cause, remedy=remedy))
+        return placeholder(op.builder, op.result_element, values.type.fixed_shape or ())
     if not isinstance(values, np.ndarray):
         raise invalid("the constant has no contents")
     # A quantized constant is written as signless integers.
-    is_quantized = site.operation.results[0].type.quantization is not None
+    is_quantized = op.operation.results[0].type.quantization is not None
     if values.dtype != dtype and (is_float(values.dtype) or not is_quantized):
-        raise invalid(f"the constant holds {values.dtype}, but its type is {site.result_element}")
+        raise invalid(f"the constant holds {values.dtype}, but its type is {op.result_element}")
     # A splat takes no room in the file, so the builder decides whether it is worth writing out.
     stored = without_repeats(values)
-    return Tensor(site.builder, site.builder.constant(stored, dtype)).broadcast_to(*values.shape)
+    return Tensor(op.builder, op.builder.constant(stored, dtype)).broadcast_to(*values.shape)
 
 
-def _arithmetic(function: Callable[[Dim, Dim], Dim], site: Site, a: Tensor, b: Tensor) -> Tensor:
-    sizes = list(map(function, site.sizes(a), site.sizes(b)))
+def _arithmetic(
+    function: Callable[[Dim, Dim], Dim], op: TosaOperator, a: Tensor, b: Tensor
+) -> Tensor:
+    sizes = list(map(function, op.sizes(a), op.sizes(b)))
     fit = (abs(size) <= _LARGEST_SIZE for size in sizes if isinstance(size, int))
-    site.require(*fit, because="the sizes overflow")
-    return site.shape(sizes)
+    op.require(*fit, because="the sizes overflow")
+    return op.shape(sizes)
 
 
-def _division(function: Callable[[Dim, Dim], Dim], site: Site, a: Tensor, b: Tensor) -> Tensor:
-    site.require(*(size >= 0 for size in site.sizes(a)), because="a dividend cannot be negative")
-    site.require(*(size >= 1 for size in site.sizes(b)), because="a divisor must be positive")
-    return _arithmetic(function, site, a, b)
+def _division(
+    function: Callable[[Dim, Dim], Dim], op: TosaOperator, a: Tensor, b: Tensor
+) -> Tensor:
+    op.require(*(size >= 0 for size in op.sizes(a)), because="a dividend cannot be negative")
+    op.require(*(size >= 1 for size in op.sizes(b)), because="a divisor must be positive")
+    return _arithmetic(function, op, a, b)
 
 
 for _kind, _function in _ARITHMETIC.items():
@@ -74,38 +82,38 @@ for _kind, _function in _DIVISIONS.items():
     operator(_kind, _BINARY)(partial(_division, _function))
 
 
-@operator("dim", "T:* -> shape:1", STORED)
-def dim(site: Site, x: Tensor) -> Tensor:
-    return site.shape([x.shape[site.axis(x)]])
+@operator("dim", "T:* -> shape:1", STORED, draft=DRAFT_STORED)
+def dim(op: TosaOperator, x: Tensor) -> Tensor:
+    return op.shape([x.shape[op.axis(x)]])
 
 
 @operator("concat_shape", "shape:*... -> shape:*")
-def concat_shape(site: Site, *shapes: Tensor) -> Tensor:
-    parts = [site.sizes(shape) for shape in shapes]
-    site.require(all(parts), because="an empty shape cannot be concatenated")
-    return site.shape([size for part in parts for size in part])
+def concat_shape(op: TosaOperator, *shapes: Tensor) -> Tensor:
+    parts = [op.sizes(shape) for shape in shapes]
+    op.require(all(parts), because="an empty shape cannot be concatenated")
+    return op.shape([size for part in parts for size in part])
 
 
 @operator("slice_shape", "shape:* i32:1 i32:1 -> shape:*")
-def slice_shape(site: Site, shape: Tensor, start: Tensor, size: Tensor) -> Tensor:
-    first, count = (site.sizes(scalar(site, x, "a slice's bound"))[0] for x in (start, size))
-    declared = site.operation.results[0].type.fixed_shape
+def slice_shape(op: TosaOperator, shape: Tensor, start: Tensor, size: Tensor) -> Tensor:
+    first, count = (op.sizes(scalar(op, x, "a slice's bound"))[0] for x in (start, size))
+    declared = op.operation.results[0].type.fixed_shape
     assert declared is not None
-    count = site.equal(count, declared[0], because="the size must be the result's length")
-    site.require(count >= 1, because="a slice cannot be empty")
+    count = op.equal(count, declared[0], because="the size must be the result's length")
+    op.require(count >= 1, because="a slice cannot be empty")
     return shape.slice(0, first, count)
 
 
 @operator("exp2_shape", _UNARY)
-def exp2_shape(site: Site, shape: Tensor) -> Tensor:
-    for size in site.sizes(shape):
-        site.require(size >= 0, size <= 62, because=f"the exponent {size} must be 0 to 62")
+def exp2_shape(op: TosaOperator, shape: Tensor) -> Tensor:
+    for size in op.sizes(shape):
+        op.require(size >= 0, size <= 62, because=f"the exponent {size} must be 0 to 62")
     return shape.like(1) << shape
 
 
-def _logarithm(rounds_up: bool, site: Site, shape: Tensor) -> Tensor:
-    sizes = site.sizes(shape)
-    site.require(*(size >= 1 for size in sizes), because="a logarithm needs a positive size")
+def _logarithm(rounds_up: bool, op: TosaOperator, shape: Tensor) -> Tensor:
+    sizes = op.sizes(shape)
+    op.require(*(size >= 1 for size in sizes), because="a logarithm needs a positive size")
     return 64 - (shape - 1).unary("clz") if rounds_up else 63 - shape.unary("clz")
 
 
@@ -114,12 +122,12 @@ operator("log2_floor_shape", _UNARY)(partial(_logarithm, False))
 
 
 @operator("assert_equal_shape", "shape:r shape:r ->")
-def assert_equal_shape(site: Site, a: Tensor, b: Tensor) -> tuple[()]:
-    these, those = site.sizes(a), site.sizes(b)
-    if site.flag("allow_broadcast"):
-        site.builder.facts.broadcast(these, those)
+def assert_equal_shape(op: TosaOperator, a: Tensor, b: Tensor) -> tuple[()]:
+    these, those = op.sizes(a), op.sizes(b)
+    if op.flag("allow_broadcast"):
+        op.builder.facts.broadcast(these, those)
     else:
         because = f"the shapes {show_shape(these)} and {show_shape(those)} must be equal"
         for this, that in zip(these, those, strict=True):
-            site.equal(this, that, because=because)
+            op.equal(this, that, because=because)
     return ()

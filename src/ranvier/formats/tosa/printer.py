@@ -1,7 +1,6 @@
-"""Writes a program as MLIR text, with the types that inference has refined.
+"""Prints a flatbuffer's module as MLIR text, with the types that inference has refined.
 
-Operators are written in the generic syntax, which every release of MLIR reads. Text from before
-TOSA 1.0 stays in the form that it had.
+Operators are written in the generic syntax, which every release of MLIR reads.
 """
 
 from __future__ import annotations
@@ -12,45 +11,40 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.formats.tosa import elements, schema
-from ranvier.formats.tosa.program import Block, Elided, Entry, Name, Operation, Program, Type
-from ranvier.formats.tosa.source import TosaSource, entry_of
+from ranvier.formats.tosa.elements import can_run, dtype_of, pack, without_repeats
+from ranvier.formats.tosa.module import Block, Elided, Name, Operation, Type
+from ranvier.formats.tosa.source import TosaSource
 from ranvier.formats.tosa.survey import Survey
-from ranvier.formats.tosa.validation import validate
 from ranvier.graph import dims
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import UnsupportedError, printable
-from ranvier.graph.types import Array, integer_range, is_float, is_integer, show_shape
+from ranvier.graph.types import Array, is_float, show_shape
 
-_ENUMERATIONS = {"mode": "resize_mode", "nan_mode": "nan_mode", "rounding_mode": "rounding_mode"}
+_ENUMERATIONS = {
+    "mode": "resize_mode",
+    "nan_mode": "nan_mode",
+    "rounding_mode": "rounding_mode",
+    "block_size": "block_size",
+}
 _MOST_LISTED = 16
 _BARE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
 
 
-def write_text(source: TosaSource, shapes: Mapping[str, Shape]) -> str:
-    program = source.program
-    lines = [*program.aliases, "module {"]
-    for variable in program.variables.values():
+def printed(source: TosaSource, shapes: Mapping[str, Shape]) -> str:
+    lines = ["module {"]
+    for variable in source.module.variables.values():
         initial = variable.contents
+        if not can_run(variable.type.element):
+            raise _unprintable(variable.type)
         stated = "" if initial is None else f" = dense<{_elements(initial, variable.type.element)}>"
         lines.append(f"  tosa.variable @{_bare(variable.text)}{stated} : {variable.type}")
-    for title, function in program.functions.items():
-        if title == source.function:
-            body, survey = source.as_written, source.survey(shapes)
-        elif function.is_public:
-            body, entry = entry_of(program, function, source.name)
-            validate(entry)
-            survey = Survey(entry, [None] * len(entry.inputs))
-        else:
-            continue
-        lines += _Writer(program, survey).function(title, body)
+    lines += _Printer(source.survey(shapes)).function(source.function, source.entry.body)
     return "\n".join([*lines, "}", ""])
 
 
-class _Writer:
-    def __init__(self, program: Program, survey: Survey) -> None:
-        self._program, self._survey = program, survey
-        self._entry: Entry = survey.entry
+class _Printer:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._entry = survey, survey.entry
         self._names: dict[Name, str] = {}
         self._count = 0
         self._lines: list[str] = []
@@ -73,10 +67,8 @@ class _Writer:
         return [*self._lines, "  }"]
 
     def _type(self, name: Name) -> Type:
-        shape = self._survey.shape_of(name)
-        if shape is None:
-            return name.type
-        return name.type._replace(shape=tuple(n if isinstance(n, int) else None for n in shape))
+        shape = self._survey.extents_of(name)
+        return name.type if shape is None else name.type._replace(shape=shape)
 
     def _types(self, names: Iterable[Name]) -> str:
         return f"({', '.join(str(self._type(name)) for name in names)})"
@@ -96,8 +88,7 @@ class _Writer:
 
     def _block(self, block: Block, terminator: str, indent: str) -> None:
         for operation in block.operations:
-            if operation.kind != "variable":
-                self._operation(operation, indent)
+            self._operation(operation, indent)
         operands = self._operands(block.results, indent)
         self._lines.append(f'{indent}"{terminator}"{operands} : {self._types(block.results)} -> ()')
 
@@ -112,8 +103,7 @@ class _Writer:
         return f"({', '.join(self._names[name] for name in names)})"
 
     def _operation(self, operation: Operation, indent: str) -> None:
-        title = operation.origin.operator if self._program.is_text else f"tosa.{operation.kind}"
-        line = _quoted(title) + self._operands(operation.operands, indent)
+        line = _quoted(f"tosa.{operation.kind}") + self._operands(operation.operands, indent)
         if operation.results:
             line = f"{self._define(operation.results)} = {line}"
         for i, region in enumerate(operation.regions):
@@ -126,37 +116,37 @@ class _Writer:
         if operation.kind == "cast" and stated.get("input_unsigned") is False:
             del stated["input_unsigned"]  # Only the 1.1 draft has it.
         attributes = ", ".join(
-            f"{_bare(name)} = {self._attribute(operation, name, value)}"
+            f"{_bare(name)} = {_attribute(operation, name, value)}"
             for name, value in stated.items()
         )
         line += f" {{{attributes}}}" if attributes else ""
         signature = f"{self._types(operation.operands)} -> {self._types(operation.results)}"
         self._lines.append(f"{indent}{line} : {signature}{self._symbolic(operation.results)}")
 
-    def _attribute(self, operation: Operation, name: str, value: Any) -> str:
-        spelling = operation.spellings.get(name)
-        is_standard = name in schema.ATTRIBUTES.get(operation.kind, ())
-        if spelling and (self._entry.rules.is_legacy or not is_standard):
-            return spelling
-        if isinstance(value, np.ndarray | Elided):
-            is_result = name in ("value", "values") and operation.results
-            return _constant(value, self._type(operation.results[0]) if is_result else None)
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, str):
-            if name in _ENUMERATIONS and _BARE_NAME.fullmatch(value):
-                return f"#tosa.{_ENUMERATIONS[name]}<{value}>"
-            is_symbol = name == "acc_type" and _BARE_NAME.fullmatch(value)
-            return value if is_symbol else _quoted(value)
-        if isinstance(value, list) and all(type(item) is int for item in value):
-            element = "i32" if name == "perms" else "i64"
-            return f"array<{element}{':' * bool(value)} {', '.join(map(str, value))}>"
-        is_bound = operation.kind == "clamp" and name in ("min_val", "max_val")
-        if is_bound and isinstance(value, int | float):
-            return _bound(value, operation.results[0].type.element)
-        if isinstance(value, int):
-            return f"{value} : i32"
-        raise UnsupportedError(f"the attribute {name} cannot be written", where=operation.origin)
+
+def _attribute(operation: Operation, name: str, value: Any) -> str:
+    if isinstance(value, Elided):
+        raise _unprintable(value.type)
+    if isinstance(value, np.ndarray):
+        return _constant(value, operation.results[0].type)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        if name in _ENUMERATIONS:
+            return f"#tosa.{_ENUMERATIONS[name]}<{value}>"
+        return value if name == "acc_type" else _quoted(value)
+    if isinstance(value, list):
+        element = "i32" if name == "perms" else "i64"
+        return f"array<{element}{':' * bool(value)} {', '.join(map(str, value))}>"
+    if name in ("min_val", "max_val"):
+        element = operation.results[0].type.element
+        return f"{_number(np.array(value).astype(dtype_of(element)))} : {element}"
+    return f"{value} : i32"
+
+
+def _unprintable(type: Type) -> UnsupportedError:
+    cause = f"the contents of a {type} cannot be printed"
+    return UnsupportedError(cause, remedy="convert the file to text with tosa-translate first")
 
 
 def _comment(text: str) -> str:
@@ -183,18 +173,6 @@ def _number(value: Array) -> str:
     return np.format_float_scientific(exact, trim="0")
 
 
-def _bound(value: float, element: str) -> str:
-    """A bound of a clamp, which text may state beyond the range of its type."""
-    dtype = elements.dtype_of(element)
-    if is_integer(dtype):
-        least, most = integer_range(dtype)
-        # Unsigned bounds may be written as signless ones.
-        value = value + most + 1 if dtype.kind == "u" and value < 0 else value
-        return f"{min(max(value, least), most)} : {element}"
-    with np.errstate(all="ignore"):
-        return f"{_number(np.array(float(value)).astype(dtype))} : {element}"
-
-
 def _elements(values: Array, element: str) -> str:
     def nested(part: Array) -> str:
         if not part.ndim:
@@ -203,17 +181,13 @@ def _elements(values: Array, element: str) -> str:
 
     if not values.size:
         return ""
-    values = elements.without_repeats(values)
+    values = without_repeats(values)
     # Releases of MLIR differ in how they pack booleans.
     if values.size <= _MOST_LISTED or element == "i1":
         return nested(values)
-    return f'"0x{elements.pack(values, element).hex().upper()}"'
+    return f'"0x{pack(values, element).hex().upper()}"'
 
 
-def _constant(values: Array | Elided, type: Type | None) -> str:
-    if isinstance(values, Elided):
-        return f"dense_resource<{_bare(values.resource)}> : {values.type}"
-    element = elements.element_of(values.dtype)
-    if type is not None and elements.dtype_of(type.element) == values.dtype:
-        element = "index" if type.element == "shape" else type.element
+def _constant(values: Array, type: Type) -> str:
+    element = "index" if type.element == "shape" else type.element
     return f"dense<{_elements(values, element)}> : {Type(element, values.shape)}"

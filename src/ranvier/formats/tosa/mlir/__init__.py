@@ -1,0 +1,1 @@
+"""MLIR text: reading it, and editing its types in place."""
