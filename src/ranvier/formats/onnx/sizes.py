@@ -84,6 +84,10 @@ def is_natural(builder: Builder, dim: Dim) -> bool:
     return builder.parent is not None and is_natural(builder.parent, dim)
 
 
+def assume(builder: Builder, condition: bool | Condition) -> bool:
+    return builder.assume(condition)
+
+
 def is_below_zero(dim: Dim) -> Dim:
     """1 if the dimension is negative, and otherwise 0."""
     return dims.minimum(dims.maximum(-dim, 0), 1)
