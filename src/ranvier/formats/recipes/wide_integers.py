@@ -39,7 +39,8 @@ def length(x: Tensor, axes: Sequence[int]) -> Tensor:
     root = root + step.unary("round_even").cast(i64).cast(u64)
     root = root - total.minus(_square(root)).compare("<", 0).cast(u64)
     most = integer_range(x.dtype)[1]
-    overflows = estimate.compare(">", min(2.0 * most, 2.0**64 - 2.0**11))
+    has_wrapped = estimate.compare(">", 0.75 * most) & root.compare("<", most // 2)
+    overflows = estimate.compare(">", 1.5 * most) | has_wrapped
     return root.clamp(high=most).where(~overflows, root.like(most)).cast(x.dtype)
 
 

@@ -206,6 +206,21 @@ def thresholded_relu(call: Call, x: Tensor) -> Tensor:
     return x.where(x.compare(">", call.real("alpha", 1)), 0)
 
 
+@lowers("Shrink")
+def shrink(call: Call) -> Tensor:
+    """The standard's function for this truncates the parameters, and negates unsigned ones."""
+    x = widened(call[0]) if is_float(call[0].dtype) else call[0].cast(f64)
+    limit, bias = call.real("lambd", 0.5), call.real("bias", 0)
+    if is_integer(call[0].dtype) and bias.is_integer():
+        # Not through floats, which cannot hold every integer.
+        exact, step = call[0], x.like(bias).cast(i64).cast(call[0].dtype)
+        raised, lowered = exact + step, exact - step
+    else:
+        raised, lowered = x + bias, x - bias
+    shrunk = raised.where(x.compare("<", -limit), lowered.where(x.compare(">", limit), 0))
+    return shrunk.cast(call[0].dtype)
+
+
 @lowers("Elu")
 @widening
 def elu(call: Call, x: Tensor) -> Tensor:
