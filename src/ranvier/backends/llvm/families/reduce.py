@@ -22,7 +22,7 @@ from ranvier.ops.reduction import Combiner, identity
 from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
-_BLOCK = 32
+_BLOCK = 64
 
 
 def fold_lanes(combine: str, x: Vec) -> Vec:

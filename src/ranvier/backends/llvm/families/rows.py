@@ -96,21 +96,22 @@ class Normalize(Family):
 
     def emit(self, body: Body) -> None:
         k, columns = body.k, self.shape[-1]
-        count = k.index(columns).cast(self.dtype)
+        share = 1 / k.index(columns).cast(self.dtype)
         with k.loop(body.begin, body.end, runs=True) as row:
             x = body.pointer(self.slot, self.dtype) + row * columns
             (total,) = _totals(body, columns, self.dtype, 1, lambda i, n: [(x + i).load(n)])
-            mean = total / count
+            rough = total * share
 
             def moments(start: Dim, lanes: int) -> list[Vec]:
-                centred = (x + start).load(lanes) - mean
+                centred = (x + start).load(lanes) - rough
                 return [centred, centred * centred]
 
-            # The mean is off by a rounding, which in a flat row is all that centring would leave.
-            error, squares = (s / count for s in _totals(body, columns, self.dtype, 2, moments))
+            # That mean is off by roundings, which are all that it would leave of a flat row.
+            sums = _totals(body, columns, self.dtype, 2, moments)
+            error, squares = (total * share for total in sums)
             variance = (squares - error * error).maximum(0)
-            scale = 1 / (variance + self.epsilon).generic("sqrt")
+            mean, scale = rough + error, 1 / (variance + self.epsilon).generic("sqrt")
             place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
             for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
-                result = ((x + start).load(lanes) - mean - error) * scale
+                result = ((x + start).load(lanes) - mean) * scale
                 body.write(self.epilogue, [*place, start], len(place), lanes, result)
