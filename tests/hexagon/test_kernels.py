@@ -12,6 +12,7 @@ from ranvier.graph.errors import DataError
 from ranvier.graph.types import f32, i8, i32, u8
 from ranvier.native.elf import read_object
 from tests.support.dsp import run_on_dsp
+from tests.support.kernel_cases import CASES
 from tests.support.random_graphs import assert_same, run
 from tests.support.random_layers import random_layers
 from tests.support.tracing import BATCH, LENGTH, graph_of, typed, weights
@@ -40,6 +41,12 @@ def test_products_use_hvx_multipliers(op, shape, dtype, instruction):
     data = np.random.default_rng(0).integers(0, 256, shape).astype(dtype)
     graph = graph_of(lambda x: x.apply(op, x.like(data, dtype)), typed(1, 3, 4, 64, dtype=dtype))
     assert f"{instruction}(v" in assembly(Hvx(), modules_of(graph))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_floats_at_their_edges(seed):
+    graph, sizes, inputs = CASES["float_edges"](seed)
+    assert_same(run_on_dsp(graph, inputs, sizes), run(graph, inputs, sizes))
 
 
 def test_code_needs_no_library():

@@ -61,7 +61,7 @@ def test_kernels_for_wider_processors_equal_the_reference(family, target, monkey
 
 
 @pytest.mark.parametrize(
-    "family", ["convolution", "depthwise", "bottleneck", "attention", "winograd"]
+    "family", ["convolution", "depthwise", "bottleneck", "attention", "winograd", "float_edges"]
 )
 def test_results_do_not_depend_on_the_thread_count(family):
     for seed in range(4):

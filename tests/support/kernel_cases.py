@@ -253,6 +253,21 @@ def rows(seed):
     return make.case((x * 5).apply(ops.Softmax()), x.apply(ops.Normalize(1e-3)) * 2 + 1)
 
 
+def float_edges(seed):
+    """NaN and infinity under small windows, a sum longer than a block, and huge angles."""
+    make = Maker(seed)
+    depth, outputs = ((1, 1), (16, 16), (3, 2))[seed % 3]
+    image = make.input(f32, 1, 8, 31, depth)
+    make.inputs[0].flat[make.random.integers(8 * 31 * depth, size=3)] = np.nan, np.inf, -np.inf
+    x = make.input(f32, make.pick(1, 3, 11), 4200, free=(0,))
+    return make.case(
+        image.apply(ops.Conv2d(SAME), make.array(f32, outputs, 3, 3, depth)),
+        x.apply(ops.MatMul(), make.array(f32, 4200, 19)),
+        x.reduce("add", [1]),
+        (x.slice(1, 0, 20) * make.pick(1e10, 1e30)).unary(make.pick("sin", "cos")),
+    )
+
+
 def table(seed):
     make = Maker(seed)
     x = make.input(make.pick(i8, u8, u8, i16), make.pick(*EXTENTS), make.pick(*CHANNELS), free=(0,))
@@ -290,6 +305,7 @@ CASES = {
         quantized_sum,
         reduction,
         rows,
+        float_edges,
         table,
         movement,
     )

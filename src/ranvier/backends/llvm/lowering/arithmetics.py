@@ -19,10 +19,11 @@ from ranvier.backends.llvm.machine_ops import Rebias, Rescale
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, f16, f32, i8, i32, i64, integer_range, is_float
+from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
-# So few settle it for nearly all weights that were never halves.
-_SAMPLED_WEIGHTS = 256
+# A corner this wide settles it for nearly all weights that were never halves.
+_SAMPLED_EXTENT = 16
 
 
 class Form(NamedTuple):
@@ -80,13 +81,12 @@ class Floats(Arithmetic):
         return weights
 
     def stored_narrow(self, weights: Tensor) -> Tensor:
-        data = weights.constant
-        if data is None or data.dtype != f32 or not self.target.converts_halves:
+        if not weights.value.is_constant or weights.dtype != f32 or not self.target.converts_halves:
             return weights
-        parts = data.flat[:_SAMPLED_WEIGHTS], data
-        with np.errstate(over="ignore"):
-            are_halves = all(np.array_equal(part.astype(f16), part) for part in parts)
-        return weights.cast(f16) if are_halves else weights
+        corner = weights
+        for axis, extent in enumerate(concrete(weights.shape)):
+            corner = corner.slice(axis, 0, min(extent, _SAMPLED_EXTENT))
+        return weights.cast(f16) if _are_halves(corner) and _are_halves(weights) else weights
 
     def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
         return self.dot.sums == f32
@@ -197,6 +197,12 @@ def constant_channels(product: Node[Op]) -> int:
     channels = product.output.shape[-1]
     assert isinstance(channels, int)
     return channels
+
+
+def _are_halves(weights: Tensor) -> bool:
+    data = weights.constant
+    with np.errstate(over="ignore"):
+        return data is not None and np.array_equal(data.astype(f16), data)
 
 
 def _by_channel(product: Node[ops.Product]) -> Array | None:
