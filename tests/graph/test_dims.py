@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from ranvier.graph import dims, notation
+from ranvier.graph import dims
 from ranvier.graph.dims import Condition
 from ranvier.graph.errors import LimitError, ShapeError
 
@@ -130,9 +130,9 @@ def test_a_part_that_repeats_is_worked_out_once(monkeypatch):
     for _ in range(depth):
         dim, value = dims.maximum(dim, 3 * dim - 2001), max(value, 3 * value - 2001)
     assert dim.weight > 2**depth
-    maximum, spell = mock.Mock(wraps=dims.maximum), mock.Mock(wraps=notation.spell_atom)
+    maximum, spell = mock.Mock(wraps=dims.maximum), mock.Mock(wraps=dims._spell_atom)
     monkeypatch.setitem(dims._FUNCTIONS, "max", maximum)
-    monkeypatch.setattr(notation, "spell_atom", spell)
+    monkeypatch.setattr(dims, "_spell_atom", spell)
     assert dims.substitute(dim, {"h": 1000}) == eval(str(dim), {"h": 1000}) == value
     assert maximum.call_count == depth
     assert spell.call_count <= depth + 1

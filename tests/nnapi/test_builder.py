@@ -413,3 +413,21 @@ def test_a_region_must_lie_inside_its_image(box):
     parameters = ([np.array(box, float)], FLOATS), ([0], INTS), *sizes, (False, Type.BOOL)
     with pytest.raises(ranvier.DataError, match="outside the image"):
         unary(Op.ROI_POOLING, np.zeros((1, 4, 4, 1), np.float32), *parameters)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_rank_may_depend_on_a_computed_shape(device):
+    builder = ModelBuilder()
+    x, shaped = builder.add_operand(FLOATS, [6]), builder.add_operand(FLOATS, [0, 0])
+    negated, shape, axes = (builder.add_operand(INTS, [2]) for _ in range(3))
+    squeezed, result = (builder.add_operand(FLOATS, []) for _ in range(2))
+    builder.set_operand_value(axes, None)
+    builder.add_operation(Op.NEG, [negated], [shape])
+    builder.add_operation(Op.RESHAPE, [x, shape], [shaped])
+    builder.add_operation(Op.SQUEEZE, [shaped, axes], [squeezed])
+    builder.add_operation(Op.NEG, [squeezed], [result])
+    builder.identify_inputs_and_outputs([x, negated], [result])
+    compiled, numbers = builder.finish().compile([device], fallback=False), np.arange(6, dtype="f4")
+    for sizes in np.int32([[3, 2], [1, 6], [6, 1]]):
+        (found,) = compiled.run(numbers, -sizes)
+        np.testing.assert_array_equal(found, -numbers.reshape(sizes).squeeze(), strict=True)

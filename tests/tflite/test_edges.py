@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier.graph.types import f32, i8, i32, i64
+from ranvier.graph.types import f32, i8, i16, i32, i64
 from tests.support.tflite_models import DEVICES, Model, Spec, check, run_ranvier
-from tests.tflite.cases import VALID, case, each, fixed, given, x
+from tests.tflite.cases import VALID, Operand, case, each, fixed, given, x
 
 every_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -54,3 +54,103 @@ def test_ties_in_nearest_resizing_fall_as_in_litert(corners, centres):
     columns = [np.arange(n, dtype=f32).reshape(1, n, 1, 1) for n in range(1, 30)]
     runs = [[column, np.int32([n, 1])] for column in columns for n in range(1, 45)]
     check(model.to_bytes(), *runs, devices=["cpu"])
+
+
+GRID = np.arange(12, dtype=f32).reshape(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands"),
+    [
+        ("GATHER_ND", [np.int32([[2, 1], [0, 3]])]),
+        ("PAD", [np.int32([[1, 0], [0, 2]])]),
+        ("SLICE", [np.int32([1, 1]), np.int32([2, -1])]),
+        ("RESHAPE", [np.int32([2, 3, 2])]),
+        ("TILE", [np.int32([2, 1])]),
+        ("TRANSPOSE", [np.int32([1, 0])]),
+        ("SUM", [np.int32([1])]),
+    ],
+)
+def test_a_list_of_open_length_is_planned_when_it_is_known(name, operands):
+    model = Model()
+    lists = [model.input(Spec((-1,) * operand.ndim, i32)) for operand in operands]
+    model.outputs(model.op(name, [model.input(Spec(GRID.shape)), *lists]))
+    check(model.to_bytes(), [*operands, GRID])
+
+
+@every_device
+@pytest.mark.parametrize(("name", "scale"), [("MEAN", 1), ("SUM", 90_000)])
+def test_a_long_quantized_sum_does_not_wrap(device, name, scale):
+    values = np.repeat([[31_000], [-32_000], [5]], 90_000, 1)
+    rows = Operand(Spec(values.shape, i16, 1.0), values=values)
+    found = result(case(name, rows, [1], out=Spec((), i16, scale)), device)
+    assert found.tolist() == [31_000, -32_000, 5]
+
+
+def squeezed_places():
+    """A model, and in it the places of the true elements: a scalar, if there is only one."""
+    model = Model()
+    places = model.op("WHERE", [model.input(Spec((4,), bool))], Spec((-1, 1), i64))
+    return model, model.op("SQUEEZE", [places], Spec((-1,), i64))
+
+
+MASKS = [
+    [np.array(mask, bool)] for mask in ([1, 0, 1, 1], [0, 0, 1, 0], [0, 0, 0, 0], [1, 1, 0, 0])
+]
+
+
+def test_a_rank_may_depend_on_how_many_are_found():
+    model, places = squeezed_places()
+    rows = model.op("GATHER", [model.constant(GRID.T.copy()), places])
+    total = model.op(
+        "SUM", [model.op("RESHAPE", [rows, model.constant([-1])]), model.constant([0])]
+    )
+    shape = model.op("SHAPE", [rows], Spec(dtype=i32), outType=2)
+    check(model.outputs(shape, total).to_bytes(), *MASKS)
+
+
+@every_device
+def test_state_moves_on_whatever_the_rank(device):
+    model, places = squeezed_places()
+    shape = model.op("SHAPE", [places], Spec(dtype=i32), outType=2)
+    numbers = model.op("RANDOM_UNIFORM", [shape], seed=1, seed2=2)
+    model.outputs(model.op("RESHAPE", [numbers, model.constant([-1])]))
+    found = run_ranvier(ranvier.load(model.to_bytes()), [MASKS[0], MASKS[1], MASKS[0]], device)
+    plain = Model()
+    plain.outputs(plain.op("RANDOM_UNIFORM", [plain.input(Spec((1,), i32))], seed=1, seed2=2))
+    sizes = [[np.int32([count])] for count in (3, 1, 3)]
+    expected = run_ranvier(ranvier.load(plain.to_bytes()), sizes, "reference")
+    assert [x.tolist() for (x,) in found] == [x.tolist() for (x,) in expected]
+
+
+def misfit(model, *specs):
+    """A subgraph whose last result cannot be worked out for three elements."""
+    graph = model.subgraph()
+    *others, values = map(graph.input, specs)
+    return graph.outputs(*others, graph.op("RESHAPE", [values, graph.constant([2])]))
+
+
+@every_device
+def test_a_branch_fails_only_if_it_is_taken(device):
+    model, vector = Model(), Spec((3,))
+    good = model.subgraph()
+    good.outputs(good.op("NEG", [good.input(vector)]))
+    branches = {"thenSubgraphIndex": good.index, "elseSubgraphIndex": misfit(model, vector).index}
+    operands = [model.input(Spec((1,), bool)), model.input(vector)]
+    loaded = ranvier.load(model.outputs(model.op("IF", operands, **branches)).to_bytes())
+    values = np.float32([1, 2, 3])
+    assert run_ranvier(loaded, [[np.array([True]), values]], device)[0][0].tolist() == [-1, -2, -3]
+    with pytest.raises((ranvier.ShapeError, ranvier.DataError), match="must keep the size"):
+        run_ranvier(loaded, [[np.array([False]), values]], device)
+
+
+@every_device
+def test_a_loop_of_no_trips_gives_its_operands_whatever_its_body(device):
+    model, specs = Model(), [Spec((1,), bool), Spec((3,))]
+    test = model.subgraph()
+    flag, _ = map(test.input, specs)
+    test.outputs(flag)
+    graphs = {"condSubgraphIndex": test.index, "bodySubgraphIndex": misfit(model, *specs).index}
+    model.outputs(model.op("WHILE", [*map(model.input, specs)], specs, **graphs)[1])
+    runs = [[np.array([False]), np.float32([1, 2, 3])]]
+    assert run_ranvier(ranvier.load(model.to_bytes()), runs, device)[0][0].tolist() == [1, 2, 3]

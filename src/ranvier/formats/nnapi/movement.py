@@ -19,7 +19,7 @@ from ranvier.formats.nnapi.signature import (
     UP_TO_4D,
     trailing,
 )
-from ranvier.formats.recipes import movement, slicing
+from ranvier.formats.recipes import movement, ranks, slicing
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import i32
@@ -62,11 +62,11 @@ def reshape(op: NnapiOperator) -> Tensor:
 
 
 @operation(Op.SQUEEZE, REALS, {"input": UP_TO_4D, "axes": INTS.optional()})
-def squeeze(op: NnapiOperator) -> Tensor:
+def squeeze(op: NnapiOperator) -> ranks.Ranked:
     x = op.input("input")
     if op.has("axes"):
         return x.squeeze(*op.integers("axes"))
-    return x.reshape(*(extent for extent in x.shape if not dims.equals(extent, 1)))
+    return ranks.squeeze(x)
 
 
 @operation(Op.EXPAND_DIMS, NUMBERS, {"input": SAME, "axis": INT})

@@ -10,6 +10,7 @@ from ranvier.formats.nnapi.network import Network, Operand, referenced
 from ranvier.formats.nnapi.signature import SAME, Form, Signature, Types
 from ranvier.formats.operator import Key, Operator
 from ranvier.formats.recipes.quantization import FUSED_ACTIVATIONS, Bounds, Encoding
+from ranvier.formats.recipes.ranks import Ranked
 from ranvier.formats.registry import Lowering, Registry
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape
@@ -124,7 +125,7 @@ def omitted(name: Key) -> InputError:
     return InputError(f"{name} is omitted, but is not optional", remedy="give it a value")
 
 
-OPERATIONS = Registry[NnapiOperator, Tensor | Sequence[Tensor], Signature]()
+OPERATIONS = Registry[NnapiOperator, Ranked | Sequence[Ranked], Signature]()
 
 
 def operation(

@@ -9,6 +9,7 @@ from typing import ClassVar
 from ranvier.formats.nnapi.network import NAME, Network
 from ranvier.formats.nnapi.operator import signature_of
 from ranvier.formats.nnapi.walk import lower_network, operand_name
+from ranvier.formats.recipes import ranks
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ShapeError
@@ -62,7 +63,7 @@ class NnapiSource:
             if (position := self._may_yet_be_omitted(arguments)) is not None:
                 raise NeedsValues(frozenset([position])) from None
             raise
-        return builder.finish([output.value for output in outputs])
+        return ranks.finish(builder, [x.value if isinstance(x, Tensor) else x for x in outputs])
 
     def _port(self, index: int) -> Port:
         operand, name = self.network.operands[index], operand_name(index)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ranvier.formats.nnapi.network import Network, Operand, blaming, operand_place
+from ranvier.formats.nnapi.network import Network, Operand, Operation, blaming, operand_place
 from ranvier.formats.nnapi.operator import OPERATIONS, NnapiOperator, omitted, signature_of
 from ranvier.formats.nnapi.signature import Kind, rank_rule
+from ranvier.formats.recipes import ranks
+from ranvier.formats.recipes.ranks import Alternatives, Ranked
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ResultCode, ShapeError
@@ -15,9 +17,9 @@ from ranvier.ops.tensor import Tensor
 
 def lower_network(
     network: Network, builder: Builder, arguments: Sequence[Tensor | None], subgraph: str = ""
-) -> list[Tensor]:
+) -> list[Ranked]:
     """The model's outputs, where an argument of None is omitted."""
-    tensors: dict[int, Tensor] = {}
+    tensors: dict[int, Ranked] = {}
     for index, operand in network.constants.items():
         value = builder.constant(operand.value, name=operand_name(index))
         tensors[index] = Tensor(builder, value, operand.quantization)
@@ -29,20 +31,37 @@ def lower_network(
 
     for position in network.order:
         operation = network.operations[position]
-        operands, outputs = network.select(operation.inputs), network.select(operation.outputs)
-        slots = signature_of(operation.type).match(operands, outputs)
-        held = [network.operands[index].model or tensors.get(index) for index in operation.inputs]
         with builder.at(network.origin(position, subgraph)):
-            for slot, given in zip(slots, held, strict=True):
-                _check_input(*slot, given)
-            names = [name for name, _ in slots]
-            op = NnapiOperator(operation.type, builder, names, held, operands, outputs)
-            made = OPERATIONS.lower(op)
-            results = [made] if isinstance(made, Tensor) else made
-            # A lowering may give optional outputs that the operation leaves off.
-            for index, operand, result in zip(operation.outputs, outputs, results, strict=False):
-                tensors[index] = _as_declared(operand, result, index)
+            given = [tensors.get(index) for index in operation.inputs]
+            results = _lower(network, operation, builder, given)
+            for index, result in zip(operation.outputs, results, strict=True):
+                tensors[index] = _conformed(network.operands[index], result, index)
     return [tensors[index] for index in network.outputs]
+
+
+def _lower(
+    network: Network, operation: Operation, builder: Builder, given: Sequence[Ranked | None]
+) -> Sequence[Ranked]:
+    if unsettled := [x for x in given if isinstance(x, Alternatives)]:
+        return ranks.in_each_case(
+            unsettled,
+            lambda case: _lower(network, operation, case, [x and case.take(x) for x in given]),
+        )
+    operands, outputs = network.select(operation.inputs), network.select(operation.outputs)
+    slots = signature_of(operation.type).match(operands, outputs)
+    held = [x if isinstance(x, Tensor) else o.model for o, x in zip(operands, given, strict=True)]
+    for slot, each in zip(slots, held, strict=True):
+        _check_input(*slot, each)
+    names = [name for name, _ in slots]
+    made = OPERATIONS.lower(NnapiOperator(operation.type, builder, names, held, operands, outputs))
+    # A lowering may give optional outputs that the operation leaves off.
+    return [made] if isinstance(made, Ranked) else made[: len(outputs)]
+
+
+def _conformed(operand: Operand, result: Ranked, index: int) -> Ranked:
+    if isinstance(result, Tensor):
+        return _as_declared(operand, result, index)
+    return ranks.in_each_case([result], lambda c: [_as_declared(operand, c.take(result), index)])[0]
 
 
 def operand_name(index: int) -> str:

@@ -106,6 +106,9 @@ def branch(
     condition: Tensor, then: RankedBlock, otherwise: RankedBlock, operands: Sequence[Tensor]
 ) -> list[Ranked]:
     """`control.branch`, for blocks whose results may differ in rank."""
+    if condition.constant is not None and condition.constant.size == 1:
+        taken = then if condition.constant.item() else otherwise
+        return list(taken(condition.builder, list(operands)))
     given: list[Sequence[Ranked]] = []
 
     def plain(block: RankedBlock) -> control.Block:

@@ -22,8 +22,8 @@ from ranvier.formats.recipes.quantization import (
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
-from ranvier.graph.errors import ShapeError
-from ranvier.graph.types import DType, i32, i64, is_float
+from ranvier.graph.errors import ShapeError, UndecidedError
+from ranvier.graph.types import DType, f64, i32, i64, integer_range, is_float
 from ranvier.ops.reduction import identity
 from ranvier.ops.tensor import Tensor
 
@@ -45,13 +45,28 @@ def mean(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Tensor
     raised = (63 - divisor.unary("clz")).clamp(0, min(32, 62 - int(shift)))
     divided = (x.like(multiplier, i64) << raised) / divisor
     sums = _centered_sum(x, axes, keep)
-    return multiply_shift(sums, divided.cast(i32), raised.cast(i32) + shift, output)
+    result = multiply_shift(sums, divided.cast(i32), raised.cast(i32) + shift, output)
+    return _mended(result, x, axes, count)
 
 
 def total(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Tensor:
     if not is_quantized(x):
         return x.reduce("add", axes, keep)
-    return rescale(_centered_sum(x, axes, keep), affine(x)[0] / affine(output)[0], output)
+    result = rescale(_centered_sum(x, axes, keep), affine(x)[0] / affine(output)[0], output)
+    return _mended(result, x, axes, 1)
+
+
+def _mended(result: Tensor, x: Tensor, axes: Sequence[int], divisor: Dim) -> Tensor:
+    """The result of a 32-bit sum, with the true one in its place wherever that sum wrapped."""
+    (scale, zero_point), (new_scale, new_zero_point) = affine(x), affine(result)
+    least, most = integer_range(x.dtype)
+    farthest = max(most - zero_point, zero_point - least)
+    if dims.range_of(_count(x, axes))[1] * farthest <= integer_range(i32)[1]:
+        return result
+    sums = centered(x).cast(i64).reduce("add", axes).reshape(*result.shape)
+    steps = (sums.cast(f64) * (scale / new_scale) / divisor).unary("round_away") + new_zero_point
+    fits = sums.compare("==", sums.cast(i32).cast(i64))
+    return result.where(fits, steps.cast(result.dtype)).quantized_as(result.quantization)
 
 
 def product(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Tensor:
@@ -59,8 +74,10 @@ def product(x: Tensor, axes: Sequence[int], keep: bool, output: Encoding) -> Ten
     if not is_quantized(x):
         return x.reduce("mul", axes, keep)
     count, reduced = _count(x, axes), sorted({x.axis(axis) for axis in axes})
-    if not isinstance(count, int) or count == 0:
-        raise ShapeError(f"a quantized product needs a fixed number of factors, not {count}")
+    if not isinstance(count, int):
+        raise UndecidedError(f"a quantized product needs a fixed number of factors, not {count}")
+    if count == 0:
+        raise ShapeError("a quantized product needs at least one factor")
     real = affine(x)[0] / affine(output)[0] ** (1 / count)
     kept = [axis for axis in range(x.rank) if axis not in reduced]
     shape = [1 if axis in reduced else x.shape[axis] for axis in (range(x.rank) if keep else kept)]

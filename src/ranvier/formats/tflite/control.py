@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ranvier.formats.recipes import control
+from ranvier.formats.recipes import control, ranks
+from ranvier.formats.recipes.ranks import Ranked
 from ranvier.formats.tflite.frame import Complex, Frame, Held, Resource
 from ranvier.formats.tflite.operator import ANY, TfliteOperator, builtin
 from ranvier.formats.tflite.walk import lower_subgraph
@@ -18,23 +19,27 @@ from ranvier.graph.types import boolean
 from ranvier.ops.tensor import Tensor
 
 
-def _flattened(values: Sequence[Held]) -> list[Tensor]:
+def _flattened(values: Sequence[Held]) -> list[Ranked]:
     """The real tensors in these values. A handle is known without any."""
-    parts = (v if isinstance(v, Complex) else [v] if isinstance(v, Tensor) else [] for v in values)
+    parts = (v if isinstance(v, Complex) else [v] if isinstance(v, Ranked) else [] for v in values)
     return [tensor for part in parts for tensor in part]
 
 
-def _restored(like: Sequence[Held], tensors: Iterator[Tensor]) -> list[Held]:
+def _settled(values: Sequence[Ranked]) -> list[Tensor]:
+    return [ranks.one_rank(x, "a variable, or of a loop's operand") for x in values]
+
+
+def _restored(like: Sequence[Held], tensors: Iterator[Ranked]) -> list[Held]:
     def restore(value: Held) -> Held:
         if isinstance(value, Complex):
-            return Complex(next(tensors), next(tensors))
-        return next(tensors) if isinstance(value, Tensor) else value
+            return Complex(*_settled([next(tensors), next(tensors)]))
+        return value if isinstance(value, Resource) else next(tensors)
 
     return list(map(restore, like))
 
 
 def _kinds(values: Sequence[Held]) -> list[object]:
-    return [value if isinstance(value, Resource) else type(value) for value in values]
+    return [v if isinstance(v, Resource) else isinstance(v, Complex) for v in values]
 
 
 class _Boundary:
@@ -47,7 +52,7 @@ class _Boundary:
 
     @property
     def operands(self) -> list[Tensor]:
-        return _flattened([*self.arguments, *self.frame.variables.values()])
+        return _settled(_flattened([*self.arguments, *self.frame.variables.values()]))
 
     def run(self, index: int, builder: Builder, tensors: list[Tensor]) -> list[Held]:
         """A subgraph's results, then the values that it leaves in the variables."""
@@ -61,8 +66,8 @@ class _Boundary:
             self.frame.variables.update(variables)
         return [*results, *(variables[name] for name in self.names)]
 
-    def block(self, index: int) -> control.Block:
-        def trace(builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
+    def block(self, index: int) -> ranks.RankedBlock:
+        def trace(builder: Builder, tensors: list[Tensor]) -> list[Ranked]:
             values = self.run(index, builder, tensors)
             results = values[: len(values) - len(self.names)]
             if self.results is not None and _kinds(self.results) != _kinds(results):
@@ -75,10 +80,10 @@ class _Boundary:
 
         return trace
 
-    def leave(self, tensors: Sequence[Tensor]) -> list[Held]:
+    def leave(self, tensors: Sequence[Ranked]) -> list[Held]:
         remaining = iter(tensors)
         results = _restored(self.results or (), remaining)
-        self.frame.variables.update(zip(self.names, remaining, strict=True))
+        self.frame.variables.update(zip(self.names, _settled(list(remaining)), strict=True))
         return results
 
 
@@ -88,7 +93,7 @@ def conditional(op: TfliteOperator) -> list[Held]:
     op.input(0).type.expect_dtype(boolean)
     then = boundary.block(options.then_subgraph_index)
     otherwise = boundary.block(options.else_subgraph_index)
-    return boundary.leave(control.branch(op.input(0), then, otherwise, boundary.operands))
+    return boundary.leave(ranks.branch(op.input(0), then, otherwise, boundary.operands))
 
 
 @builtin("STABLEHLO_CASE", options="StablehloCase", types=ANY)
@@ -98,13 +103,13 @@ def case(op: TfliteOperator) -> list[Held]:
     if not branches:
         raise ModelError("it has no branch")
 
-    def among(first: int, end: int) -> control.Block:
-        def choose(builder: Builder, tensors: list[Tensor]) -> Sequence[Tensor]:
+    def among(first: int, end: int) -> ranks.RankedBlock:
+        def choose(builder: Builder, tensors: list[Tensor]) -> Sequence[Ranked]:
             if end - first == 1:
                 return boundary.block(branches[first])(builder, tensors[1:])
             index, middle = tensors[0], (first + end) // 2
             is_early = index.compare(">=", 0) & index.compare("<", middle)
-            return control.branch(is_early, among(first, middle), among(middle, end), tensors)
+            return ranks.branch(is_early, among(first, middle), among(middle, end), tensors)
 
         return choose
 
@@ -118,7 +123,9 @@ def loop(op: TfliteOperator) -> list[Held]:
     boundary.results = boundary.arguments
 
     def condition(builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
-        values = _flattened(boundary.run(op.options.cond_subgraph_index, builder, tensors))
+        values = _settled(
+            _flattened(boundary.run(op.options.cond_subgraph_index, builder, tensors))
+        )
         count = len(boundary.names)
         pairs = zip(values[len(values) - count :], tensors[len(tensors) - count :], strict=True)
         if any(after.value is not before.value for after, before in pairs):
@@ -128,7 +135,9 @@ def loop(op: TfliteOperator) -> list[Held]:
         return values[: len(values) - count]
 
     body = boundary.block(op.options.body_subgraph_index)
-    return boundary.leave(control.loop(condition, body, boundary.operands))
+    return boundary.leave(
+        control.loop(condition, lambda *inner: _settled(body(*inner)), boundary.operands)
+    )
 
 
 # The decomposition is the whole meaning. The rest helps a runtime to pick a kernel in its place.

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ranvier import ops
+from ranvier.formats.recipes.ranks import Alternatives, Option
 from ranvier.formats.tflite import constants
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.graph.builder import Builder
@@ -38,7 +39,7 @@ class Resource(NamedTuple):
     name: str
 
 
-Held: TypeAlias = Tensor | Complex | Resource
+Held: TypeAlias = Tensor | Alternatives | Complex | Resource
 
 
 def held(x: Tensor) -> Held:
@@ -125,6 +126,10 @@ class Frame:
             if value.quantization is not tensor.integer_quantization:
                 value = value.quantized_as(tensor.integer_quantization)
             value.value.name = value.value.name or tensor.name
+        elif isinstance(value, Alternatives):
+            found, quantization = value.dtype.name, tensor.integer_quantization
+            options = (Option(when, x.quantized_as(quantization)) for when, x in value.options)
+            value = Alternatives(tuple(options))
         elif isinstance(value, Complex):
             found = f"complex{16 * value.real.dtype.itemsize}"
         else:

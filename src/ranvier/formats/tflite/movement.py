@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from ranvier.formats.recipes import movement, slicing
+from ranvier.formats.recipes import movement, ranks, slicing
 from ranvier.formats.recipes.quantization import activate
 from ranvier.formats.tflite.operator import ANY, TfliteOperator, builtin
 from ranvier.graph import dims
-from ranvier.graph.dims import Expr
 from ranvier.graph.types import i16, is_integer
 from ranvier.ops.tensor import Tensor
 
@@ -22,21 +21,17 @@ def reshape(op: TfliteOperator) -> Tensor:
 
 
 @builtin("SQUEEZE", options="Squeeze", types=ANY, partwise=True)
-def squeeze(op: TfliteOperator) -> Tensor:
+def squeeze(op: TfliteOperator) -> ranks.Ranked:
     x = op.input(0)
     if op.options.squeeze_dims:
         return x.squeeze(*op.options.squeeze_dims)
-    # An unknown extent must be the 1, or not, that the file has for it.
-    declared = op.declared(0).shape if len(op.declared(0).shape) == x.rank else x.shape
+    # The first plan takes an extent that the inputs decide to be 1 if the file has it so.
+    declared = op.declared(0).shape
     keeps_unknowns = len(op.declared_result().shape) == sum(dim != 1 for dim in x.shape)
-    axes = []
-    for axis, dim in enumerate(x.shape):
-        if dim == 1 or (isinstance(dim, Expr) and declared[axis] == 1 and not keeps_unknowns):
-            axes.append(axis)
-        elif isinstance(dim, Expr):
-            because = "whether an axis is squeezed must be known before the model runs"
-            x.builder.facts.require(dims.maximum(dim - 1, 1 - dim) >= 1, because=because)
-    return x.squeeze(*axes)
+    if len(declared) == x.rank and not keeps_unknowns:
+        ones = (axis for axis, extent in enumerate(declared) if extent == 1)
+        x = x.squeeze(*(a for a in ones if x.builder.assume(dims.equals(x.shape[a], 1))))
+    return ranks.squeeze(x)
 
 
 @builtin("EXPAND_DIMS", types=ANY, partwise=True)

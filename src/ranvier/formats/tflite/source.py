@@ -37,6 +37,7 @@ class TfliteSource:
     signature: str | None = None
     extra_outputs: tuple[int, ...] = ()
     has_own_outputs: bool = True
+    is_on_disk: bool = False
     conventions: ClassVar = Conventions(reduces_batches=True)
 
     @property
@@ -60,7 +61,7 @@ class TfliteSource:
                 where=self.name,
                 remedy=f"name one of {known}" if known else "name none: it has no signatures",
             )
-        return TfliteSource(self.file, key)
+        return TfliteSource(self.file, key, is_on_disk=self.is_on_disk)
 
     def with_extra_outputs(self, indices: Sequence[int]) -> TfliteSource:
         count = len(self.subgraph.tensors)

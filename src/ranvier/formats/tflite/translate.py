@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranvier.formats.calls import check_calls
+from ranvier.formats.recipes import ranks
 from ranvier.formats.tflite.frame import Complex, Frame, Held, Resource, Translation, held
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.formats.tflite.registry import callees, check_supported
@@ -91,11 +92,13 @@ def _lower(
                 results += (
                     _final(frame.variables[state.name], state) for state in translation.state
                 )
-                return builder.finish(results, translation.state)
+                return ranks.finish(builder, results, translation.state)
         needed_early |= translation.missed
 
 
-def _run(frame: Frame, inputs: Sequence[Held], outputs: Sequence[int]) -> list[Value]:
+def _run(
+    frame: Frame, inputs: Sequence[Held], outputs: Sequence[int]
+) -> list[Value | ranks.Alternatives]:
     try:
         return [_output(result) for result in lower_subgraph(frame, inputs, outputs)]
     except NeedsValues as needed:
@@ -126,7 +129,9 @@ def _input(builder: Builder, tensor: TensorInfo, argument: Argument | None) -> H
     return held(Tensor(builder, value))
 
 
-def _output(result: Held) -> Value:
+def _output(result: Held) -> Value | ranks.Alternatives:
+    if isinstance(result, ranks.Alternatives):
+        return result
     if isinstance(result, Resource):
         raise UnsupportedError(
             f"the handle of variable {result.name!r} cannot be an output",
