@@ -426,8 +426,10 @@ def test_a_rank_may_depend_on_a_computed_shape(device):
     builder.add_operation(Op.RESHAPE, [x, shape], [shaped])
     builder.add_operation(Op.SQUEEZE, [shaped, axes], [squeezed])
     builder.add_operation(Op.NEG, [squeezed], [result])
-    builder.identify_inputs_and_outputs([x, negated], [result])
+    rank = builder.add_operand(OperandType.INT32, [])
+    builder.add_operation(Op.RANK, [result], [rank])
+    builder.identify_inputs_and_outputs([x, negated], [result, rank])
     compiled, numbers = builder.finish().compile([device], fallback=False), np.arange(6, dtype="f4")
     for sizes in np.int32([[3, 2], [1, 6], [6, 1]]):
-        (found,) = compiled.run(numbers, -sizes)
-        np.testing.assert_array_equal(found, -numbers.reshape(sizes).squeeze(), strict=True)
+        found, count = compiled.run(numbers, -sizes)
+        assert (found.ravel().tolist(), count) == ((-numbers).tolist(), sum(sizes != 1))

@@ -83,8 +83,11 @@ def test_a_list_of_open_length_is_planned_when_it_is_known(name, operands):
 def test_a_long_quantized_sum_does_not_wrap(device, name, scale):
     values = np.repeat([[31_000], [-32_000], [5]], 90_000, 1)
     rows = Operand(Spec(values.shape, i16, 1.0), values=values)
-    found = result(case(name, rows, [1], out=Spec((), i16, scale)), device)
-    assert found.tolist() == [31_000, -32_000, 5]
+    model, inputs = case(name, rows, [1], out=Spec((), i16, scale)).build()
+    for length in (90_000, -1):
+        model.table.tensors[0].shapeSignature = [3, length]
+        ((found,),) = run_ranvier(ranvier.load(model.to_bytes()), [inputs], device)
+        assert found.tolist() == [31_000, -32_000, 5]
 
 
 def squeezed_places():

@@ -61,7 +61,7 @@ def _mended(result: Tensor, x: Tensor, axes: Sequence[int], divisor: Dim) -> Ten
     (scale, zero_point), (new_scale, new_zero_point) = affine(x), affine(result)
     least, most = integer_range(x.dtype)
     farthest = max(most - zero_point, zero_point - least)
-    if dims.range_of(_count(x, axes))[1] * farthest <= integer_range(i32)[1]:
+    if x.builder.assume(_count(x, axes) <= integer_range(i32)[1] // farthest):
         return result
     sums = centered(x).cast(i64).reduce("add", axes).reshape(*result.shape)
     steps = (sums.cast(f64) * (scale / new_scale) / divisor).unary("round_away") + new_zero_point
