@@ -426,7 +426,7 @@ def test_a_rank_may_depend_on_a_computed_shape(device):
     builder.add_operation(Op.RESHAPE, [x, shape], [shaped])
     builder.add_operation(Op.SQUEEZE, [shaped, axes], [squeezed])
     builder.add_operation(Op.NEG, [squeezed], [result])
-    rank = builder.add_operand(OperandType.INT32, [])
+    rank = builder.add_operand(Type.INT32, [])
     builder.add_operation(Op.RANK, [result], [rank])
     builder.identify_inputs_and_outputs([x, negated], [result, rank])
     compiled, numbers = builder.finish().compile([device], fallback=False), np.arange(6, dtype="f4")
