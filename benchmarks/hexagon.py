@@ -38,7 +38,7 @@ def _count(model, inputs):
     samples = [sample for device, sample in internals.samples(execution) if device == "hexagon"]
     # The model's own products count, not those that fill up vectors or that pad its windows.
     plan = internals.plan(compiled, inputs)
-    graphs = zip(plan.steps, plan.step_graphs, strict=True)
+    graphs = zip(plan.steps, internals.step_graphs(compiled, inputs), strict=True)
     nodes = [
         node
         for step, graph in graphs

@@ -152,14 +152,16 @@ class InferenceSession:
             if any(dim in options._dimensions for dim in described.shape):
                 shapes[port.name] = [options._dimensions.get(str(d), d) for d in port.shape or ()]
                 described.shape = [options._dimensions.get(str(d), d) for d in described.shape]
-        threads = options.intra_op_num_threads
-        compiled = model.compile(devices, threads if threads > 0 else None, shapes=shapes or None)
-        self._compiled = internals.with_loop_timeout(compiled, None)
+        threads = max(options.intra_op_num_threads, 0) or None
+        # ONNX Runtime refuses a batch that the graph does not take.
+        self._compiled = compiled = internals.compile_with(
+            model, shapes or None, devices=devices, threads=threads, batches=False
+        )
         self._input_names = [described.name for described in self._inputs]
         self._output_places = {x["name"]: i for i, x in enumerate(self._metadata["outputs"])}
         self._accepted_shapes: list[object] = []
         # Random numbers must go on from one run to the next, which takes an execution's state.
-        self._execution = compiled.execution(None) if self._metadata["is_random"] else None
+        self._execution = compiled.execution() if self._metadata["is_random"] else None
         self._lock = ForkSafeLock()
 
     def run(
@@ -260,11 +262,7 @@ class InferenceSession:
     def _run_with_state(self, inputs: list[Any]) -> list[Array]:
         assert self._execution is not None
         with self._lock:
-            for position, data in enumerate(inputs):
-                self._execution.set_input(position, data)
-            self._execution.compute()
-            count = len(self._metadata["outputs"])
-            return [self._execution.output(position).copy() for position in range(count)]
+            return next(self._execution.burst([tuple(inputs)]))
 
     def _unknown(self, kind: str, name: object, names: list[str]) -> InputError:
         return InputError(

@@ -72,7 +72,7 @@ def _lowered(model):
 
 
 def _run(compiled, inputs):
-    return internals.with_loop_timeout(compiled, _LOOP_SECONDS).run(*inputs)
+    return next(compiled.execution(_LOOP_SECONDS).burst([tuple(inputs)]))
 
 
 def _concrete(shape):

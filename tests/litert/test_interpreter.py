@@ -8,7 +8,7 @@ import pytest
 
 import ranvier
 from ranvier import litert as ours
-from ranvier.runtime.plans.planner import Planner
+from ranvier.runtime.plans import preparation
 from tests.support import needs
 from tests.support.random_moves import random_array
 from tests.support.tflite_models import Model, Spec, assert_same, litert
@@ -375,8 +375,8 @@ def test_bad_data_fails_when_invoking(api):
 def compiles(monkeypatch, tmp_path):
     """Grows by one for each compile, starting from an empty cache."""
     monkeypatch.setenv("RANVIER_CACHE", str(tmp_path))
-    seen, original = [], Planner.compile
-    monkeypatch.setattr(Planner, "compile", lambda *args: seen.append(1) or original(*args))
+    seen, original = [], preparation.make_plan
+    monkeypatch.setattr(preparation, "make_plan", lambda *args: seen.append(1) or original(*args))
     return seen
 
 
@@ -437,3 +437,20 @@ def test_a_constant_cannot_be_written():
     with pytest.raises(ValueError, match="a constant cannot be set"):
         interpreter.set_tensor(11, interpreter.get_tensor(11))
     assert not interpreter.tensor(11)().flags.writeable
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_the_first_reading_of_an_intermediate_tensor_is_of_the_last_run(through_view):
+    interpreter = ours.Interpreter(model_content=chain(8, 1))
+    interpreter.allocate_tensors()
+    for start in (10, 20):
+        interpreter.set_tensor(0, np.full((1, 2), start, np.float32))
+        interpreter.invoke()
+    for _ in range(2):
+        if through_view:
+            interpreter.tensor(0)()[...] = 99
+        else:
+            interpreter.set_tensor(0, np.full((1, 2), 99, np.float32))
+    assert [interpreter.get_tensor(index)[0, 0] for index in range(9)] == [99, *range(21, 29)]
+    interpreter.invoke()
+    assert [interpreter.get_tensor(index)[0, 0] for index in range(9)] == [*range(99, 108)]

@@ -21,7 +21,7 @@ def model_of(text, **constants):
 
 
 def operators(model):
-    graph = internals.plan(load(model).compile(["reference"])).graph
+    graph = internals.simplified(load(model).compile(["reference"]))
     return Counter(getattr(node.op, "function", node.op.name) for node in graph.nodes)
 
 

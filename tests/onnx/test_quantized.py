@@ -49,7 +49,7 @@ def quantized(folder, text, quantize, *arguments, weights=WEIGHTS, **options):
 
 
 def products(model):
-    graph = internals.plan(load(model).compile(["reference"])).graph
+    graph = internals.simplified(load(model).compile(["reference"]))
     return [node for node in graph.walk() if isinstance(node.op, ops.Product)]
 
 

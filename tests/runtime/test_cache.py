@@ -14,7 +14,8 @@ from ranvier import ops
 from ranvier.devices import registry
 from ranvier.model import internals
 from ranvier.native import cache
-from ranvier.runtime import memory
+from ranvier.native.arrays import address
+from tests.support import needs
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, Sketch, floats
 
@@ -49,7 +50,7 @@ def test_arrays_come_back_aligned_and_read_only(size):
     cache.store(KEY, "plan", "model", arrays)
     for found, stored in zip(cache.load(KEY, "plan"), arrays, strict=True):
         np.testing.assert_array_equal(found, stored)
-        assert not found.size or (memory.address(found) % 64, found.flags.writeable) == (0, False)
+        assert not found.size or (address(found) % 64, found.flags.writeable) == (0, False)
 
 
 def test_what_an_array_repeats_is_stored_once():
@@ -160,12 +161,25 @@ def test_resized_and_specialised_plans_are_cached_too():
     source = Sketch(
         [("x", (1, 2)), ("by", (), np.int32)], [shift, ("RESHAPE", lambda t: t[2].reshape(1, 2))]
     )
+    source.is_on_disk = True
     for warm in (False, True):
         source.lowerings = 0
         compiled = ranvier.Model(source).compile()
         for batch, by in [(1, 3), (4, 3), (1, 5)]:
             assert (compiled.run(np.zeros((batch, 2), np.float32), by)[0] == by).all()
         assert (source.lowerings == 0) == warm
+
+
+def test_no_weight_of_a_model_given_as_bytes_reaches_the_disk(folder):
+    onnx = needs.module("onnx", "onnx")
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1,96] x) => (float[1,96] y)'
+    model = onnx.parser.parse_model(text + "{ p = MatMul(x, w) y = Add(p, b) }")
+    weights = np.random.default_rng(0).standard_normal((97, 96), np.float32)
+    for name, array in (("w", weights[:96]), ("b", weights[96])):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    ranvier.load(model.SerializeToString()).compile().run(np.ones((1, 96), np.float32))
+    written = b"".join(path.read_bytes() for path in folder.glob("*"))
+    assert not [weight for weight in weights.flat if weight.tobytes() in written]
 
 
 class PartialReference(MockDevice):
@@ -178,6 +192,7 @@ class PartialReference(MockDevice):
 @pytest.mark.parametrize("same_graph", [True, False])
 def test_a_cached_plan_falls_back_by_lowering_again(same_graph):
     source, x = Sketch([("x", (2,))], [SIN, COS]), floats(1, 2)
+    source.is_on_disk = True
     model, devices = ranvier.Model(source), [PartialReference(["SIN"], transfer=0)]
     model.compile(devices)
     compiled = model.compile(devices)
@@ -190,7 +205,15 @@ def test_a_cached_plan_falls_back_by_lowering_again(same_graph):
     execution.compute()
     np.testing.assert_allclose(execution.output(0), np.cos(np.sin(x)), atol=1e-6)
     assert execution.fallbacks[-1].kind == ("partial" if same_graph else "full")
-    assert internals.plan(compiled).graph.nodes[0].op == ops.Unary("sin")
+    assert internals.simplified(compiled).nodes[0].op == ops.Unary("sin")
+
+
+def test_a_device_that_once_failed_to_judge_is_asked_again():
+    source, device = Sketch([("x", (2,))], [SIN]), PartialReference()
+    source.is_on_disk, device.assess = True, lambda node: 1 / 0
+    assert ranvier.Model(source).compile([device]).placement[0].device == "cpu"
+    del device.assess
+    assert ranvier.Model(source).compile([device]).placement[0].device == "mock"
 
 
 WRITER = """

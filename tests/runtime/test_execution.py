@@ -5,6 +5,7 @@ import concurrent.futures
 import gc
 import multiprocessing
 import signal
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -15,7 +16,9 @@ import pytest
 
 import ranvier
 from ranvier import ResultCode
+from ranvier.devices.cpu.executable import CpuWorkspace
 from ranvier.graph.lazy import cached_property
+from ranvier.graph.source import Conventions
 from ranvier.model import internals
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, accumulator, doubler, floats, looper, sketch
@@ -27,6 +30,16 @@ both_hosts = pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.fixture(scope="module")
 def double():
     return doubler().compile()
+
+
+@pytest.fixture
+def handle():
+    """Sets a signal's handler until the test ends."""
+    before = {}
+    yield lambda number, handler: before.setdefault(number, signal.signal(number, handler))
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 def bound(compiled, x=X, **options):
@@ -120,7 +133,7 @@ def test_a_reused_execution_allocates_nothing_per_run(model):
 def test_a_burst_streams_through_one_execution():
     execution = accumulator().compile().execution()
     items = [floats(1, 1, 1), (floats(2, 2, 2),), {"x": floats(3, 3, 3)}]
-    assert [total[0] for (total,) in execution.burst(items)] == [2, 4, 7]
+    assert [total[0] for (total,) in list(execution.burst(items))] == [2, 4, 7]
 
 
 def test_threads_share_one_compiled_model():
@@ -318,15 +331,28 @@ def test_a_loop_times_out(device):
     compiled = looper().compile([device])
     with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
         bound(compiled, 1, loop_timeout=0.02).compute()
-    hasty = internals.with_loop_timeout(compiled, 0.02)
-    assert hasty.run(np.array(4, np.int32))[0] == 4
     with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
-        hasty.run(np.array(1, np.int32))
+        bound(compiled, 1, loop_timeout=1e-12).compute()
+    with pytest.raises(ranvier.InputError, match="loop_timeout"):
+        compiled.execution(loop_timeout=-1)
+
+
+@both_hosts
+def test_a_loop_has_no_timeout_unless_its_format_promises_one(device):
+    model = looper()
+    with pytest.raises(ranvier.DeadlineError, match="took over"):
+        bound(model.compile([device]), 1).compute(timeout=0.05)
+    assert model.compile([device]).execution()._control.loop_timeout_ns == 0
+    internals.source(model).conventions = Conventions(loop_timeout=0.02)
+    compiled = model.compile([device])
+    assert compiled.run(np.array(4, np.int32))[0] == 4
+    with pytest.raises(ranvier.DeadlineError, match="loop ran for more"):
+        compiled.run(np.array(1, np.int32))
 
 
 @both_hosts
 @pytest.mark.parametrize("way", ["cancel", "interrupt"])
-def test_a_reused_run_can_be_stopped(device, way):
+def test_a_reused_run_can_be_stopped(device, way, handle):
     limit = np.array(2, np.int32)
     execution = bound(looper().compile([device]), limit, loop_timeout=30)
     execution.compute()
@@ -335,6 +361,8 @@ def test_a_reused_run_can_be_stopped(device, way):
         threading.Timer(0.1, execution.cancel).start()
         expected = pytest.raises(ranvier.DeadlineError, match="cancelled")
     else:
+        # A process started in the background ignores SIGINT.
+        handle(signal.SIGINT, signal.default_int_handler)
         main = threading.main_thread().ident
         threading.Timer(0.1, signal.pthread_kill, [main, signal.SIGINT]).start()
         expected = pytest.raises(KeyboardInterrupt)
@@ -390,3 +418,116 @@ def test_profiles_speak_of_the_models_operators():
         for device, s in internals.samples(execution)
     ]
     assert found == [("reference", "SIN", 2, 32), ("reference", "COS", 2, 32)]
+
+
+@pytest.mark.parametrize("size", [4, 1 << 16])
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y[::-1][::-1], np.from_dlpack])
+def test_a_retry_reads_the_fed_back_output_as_it_was(size, view):
+    mock = MockDevice()
+    model = sketch([("x", (size,))], [("ADD", lambda t: t[0] + 1)])
+    execution = bound(model.compile([mock], fallback=False), np.zeros(size, np.float32))
+    for done in range(1, 5):
+        execution.compute()
+        assert execution.output(0)[-1] == done
+        execution.set_input(0, view(execution.output(0)))
+        mock.fault = lambda call: call.work() or 1
+        with pytest.raises(ranvier.DeviceError):
+            execution.compute()
+        mock.fault = None
+
+
+def test_an_input_reshaped_in_place_has_its_new_shape():
+    total = sketch([("x", ("n", "m"))], [("SUM", lambda t: t[0].reduce("add", [1], keep=False))])
+    x = np.arange(6, dtype=np.float32).reshape(2, 3).copy()
+    execution = bound(total.compile(), x)
+    execution.compute()
+    x.resize((3, 2), refcheck=False)
+    execution.set_input(0, x)
+    execution.compute()
+    assert execution.output(0).tolist() == [1, 5, 9]
+
+
+def test_large_inputs_are_neither_copied_nor_bound_again(monkeypatch):
+    compiled, binds = doubler((1 << 16,)).compile(), []
+    execution, bind = compiled.execution(), CpuWorkspace.bind
+    monkeypatch.setattr(CpuWorkspace, "bind", lambda *args: binds.append(1) or bind(*args))
+    for n in range(4):
+        x = np.full(1 << 16, n, np.float32)
+        execution.set_input(0, x)
+        execution.compute()
+        assert compiled.run(x)[0][-1] == execution.output(0)[-1] == 2 * n
+    assert len(binds) == 2
+
+
+def test_ctrl_c_never_leaves_part_of_the_state_a_step_ahead(handle):
+    count = 12
+    operators = [("ADD", lambda t, i=i: t[0] + t[1 + i]) for i in range(count)]
+    state = [(f"s{i}", np.zeros(4, np.float32)) for i in range(count)]
+    model = sketch([("x", (4,))], operators, state=state, carried=range(-count, 0))
+    execution = bound(model.compile(threads=1), np.ones(4, np.float32))
+    execution.compute()
+    handle(signal.SIGALRM, signal.default_int_handler)
+    for delay in np.random.default_rng(0).uniform(1e-4, 5e-4, 300):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while True:
+                execution.compute()
+        assert len({value[0] for value in execution.state.values()}) == 1
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, KeyError])
+@pytest.mark.parametrize("moment", ["lowering", "assess", "prepare", "launch", "generated code"])
+def test_an_exception_from_a_signals_handler_reaches_the_caller(handle, moment, kind):
+    mine = kind("the caller's own")
+
+    def handler(*_):
+        raise mine
+
+    def strike(*_):
+        signal.raise_signal(signal.SIGALRM)
+
+    handle(signal.SIGALRM, handler)
+    mock = MockDevice()
+    mock.assess = strike if moment == "assess" else mock.assess
+    mock.prepare_fault = strike if moment == "prepare" else None
+    mock.fault = strike if moment == "launch" else None
+    with pytest.raises(kind) as caught:
+        if moment == "generated code":
+            execution = endless()
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            execution.compute()
+        operator = ("STRIKE", strike) if moment == "lowering" else SIN
+        sketch([("x", (4,))], [operator]).compile([mock]).run(X)
+    assert caught.value is mine
+
+
+@pytest.mark.parametrize("devices", [["cpu"], [MockDevice()]], ids=["cpu", "plug-in"])
+def test_timeouts_do_not_each_start_a_thread(devices, monkeypatch):
+    execution, started, start = bound(doubler().compile(devices)), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(1) or start(self))
+    for _ in range(20):
+        execution.compute(timeout=5)
+    assert len(started) <= (devices != ["cpu"])
+
+
+def test_the_next_request_is_taken_after_asyncio_gives_up():
+    execution = endless()
+
+    async def main():
+        for _ in range(5):
+            execution.set_input(0, 1)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(execution.start(), 0.01)
+            execution.set_input(0, 4)
+            assert (await execution.start()).output(0) == 4
+
+    asyncio.run(main())
+
+
+def test_compiling_changes_no_setting_of_the_process():
+    def settings():
+        return gc.get_threshold(), gc.isenabled(), sys.getswitchinterval()
+
+    seen = []
+    sketch([("x", (4,))], [("SIN", lambda t: seen.append(settings()) or t[0] + 1)]).compile()
+    assert seen == [settings()]

@@ -72,7 +72,12 @@ def nonsense(call):
     call.answer = [None] * len(call.outputs)
 
 
+def own_deadline(call):
+    raise ranvier.DeadlineError("the driver's watchdog fired")
+
+
 FAULTS = [
+    own_deadline,
     device_error,
     foreign_error,
     out_of_resources,
@@ -125,7 +130,9 @@ def test_a_failed_step_runs_again_on_the_cpu_and_the_plan_resumes(fault, step, c
 def test_without_fallback_a_failure_is_an_error(fault, step):
     mock, cpu, _, execution = setup(fallback=False)
     mock.fault = cpu.fault = at(step, fault)
-    with pytest.raises(ranvier.DeviceError, match="cpu" if step % 2 else "mock") as caught:
+    is_ours = step % 2 and fault is not device_error
+    kind = ranvier.InternalError if is_ours else ranvier.DeviceError
+    with pytest.raises(kind, match="cpu" if step % 2 else "mock") as caught:
         execution.compute()
     dead = fault is device_error
     assert caught.value.code == (ResultCode.DEAD_OBJECT if dead else ResultCode.OP_FAILED)
@@ -151,12 +158,12 @@ def test_if_the_partial_fallback_fails_the_whole_model_runs_again(step):
     assert kinds(execution) == [("partial", "mock", step), ("full", "cpu", step)]
 
 
-def test_if_the_partial_fallback_cannot_be_prepared_the_reference_takes_the_step():
-    mock, cpu, _, execution = setup()
-    mock.fault, cpu.prepare_fault = at(2, bad_status), foreign_error
-    execution.compute()
-    np.testing.assert_allclose(execution.output(0), EXPECTED, rtol=1e-6)
-    assert execution.timing.steps[2].device == "reference"
+def test_a_fault_of_the_cpus_compiler_is_not_hidden_behind_the_reference():
+    cpu = MockDevice(name="cpu")
+    cpu.prepare_fault = foreign_error
+    with pytest.raises(ranvier.InternalError, match="the driver is gone") as caught:
+        sketch([("x", (4,))], ALTERNATING).compile([cpu])
+    assert isinstance(caught.value.__cause__, OSError)
 
 
 @pytest.mark.parametrize("step", [1, 3])
@@ -172,7 +179,7 @@ def test_a_failed_cpu_step_runs_the_whole_model_again(step):
 def test_the_full_fallback_is_final():
     mock, cpu, _, execution = setup()
     mock.fault = cpu.fault = bad_status
-    with pytest.raises(ranvier.DeviceError, match="cpu"):
+    with pytest.raises(ranvier.InternalError, match="cpu"):
         execution.compute()
     assert [kind for kind, _, _ in kinds(execution)] == ["partial", "full"]
 
@@ -189,7 +196,7 @@ def test_a_failed_simple_plan_falls_back_whole(fault):
 def test_a_failed_simple_plan_on_the_cpu_is_an_error():
     _, cpu, _, execution = setup(takes=())
     cpu.fault = bad_status
-    with pytest.raises(ranvier.DeviceError, match="status 7"):
+    with pytest.raises(ranvier.InternalError, match="status 7"):
         execution.compute()
     assert cpu.launches == 1
 
@@ -226,7 +233,7 @@ def test_a_model_that_no_longer_lowers_cannot_fall_back_and_says_so(takes):
     model = sketch([("x", (4,))], ALTERNATING)
     mock, _, _, execution = setup(takes=takes, model=model)
     mock.fault, internals.source(model).lower = bad_status, foreign_error
-    with pytest.raises(ranvier.ModelError, match="the driver is gone"):
+    with pytest.raises(ranvier.InternalError, match="the driver is gone"):
         execution.compute()
 
 
@@ -271,7 +278,7 @@ def test_a_device_that_fails_to_prepare_is_planned_around(fault, caplog):
     assert model.compile([mock]).placement[0].device == "mock"
 
 
-@pytest.mark.parametrize("error", [ranvier.DataError, ranvier.ShapeError, ranvier.DeadlineError])
+@pytest.mark.parametrize("error", [ranvier.DataError, ranvier.ShapeError])
 def test_what_no_device_could_mend_does_not_fall_back(error):
     def fault(call):
         raise error("no")

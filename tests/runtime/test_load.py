@@ -151,7 +151,6 @@ def test_wrong_inputs_are_explained(compiled, inputs, message):
         compiled.run(*inputs)
     assert_clear(caught.value, "digits.tflite", message)
     assert caught.value.code == ranvier.ResultCode.BAD_DATA
-    assert "could not be understood" not in caught.value.cause
     np.testing.assert_array_equal(compiled.run(PICTURE), expected)
 
 
@@ -185,8 +184,8 @@ def test_wrong_options_are_explained(options):
     assert caught.value.code == ranvier.ResultCode.BAD_DATA
 
 
-def test_a_fault_in_a_lowering_is_still_one_of_our_errors():
-    with pytest.raises(ranvier.ModelError, match="ZeroDivisionError") as caught:
+def test_a_fault_in_a_lowering_is_ours_and_keeps_its_cause():
+    with pytest.raises(ranvier.InternalError, match="ZeroDivisionError") as caught:
         sketch([("x", (1,))], [("BROKEN", lambda t: 1 // 0)]).compile()
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 

@@ -12,6 +12,7 @@ import pytest
 
 import ranvier
 from ranvier.graph.types import f32
+from ranvier.native.arrays import address
 from ranvier.runtime import memory
 from tests.support.mock_device import KeepingDevice, MockDevice
 from tests.support.sketches import DOUBLE, SIN, doubler, floats, sketch
@@ -53,16 +54,14 @@ def pool(request, tmp_path):
 def test_regions_of_any_pool_bind_without_a_copy_and_are_let_go(pool):
     pool, view = pool
     mock, seen = MockDevice(), []
-    mock.fault = lambda call: (
-        seen.extend(map(memory.address, call.inputs + call.outputs)) or call.work()
-    )
+    mock.fault = lambda call: seen.extend(map(address, call.inputs + call.outputs)) or call.work()
     with doubler().compile([mock]).execution() as execution:
         execution.set_input(0, pool, offset=64, length=16)
         execution.set_output(0, pool, offset=80)
         view()[16:20] = X
         execution.compute()
     np.testing.assert_array_equal(view()[20:25], [2, 4, 6, 8, 0])
-    assert [address - memory.address(view()) for address in seen] == [64, 80]
+    assert [found - address(view()) for found in seen] == [64, 80]
 
 
 def test_regions_need_not_be_aligned(double):
@@ -201,7 +200,7 @@ def test_the_host_allocates_where_no_device_can(double):
     device.allocate = lambda nbytes: 1 / 0
     for compiled in (double, doubler().compile([device])):
         array = compiled.allocate(input="x")
-        assert (array.tolist(), memory.address(array) % 64) == ([0] * 4, 0)
+        assert (array.tolist(), address(array) % 64) == ([0] * 4, 0)
     with pytest.raises(ranvier.InputError, match="not known"):
         doubler(("n",)).compile().allocate(input=0)
 

@@ -111,7 +111,7 @@ def test_operators_that_need_each_other_stay_together():
     for position, name in [(0, "A"), (1, "B"), (0, "A"), (2, "A")]:
         with builder.at(Origin("model", position, name)):
             value = builder.add(ops.Unary("sin"), value)
-    parts, _ = partition(builder.finish([value]), [MockDevice(["A"]), host()], {})
+    parts, *_ = partition(builder.finish([value]), [MockDevice(["A"]), host()], {})
     assert [(part.device.name, part.nodes) for part in parts] == [
         ("cpu", (0, 1, 2)),
         ("mock", (3,)),
@@ -257,7 +257,7 @@ def test_ten_thousand_operators_are_each_judged_once():
     graph, mock, asked = builder.finish(values[-1:]), MockDevice("A", transfer=0.02), []
     assess = mock.assess
     mock.assess = lambda node: asked.append(node) or assess(node)
-    parts, _ = partition(graph, [mock, host(), registry.find("reference")], {})
+    parts, *_ = partition(graph, [mock, host(), registry.find("reference")], {})
     assert len(asked) == 10_000
     assert [position for part in parts for position in part.nodes] == list(range(10_000))
     assert min(len(part.nodes) for part in parts if part.device is mock) >= 40

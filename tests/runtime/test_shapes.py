@@ -5,6 +5,7 @@ import pytest
 
 import ranvier
 from ranvier import ResultCode, ops
+from ranvier.graph.source import Conventions
 from ranvier.graph.types import f32, i32
 from ranvier.model import internals
 from tests.support import needs
@@ -41,7 +42,7 @@ def test_a_model_that_contradicts_itself_says_so_before_it_runs():
             ask()
 
 
-@pytest.mark.parametrize(("declared", "compiles"), [(("n", "m"), 1), ((2, 2), 2), (None, 1)])
+@pytest.mark.parametrize(("declared", "compiles"), [(("n", "m"), 1), ((2, 2), 3), (None, 1)])
 def test_a_new_shape_does_not_compile_again(declared, compiles):
     compiled, prepared = counted(doubler(declared))
     execution = compiled.execution()
@@ -68,8 +69,10 @@ def test_an_unknown_rank_costs_a_compile_for_each_rank():
 
 
 @pytest.mark.parametrize("declared", [("n", 3), (2, 3), None])
-def test_empty_tensors_go_in_and_come_out(declared):
-    assert doubler(declared).compile().run(ramp(0, 3))[0].shape == (0, 3)
+def test_empty_tensors_go_in_and_come_out_with_no_plan_of_their_own(declared):
+    compiled = doubler(declared).compile()
+    assert compiled.run(ramp(0, 3))[0].shape == (0, 3)
+    assert internals.plan(compiled, [ramp(0, 3)]) is internals.plan(compiled, [ramp(5, 3)])
 
 
 def test_inputs_resized_in_step_may_later_differ():
@@ -152,6 +155,13 @@ BAKED = {
     "inferred size": [reshape(1, -1), ("SOFTMAX", lambda t: t[1].apply(ops.Softmax()))],
     "joined": [reshape(1, -1, 3), ("CONCAT", lambda t: t[1].concat([-t[1]], 1))],
     "sliced": [("STRIDED_SLICE", lambda t: t[0].slice(0, 0, 1).slice(1, 1, 1))],
+    "merged and back": [
+        reshape(-1, 3),
+        ("MEAN", lambda t: t[1].reshape(1, -1, 3).reduce("add", [1], keep=False)),
+    ],
+    "gathered": [("GATHER", lambda t: t[0].gather(np.int32(0), 0))],
+    "interleaved": [("ANY", lambda t: t[0].transpose(1, 0, 2).reshape(1, -1, 3))],
+    "running total": [("ANY", lambda t: t[0].apply(ops.Accumulate("add", 0)))],
     "no batch axis": [reshape(3, 2)],
 }
 
@@ -193,8 +203,47 @@ def test_real_models_with_a_baked_batch_take_a_batch(name):
 
 
 def test_a_model_that_means_to_combine_its_first_axis_still_does():
-    total = sketch([("x", (1, 3))], [("SUM", lambda t: t[0].reduce("add", [0]))]).compile()
-    np.testing.assert_array_equal(total.run(ramp(2, 3))[0], [[3, 5, 7]])
+    total = sketch([("x", (1, 3))], [("SUM", lambda t: t[0].reduce("add", [0]))])
+    np.testing.assert_array_equal(total.compile().run(ramp(2, 3))[0], ramp(2, 3))
+    internals.source(total).conventions = Conventions(reduces_batches=True)
+    for shapes in (None, {"x": (2, 3)}):
+        assert total.compile(shapes=shapes).run(ramp(2, 3))[0].tolist() == [[3, 5, 7]]
+
+
+def test_items_that_provably_never_meet_run_as_one_batch():
+    compiled = sketch([("x", (1, 3, 4))], [reshape(-1, 4), FEATURES]).compile()
+    assert compiled.run(ramp(5, 3, 4))[0].shape == (15, 2)
+    assert not internals.plan(compiled, [ramp(5, 3, 4)]).admission.variant.per_item
+
+
+def test_an_input_of_one_item_is_shared_by_a_batch_that_runs_item_by_item():
+    flat = ("FLATTEN", lambda t: (t[0] + t[1]).reshape(1, -1).apply(ops.Softmax()))
+    compiled = sketch([("x", (1, 4)), ("mask", (1, 4))], [flat]).compile()
+    x, mask = np.cos(ramp(3, 4)), ramp(1, 4)
+    expected = np.concatenate([compiled.run(item[None], mask)[0] for item in x])
+    np.testing.assert_array_equal(compiled.run(x, mask)[0], expected)
+
+
+def test_the_plan_for_an_input_does_not_depend_on_earlier_ones():
+    rng = np.random.default_rng(0)
+    shapes = [(1, 4, 4, 3), (2, 4, 4, 3), (2, 9, 9, 3), (1, 9, 4, 3), (3, 3, 3, 3), (0, 4, 4, 3)]
+    model = sketch([("x", shapes[0])], [POOL])
+
+    def variant(compiled, shape):
+        return internals.plan(compiled, [ramp(*shape)]).admission.variant.key
+
+    alone = {shape: variant(model.compile(["reference"]), shape) for shape in shapes}
+    for threads in (1, 2, 3):
+        compiled = model.compile(["reference"], threads)
+        for number in rng.permutation(len(shapes)):
+            assert variant(compiled, shapes[number]) == alone[shapes[number]]
+
+
+def test_a_plan_for_some_outputs_computes_no_others():
+    model = sketch([("x", (4,))], [DOUBLE, SIN], outputs=[1, 2])
+    compiled, prepared = counted(internals.with_outputs(model, [0]))
+    assert [y.tolist() for y in compiled.run(ramp(4))] == [[0, 2, 4, 6]]
+    assert [node.origin.operator for node in prepared[0].nodes] == ["ADD"]
 
 
 def test_inputs_that_are_no_batch_are_not_mapped():

@@ -14,7 +14,7 @@ class MockDevice:
 
     def __init__(self, takes=None, name="mock", seconds=1e-3, transfer=1e-6, real="reference"):
         self.name, self.takes, self.seconds, self.transfer = name, takes, seconds, transfer
-        self.real = registry.find(real)
+        self.real, self.is_host = registry.find(real), name == "cpu"
         self.fault = self.prepare_fault = None
         self.prepared, self.launches, self.binds = [], 0, 0
 

@@ -42,7 +42,7 @@ class Sketch:
             if argument and argument.value is not None:
                 value = builder.constant(argument.value)
             tensors.append(argument and Tensor(builder, value))
-        for name, initial, _ in self._state:
+        for name, initial, *_ in self._state:
             value = builder.input(TensorType(initial.dtype, initial.shape), name)
             tensors.append(Tensor(builder, value))
         for origin, function in zip(self.operators, self._functions, strict=True):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from time import monotonic_ns
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ranvier.graph.errors import DeadlineError, Error
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from ranvier.graph.ir import Graph, Node
     from ranvier.graph.op import Op
     from ranvier.graph.origin import Origin
-    from ranvier.graph.types import Array
+    from ranvier.graph.types import Array, DType
 
 
 class Refusal(NamedTuple):
@@ -52,7 +53,7 @@ class Control(ctypes.Structure):
     """Memory that running code watches. Any thread may set `stop`, which gives a DeadlineError.
 
     `deadline_ns` is a time of `time.monotonic_ns`, or zero. A device need not watch it: the
-    runtime sets `stop` when it passes, unless the plan is all on the CPU.
+    runtime sets `stop` when it passes, unless every executable `is_direct`.
     """
 
     _fields_ = (
@@ -60,6 +61,10 @@ class Control(ctypes.Structure):
         ("loop_timeout_ns", ctypes.c_int64),
         ("deadline_ns", ctypes.c_int64),
     )
+
+    def is_due(self) -> bool:
+        """Whether the run should stop."""
+        return bool(self.stop or 0 < self.deadline_ns <= monotonic_ns())
 
 
 class Call(Protocol):
@@ -135,6 +140,58 @@ class Allocator(Protocol):
 
     def allocate(self, nbytes: int) -> Array:
         """Bytes, 64-byte aligned, that the host can address and `bind` takes with no transfer."""
+
+
+class Resident(Protocol):
+    """A tensor in a device's memory, which the host cannot address."""
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self) -> Array: ...
+
+    def write(self, contents: Array) -> None: ...
+
+
+class Keeper(Protocol):
+    """What a device may add, to keep state that only it uses in memory of its own.
+
+    `bind` is then given these in place of arrays, and `results` gives them back.
+    """
+
+    def keep(self, shape: tuple[int, ...], dtype: DType) -> Resident: ...
+
+
+class DirectExecutable(Protocol):
+    """What an executable may add, to be launched with nothing round it."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Its calls never raise, always write the bound arrays, and watch `deadline_ns`."""
+
+    @property
+    def in_place(self) -> Sequence[tuple[int, int]]:
+        """The positions of an input and of an output that may be bound to the same memory."""
+
+
+class MovableCall(Protocol):
+    """What a call may add, so that other arrays of the same shapes need no new `bind`."""
+
+    def replace(self, position: int, array: Array | None) -> None:
+        """Positions count on from the inputs into the outputs. None only lets go of the array."""
+
+
+def is_host(device: Device) -> bool:
+    """Whether it is Ranvier's own code on the caller's processor, so that its faults are ours."""
+    return getattr(device, "is_host", False)
+
+
+def is_last_resort(device: Device) -> bool:
+    """Whether it refuses nothing, but is so slow that it gets only what all others refuse."""
+    return getattr(device, "is_last_resort", False)
 
 
 def stopped() -> DeadlineError:

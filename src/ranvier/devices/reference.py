@@ -32,6 +32,7 @@ class ReferenceDevice:
 
     name = "reference"
     version = f"NumPy {np.__version__}"
+    is_host = is_last_resort = True
 
     def unavailable(self) -> None:
         return None
@@ -87,7 +88,7 @@ class _Workspace:
         return evaluate(self._graph, inputs, context, after_each=record)
 
     def _poll(self) -> None:
-        if self._control.stop:
+        if self._control.is_due():
             raise stopped()
 
     def _record(self, node: Node[Op], seconds: float, sizes: dict[str, int]) -> None:

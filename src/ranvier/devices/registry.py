@@ -7,18 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.graph.errors import DeviceError, ResultCode
+from ranvier.graph.interruptions import is_interruption
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     from ranvier.devices.protocol import Device
 
-CPU = "cpu"
-REFERENCE = "reference"
-# These run in the caller's own process and memory, and are what other devices fall back to.
-HOSTS = (CPU, REFERENCE)
+# What other devices fall back to, in order. The first is the default.
+HOSTS = ("cpu", "reference")
 
-_BUILT_IN = {CPU: "CpuDevice", "hexagon": "HexagonDevice", REFERENCE: "ReferenceDevice"}
+_BUILT_IN = {"cpu": "CpuDevice", "hexagon": "HexagonDevice", "reference": "ReferenceDevice"}
 
 
 class DeviceInfo(NamedTuple):
@@ -46,6 +45,8 @@ def find(name: str) -> Device:
         if reason is None and not hasattr(device, "version"):
             reason = "it has no version"
     except Exception as error:
+        if is_interruption(error):
+            raise
         raise _unavailable(name, f"it failed to load: {type(error).__name__}: {error}") from error
     if reason is not None:
         raise _unavailable(name, reason)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ranvier.graph import dims
 from ranvier.graph.dims import Condition, Dim, Expr, Shape
@@ -12,6 +12,7 @@ from ranvier.graph.facts import Requirement
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
+from ranvier.graph.state import State as State
 from ranvier.graph.types import Array, DType, TensorType
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)
@@ -90,18 +91,6 @@ class Node(Generic[OpT]):
 
     def __repr__(self) -> str:
         return f"<{self.op} from {self.origin}>"
-
-
-class State(NamedTuple):
-    """A tensor that lasts from one run to the next.
-
-    One that `is_random` starts from the system's entropy, drawn anew whenever it would start from
-    `initial`. So no plan, and no cache, holds the seed of an unseeded generator.
-    """
-
-    name: str
-    initial: Array
-    is_random: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,10 +50,15 @@ class Conventions(NamedTuple):
     loop_timeout: float | None = None
 
 
+def conventions_of(source: Source) -> Conventions:
+    return getattr(source, "conventions", Conventions())
+
+
 class Source(Protocol):
     """One entry point of a model, in its own format. It pickles.
 
-    It may also have `conventions`, if they are not the defaults.
+    It may also have `conventions`, if they are not the defaults, and `is_on_disk`, if its weights
+    are in a file already and so may be written to the cache.
     """
 
     @property

@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from ranvier.formats import format_of
 from ranvier.formats.tflite.reader import ModelFile
-from ranvier.graph.errors import ModelError
+from ranvier.graph.errors import Error, ModelError
 from ranvier.graph.types import Array
 from ranvier.litert.details import Details, operator_details
 from ranvier.litert.errors import (
@@ -22,6 +22,7 @@ from ranvier.litert.errors import (
     InterpreterRuntimeError,
     InterpreterValueError,
     raising,
+    recast,
 )
 from ranvier.litert.loans import Loan
 from ranvier.litert.subgraph import Shared, Subgraph, checked_index
@@ -77,15 +78,19 @@ class Interpreter:
         if experimental_delegates:
             warnings.warn("Ranvier runs the model without the given delegates", stacklevel=2)
         self._file = _open(model_path or model_content)
+        self._latest: dict[int, Callable[[], None] | None] = {}
         self._shared = Shared(
             self._file,
+            bool(model_path),
             State(),
+            self._latest,
             threads=min(num_threads or 1, default_threads()),
             preserve_all_tensors=experimental_preserve_all_tensors,
             compress_zero_points=experimental_compress_quantization_zero_points,
         )
         self._subgraphs = [Subgraph(self._shared, i) for i in range(len(self._file.subgraphs))]
         self._main, self._arrays = self._subgraphs[0], self._subgraphs[0].arrays
+        self._overwritten = self._main.overwritten
         self._loans: dict[int, Loan] = {}
         # The loans that have given a view since they were last checked.
         self._lent: set[Loan] = set()
@@ -113,6 +118,8 @@ class Interpreter:
             target = self._arrays[tensor_index]
             if type(value) is ndarray and value.dtype is target.dtype:  # noqa: SIM102
                 if value.shape == target.shape:
+                    if tensor_index not in self._overwritten:
+                        self._overwritten[tensor_index] = target.tobytes()
                     target[...] = value
                     return
         except (KeyError, TypeError):
@@ -122,7 +129,15 @@ class Interpreter:
     def invoke(self) -> None:
         if self._lent:
             self._expect_no_views()
-        self._main.invoke()
+        compute = self._latest.get(0)
+        if compute is None:
+            self._main.invoke()
+            return
+        self._overwritten.clear()
+        try:
+            compute()
+        except Error as error:
+            raise recast(error, InterpreterRuntimeError) from error
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
         """A copy of any tensor. The first reading of an intermediate one compiles again."""
@@ -180,6 +195,7 @@ class Interpreter:
             array = self._arrays[index]
         except (KeyError, TypeError):
             array = self._main.array(index)
+        self._main.before_writing(index)
         loan = self._loans.get(index)
         if loan is None or loan.array is not array:
             loan = self._loans[index] = Loan(array)

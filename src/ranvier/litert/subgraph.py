@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,8 +23,9 @@ from ranvier.litert.errors import (
     raising,
     recast,
 )
-from ranvier.litert.session import Session, Setup, Shapes
+from ranvier.litert.session import Session
 from ranvier.model import Model, internals
+from ranvier.runtime import residence
 from ranvier.runtime.memory import zeros
 from ranvier.runtime.state import Cell, State
 
@@ -36,7 +37,10 @@ class Shared(NamedTuple):
     """What the subgraphs of one interpreter have in common."""
 
     file: ModelFile
+    is_on_disk: bool
     state: State
+    # For the subgraph that ran last: what runs it again, or None if that takes more than one call.
+    latest: dict[int, Callable[[], None] | None]
     threads: int
     preserve_all_tensors: bool
     compress_zero_points: bool
@@ -54,7 +58,10 @@ def checked_index(index: Any, count: int, what: str, where: str) -> int:
 
 
 class Subgraph:
-    """`arrays` has the inputs and the results. It is empty until tensors are allocated."""
+    """`arrays` has the inputs while tensors are allocated, and the results once it has run.
+
+    `overwritten` has what the last run read of each input that may have been written since.
+    """
 
     def __init__(self, shared: Shared, index: int) -> None:
         self._shared, self._index, self._name = shared, index, shared.file.name
@@ -62,12 +69,13 @@ class Subgraph:
         self.arrays: dict[int, Array] = {}
         self._shapes = {i: self.graph.tensors[i].shape for i in self.graph.inputs}
         self._variables = [i for i, tensor in enumerate(self.graph.tensors) if tensor.is_variable]
+        self.overwritten: dict[int, bytes] = {}
+        self._inputs: dict[int, Array] = {}
+        self._unwritten: dict[int, Array] = {}
         self._session: Session | None = None
-        self._latest: Setup | None = None
-        # The latest setup, while the inputs still have its shapes.
-        self._ready: Setup | None = None
+        # The session, while it is bound to inputs of the present shapes.
+        self._ready: Session | None = None
         self._has_run = False
-        self._idle = threading.Lock()
 
     def resize(self, index: Any, size: Any, strict: bool) -> None:
         extents = np.array(size, i32)
@@ -95,49 +103,50 @@ class Subgraph:
         if shape != self._shapes[index]:
             self._shapes[index], self._ready = shape, None
             self.arrays.clear()
+            self._unwritten = {}
+            self._shared.latest.pop(self._index, None)
 
     def allocate(self) -> None:
         if self._ready:
             return
-        shapes, session = self._input_shapes(), self._session
-        setup = session.setups.get(shapes) if session else None
-        if setup is None:
-            with raising(InterpreterRuntimeError):
-                if session is None or session.ranks != list(map(len, shapes)):
-                    session = self._start(session.source if session else self._first_source())
-                setup, self._session = session.set_up(shapes), session
-        self._carry_inputs_to(setup)
-        self._adopt(setup)
+        with raising(InterpreterRuntimeError):
+            # An input that was not resized keeps its value.
+            for index, shape in self._shapes.items():
+                if index not in self._inputs or self._inputs[index].shape != shape:
+                    self._inputs[index] = zeros(shape, self.graph.tensors[index].dtype)
+            session = self._session
+            if session is None or not session.takes(self._inputs):
+                session = self._start(session.source if session else self._first_source())
+            self._adopt(session)
         self._has_run = False
-        if self._variables:
-            self.reset_variables()
+        self.reset_variables()
 
     def invoke(self) -> None:
-        setup = self._ready
-        if setup is None:
+        session = self._ready
+        if session is None:
             raise self._unallocated(InterpreterRuntimeError)
-        if not self._idle.acquire(False):
-            raise InterpreterRuntimeError(
-                "the interpreter is running already",
-                where=self._name,
-                remedy="give each thread an interpreter of its own",
-            )
+        compute = self._shared.latest.get(self._index)
+        self.overwritten.clear()
         try:
-            if setup.launch is None:
-                if setup.run():
-                    self.arrays.update(setup.arrays)
-            elif status := setup.launch():
-                raise setup.failure(status)
-        except (Error, MemoryError) as error:
+            session.execution.compute()
+        except Error as error:
             raise recast(error, InterpreterRuntimeError) from error
-        finally:
-            self._idle.release()
-        self._has_run = True
+        if compute is None:
+            self.arrays.update(session.results() | self._inputs)
+            self._has_run, self._unwritten = True, {}
+            self._shared.latest.clear()
+            self._shared.latest[self._index] = (
+                None if session.outputs_move else session.execution.compute
+            )
 
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables as they are."""
         for cell in filter(None, map(self._cell, self._variables)):
-            cell.reset()
+            self._current(cell)[...] = cell.initial
+
+    def before_writing(self, index: int) -> None:
+        if index in self._inputs and index not in self.overwritten:
+            self.overwritten[index] = self._inputs[index].tobytes()
 
     def array(self, index: Any) -> Array:
         """The tensor's own memory. That of a constant cannot be written."""
@@ -153,10 +162,14 @@ class Subgraph:
             if self._ready is None:
                 raise self._unallocated(InterpreterValueError)
             if cell := self._cell(index):
-                return cell.current
+                return self._current(cell)
+            if index in self._unwritten and index not in self.arrays:
+                self.arrays[index] = self._unwritten[index]
+                self.arrays[index][...] = 0
             is_known = index in self.arrays or index in self._ready.source.output_indices
             if not is_known and not tensor.is_variable:
                 self._tap(self._ready.source, index)
+                return self.array(index)
             return self.arrays[index] if index in self.arrays else zeros(tensor.shape, tensor.dtype)
 
     def assign(self, index: Any, value: Any) -> None:
@@ -176,12 +189,14 @@ class Subgraph:
                 where=self._where(index),
                 remedy="reshape it, or call resize_tensor_input() and allocate_tensors() first",
             )
+        self.before_writing(index)
         target[...] = given
 
     def details(self, index: int, inferred: tuple[int, ...] | None = None) -> Details:
         tensor = self.graph.tensors[index]
         shape = self._shapes.get(index, tensor.shape if inferred is None else inferred)
-        shape = self.arrays[index].shape if index in self.arrays else shape
+        array = self.arrays.get(index, self._unwritten.get(index))
+        shape = shape if array is None else array.shape
         return tensor_details(tensor, index, shape, self._shared.compress_zero_points)
 
     def all_details(self) -> list[Details]:
@@ -195,7 +210,9 @@ class Subgraph:
             return {}
         source = _with_every_tensor(self._ready.source)
         try:
-            graph = internals.lower(Model(source), dict(enumerate(self._input_shapes())))
+            graph = internals.lower(
+                Model(source), dict(enumerate(map(self._shapes.__getitem__, self.graph.inputs)))
+            )
         except Error:
             # The shapes depend on the inputs' values, so the file's own are as good as any.
             return {}
@@ -205,37 +222,54 @@ class Subgraph:
     def _first_source(self) -> TfliteSource:
         file = self._shared.file
         keys = [key for key, entry in file.signatures.items() if entry.subgraph == self._index]
-        source = TfliteSource(file, keys[0] if self._index else None)
+        source = TfliteSource(
+            file, keys[0] if self._index else None, is_on_disk=self._shared.is_on_disk
+        )
         return _with_every_tensor(source) if self._shared.preserve_all_tensors else source
 
     def _start(self, source: TfliteSource) -> Session:
-        return Session(source, self._input_shapes(), self._shared.threads, self._shared.state)
+        return Session(source, self._inputs, self._shared.threads, self._shared.state)
 
-    def _carry_inputs_to(self, setup: Setup) -> None:
-        """An input that was not resized keeps its value."""
-        for index, old in self._latest.inputs.items() if self._latest else ():
-            if old.shape == self._shapes[index]:
-                setup.inputs[index][...] = old
-
-    def _adopt(self, setup: Setup) -> None:
-        self._latest = self._ready = setup
-        self.arrays.update(setup.arrays)
+    def _adopt(self, session: Session) -> None:
+        self._unwritten = session.bind(self._inputs)
+        self._session = self._ready = session
+        self.arrays.update(self._inputs)
+        if self._index in self._shared.latest:
+            self._shared.latest[self._index] = None
 
     def _tap(self, source: TfliteSource, index: int) -> None:
         """Make an intermediate tensor a result from now on, and of the run that has just been."""
         source = source.with_extra_outputs((*source.extra_outputs, index))
-        is_one_of_many = len(source.extra_outputs) > _MOST_SINGLE_TAPS
-        session = self._start(_with_every_tensor(source) if is_one_of_many else source)
-        setup = session.set_up(self._input_shapes())
-        self._carry_inputs_to(setup)
+        if len(source.extra_outputs) > _MOST_SINGLE_TAPS:
+            every = _with_every_tensor(source).extra_outputs
+            source = source.with_extra_outputs(list(dict.fromkeys([*every, index])))
+        session = self._start(source)
+        self._adopt(session)
         if self._has_run:
-            setup.repeat_last_run()
-        # The inputs may have been set since, but what was readable keeps its value.
-        for known, old in self.arrays.items():
-            if known in setup.arrays and setup.arrays[known].shape == old.shape:
-                setup.arrays[known][...] = old
-        self._session = session
-        self._adopt(setup)
+            # What was readable keeps its value, which the caller may have set.
+            self.arrays.update(self._repeat_last_run(source, index) | self.arrays)
+
+    def _repeat_last_run(self, source: TfliteSource, wanted: int) -> dict[int, Array]:
+        """The results for the inputs and the state that the last run began with."""
+        inputs = dict(self._inputs)
+        for index in self.overwritten.keys() & inputs.keys():
+            saved = np.frombuffer(self.overwritten[index], inputs[index].dtype)
+            inputs[index] = saved.reshape(inputs[index].shape)
+        before, state = State(), self._shared.state
+        session = Session(source, inputs, self._shared.threads, before)
+        session.bind(inputs)
+        if before and self._index not in self._shared.latest:
+            raise InterpreterValueError(
+                "the tensor was not kept, and another signature has changed the variables since",
+                where=self._where(wanted),
+                remedy="invoke again, which now keeps it",
+            )
+        before.update({name: state.cells[name].buffer(~state.sides) for name in before})
+        session.execution.compute()
+        return session.results()
+
+    def _current(self, cell: Cell) -> Array:
+        return residence.read(cell.buffer(self._shared.state.sides))
 
     def _cell(self, index: int) -> Cell | None:
         """Where a variable tensor is kept, if the model uses it."""
@@ -245,9 +279,6 @@ class Subgraph:
         from ranvier.formats.tflite.frame import variable_name
 
         return self._shared.state.cells.get(variable_name(self._index, index))
-
-    def _input_shapes(self) -> Shapes:
-        return tuple([self._shapes[index] for index in self.graph.inputs])
 
     def _checked(self, index: Any) -> int:
         return checked_index(index, len(self.graph.tensors), "tensor", self._name)

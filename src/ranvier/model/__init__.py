@@ -53,9 +53,11 @@ class Model:
         With `fallback`, the CPU takes whatever they refuse or fail at. `shapes` maps inputs to
         shapes, in which a string names a symbol. Other shapes can still be run.
         """
-        inputs = self._reshaped(shapes)
-        compiled = CompiledModel(self._source, Settings(inputs, devices, threads, bool(fallback)))
-        if self._outputs is None and inputs == self.inputs:
+        return self._compile(Settings(self._reshaped(shapes), devices, threads, bool(fallback)))
+
+    def _compile(self, settings: Settings) -> CompiledModel:
+        compiled = CompiledModel(self._source, settings)
+        if self._outputs is None and settings.inputs == self.inputs and settings.batches:
             self._outputs = compiled.outputs
         if self._file:
             self._file.remember(self._outputs)
@@ -65,19 +67,23 @@ class Model:
         return Ports(self.inputs, "input", self.name).reshaped(shapes)
 
     def _infer_outputs(self) -> tuple[Port, ...]:
-        from ranvier.runtime.plans.lowering import is_hopeless, lower_ports
+        from ranvier.runtime.plans.lowering import lower_ports, may_depend_on_sizes
 
         declared = tuple(self._source.outputs)
         try:
-            values = lower_ports(self._source, self.inputs).outputs
+            graph = lower_ports(self._source, self.inputs)
         except UnsupportedError:
             return declared
         except Error as error:
             arguments = tuple(Argument(port.shape or ()) for port in self.inputs)
-            if is_hopeless(self._source, arguments, error):
+            if not may_depend_on_sizes(self._source, arguments, error):
                 raise
             return declared
-        return tuple(p._replace(shape=v.shape) for p, v in zip(declared, values, strict=False))
+        unranked = {position for position, _ in graph.ranks}
+        return tuple(
+            port._replace(shape=None if i in unranked else graph.outputs[i].shape)
+            for i, port in enumerate(declared)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._source,)

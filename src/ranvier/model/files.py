@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from ranvier.graph.errors import InputError, LimitError, ModelError
 from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument, Port, Source
+from ranvier.graph.source import Argument, Conventions, Port, Source, conventions_of
 from ranvier.native import cache
 from ranvier.runtime.guard import guarded, out_of_memory
 from ranvier.runtime.locks import ForkSafeLock
@@ -39,6 +39,7 @@ class Summary(NamedTuple):
     outputs: tuple[Port, ...]
     operators: tuple[Origin, ...]
     metadata: dict[str, Any]
+    conventions: Conventions
     # The path, size and time of each other file that the model reads, and the model's own folder.
     external: tuple[Stamp, ...]
     folder: str
@@ -112,6 +113,7 @@ class FileSource:
             self._copy, self._data, self._needs_copy = copy, None, False
             weakref.finalize(self, copy.close)
         self.inputs, self.outputs, self.operators = self.summary[:3]
+        self.conventions, self.is_on_disk = self.summary.conventions, path is not None
         self.fingerprint = cache.key(self._key, self.summary.external)
 
     @property
@@ -131,7 +133,7 @@ class FileSource:
         if self._needs_copy and self._data:
             self._needs_copy = False
             cache.write_entry(self._digest, "model", self.name, [memoryview(self._data)])
-        if not self.is_remembered or inferred != self.summary.inferred:
+        if self.is_on_disk and (not self.is_remembered or inferred != self.summary.inferred):
             self.summary, self.is_remembered = self.summary._replace(inferred=inferred), True
             cache.store(self._key, "summary", self.name, self.summary)
 
@@ -153,6 +155,7 @@ class FileSource:
                 tuple(source.outputs),
                 tuple(source.operators),
                 getattr(source, "metadata", {}),
+                conventions_of(source),
                 _stamps(getattr(source, "external_files", ())),
                 self._folder,
             )

@@ -6,13 +6,13 @@ other module reads their private attributes.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ranvier.devices.protocol import Sample
 from ranvier.model import Model
-from ranvier.runtime.compiled import CompiledModel
+from ranvier.model.derived import SomeOutputs
+from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.execution import Execution
 from ranvier.runtime.plans.plan import Plan
 from ranvier.runtime.ports import Shapes
@@ -43,7 +43,31 @@ def plan(compiled: CompiledModel, arrays: Sequence[Any] | None = None) -> Plan:
     """The plan behind `placement`, or that for these inputs."""
     if arrays is None:
         return compiled._principal_plan()
-    return compiled._repertoire.choose(compiled._inputs.arrays(arrays)).plan
+    return compiled._plans.choose(compiled._inputs.arrays(arrays)).plan
+
+
+def simplified(compiled: CompiledModel, arrays: Sequence[Any] | None = None) -> Graph:
+    """The graph that `plan` was made from, lowered again."""
+    from ranvier.runtime.plans import lowering
+
+    return lowering.simplified(compiled._source, plan(compiled, arrays).admission.variant)
+
+
+def step_graphs(compiled: CompiledModel, arrays: Sequence[Any] | None = None) -> list[Graph]:
+    """The graphs that the steps of `plan` were prepared from."""
+    from ranvier.runtime.plans import preparation
+
+    return preparation.step_graphs(compiled._source, plan(compiled, arrays))
+
+
+def compile_with(model: Model, shapes: Shapes | None = None, **settings: Any) -> CompiledModel:
+    """`Model.compile`, with any of the `Settings`."""
+    return model._compile(Settings(model._reshaped(shapes), **settings))
+
+
+def with_outputs(model: Model, positions: Sequence[int]) -> Model:
+    """The model with only these outputs."""
+    return Model(SomeOutputs(model._source, positions))
 
 
 def profiled(compiled: CompiledModel) -> CompiledModel:
@@ -53,12 +77,4 @@ def profiled(compiled: CompiledModel) -> CompiledModel:
 
 def samples(execution: Execution) -> list[tuple[str, Sample]]:
     """Each kernel's cost so far, with its device."""
-    return execution._engine.samples()
-
-
-def with_loop_timeout(compiled: CompiledModel, seconds: float | None) -> CompiledModel:
-    """A twin, sharing all code, whose `run` gives loops this long."""
-    twin = object.__new__(CompiledModel)
-    settings = compiled._settings._replace(loop_timeout=seconds)
-    vars(twin).update(vars(compiled), _settings=settings, _runners=deque())
-    return twin
+    return execution._workspaces.samples()

@@ -26,6 +26,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ranvier.graph.interruptions import tolerating
 from ranvier.graph.types import Array
 from ranvier.native.arrays import ALIGNMENT, aligned, aligned_bytes
 
@@ -89,7 +90,7 @@ def load(key: str, kind: str) -> object:
     file = open_entry(key, kind)
     if file is None:
         return None
-    with file, suppress(Exception):
+    with file, tolerating(Exception):
         pickled, *arrays = read_parts(file, key)
         return pickle.loads(pickled, buffers=arrays)
     return None
@@ -101,11 +102,10 @@ def store(key: str, kind: str, model: str, value: object) -> None:
     arrays: list[pickle.PickleBuffer] = []
     pickler = pickle.Pickler(pickled, protocol=5, buffer_callback=arrays.append)
     pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
-    try:
+    # A plug-in's executable need not pickle.
+    with tolerating(Exception):
         pickler.dump(value)
-    except Exception:
-        return  # A plug-in's executable need not pickle.
-    write_entry(key, kind, model, [pickled.getbuffer(), *(array.raw() for array in arrays)])
+        write_entry(key, kind, model, [pickled.getbuffer(), *(array.raw() for array in arrays)])
 
 
 def _reduce_array(array: Array) -> Any:
@@ -171,7 +171,7 @@ def write_entry(key: str, kind: str, model: str, parts: list[memoryview]) -> Non
     folder = directory()
     partial = folder / f"{key}.{kind}.{os.urandom(8).hex()}.partial"
     try:
-        with suppress(OSError):
+        with tolerating(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_room(folder, size)
             with open(partial, "xb", opener=_open_privately) as file:

@@ -6,7 +6,7 @@ That axis may have been merged with its neighbours: its extent is `outer * batch
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,6 +51,23 @@ def per_item(graph: Graph) -> Graph | None:
     scan = ops.Scan(simplify(body), steps=batch, carried=0, sliced=len(graph.inputs))
     outputs = tuple(Value(value.type, value.name) for value in graph.outputs)
     return replace(graph, nodes=(Node(scan, graph.inputs, outputs, NO_ORIGIN),), outputs=outputs)
+
+
+def keeps_items_apart(graph: Graph, batch: Expr, batched: Collection[int]) -> bool:
+    """Whether the items of the inputs at these positions provably never meet, and come out whole.
+
+    An output must have them in order along its first axis, or one each along another.
+    """
+    given = [_Place(-len(v.shape)) if i in batched else None for i, v in enumerate(graph.inputs)]
+    try:
+        places = _Items(batch).follow(graph, given)
+    except _ItemsMix:
+        return False
+    return any(places) and all(
+        place.outer == 1 and (place.axis == -len(value.shape) or value.shape[place.axis] == batch)
+        for value, place in zip(graph.outputs, places, strict=True)
+        if place
+    )
 
 
 def _without_first_axis(graph: Graph) -> Graph:

@@ -1,195 +1,299 @@
-"""A plan with arrays bound to it: runs its steps one by one, and checks what devices answer."""
+"""A plan at one set of shapes, joined to the caller's memory and to the state."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from time import perf_counter
-from typing import NamedTuple, cast
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from ranvier.devices.protocol import Call, Control, Workspace
-from ranvier.devices.registry import HOSTS
-from ranvier.graph import dims
-from ranvier.graph.errors import DeviceError
-from ranvier.graph.types import Array, show_shape
-from ranvier.runtime import memory
-from ranvier.runtime.failures import attributed, is_device_fault
-from ranvier.runtime.plans.plan import Plan
+from ranvier.devices.protocol import Call
+from ranvier.graph.errors import InputError
+from ranvier.graph.types import Array
+from ranvier.runtime import memory, residence, streams
+from ranvier.runtime.failures import OutputShape, OutputSizeError
+from ranvier.runtime.fallback import Attempt
+from ranvier.runtime.plans.selection import Choice, Plans
+from ranvier.runtime.plans.variants import Arrays
+from ranvier.runtime.state import Cell, State
+from ranvier.runtime.steps import Steps, StepTiming, Workspaces, timing_of
 
-
-class Scratch:
-    """One execution's working memory for one plan, whatever the sizes."""
-
-    def __init__(self, control: Control) -> None:
-        self.control = control
-        self.workspaces: dict[int, Workspace] = {}
-        self.arena = np.empty(0, np.uint8)
-
-    def temporaries(self, plan: Plan, sizes: Mapping[str, int]) -> list[Array | None]:
-        """A place in the arena for each tensor between steps, unless its size depends on data."""
-        slots = range(plan.outputs.stop, len(plan.tensors))
-        shapes = {slot: plan.tensors[slot].shape_at(sizes) for slot in slots}
-        lengths = {
-            slot: memory.aligned(memory.size_in_bytes(shape, plan.tensors[slot].type.dtype))
-            for slot, shape in shapes.items()
-            if shape is not None
-        }
-        offsets = _pack(plan, lengths)
-        needed = max((offsets[slot] + lengths[slot] for slot in lengths), default=0)
-        if needed > self.arena.size:
-            self.arena = memory.aligned_bytes(needed)
-        return [
-            None
-            if shape is None
-            else memory.typed(self.arena[offsets[slot] :], shape, plan.tensors[slot].type.dtype)
-            for slot, shape in shapes.items()
-        ]
-
-
-class _Bound(NamedTuple):
-    workspace: Workspace
-    call: Call
-    outputs: list[Array | None]
-    sizes: dict[str, int]
+# Cells that are shared with other executions can be found on any combination of sides.
+_MOST_SIDES = 8
+# From a quick launch that finds the state changed under it. No device's status is this.
+NOT_LAUNCHED = -(1 << 62)
 
 
 class Binding:
-    """`outputs` has None where a shape depends on data. `sizes` has the plan's free symbols."""
+    """Devices work on the caller's memory wherever they can; the rest is copied at each run.
+
+    It outlives the arrays that it is attached to, so new ones of the same shapes cost little.
+    Without `keeps_state`, the state that a run gives is dropped.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        scratch: Scratch,
-        sizes: Mapping[str, int],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array | None],
+        self, plans: Plans, choice: Choice, workspaces: Workspaces, state: State, keeps_state: bool
     ) -> None:
-        self.plan, self._scratch, self._entry_sizes = plan, scratch, sizes
-        self.arguments = sizes, inputs, outputs
-        between = scratch.temporaries(plan, sizes) if len(plan.steps) > 1 else []
-        self._fixed = [*inputs, *outputs, *between]
-        # These two also hold what the steps of the current run have produced.
-        self._arrays, self.sizes = list(self._fixed), dict(sizes)
-        self._calls: dict[int, _Bound] = {}
-        # Once it has run. For a plan of one step, this can be launched again directly.
-        self.first_call: Call
-        self.driver_seconds = [0.0] * len(plan.steps)
-        self.hardware_seconds: list[float | None] = [None] * len(plan.steps)
+        self._plans, self._workspaces, self._state = plans, workspaces, state
+        self.choice, self.plan, self._keeps_state = choice, choice.plan, keeps_state
+        count = len(self.plan.outputs) - len(self.plan.state)
+        self._output_slots, self._shapes = self.plan.outputs[:count], choice.output_shapes[:count]
+        # What devices read and write, by the plan's slots.
+        self._edges: list[Any] = [None] * self.plan.outputs.stop
+        self._own: dict[int, Array] = {}
+        self._given_away: dict[int, Array] = {}
+        # The inputs that each run first copies into arrays of the binding's own.
+        self.staged: dict[int, Array] = {}
+        self._buffers: Arrays = ()
+        # The outputs that devices do not leave where the caller will look for them.
+        self._late: list[int] = []
+        self.outputs: list[Array] = []
+        self._cells: list[Cell] = []
+        self._version, self._all_bits, self._turned_bits = -1, 0, 0
+        self._sizes = choice.sizes
+        # By the sides that the cells are on.
+        self._steps: dict[int, Steps] = {}
+        self._calls: dict[int, Call] = {}
 
-    @property
-    def results(self) -> list[Array]:
-        return cast("list[Array]", self._arrays[self.plan.outputs.start : self.plan.outputs.stop])
+    def attach(self, inputs: Arrays, buffers: Arrays, staged: Collection[int] = ()) -> None:
+        """`buffers` has the bytes for each output, or None for the binding to allocate it.
 
-    def run_step(self, number: int) -> None:
-        step = self.plan.steps[number]
-        try:
-            _, call, outputs, sizes = self._bound(number)
-            started = perf_counter()
-            status = call.launch()
-            self.driver_seconds[number] = perf_counter() - started
-            if status:
-                raise call.failure(status)
-            if step.device not in HOSTS:
-                measure = getattr(call, "hardware_seconds", None)
-                self.hardware_seconds[number] = measure() if measure else None
-            elif not step.binds:
-                return
-            self.accept(number, call.results(), outputs, sizes)
-        except Exception as error:
-            failure = attributed(error, step.device, step.origins)
-            if is_device_fault(failure, step.device):
-                # Whatever the device kept may be broken, so its next run starts afresh.
-                self._scratch.workspaces.pop(number, None)
-            raise failure from failure.__cause__
+        The inputs at the positions in `staged` are copied even if they need not be.
+        """
+        self.staged = {}
+        for position, array in enumerate(inputs):
+            if array is None:
+                array = self.own(position, (0,))
+            elif position in staged or not memory.is_bindable(array):
+                self.staged[position], array = array, self.own(position, array.shape)
+            self._place(position, array)
+        self._buffers, self._late = list(buffers), []
+        has_buffers = any(buffer is not None for buffer in buffers)
+        if has_buffers and None not in self._shapes:
+            self._expect_room(cast("Sequence[tuple[int, ...]]", self._shapes))
+        for position, slot in enumerate(self._output_slots):
+            self._place(slot, self._target(position, inputs))
+        self.outputs = [self._edges[slot] for slot in self._output_slots]
+        if has_buffers:
+            self._expect_apart()
 
-    def operands(self, number: int) -> tuple[list[Array], list[Array | None], dict[str, int]]:
-        """What to bind the step to, once the steps before it have run."""
-        step = self.plan.steps[number]
-        sizes = {name: self.sizes[name] for name in step.needs}
-        for slot in step.outputs:
-            if self._fixed[slot] is None:
-                tensor = self.plan.tensors[slot]
-                shape, dtype = tensor.shape_at(sizes), tensor.type.dtype
-                self._arrays[slot] = None if shape is None else memory.empty(shape, dtype)
-        inputs = cast("list[Array]", [self._arrays[slot] for slot in step.inputs])
-        return inputs, [self._arrays[slot] for slot in step.outputs], sizes
+    def detach(self, gives_outputs_away: bool = False) -> None:
+        """Let go of the caller's memory."""
+        self.staged, self._buffers, self.outputs = {}, (), []
+        for slot in self._output_slots if gives_outputs_away else ():
+            self._own.pop(slot, None)
+        for slot, array in enumerate(self._edges):
+            if array is not self._own.get(slot):
+                self._place(slot, None)
 
-    def accept(
-        self,
-        number: int,
-        results: Sequence[Array],
-        outputs: Sequence[Array | None],
-        sizes: Mapping[str, int],
-    ) -> None:
-        """Take a step's results and the sizes it found, if they agree with all that is known."""
-        step = self.plan.steps[number]
-        for name in step.needs:
-            if sizes.get(name) != self.sizes[name]:
-                raise _malformed(f"changed {name} from {self.sizes[name]} to {sizes.get(name)}")
-        for symbol in step.binds:
-            size, (low, high) = sizes.get(str(symbol)), symbol.range
-            if not isinstance(size, int | np.integer) or not low <= size <= high:
-                raise _malformed(f"gave {size} for a size between {low} and {high}")
-            self.sizes[str(symbol)] = int(size)
-        if len(results) != len(outputs):
-            raise _malformed(f"gave {len(results)} results, not {len(outputs)}")
-        for slot, result, bound in zip(step.outputs, results, outputs, strict=True):
-            if bound is not None and result is bound:
-                continue
-            dtype, shape = self.plan.tensors[slot].type
-            expected = dims.evaluate(shape, self.sizes)
-            if (result.dtype, result.shape) != (dtype, expected):
-                found = f"{result.dtype}{show_shape(result.shape)}"
-                raise _malformed(f"gave {found} in place of {dtype}{show_shape(expected)}")
-            if bound is None:
-                self._arrays[slot] = np.require(result, requirements=["C", "A"])
-            elif bound.size and memory.address(result) != memory.address(bound):
-                raise _malformed("did not use the array bound to an output")
+    def own(self, slot: int, shape: tuple[int, ...]) -> Array:
+        """The binding's own array for an input or an output."""
+        if slot not in self._own:
+            self._own[slot] = memory.empty(shape, self.plan.tensors[slot].type.dtype)
+        return self._own[slot]
 
-    def _bound(self, number: int) -> _Bound:
-        bound, workspaces = self._calls.get(number), self._scratch.workspaces
-        if bound and bound.workspace is workspaces.get(number):
-            return bound
-        step = self.plan.steps[number]
-        if number not in workspaces:
-            workspaces[number] = step.executable.workspace(self._scratch.control)
-        inputs, outputs, sizes = self.operands(number)
-        call = workspaces[number].bind(inputs, outputs, sizes)
-        bound = _Bound(workspaces[number], call, outputs, sizes)
-        # A step that follows from data has other sizes and arrays in every run.
-        if step.needs <= self._entry_sizes.keys():
-            self._calls[number] = bound
-        if number == 0:
-            self.first_call = call
-        return bound
+    def writes_to(self, array: Array) -> bool:
+        """Whether a run would overwrite any of this array."""
+        return any(y is not None and np.may_share_memory(array, y) for y in self.outputs)
+
+    def run(self, attempt: Attempt, status: int | None = None) -> None:
+        """With a `status`, `quick_launch` has run, and gave that."""
+        self._stage()
+        if not self.plan.state:
+            self._deliver(attempt.run(self._current_steps(), self._current_steps, status))
+            return
+        with self._state.lock:
+            steps = self._current_steps()
+            for cell in self._redrawn():
+                residence.write(cell.buffer(self._state.sides), cell.start())
+            finished = attempt.run(steps, self._steps_on_host, status)
+            self._deliver(finished)
+            self._keep_sized_state(finished)
+            self._state.sides ^= self._turned_bits
+
+    def quick_launch(self) -> Callable[[], int] | None:
+        """After a run: what runs again and gives a status, if that takes only one direct call.
+
+        With nothing to copy and no state to keep, this is the device's own function.
+        """
+        is_plain = not self._late and not self.choice.reads_values and not self._redrawn()
+        if not is_plain or any(cell.declared.growth for cell in self._cells):
+            return None
+        calls = {sides: steps.direct_call() for sides, steps in self._steps.items()}
+        self._calls = {sides: call for sides, call in calls.items() if call is not None}
+        if not self._calls:
+            return None
+        if self._turned_bits:
+            return self._launch_and_commit
+        return self._stage_and_launch if self.staged else self._calls[0].launch
+
+    def quick_timing(self, seconds: float) -> StepTiming:
+        sides = self._state.sides & self._all_bits ^ self._turned_bits
+        call = self._calls.get(sides) or next(iter(self._calls.values()))
+        return timing_of(self.plan.steps[0], call, seconds)
+
+    def declare_state(self) -> None:
+        with self._state.lock:
+            self._current_steps()
+
+    def _redrawn(self) -> list[Cell]:
+        """Where no run carries a generator on, each needs a new seed."""
+        return [] if self._keeps_state else [c for c in self._cells if c.declared.is_random]
+
+    def _stage(self) -> None:
+        for position, given in self.staged.items():
+            self._edges[position][...] = given
+
+    def _stage_and_launch(self) -> int:
+        self._stage()
+        return self._calls[0].launch()
+
+    def _launch_and_commit(self) -> int:
+        state = self._state
+        with state.lock:
+            call = self._calls.get(state.sides & self._all_bits)
+            if call is None or self._version != state.version:
+                return NOT_LAUNCHED
+            if self.staged:
+                self._stage()
+            if status := call.launch():
+                return status
+            state.sides ^= self._turned_bits
+            return 0
+
+    def _place(self, slot: int, array: Array | None) -> None:
+        if self._edges[slot] is not array:
+            self._edges[slot] = array
+            for steps in self._steps.values():
+                steps.replace(slot, array)
+
+    def _current_steps(self) -> Steps:
+        state = self._state
+        if self.plan.state:
+            self._connect_state()
+        sides = state.sides & self._all_bits
+        if sides not in self._steps:
+            if len(self._steps) >= _MOST_SIDES:
+                self._steps.clear()
+            edges = list(self._edges)
+            for cell, (read, written) in zip(self._cells, self.plan.state_slots, strict=True):
+                edges[read] = cell.buffer(sides)
+                if cell.declared.growth:
+                    edges[written] = edges[read]
+                elif self.plan.tensors[written].shape_at(self._sizes) is not None:
+                    edges[written] = cell.buffer(~sides)
+            self._steps[sides] = Steps(self.plan, self._workspaces, self._sizes, edges)
+        return self._steps[sides]
+
+    def _steps_on_host(self) -> Steps:
+        for cell in self._cells:
+            self._state.bring_to_host(cell)
+        return self._current_steps()
+
+    def _connect_state(self) -> None:
+        state = self._state
+        if self._version != state.version:
+            self._cells = streams.declare(state, self._plans, self.plan, self.choice.sizes)
+        capacities = streams.make_room(state, self.plan, self._cells, self.choice.sizes)
+        if self._version != state.version:
+            self._sizes, self._steps, self._calls = self.choice.sizes | capacities, {}, {}
+            self._all_bits = sum(cell.bit for cell in self._cells)
+            turned = (cell.bit for cell in self._cells if not cell.declared.growth)
+            self._version, self._turned_bits = state.version, sum(turned) * self._keeps_state
+
+    def _keep_sized_state(self, finished: Steps) -> None:
+        """State whose shape only a run can tell is copied into place."""
+        results, slots = finished.results, self.plan.outputs[len(self._output_slots) :]
+        for cell, slot in zip(self._cells, slots, strict=True):
+            if finished.edges[slot] is None:
+                result = results[slot - self.plan.outputs.start]
+                streams.expect_same_shape(cell, result.shape, self._plans.name)
+                residence.write(cell.buffer(~self._state.sides), result)
+
+    def _target(self, position: int, inputs: Arrays) -> Array | None:
+        """The array that devices write the output to."""
+        slot, shape = self._output_slots[position], self._shapes[position]
+        if shape is not None and (view := self._view(position, shape)) is not None:
+            updated = self._edges[self.plan.updates[slot]] if slot in self.plan.updates else None
+            if updated is None or not memory.is_same(view, updated):
+                if memory.is_bindable(view):
+                    return view
+            elif len(self.plan.steps) == 1 and not self.plan.accelerators:
+                # No later step, and no fallback, will want what the input held.
+                return cast("Array", updated)
+        if shape is None or self._buffers[position] is not None:
+            self._late.append(position)
+        if shape is None:
+            return None
+        # An output that is fed back as an input stays as it is, and another array takes its turn.
+        if slot in self._own and _is_read(self._own[slot], inputs):
+            earlier, self._given_away[slot] = self._given_away.get(slot), self._own.pop(slot)
+            if earlier is not None and not _is_read(earlier, inputs):
+                self._own[slot] = earlier
+        return self.own(slot, shape)
+
+    def _view(self, position: int, shape: tuple[int, ...]) -> Array | None:
+        """The output in the caller's buffer, if there is one with room for it."""
+        buffer = self._buffers[position]
+        dtype = self.plan.tensors[self._output_slots[position]].type.dtype
+        if buffer is None or buffer.size < memory.size_in_bytes(shape, dtype):
+            return None
+        return memory.typed(buffer, shape, dtype)
+
+    def _deliver(self, finished: Steps) -> None:
+        if not self._late:
+            return
+        results = finished.results[: len(self._output_slots)]
+        for position, symbol in self.plan.ranks:
+            stored = results[position]
+            results[position] = stored.reshape(stored.shape[stored.ndim - finished.sizes[symbol] :])
+        self._expect_room([result.shape for result in results])
+        for position in self._late:
+            view = self._view(position, results[position].shape)
+            if view is None:
+                self.outputs[position] = results[position].copy()
+            else:
+                view[...], self.outputs[position] = results[position], view
+
+    def _expect_room(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        short = {}
+        for position, (shape, buffer) in enumerate(zip(shapes, self._buffers, strict=True)):
+            dtype = self.plan.tensors[self._output_slots[position]].type.dtype
+            if buffer is not None and buffer.size < (needed := memory.size_in_bytes(shape, dtype)):
+                short[position] = (
+                    f"{self._name(position)} is {dtype}{list(shape)} and needs {needed:,} bytes,"
+                    f" but its buffer has {buffer.size:,}"
+                )
+        if short:
+            outputs = [OutputShape(shape, i not in short) for i, shape in enumerate(shapes)]
+            raise OutputSizeError("; ".join(short.values()), outputs, self._plans.name)
+
+    def _expect_apart(self) -> None:
+        """An output may overlap nothing, except by being the very input that it updates."""
+        nothing = np.empty(0)
+        read = self._edges[: len(self._plans.ports)]
+        written = []
+        for slot, buffer in zip(self._output_slots, self._buffers, strict=True):
+            # Only the bytes that will be written count, so a buffer may run on to its pool's end.
+            end = None if self._edges[slot] is None else self._edges[slot].nbytes
+            region = nothing if buffer is None else buffer[:end]
+            if slot in self.plan.updates and memory.is_same(region, read[self.plan.updates[slot]]):
+                read[self.plan.updates[slot]] = nothing
+            written.append(region)
+        if pair := memory.overlapping(written, read):
+            raise InputError(
+                f"{self._name(pair[0])} overlaps {self._name(pair[1])}",
+                where=self._plans.name,
+                remedy="give each output memory of its own",
+            )
+
+    def _name(self, number: int) -> str:
+        """Counting through the outputs, and on through the inputs."""
+        if number < len(self._output_slots):
+            return f"output {self._plans.source.outputs[number].name!r}"
+        return f"input {self._plans.ports[number - len(self._output_slots)].name!r}"
 
 
-def _malformed(what: str) -> DeviceError:
-    return DeviceError(f"the device {what}")
-
-
-def _pack(plan: Plan, lengths: Mapping[int, int]) -> dict[int, int]:
-    """Offsets at which tensors that are live in the same step do not overlap.
-
-    Each takes the smallest free block that holds it, or else enlarges the largest.
-    """
-    last_use = {slot: number for number, step in enumerate(plan.steps) for slot in step.inputs}
-    blocks: dict[int, int] = {}
-    sizes: list[int] = []
-    free: list[int] = []
-    for number, step in enumerate(plan.steps):
-        for slot in sorted(lengths.keys() & step.outputs, key=lambda slot: -lengths[slot]):
-            if not free:
-                free.append(len(sizes))
-                sizes.append(0)
-            fitting = bisect_left(free, lengths[slot], key=sizes.__getitem__)
-            block = blocks[slot] = free.pop(min(fitting, len(free) - 1))
-            sizes[block] = max(sizes[block], lengths[slot])
-        for slot in lengths.keys() & step.inputs:
-            if last_use[slot] == number:
-                insort(free, blocks[slot], key=sizes.__getitem__)
-    starts = list(accumulate(sizes, initial=0))
-    return {slot: starts[block] for slot, block in blocks.items()}
+def _is_read(own: Array, inputs: Arrays) -> bool:
+    views = (array for array in inputs if array is not None and array.base is not None)
+    return any(np.may_share_memory(own, array) for array in views)

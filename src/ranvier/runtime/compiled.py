@@ -4,29 +4,28 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple, cast
 
 from ranvier.devices import registry
-from ranvier.devices.protocol import Device, Options
+from ranvier.devices.protocol import Device, Options, is_last_resort
 from ranvier.graph import dims
-from ranvier.graph.errors import DeviceError, InputError, StateError
-from ranvier.graph.source import Port, Source
+from ranvier.graph.errors import InputError, StateError
+from ranvier.graph.source import Port, Source, conventions_of
 from ranvier.graph.types import Array
-from ranvier.runtime import memory
-from ranvier.runtime.engine import Engine
-from ranvier.runtime.execution import Execution
-from ranvier.runtime.failures import log_fallback
+from ranvier.runtime import residence
+from ranvier.runtime.execution import Execution, call
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.plan import Placement, Plan
-from ranvier.runtime.plans.planner import Planner
-from ranvier.runtime.plans.repertoire import Repertoire
+from ranvier.runtime.plans.selection import Plans, Policy
 from ranvier.runtime.ports import Key, Ports, expect_seconds
-from ranvier.runtime.runner import Runner
 from ranvier.runtime.threads import default_threads
 
-LOOP_TIMEOUT = 2.0
-_LONGEST_LOOP = 1e9
 _MOST_THREADS = 1024
+
+
+class Default(Enum):
+    OF_THE_FORMAT = "that of the model's format"
 
 
 class Settings(NamedTuple):
@@ -37,7 +36,8 @@ class Settings(NamedTuple):
     threads: int | None = None
     fallback: bool = True
     profile: bool = False
-    loop_timeout: float | None = LOOP_TIMEOUT
+    # Whether a batch that the graph does not take is run item by item.
+    batches: bool = True
 
 
 class CompiledModel:
@@ -47,33 +47,40 @@ class CompiledModel:
         self._source, self._settings = source, settings
         self.name, self.inputs = source.name, settings.inputs
         self.threads = _thread_count(settings.threads)
-        devices = resolve_devices(settings.devices, settings.fallback)
+        devices = _resolve_devices(settings.devices, settings.fallback)
         self.devices = tuple(device.name for device in devices)
+        # Weights that came from memory, as decrypted ones do, must not reach the disk.
+        on_disk = getattr(source, "is_on_disk", False)
         options = Options(self.threads, settings.profile)
-        planner = Planner(source, devices, options, settings.fallback)
-        self._repertoire = Repertoire(planner, self.inputs)
+        policy = Policy(options, settings.fallback, settings.batches, on_disk)
+        self._plans = Plans(source, self.inputs, devices, policy)
         self._inputs = Ports(self.inputs, "input", self.name)
         self._outputs = Ports(source.outputs, "output", self.name)
-        self._runners: deque[Runner] = deque()
+        self._loop_timeout = conventions_of(source).loop_timeout
+        # Those that `run` is not using.
+        self._executions: deque[Execution] = deque()
 
     @property
     def outputs(self) -> tuple[Port, ...]:
         """The model's outputs, with the shapes that follow from `inputs`."""
-        plan = self._repertoire.declared()
+        plan = self._plans.declared()
         if plan is None:
             return self._outputs.all
-        shapes = (plan.tensors[slot].type.shape for slot in plan.outputs)
-        return tuple(p._replace(shape=s) for p, s in zip(self._outputs.all, shapes, strict=False))
+        unranked = {position for position, _ in plan.ranks}
+        return tuple(
+            port._replace(shape=None if i in unranked else plan.tensors[plan.outputs[i]].type.shape)
+            for i, port in enumerate(self._outputs.all)
+        )
 
     @property
     def placement(self) -> list[Placement]:
         """Where each operator runs. If planning waits for the first run, so does the answer:
         until then it is the preferred device."""
-        plan = self._repertoire.principal()
+        plan = self._plans.principal()
         if plan is None:
-            operators = self._source.operators
-            return [Placement(o.position, o.operator, self.devices[0], {}) for o in operators]
-        left_out = self._repertoire.left_out
+            operators, device = self._source.operators, self._plans.devices[0].name
+            return [Placement(o.position, o.operator, device, {}) for o in operators]
+        left_out = self._plans.left_out
         return [entry._replace(refusals=left_out | entry.refusals) for entry in plan.placement]
 
     def run(self, *inputs: Any) -> list[Array]:
@@ -82,23 +89,30 @@ class CompiledModel:
         Every call starts from the model's initial state. To carry state on, use an execution.
         """
         try:
-            runner = self._runners.pop()
+            execution = self._executions.pop()
         except IndexError:
-            engine = Engine(self._repertoire, self._settings.loop_timeout)
-            runner = Runner(engine, self._inputs, len(self._outputs.all))
+            edges = self._inputs, self._outputs
+            execution = Execution(self._plans, *edges, self._loop_timeout, keeps_state=False)
         try:
-            return runner.repeat(inputs) or runner.run(inputs)
+            return call(execution, inputs)
         except MemoryError as error:
-            raise out_of_memory(self.name) from error
+            raise out_of_memory(self.name, error) from error
         finally:
-            self._runners.append(runner)
+            self._executions.append(execution)
 
-    def execution(self, loop_timeout: float | None = LOOP_TIMEOUT) -> Execution:
-        """A reusable execution, in which no while loop may take over `loop_timeout` seconds."""
-        if loop_timeout is not None:
+    def execution(self, loop_timeout: float | Default | None = Default.OF_THE_FORMAT) -> Execution:
+        """A reusable execution, in which no while loop may take over `loop_timeout` seconds.
+
+        None or 0 is no limit, which is the default except for a model from `ranvier.nnapi`.
+        """
+        if isinstance(loop_timeout, Default):
+            loop_timeout = self._loop_timeout
+        elif loop_timeout is not None:
             expect_seconds(loop_timeout, "loop_timeout", self.name)
-            loop_timeout = min(max(loop_timeout, 0), _LONGEST_LOOP)
-        return Execution(Engine(self._repertoire, loop_timeout), self._inputs, self._outputs)
+            if loop_timeout < 0:
+                cause, remedy = f"loop_timeout is {loop_timeout}", "give seconds, or None"
+                raise InputError(cause, where=self.name, remedy=remedy)
+        return Execution(self._plans, self._inputs, self._outputs, loop_timeout)
 
     def allocate(self, *, input: Key | None = None, output: Key | None = None) -> Array:
         """Zeros for this input or output, in the memory of the device that uses it.
@@ -120,10 +134,13 @@ class CompiledModel:
             raise InputError(
                 f"the size of {type} is not known", where=self.name, remedy="compile with `shapes`"
             )
-        return memory.zeros(shape, type.dtype, self._repertoire.planner.allocator(plan, slot))
+        home = residence.home_of(plan, self._plans.devices, slot)
+        array = residence.addressable(shape, type.dtype, home)
+        array[...] = 0
+        return array
 
     def _principal_plan(self) -> Plan:
-        plan = self._repertoire.principal()
+        plan = self._plans.principal()
         if plan is None:
             raise StateError(
                 "the model cannot be planned until its inputs' shapes or values are known",
@@ -140,10 +157,10 @@ class CompiledModel:
         return f"<{self.name!r} compiled for {', '.join(self.devices)}>"
 
 
-def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> list[Device]:
+def _resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> list[Device]:
     """The named devices, followed by the hosts if they may be fallen back to."""
     if names is None:
-        names = [] if fallback else [registry.CPU]
+        names = [registry.HOSTS[0]]
     elif isinstance(names, str):
         names = [names]
     elif not isinstance(names, list | tuple) or not names:
@@ -160,12 +177,9 @@ def resolve_devices(names: Sequence[str | Device] | None, fallback: bool) -> lis
             )
         devices[device.name] = device
     for host in registry.HOSTS if fallback else ():
-        # Nothing gets past the reference device, so a later one would only cost its import.
-        if host not in devices and registry.REFERENCE not in devices:
-            try:
-                devices[host] = registry.find(host)
-            except DeviceError as error:
-                log_fallback(f"{host} is left out", error)
+        # Nothing gets past the last resort, so a later device would only cost its import.
+        if host not in devices and not any(map(is_last_resort, devices.values())):
+            devices[host] = registry.find(host)
     return list(devices.values())
 
 

@@ -1,57 +1,87 @@
-"""A reusable run of a compiled model, with its own buffers and its own state."""
+"""A reusable run of a compiled model, with its own buffers and its own state.
+
+Every way to run a model comes here. Once a run has shown that the next takes only one call to a
+device, `_launch` is that call, and anything that would change it sets it back to None.
+"""
 
 from __future__ import annotations
 
-import threading
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from time import perf_counter
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from time import monotonic_ns, perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy import ndarray
 
-from ranvier.devices.registry import CPU
+from ranvier.devices.protocol import Control
 from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateError
 from ranvier.graph.types import Array
-from ranvier.runtime import ports
-from ranvier.runtime.engine import Engine, StepTiming, Timing
+from ranvier.runtime import ports, streams
+from ranvier.runtime.binding import NOT_LAUNCHED, Binding
 from ranvier.runtime.failures import Fallback, OutputShape, OutputSizeError
+from ranvier.runtime.fallback import Attempt
 from ranvier.runtime.guard import out_of_memory
-from ranvier.runtime.job import Job, declare_state
+from ranvier.runtime.plans.selection import Choice, Plans
 from ranvier.runtime.ports import Key, Ports
 from ranvier.runtime.state import State
+from ranvier.runtime.steps import StepTiming, Workspaces
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from ranvier.runtime.futures import Run
 
-# An input that keeps being replaced is copied up to this size, which is quicker than rebinding.
+# Copying this many bytes is quicker than pointing a call at other memory.
 _MOST_COPIED = 1 << 17
+# Small bindings are kept for when their shapes return.
+_MOST_BINDINGS = 32
+_LARGEST_KEPT = 1 << 19
+_LONGEST_SECONDS = 1e9
+
+
+class Timing(NamedTuple):
+    """The sums over a run's steps. Attempts that failed are not counted."""
+
+    hardware: float | None
+    driver: float
+    steps: tuple[StepTiming, ...]
 
 
 class Execution:
     """Made by `CompiledModel.execution`. It runs one computation at a time, any number of times."""
 
-    def __init__(self, engine: Engine, inputs: Ports, outputs: Ports) -> None:
-        self._engine, self._inputs, self._outputs = engine, inputs, outputs
-        self._name = engine.repertoire.name
+    def __init__(
+        self,
+        plans: Plans,
+        inputs: Ports,
+        outputs: Ports,
+        loop_timeout: float | None,
+        keeps_state: bool = True,
+    ) -> None:
+        self._plans, self._inputs, self._outputs, self._name = plans, inputs, outputs, plans.name
+        self._control = Control(loop_timeout_ns=_nanoseconds(loop_timeout or 0))
+        self._workspaces = Workspaces(self._control)
+        self._state, self._keeps_state = State(), keeps_state
         # Holds a token unless a call is in progress. Taking it with `del` is atomic, quicker
         # than a lock, and gives Ctrl-C no moment to strike before the `try` that returns it.
         self._idle = deque([None])
         self._arrays: dict[int, Array | None] = {}
         self._buffers: list[Array | None] = [None] * len(outputs.all)
-        self._staged: set[int] = set()
-        self._job: Job | None = None
-        self._spares: Sequence[Array | None] = ()
-        # The job whose results can be read, and after a short buffer the shapes that were needed.
-        self._completed: Job | None = None
-        self._needed: Sequence[OutputShape] = ()
-        # Set while calling this is all that it takes to run the completed job again.
+        self._replaced: set[int] = set()
+        self._bindings: dict[Hashable, Binding] = {}
+        self._binding: Binding | None = None
+        self._is_attached = False
         self._launch: Callable[[], int] | None = None
+        # For `call`: the binding's own inputs, while filling them and launching is all it takes.
+        self._copies: list[Array] = []
+        # Of the last run: its outputs if it succeeded, or after a short buffer what was needed.
+        self._results: list[Array] | None = None
+        self._needed: Sequence[OutputShape] = ()
+        self._attempt = Attempt(plans, self._workspaces)
         self._launch_seconds: float | None = None
-        self._started: Run | None = None
-        self._missed: float | None = None
+        self._started: Run[Execution] | None = None
         self._closed = False
 
     def set_input(
@@ -64,15 +94,18 @@ class Execution:
         length: int | None = None,
     ) -> None:
         """Bind an array, or a region of a pool, which each run then reads. None omits the input."""
-        position, job = self._inputs.position(key), self._job
+        position, binding = self._inputs.position(key), self._binding
         is_whole = shape is None and not offset and length is None
         # On a small model, a stream of arrays that are all alike would spend most of its time here.
-        if job and is_whole and type(data) is ndarray and self._idle:
-            bound = job.inputs[position]
-            is_alike = data.dtype is bound.dtype and data.shape == bound.shape
-            if is_alike and (data is bound or position in job.staging):
-                self._arrays[position] = job.given[position] = data
-                return
+        if self._is_attached and binding and is_whole and type(data) is ndarray and self._idle:
+            is_alike = data.shape == binding.choice.input_shapes[position]
+            if is_alike and data.dtype is self._inputs.all[position].dtype:
+                if data is self._arrays[position]:
+                    return
+                is_apart = data.base is None or not binding.writes_to(data)
+                if is_apart and position in binding.staged:
+                    self._arrays[position] = binding.staged[position] = data
+                    return
         port = self._inputs.all[position]
         if is_whole:
             array = ports.input_array(port, data, self._name)
@@ -80,7 +113,12 @@ class Execution:
             array = ports.input_region(port, data, shape, offset, length, self._name)
         self._claim("bind an input")
         try:
-            self._replace_input(position, array)
+            self._is_attached, self._launch = False, None
+            old, self._arrays[position] = self._arrays.get(position), array
+            self._replaced.discard(position)
+            is_alike = old is not None and array is not None and old.shape == array.shape
+            if is_alike and array is not None and array.nbytes <= _MOST_COPIED:
+                self._replaced.add(position)
         finally:
             self._idle.append(None)
 
@@ -93,15 +131,17 @@ class Execution:
         if buffer is not None:
             buffer = ports.output_region(port, buffer, offset, length, self._name)
         self._claim("bind an output")
-        self._buffers[position], self._job, self._launch = buffer, None, None
-        self._idle.append(None)
+        try:
+            self._buffers[position], self._is_attached, self._launch = buffer, False, None
+        finally:
+            self._idle.append(None)
 
     def compute(self, timeout: float | None = None) -> None:
         """Run, and return when the outputs are ready. `timeout` is in seconds."""
         try:
             del self._idle[0]
         except IndexError:
-            raise self._busy("start a run") from None
+            self._claim("start a run")
         try:
             launch = self._launch
             if launch is None or timeout is not None:
@@ -112,15 +152,16 @@ class Execution:
             status = launch()
             self._launch_seconds = perf_counter() - started
             if status:
-                assert self._completed is not None
-                raise self._explained(self._completed.failure(status))
+                self._compute(None, status)
         except BaseException:
-            self._completed = self._launch = None
+            self._results = self._launch = None
             raise
         finally:
             self._idle.append(None)
 
-    def start(self, after: Iterable[Future[Any]] = (), timeout: float | None = None) -> Run:
+    def start(
+        self, after: Iterable[Future[Any]] = (), timeout: float | None = None
+    ) -> Run[Execution]:
         """Run on another thread once the futures in `after` have succeeded, when `timeout` starts.
 
         The future's result is this execution. It can be awaited, and cancelling it stops the run.
@@ -150,14 +191,14 @@ class Execution:
     def burst(self, inputs: Iterable[Any]) -> Iterator[list[Array]]:
         """Run on each item in turn: an array, a tuple of them, or a mapping from names to them.
 
-        The outputs that it yields are the execution's own, which the next item overwrites.
+        It yields each item's outputs as new arrays.
         """
         for item in inputs:
             arrays = self._inputs.arrays(item if isinstance(item, tuple) else (item,))
             for position, array in enumerate(arrays):
                 self.set_input(position, array)
             self.compute()
-            yield list(self._results("read an output").outputs)
+            yield [output.copy() for output in self._completed("read an output")]
 
     def cancel(self) -> None:
         """From any thread, stop the run in progress, which then raises a `DeadlineError`."""
@@ -168,10 +209,10 @@ class Execution:
 
     def output(self, key: Key) -> Array:
         """An output of the last run, where it was written. The next run may overwrite it."""
-        job = self._completed
-        if job is None or not self._idle:
-            job = self._results("read an output")
-        return job.outputs[self._outputs.position(key)]
+        results = self._results
+        if results is None or not self._idle:
+            results = self._completed("read an output")
+        return results[self._outputs.position(key)]
 
     def output_shape(self, key: Key) -> tuple[int, ...]:
         """An output's shape in the last run, even if that failed for want of room."""
@@ -182,30 +223,36 @@ class Execution:
     @property
     def timing(self) -> Timing:
         """How long the last run took, in all and step by step."""
-        job, seconds = self._results("read the timing"), self._launch_seconds
-        if seconds is None:
-            return self._engine.timing(job.finished)
-        return Timing(seconds, seconds, (StepTiming(CPU, seconds, seconds),))
+        self._completed("read the timing")
+        steps = self._attempt.timings
+        if self._launch_seconds is not None and self._binding:
+            steps = [self._binding.quick_timing(self._launch_seconds)]
+        known = [step.hardware for step in steps if step.hardware is not None]
+        hardware = sum(known) if len(known) == len(steps) else None
+        return Timing(hardware, sum(step.driver for step in steps), tuple(steps))
 
     @property
     def fallbacks(self) -> list[Fallback]:
         """What failed in the last run, and was run again on the CPU."""
-        return list(self._engine.fallbacks)
+        return list(self._attempt.fallbacks)
 
     @property
     def state(self) -> State:
         """The model's state tensors by name. Reading gives a copy; assigning copies in."""
-        state, repertoire = self._engine.state, self._engine.repertoire
-        plan = repertoire.principal()
-        if plan is not None and any(name not in state.cells for name, _ in plan.state):
-            declare_state(state, repertoire.planner, plan, {})
-        return state
+        plan = self._plans.principal()
+        if plan is not None and any(state.name not in self._state for state in plan.state):
+            streams.declare(self._state, self._plans, plan, {})
+        return self._state
+
+    @state.setter
+    def state(self, snapshot: Mapping[str, object]) -> None:
+        self.state.update(snapshot)
 
     def reset_state(self) -> None:
         """Put every state tensor back to its initial value."""
         self._claim("reset the state")
         try:
-            self._engine.state.reset()
+            self._state.reset()
         finally:
             self._idle.append(None)
 
@@ -222,19 +269,25 @@ class Execution:
                     remedy="share state between signatures or copies of one model",
                 )
         self._claim("share state")
-        self._engine.state, self._job, self._launch = other._engine.state, None, None
-        self._idle.append(None)
+        try:
+            use_state(self, other._state)
+        finally:
+            self._idle.append(None)
 
     def close(self) -> None:
         """Wait for a run that was started, then let go of all memory, so that pools can close."""
         if started := self._started:
             started.wait()
-        if not self._closed:
-            self._claim("close it")
-            self._closed, self._arrays = True, {}
-            self._buffers, self._spares, self._needed = [], (), ()
-            self._job = self._completed = self._launch = None
-            self._engine = Engine(self._engine.repertoire, None)
+        if self._closed:
+            return
+        self._claim("close it")
+        try:
+            self._forget_bindings()
+            self._closed, self._results, self._needed = True, None, ()
+            self._arrays, self._buffers = {}, []
+            self._state, self._workspaces = State(), Workspaces(self._control)
+            self._attempt = Attempt(self._plans, self._workspaces)
+        finally:
             self._idle.append(None)
 
     def __enter__(self) -> Self:
@@ -246,6 +299,9 @@ class Execution:
         self.close()
 
     def _claim(self, action: str) -> None:
+        # Whoever cancelled a run has no more use for it, and it is about to end.
+        if (started := self._started) and self._control.stop:
+            started.wait()
         try:
             del self._idle[0]
         except IndexError:
@@ -254,18 +310,9 @@ class Execution:
             self._idle.append(None)
             raise self._too_late(action)
 
-    def _replace_input(self, position: int, array: Array | None) -> None:
-        old, job = self._arrays.get(position), self._job
-        self._arrays[position] = array
-        if job is None or old is None or array is None or job.inputs[position].shape != array.shape:
-            self._staged.discard(position)
-            self._job = self._launch = None
-        elif position in job.staging:
-            job.given[position] = array
-        elif array is not old:
-            if array.nbytes <= _MOST_COPIED:
-                self._staged.add(position)
-            self._job = self._launch = None
+    def _forget_bindings(self) -> None:
+        self._launch = self._binding = self._launch_seconds = None
+        self._is_attached, self._bindings = False, {}
 
     def _begin(self, timeout: float | None) -> None:
         if self._closed:
@@ -273,38 +320,63 @@ class Execution:
         if timeout is not None:
             ports.expect_seconds(timeout, "timeout", self._name)
         self._inputs.expect_all(self._arrays)
-        self._completed = self._launch = self._launch_seconds = None
-        self._needed = ()
-        self._engine.control.stop = 0
+        self._results = self._launch = None
+        self._needed, self._control.stop = (), 0
 
-    def _compute(self, timeout: float | None) -> None:
-        timer = None if timeout is None else self._set_deadline(timeout)
+    def _bind(self) -> Binding:
+        """The binding for the arrays as they are now, attached to them."""
+        binding = self._binding
+        is_settled = binding and not binding.choice.reads_values and self._is_attached
+        if not binding or not is_settled or self._plans.is_retired(binding.plan):
+            arrays = [self._arrays[position] for position in range(len(self._arrays))]
+            binding = self._switch(self._plans.choose(arrays))
+            binding.attach(arrays, self._buffers, self._replaced)
+            self._is_attached = True
+        return binding
+
+    def _switch(self, choice: Choice) -> Binding:
+        key, binding = (choice.plan, choice.input_shapes), self._binding
+        self._is_attached = False
+        if binding and key == (binding.plan, binding.choice.input_shapes):
+            return binding
+        if binding and binding.choice.nbytes <= _LARGEST_KEPT:
+            binding.detach()
+            self._bindings[binding.plan, binding.choice.input_shapes] = binding
+        self._binding = binding = None
+        self._binding = self._bindings.pop(key, None) or Binding(
+            self._plans, choice, self._workspaces, self._state, self._keeps_state
+        )
+        if len(self._bindings) > _MOST_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        return self._binding
+
+    def _compute(self, timeout: float | None, status: int | None = None) -> None:
+        """The way that serves every run. A `status` is that of a quick launch that failed."""
+        control, self._launch_seconds = self._control, None
+        attempt = self._attempt = Attempt(self._plans, self._workspaces)
         try:
-            job = self._job
-            if job is None or not job.is_current():
-                arrays = [self._arrays[position] for position in range(len(self._arrays))]
-                self._job = None
-                job = Job(self._engine, arrays, self._buffers, self._staged, self._spares)
-                self._job, self._spares = job, job.owned
-            job.run()
+            control.deadline_ns = 0 if timeout is None else self._deadline(timeout)
+            binding = self._binding if status and self._binding else self._bind()
+            with _watching(binding, control) if control.deadline_ns else _UNWATCHED:
+                binding.run(attempt, None if status == NOT_LAUNCHED else status)
         except OutputSizeError as error:
             self._needed = error.outputs
             raise
         except DeadlineError as error:
-            self._explained(error)
+            if control.is_due():
+                self._explain_stop(error, timeout)
             raise
         except MemoryError as error:
-            raise out_of_memory(self._name) from error
+            raise out_of_memory(self._name, error) from error
         finally:
-            if timer:
-                timer.cancel()
-                timer.join()
-        self._completed, self._launch = job, job.shortcut()
+            control.deadline_ns = 0
+        self._results = binding.outputs
+        self._launch = None if attempt.fallbacks else binding.quick_launch()
         # A stop that came too late for this run must not hit the next.
-        if self._engine.control.stop:
+        if control.stop:
             self._launch = None
 
-    def _set_deadline(self, timeout: float) -> threading.Timer:
+    def _deadline(self, timeout: float) -> int:
         if timeout <= 0:
             raise DeadlineError(
                 "the deadline had passed before the run began",
@@ -312,37 +384,32 @@ class Execution:
                 remedy="give a timeout above zero",
                 code=ResultCode.MISSED_DEADLINE_PERSISTENT,
             )
-        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), self._stop, [timeout])
-        timer.start()
-        return timer
+        return monotonic_ns() + _nanoseconds(timeout)
 
-    def _stop(self, timeout: float | None = None) -> None:
-        self._missed = timeout
-        self._engine.control.stop = 1
+    def _stop(self) -> None:
+        self._control.stop = 1
         self._launch = None
 
-    def _explained(self, error: BaseException) -> BaseException:
+    def _explain_stop(self, error: DeadlineError, timeout: float | None) -> None:
         """Devices know only that they were stopped. This says why."""
-        if isinstance(error, DeadlineError) and self._engine.control.stop:
-            missed = self._missed
-            error.cause = f"the run took over {missed:g} s" if missed else "the run was cancelled"
-            error.remedy = "allow more time, or give smaller inputs" if missed else ""
-            error.where, error.args = self._name, (error.cause,)
-        return error
+        is_late = 0 < self._control.deadline_ns <= monotonic_ns()
+        error.cause = f"the run took over {timeout:g} s" if is_late else "the run was cancelled"
+        error.remedy = "allow more time, or give smaller inputs" if is_late else ""
+        error.where, error.args = self._name, (error.cause,)
 
-    def _results(self, action: str) -> Job:
-        job = self._completed
+    def _completed(self, action: str) -> list[Array]:
+        results = self._results
         if not self._idle:
             raise self._busy(action)
         if self._closed:
             raise self._too_late(action)
-        if job is None:
+        if results is None:
             raise StateError(
                 f"cannot {action}: no run has completed, or the last one failed",
                 where=self._name,
                 remedy="call compute() first",
             )
-        return job
+        return results
 
     def _busy(self, action: str) -> StateError:
         return StateError(
@@ -355,3 +422,82 @@ class Execution:
         return StateError(
             f"cannot {action}: the execution is closed", where=self._name, remedy="make a new one"
         )
+
+
+def call(execution: Execution, given: Sequence[Any]) -> list[Array]:
+    """New arrays for these inputs, keeping nothing of the caller's. One thread uses the execution,
+    and in this way only."""
+    copies, launch = execution._copies, execution._launch
+    if launch is not None and len(given) == len(copies):
+        position = 0
+        for array in given:
+            copy = copies[position]
+            if type(array) is not ndarray or array.shape != copy.shape:
+                break
+            if array.dtype is not copy.dtype:
+                break
+            copy[...] = array
+            position += 1  # noqa: SIM113 (`enumerate` would add a tenth to a small run)
+        else:
+            if status := launch():
+                execution._launch = None
+                execution._compute(None, status)
+            results = []
+            for output in execution._results:  # type: ignore[union-attr]
+                results.append(output.copy())
+            return results
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        given = execution._inputs.in_order(given[0])
+        if launch is not None and given and type(given[0]) is ndarray:
+            return call(execution, given)
+    return _call_anew(execution, execution._inputs.each_as_array(given))
+
+
+def _call_anew(execution: Execution, arrays: list[Array | None]) -> list[Array]:
+    execution._launch, execution._copies, execution._control.stop = None, [], 0
+    binding = execution._switch(execution._plans.choose(arrays))
+    is_small = binding.choice.nbytes <= _MOST_COPIED and None not in binding.choice.input_shapes
+    copies = [binding.own(i, a.shape) for i, a in enumerate(arrays) if is_small and a is not None]
+    for copy, array in zip(copies, arrays, strict=False):
+        copy[...] = array
+    execution._arrays = dict(enumerate(copies or arrays))
+    try:
+        binding.attach(copies or arrays, execution._buffers)
+        execution._is_attached = True
+        execution._compute(None)
+        execution._copies = copies
+        return [output.copy() for output in binding.outputs] if is_small else binding.outputs
+    finally:
+        if not is_small:
+            execution._launch = execution._results = None
+            execution._arrays, execution._is_attached = {}, False
+            binding.detach(gives_outputs_away=True)
+
+
+def prepare(execution: Execution) -> tuple[Sequence[Array | None], bool]:
+    """Do all that comes before a run. Gives the arrays that it will write, with None where a shape
+    depends on data, and whether runs may write to others."""
+    binding = execution._bind()
+    binding.declare_state()
+    return binding.outputs, binding.choice.reads_values or None in binding.choice.output_shapes
+
+
+def use_state(execution: Execution, state: State) -> None:
+    execution._forget_bindings()
+    execution._state = state
+
+
+_UNWATCHED = nullcontext()
+
+
+def _watching(binding: Binding, control: Control) -> Any:
+    if all(step.is_direct for step in binding.plan.steps):
+        return _UNWATCHED
+    from ranvier.runtime.deadlines import WATCHDOG
+
+    return WATCHDOG.watching(control)
+
+
+def _nanoseconds(seconds: float) -> int:
+    """Rounded up, since zero would mean no limit."""
+    return math.ceil(min(seconds, _LONGEST_SECONDS) * 1e9)

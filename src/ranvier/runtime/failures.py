@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from ranvier.devices.registry import HOSTS
 from ranvier.graph.errors import (
     DataError,
     DeadlineError,
     DeviceError,
     Error,
+    InternalError,
     LimitError,
     ResultCode,
     ShapeError,
     printable,
 )
+from ranvier.graph.interruptions import is_interruption
 from ranvier.graph.origin import Origin
+from ranvier.runtime.guard import out_of_memory
 
 
 class Fallback(NamedTuple):
@@ -45,25 +48,37 @@ class OutputSizeError(Error):
         self.outputs = list(outputs)
 
 
-def attributed(error: Exception, device: str, origins: Sequence[Origin]) -> Error:
-    """The exception as an `Error` with a place. One that is not ours is the device's fault."""
-    if not isinstance(error, Error):
-        is_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
-        code = ResultCode.OUT_OF_MEMORY if is_memory else None
-        wrapped = DeviceError(f"{type(error).__name__}: {error}", code=code)
-        wrapped.__cause__, error = error, wrapped
-    if not error.where:
-        error.where = ", ".join([*(origin.model for origin in origins[:1]), f"device {device!r}"])
-    if isinstance(error, DeviceError):
-        error.remedy = error.remedy or "run the model on another device"
-    return error
+@contextmanager
+def blaming(device: str, is_host: bool, origins: Sequence[Origin] = ()) -> Iterator[None]:
+    """What a device raises leaves the block as an `Error` with a place."""
+    try:
+        yield
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        failure = error if isinstance(error, Error) else _foreign(error, is_host)
+        if not failure.where:
+            failure.where = ", ".join([*(o.model for o in origins[:1]), f"device {device!r}"])
+        if isinstance(failure, DeviceError):
+            failure.remedy = failure.remedy or "run the model on another device"
+        if failure is error:
+            raise
+        raise failure from error
 
 
-def is_device_fault(error: Error, device: str) -> bool:
+def _foreign(error: Exception, is_host: bool) -> Error:
+    is_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+    cause = f"{type(error).__name__}: {error}"
+    if is_host:
+        return out_of_memory("", error) if is_memory else InternalError(cause)
+    return DeviceError(cause, code=ResultCode.OUT_OF_MEMORY if is_memory else None)
+
+
+def is_device_fault(error: Error, is_host: bool) -> bool:
     """Whether another device might succeed. None would, past a limit of the host's own."""
     if isinstance(error, DataError | ShapeError | DeadlineError):
         return False
-    return device not in HOSTS or not isinstance(error, LimitError)
+    return not is_host or not isinstance(error, LimitError)
 
 
 def log_fallback(action: str, error: Error) -> None:

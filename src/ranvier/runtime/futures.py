@@ -6,12 +6,11 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from ranvier.graph.errors import Error, InputError, LimitError, ResultCode
 
-if TYPE_CHECKING:
-    from ranvier.runtime.execution import Execution
+T = TypeVar("T")
 
 
 def dependencies(after: object, model: str) -> list[Future[Any]]:
@@ -26,13 +25,13 @@ def dependencies(after: object, model: str) -> list[Future[Any]]:
     return futures
 
 
-class Run(Future["Execution"]):
+class Run(Future[T]):
     """`finish` is called exactly once, before any waiter wakes or any callback runs."""
 
     def __init__(
         self,
         model: str,
-        compute: Callable[[], Execution],
+        compute: Callable[[], T],
         stop: Callable[[], None],
         finish: Callable[[], None],
     ) -> None:
@@ -62,7 +61,7 @@ class Run(Future["Execution"]):
         self.set_running_or_notify_cancel()
         return True
 
-    def result(self, timeout: float | None = None) -> Execution:
+    def result(self, timeout: float | None = None) -> T:
         try:
             return super().result(timeout)
         except KeyboardInterrupt:
@@ -74,7 +73,7 @@ class Run(Future["Execution"]):
         with suppress(CancelledError):
             self.exception()
 
-    def __await__(self) -> Generator[Any, None, Execution]:
+    def __await__(self) -> Generator[Any, None, T]:
         import asyncio
 
         return asyncio.wrap_future(self).__await__()

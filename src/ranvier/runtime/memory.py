@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,27 +14,16 @@ import numpy as np
 from ranvier.graph.errors import InputError
 from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, DType, u8
+from ranvier.native import arrays
+from ranvier.native.arrays import address
 from ranvier.runtime.guard import out_of_memory
-
-ALIGNMENT = 64
-Allocate = Callable[[int], Array]
-
-
-def aligned(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
 def aligned_bytes(nbytes: int) -> Array:
     try:
-        spare = np.empty(nbytes + ALIGNMENT, u8)
+        return arrays.aligned_bytes(nbytes)
     except MemoryError as error:
         raise out_of_memory(f"allocating {nbytes:,} bytes") from error
-    start = -address(spare) % ALIGNMENT
-    return spare[start : start + nbytes]
-
-
-def address(array: Array) -> int:
-    return int(array.ctypes.data)
 
 
 def size_in_bytes(shape: Sequence[int], dtype: DType) -> int:
@@ -42,12 +31,12 @@ def size_in_bytes(shape: Sequence[int], dtype: DType) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def empty(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes) -> Array:
-    return typed(allocate(size_in_bytes(shape, dtype)), shape, dtype)
+def empty(shape: Sequence[int], dtype: DType) -> Array:
+    return typed(aligned_bytes(size_in_bytes(shape, dtype)), shape, dtype)
 
 
-def zeros(shape: Sequence[int], dtype: DType, allocate: Allocate = aligned_bytes) -> Array:
-    array = empty(shape, dtype, allocate)
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    array = empty(shape, dtype)
     array[...] = 0
     return array
 
@@ -65,13 +54,18 @@ def copy(array: Array) -> Array:
 
 def typed(raw: Array, shape: Sequence[int], dtype: DType) -> Array:
     """The first of these bytes as a tensor."""
-    return raw[: size_in_bytes(shape, dtype)].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw)
 
 
 def is_bindable(array: Array) -> bool:
     """Whether a device can use the array where it lies."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def is_same(a: Array, b: Array) -> bool:
+    """Whether two contiguous arrays are the same bytes."""
+    return a.nbytes == b.nbytes and address(a) == address(b)
 
 
 def is_pool(data: object) -> bool:
@@ -125,15 +119,15 @@ def region(pool: Any, offset: int = 0, length: int | None = None, writable: bool
 
 def overlapping(written: Sequence[Array], read: Sequence[Array]) -> tuple[int, int] | None:
     """Two contiguous arrays that share bytes, not both only read, counting through both lists."""
-    arrays = [*written, *read]
-    starts = sorted((address(array), i) for i, array in enumerate(arrays) if array.size)
+    both = [*written, *read]
+    starts = sorted((address(array), i) for i, array in enumerate(both) if array.size)
     # Of the arrays passed so far, the end and the number of those that reach furthest.
     furthest = furthest_written = (0, 0)
     for start, i in starts:
         end, other = furthest if i < len(written) else furthest_written
         if start < end:
             return min(i, other), max(i, other)
-        furthest = max(furthest, (start + arrays[i].nbytes, i))
+        furthest = max(furthest, (start + both[i].nbytes, i))
         if i < len(written):
             furthest_written = furthest
     return None

@@ -29,6 +29,7 @@ class Ports:
         self.all, self._kind, self._model = tuple(ports), kind, model
         # Where names repeat, the first has it.
         self._positions: dict[Key, int] = {p.name: i for i, p in reversed(list(enumerate(ports)))}
+        self._names = dict(self._positions).keys() if len(self._positions) == len(ports) else None
         self._positions.update((i, i) for i in range(len(ports)))
 
     def position(self, key: Key) -> int:
@@ -40,6 +41,8 @@ class Ports:
             ) from None
 
     def in_order(self, given: Mapping[Any, Any]) -> list[Any]:
+        if given.keys() == self._names:
+            return [given[port.name] for port in self.all]
         placed = {self.position(key): value for key, value in given.items()}
         self.expect_all(placed)
         return [placed[position] for position in range(len(placed))]
@@ -48,7 +51,10 @@ class Ports:
         """One array for each input, from values in order or from one mapping."""
         if len(given) == 1 and isinstance(given[0], Mapping):
             given = self.in_order(given[0])
-        elif len(given) != len(self.all):
+        return self.each_as_array(given)
+
+    def each_as_array(self, given: Sequence[Any]) -> list[Array | None]:
+        if len(given) != len(self.all):
             count = f"{len(self.all)} input{'s' * (len(self.all) != 1)}"
             raise self._error(
                 f"the model takes {count}, but got {len(given)}", "give one array each"
@@ -112,7 +118,7 @@ def input_array(port: Port, data: Any, model: str) -> Array | None:
         error.where = f"{model}, input {port.name!r}"
         raise
     except MemoryError as error:
-        raise out_of_memory(f"{model}, input {port.name!r}") from error
+        raise out_of_memory(f"{model}, input {port.name!r}", error) from error
     return array
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ranvier.devices.protocol import Device, Refusal
-from ranvier.devices.registry import REFERENCE
+from ranvier.devices.protocol import Device, Refusal, is_host, is_last_resort
 from ranvier.graph import dims
 from ranvier.graph.errors import DeviceError, UnsupportedError
+from ranvier.graph.interruptions import is_interruption
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.origin import Origin
 from ranvier.runtime.partitioning.mincut import worth_taking
@@ -42,6 +42,8 @@ class Part(NamedTuple):
 class Partition(NamedTuple):
     parts: list[Part]
     refusals: dict[Origin, Refusals]
+    # False if a device failed to judge a node, which it may do next time.
+    is_settled: bool
 
 
 def partition(
@@ -79,7 +81,7 @@ def partition(
         parts.append(Part(device, tuple(nodes), seconds))
     # With no nodes there are still outputs to fill.
     idle = next((device for device in devices if device.name not in excluded), devices[-1])
-    return Partition(parts or [Part(idle, (), 0.0)], refusals)
+    return Partition(parts or [Part(idle, (), 0.0)], refusals, verdicts.is_settled)
 
 
 def origins_of(graph: Graph, positions: Sequence[int]) -> tuple[Origin, ...]:
@@ -100,6 +102,7 @@ class _Verdicts:
         self._graph, self._units, self._excluded = graph, units, excluded
         self._seconds: list[dict[str, float]] = [{} for _ in units]
         self.refusals: list[Refusals] = [{} for _ in units]
+        self.is_settled = True
 
     def seconds(self, number: int, device: Device) -> float | None:
         seconds, refusals = self._seconds[number], self.refusals[number]
@@ -122,6 +125,9 @@ class _Verdicts:
                     raise ValueError(f"a cost of {verdict}")
                 total += verdict
         except Exception as error:
+            if is_host(device) or is_interruption(error):
+                raise
+            self.is_settled = False
             return Refusal("to judge the operator", f"{type(error).__name__}: {error}")
         return min(total, _LONGEST_SECONDS)
 
@@ -135,7 +141,7 @@ def _worthwhile(
 ) -> set[int]:
     """Those of the accepted units that the first device should not leave to the others."""
     device, *others = devices
-    rivals = [other for other in others if other.name != REFERENCE]
+    rivals = [other for other in others if not is_last_resort(other)]
     if not rivals:
         return set(accepted)
     gains, unrivalled = {}, set()
@@ -159,6 +165,8 @@ def _transfer_picoseconds(device: Device, value: Value) -> int:
     try:
         return _picoseconds(device.transfer_seconds(nbytes))
     except Exception as error:
+        if is_interruption(error):
+            raise
         cause = f"it could not price a transfer: {type(error).__name__}: {error}"
         remedy = "leave the device out, or tell its makers"
         raise DeviceError(cause, where=f"device {device.name!r}", remedy=remedy) from error

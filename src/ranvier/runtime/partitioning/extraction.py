@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ranvier.devices.registry import HOSTS
 from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
@@ -24,9 +23,9 @@ class Piece(NamedTuple):
 
 
 def extract(
-    graph: Graph, parts: Sequence[tuple[str, Sequence[int]]]
+    graph: Graph, parts: Sequence[tuple[bool, Sequence[int]]]
 ) -> tuple[list[Value], list[Piece]]:
-    """The plan's tensors, and a piece for each part: a device's name and its nodes' positions."""
+    """The plan's tensors, and a piece for each part: whether it is on the host, and its nodes."""
     values = [*graph.inputs, *graph.outputs]
     first_output = len(graph.inputs)
     if len(parts) == 1:
@@ -41,7 +40,7 @@ def extract(
         for value in graph.nodes[position].outputs
     }
     # An output that is an input or a constant is best copied where it lies.
-    copier = max(range(len(parts)), key=lambda number: (parts[number][0] in HOSTS, number))
+    copier = max(range(len(parts)), key=lambda number: (parts[number][0], number))
     writes: list[list[int]] = [[] for _ in parts]
     for slot, value in enumerate(graph.outputs, first_output):
         writes[makers.get(value, copier)].append(slot)

@@ -1,24 +1,20 @@
 """A plan: the prepared steps that run a model for one family of inputs.
 
-This is what the cache stores and a warm start reads, so it holds no graph.
+This is what the cache stores and a warm start reads, so it holds no graph. It never changes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ranvier.devices.protocol import Executable, Refusal
-from ranvier.devices.registry import HOSTS
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
-from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import Array, TensorType
+from ranvier.graph.state import State
+from ranvier.graph.types import TensorType
 from ranvier.runtime.plans.variants import Admission
-
-if TYPE_CHECKING:
-    from ranvier.graph.ir import Graph
 
 
 class Placement(NamedTuple):
@@ -45,23 +41,38 @@ class Step(NamedTuple):
     """Part of a graph, prepared on one device. Inputs and outputs are positions in `tensors`."""
 
     device: str
+    is_host: bool
     executable: Executable
     origins: tuple[Origin, ...]
     seconds: float
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    # Where each of those tensors stands, counting through the inputs and on through the outputs.
+    positions: Mapping[int, Sequence[int]]
     # The symbols that must have values before the step, and those that it gives values to.
     needs: frozenset[str]
     binds: tuple[Expr, ...]
     # The positions of the step's nodes in the whole graph.
     nodes: tuple[int, ...]
 
+    @property
+    def is_direct(self) -> bool:
+        return bool(getattr(self.executable, "is_direct", False))
+
+    @property
+    def in_place(self) -> Sequence[tuple[int, int]]:
+        return getattr(self.executable, "in_place", ())
+
 
 class Plan:
     """`tensors` has the graph's inputs, then its outputs, then whatever passes between steps.
 
-    The last `len(state)` of the inputs, and of the outputs, carry the state.
+    The last `len(state)` of the inputs, and of the outputs, carry the state. `updates` gives, for
+    each output that is an input with a part overwritten, that input. `ranks` are the graph's.
+    `outline` tells whether lowering again has given the graph that the steps were cut from.
     """
+
+    cached = False
 
     def __init__(
         self,
@@ -69,45 +80,29 @@ class Plan:
         tensors: Sequence[Tensor],
         input_count: int,
         output_count: int,
-        state: Sequence[tuple[str, Array]],
+        state: Sequence[State],
+        updates: Mapping[int, int],
+        ranks: Sequence[tuple[int, str]],
         steps: Sequence[Step],
         placement: Sequence[Placement],
         outline: str,
     ) -> None:
-        self.admission, self.state = admission, state
+        self.admission, self.state, self.updates = admission, tuple(state), updates
         self.tensors, self.steps, self.placement = tuple(tensors), tuple(steps), tuple(placement)
         self.inputs = range(input_count)
         self.outputs = range(input_count, input_count + output_count)
-        self.accelerators = frozenset(step.device for step in steps).difference(HOSTS)
-        # Tells whether lowering again has given the graph that the steps were cut from.
-        self.outline = outline
-        self.cached = False
-        # Set once a device of the plan has been left out.
-        self.retired = False
-        # The plans that stand in for a failed step, and under None for all of them.
-        self.rescues: dict[int | None, Plan] = {}
-        self.lower: Callable[[], Graph]
+        self.accelerators = frozenset(step.device for step in steps if not step.is_host)
+        self.ranks, self.outline = tuple(ranks), outline
 
     @property
-    def graph(self) -> Graph:
-        """The simplified graph, lowered again."""
-        return self.lower()
+    def state_slots(self) -> list[tuple[int, int]]:
+        """Where each state tensor goes in, and where it comes out."""
+        count = len(self.state)
+        return [(self.inputs[n - count], self.outputs[n - count]) for n in range(count)]
 
-    @cached_property
-    def step_graphs(self) -> list[Graph]:
-        from ranvier.runtime.plans.preparation import step_graphs
-
-        return step_graphs(self)
-
-    @cached_property
-    def users(self) -> dict[int, set[str]]:
-        """The devices that read or write each tensor."""
-        found: dict[int, set[str]] = {slot: set() for slot in range(len(self.tensors))}
-        for step in self.steps:
-            for slot in step.inputs + step.outputs:
-                found[slot].add(step.device)
-        return found
+    def users(self, *slots: int) -> set[str]:
+        """The devices that read or write any of these tensors."""
+        return {s.device for s in self.steps if not set(slots).isdisjoint(s.inputs + s.outputs)}
 
     def __getstate__(self) -> dict[str, Any]:
-        # The cache takes a plan as soon as it is made, before it has anything else to forget.
         return vars(self) | {"cached": True}

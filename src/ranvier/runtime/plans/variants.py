@@ -1,4 +1,4 @@
-"""Which inputs one plan serves, and how general the plan for new inputs should be."""
+"""Which inputs one plan serves, and the ways to plan for given inputs."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from ranvier.runtime import memory
 
 Arguments: TypeAlias = "tuple[Argument | None, ...]"
 Arrays: TypeAlias = "Sequence[Array | None]"
-# An input's position, and one of its axes.
-Axis = tuple[int, int]
 
 
 class Variant(NamedTuple):
@@ -46,94 +44,60 @@ class Admission(NamedTuple):
     shapes: tuple[Shape, ...]
     requirements: tuple[Requirement, ...]
 
-    def sizes(self, arrays: Arrays) -> dict[str, int]:
-        """The symbols' values for these inputs. Raises a ShapeError if they are not admitted."""
-        sizes = match(self.variant.arguments, arrays)
-        if sizes is None:
-            raise ShapeError("the inputs are not those that the plan was made for")
+    def check(self, arrays: Arrays, sizes: dict[str, int]) -> None:
+        """Raise a ShapeError unless these inputs, which match the variant, are admitted."""
         for requirement in self.requirements:
             requirement.check(sizes)
-        for array, shape in zip(arrays, self.shapes, strict=False):
-            if array is not None and dims.evaluate(shape, sizes) != array.shape:
+        for array, given, shape in zip(arrays, self.variant.arguments, self.shapes, strict=False):
+            is_solved = given is not None and given.shape != shape
+            if array is not None and is_solved and dims.evaluate(shape, sizes) != array.shape:
                 raise ShapeError(f"the model needs {show_shape(shape)}, not {list(array.shape)}")
-        return sizes
 
 
-def match(arguments: Arguments, arrays: Arrays) -> dict[str, int] | None:
-    """The values of the arguments' symbols, or None if the arrays do not fit their pattern."""
-    sizes: dict[str, int] = {}
-    for argument, array in zip(arguments, arrays, strict=True):
-        if argument is None or array is None:
-            if argument is not None or array is not None:
-                return None
-            continue
-        if len(argument.shape) != array.ndim or not all(
-            _fits(dim, extent, sizes)
-            for dim, extent in zip(argument.shape, array.shape, strict=True)
-        ):
-            return None
-        if argument.value is not None and contents(argument.value) != contents(array):
-            return None
-    return sizes
+def patterns(
+    ports: Sequence[Port], arrays: Arrays, valued: Collection[int]
+) -> Iterator[tuple[Arguments, dict[str, int]]]:
+    """Arguments that fit the arrays, with their symbols' values, the most general first.
+
+    They follow from the arrays alone, so what ran before has no say in which plan serves these.
+    """
+    general, sizes = _generalised(ports, arrays, valued)
+    yield general, sizes
+    # A model may squeeze an extent of 1, or branch on it.
+    for settled in ({name for name, extent in sizes.items() if extent == 1}, set(sizes)):
+        known = {name: sizes[name] for name in settled}
+        fixed = tuple(
+            a and a._replace(shape=tuple(dims.substitute(dim, known) for dim in a.shape))
+            for a in general
+        )
+        yield fixed, {name: extent for name, extent in sizes.items() if name not in settled}
 
 
-def generalised(
-    ports: Sequence[Port], arrays: Arrays, resized: Collection[Axis], valued: Collection[int]
-) -> Arguments:
-    """Arguments that fit the arrays, with a symbol for each extent that is known to vary."""
+def _generalised(
+    ports: Sequence[Port], arrays: Arrays, valued: Collection[int]
+) -> tuple[Arguments, dict[str, int]]:
+    """The declared shapes, with a new symbol for each extent that the arrays do not fit."""
     sizes: dict[str, int] = {}
     # Inputs that are resized in step, as by a batch, share one symbol.
     symbols: dict[tuple[int, Dim | None, int], Expr] = {}
-    arguments = list(concrete(arrays, valued))
+    arguments: list[Argument | None] = []
     for position, (port, array) in enumerate(zip(ports, arrays, strict=True)):
         if array is None or position in valued:
+            arguments.append(None if array is None else Argument(array.shape, memory.copy(array)))
             continue
         shape: list[Dim] = []
         for axis, extent in enumerate(array.shape):
             dim = None if port.shape is None else port.shape[axis]
-            if dim is not None and (position, axis) not in resized and _fits(dim, extent, sizes):
-                shape.append(dim)
-            elif extent == 0:
-                shape.append(0)
-            else:
-                fresh = axis_symbol(position, axis)
-                shape.append(symbols.setdefault((axis, dim, extent), fresh))
-        arguments[position] = Argument(tuple(shape))
-    return tuple(arguments)
-
-
-def with_ones_fixed(arguments: Arguments, arrays: Arrays) -> Arguments:
-    """The arguments less the symbols that are 1, which a model may squeeze or branch on."""
-
-    def fixed(argument: Argument | None, array: Array | None) -> Argument | None:
-        if argument is None or array is None:
-            return None
-        pairs = zip(argument.shape, array.shape, strict=True)
-        return argument._replace(shape=tuple(1 if extent == 1 else dim for dim, extent in pairs))
-
-    return tuple(map(fixed, arguments, arrays))
-
-
-def concrete(arrays: Arrays, valued: Collection[int]) -> Arguments:
-    return tuple(
-        None
-        if array is None
-        else Argument(array.shape, memory.copy(array) if i in valued else None)
-        for i, array in enumerate(arrays)
-    )
-
-
-def resized_axes(ports: Sequence[Port], arrays: Arrays) -> Iterator[Axis]:
-    """Where the arrays differ from an extent that is fixed."""
-    for position, (port, array) in enumerate(zip(ports, arrays, strict=True)):
-        if array is not None and port.shape is not None:
-            for axis, (dim, extent) in enumerate(zip(port.shape, array.shape, strict=True)):
-                if not isinstance(dim, Expr) and dim != extent:
-                    yield position, axis
+            if dim is None or not _fits(dim, extent, sizes):
+                dim = symbols.setdefault((axis, dim, extent), axis_symbol(position, axis))
+                dim = dim if _fits(dim, extent, sizes) else extent
+            shape.append(dim)
+        arguments.append(Argument(tuple(shape)))
+    return tuple(arguments), sizes
 
 
 def axis_symbol(position: int, axis: int) -> Expr:
-    return dims.symbol(f"input{position}_axis{axis}", low=1)
+    return dims.symbol(f"input{position}_axis{axis}")
 
 
 def contents(array: Array | None) -> bytes | None:

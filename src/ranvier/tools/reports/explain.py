@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from ranvier.graph.dims import Dim
@@ -57,12 +58,13 @@ def explain(
     """The plan for these inputs, or else for the shapes that the model was compiled with."""
     compiled = subject.compile()
     plan = internals.plan(compiled, inputs)
+    graphs = cache(partial(internals.step_graphs, compiled, inputs))
     steps = []
     for number, step in enumerate(plan.steps):
         listing = None
         if listings:
             describe = getattr(step.executable, "describe", None)
-            listing = describe() if describe else str(plan.step_graphs[number])
+            listing = describe() if describe else str(graphs()[number])
         steps.append(
             Step(
                 device=step.device,
