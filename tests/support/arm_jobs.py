@@ -13,7 +13,7 @@ from tests.support.native import guarded
 def outputs_of(executable, inputs, sizes):
     outputs = [
         guarded(np.ones(dims.evaluate(type.shape, sizes), type.dtype)) if buffer is None else None
-        for type, buffer in executable.outputs
+        for type, buffer in executable.image.outputs
     ]
     bound = [guarded(np.asarray(x)) for x in inputs]
     call = executable.workspace(Control()).bind(bound, outputs, dict(sizes))
