@@ -83,7 +83,7 @@ def pool2d(x: Tensor, combine: Combine, size: tuple[int, int], window: Window) -
     size, window = (rows, columns), volume.window(down, across)
     if window.padding == NO_PADDING and window.dilation == (1, 1) and (height, width) == size:
         return x.reduce(combine, (1, 2))
-    if not _is_mostly_padding(x, window):
+    if not _is_mostly_padding(x, size, window):
         return x.apply(ops.Pool2d(combine, size, window))
     pooled, fill = widened(x), identity(combine, x.dtype)
     for axis, slide in ((1, down), (2, across)):
@@ -153,11 +153,13 @@ def _trimmed(extent: Dim, size: int, slide: Slide, count: Dim) -> tuple[int, Sli
     return last - first + 1, slide._replace(before=before - first * gap, after=after)
 
 
-def _is_mostly_padding(x: Tensor, window: Window) -> bool:
+def _is_mostly_padding(x: Tensor, size: tuple[int, int], window: Window) -> bool:
     """Whether, at the least size of the image, padding may make it much larger."""
     pixels = padded = 1
-    for extent, (before, after) in zip(x.shape[1:3], window.padding, strict=True):
-        least = max(dims.range_of(extent)[0], 1)
+    for axis, (before, after) in enumerate(window.padding):
+        least, padding = max(dims.range_of(x.shape[axis + 1])[0], 1), before + after
+        # Padding that follows from an open extent is less than the window.
+        most = padding if isinstance(padding, int) else (size[axis] - 1) * window.dilation[axis]
         pixels *= least
-        padded *= least + dims.range_of(before + after)[1]
+        padded *= least + most
     return padded > _MOST_GROWTH * pixels + _FREE_PIXELS
