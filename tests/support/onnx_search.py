@@ -354,6 +354,49 @@ def attention(g):
     g.add("Attention", x, key, value, mask, exact=False, **options)
 
 
+@move
+def image_layer(g):
+    x = g.pick(*FLOAT, ranks=(4,), exact=True)
+    need(is_filled(x))
+    match g.integer(0, 3):
+        case 0:
+            g.add("DepthToSpace", g.add("Tile", x, g.constant([1, 4, 1, 1])), blocksize=2)
+        case 1:
+            need(is_finite(x))
+            g.add("LRN", x, size=g.choose(1, 3, 41), alpha=0.01, exact=False)
+        case 2:
+            need(is_small(x))
+            scale, bias = g.weights(x.shape[1]), g.weights(x.shape[1])
+            g.add("InstanceNormalization", x, scale, bias, epsilon=0.01, exact=False)
+        case 3:
+            equation = g.choose("abcd,abed->abce", "abcd,abcd->ba", "...c,...d->...cd")
+            g.add("Einsum", x, x, equation=equation, exact=False)
+
+
+@move
+def recurrence(g):
+    x, (name, gates) = g.pick(*FLOAT, ranks=(3,)), g.choose(("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    need(is_filled(x) and is_small(x))
+    (steps, batch, depth), direction = x.shape, g.choose("forward", "reverse", "bidirectional")
+    rows = (2 if direction == "bidirectional" else 1, 2 * gates)
+    weights = (g.given(g.data((*rows, n), np.float32, plain=True) / 8) for n in (depth, 2))
+    lengths = g.given(g.integers(1, steps, batch), np.int32) if g.chance(0.5) else None
+    options = {"hidden_size": 2, "direction": direction, "outputs": 2, "exact": False}
+    g.add(name, x, *weights, None, lengths, **options)
+
+
+@move
+def counting(g):
+    x = g.pick("int64", ranks=(1, 2))
+    match g.integer(0, 2):
+        case 0:
+            g.add("OneHot", x, g.given(4), g.constant([-1, 2], np.float32), axis=g.axis(x))
+        case 1:
+            g.add("Unique", x, sorted=g.integer(0, 1), outputs=4)
+        case 2:
+            g.add("Range", g.constant(g.integer(-2, 3)), g.add("Size", x), g.given(g.integer(1, 3)))
+
+
 def random_graph(seed):
     g = Graph(seed)
     length = g.integer(2, 10)
