@@ -13,8 +13,9 @@ from ranvier import InputError
 from ranvier.graph.dims import symbol
 from ranvier.graph.source import Port
 from ranvier.graph.types import Quantization
-from ranvier.tools.media.hints import Hints, Normalization
+from ranvier.tools.media import ranges
 from ranvier.tools.media.inputs import Reader
+from ranvier.tools.media.preparation import Normalization, Preparation
 from tests.support.commands import failure, identity_model, ranvier, report
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -22,10 +23,11 @@ GREY = PIXELS[..., 0]
 AS_THEY_ARE = Normalization((0,), (1,))
 
 
-def read(file, shape, dtype=np.uint8, quantization=None, **hints):
+def read(file, shape, dtype=np.uint8, quantization=None, normalization=None, rate=16000, **more):
     file.seek(0)
     port = Port("x", np.dtype(dtype), shape, quantization)
-    (feed,) = Reader([port], [Hints(**hints)]).from_file(file)
+    how = Preparation(normalization or ranges.guessed(port), rate=rate, **more)
+    (feed,) = Reader([port], [how]).from_file(file)
     assert feed.array.dtype == dtype
     return feed.array
 
@@ -175,7 +177,15 @@ def recorded(samples, rate, kind="WAV", subtype=None):
     ],
 )
 def test_recordings_read_alike(file):
-    np.testing.assert_allclose(read(file, (1, 16000), np.float32)[0], tone(16000), atol=1e-3)
+    # A tone that starts and stops at once is not band-limited, so resampling rounds off its ends.
+    inner = np.s_[64:-64]
+    found = read(file, (1, 16000), np.float32)[0]
+    np.testing.assert_allclose(found[inner], tone(16000)[inner], atol=1e-3)
+
+
+def test_resampling_does_not_wrap_the_end_round_to_the_start():
+    late = np.r_[np.zeros(40000), np.full(4100, 0.9)]
+    assert np.abs(read(recorded(late, 44100), (16000,), np.float32)[:8000]).max() < 1e-5
 
 
 @pytest.mark.parametrize(("kind", "subtype"), [("MP3", None), ("WAV", "GSM610"), ("CAF", None)])

@@ -63,10 +63,10 @@ def test_a_detector_lists_its_detections():
 
 
 def test_a_sound_model_hears_speech():
-    found = best(
-        tflite("yamnet_int8"), given("yes_16k.wav"), "--labels", given("yamnet_labels.txt")
-    )
-    assert (found["label"], found["score"]) == ("Speech", 0.96875)
+    options = "--rate", 16000, "--labels", given("yamnet_labels.txt")
+    found = report("run", tflite("yamnet_int8"), given("yes_16k.wav"), *options)
+    assert found["outputs"][0]["top"][0][0]["label"] == "Speech"
+    assert (found["heard"][0]["label"], found["heard"][0]["score"]) == ("Speech", 0.96875)
 
 
 def test_a_signature_takes_named_inputs():
@@ -100,7 +100,7 @@ def subtraction():
 def test_the_ways_to_give_several_inputs(subtraction, inputs):
     ranvier("run", subtraction, *inputs.split(), "--output", "y.npz")
     saved = {name: array.tolist() for name, array in np.load("y.npz").items()}
-    assert saved == {"file": [4, 5], "x/y:0": [-5, -7]}
+    assert saved == {"file": [4, 5], "x_y:0": [-5, -7]}
 
 
 def test_mistakes_with_several_inputs_and_outputs(subtraction):

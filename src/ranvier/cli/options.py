@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
-from ranvier.tools.media.hints import Hints, Normalization
+from ranvier.tools.media.answers import THRESHOLD
+from ranvier.tools.media.findings import TASKS
+from ranvier.tools.media.preparation import FITS, Normalization, Preparation
 from ranvier.tools.subject import Subject
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,6 +20,7 @@ Extent = int | str | None
 
 PATH = click.Path(path_type=Path, readable=False)
 POSITIVE = click.IntRange(min=1)
+_LONGEST_HOP = 3600
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
@@ -46,6 +49,13 @@ def amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ValueError(f"{text} is not a finite number from 0 up")
     return float(text)
+
+
+def _duration(text: str) -> float:
+    seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
+    if not 0 < seconds <= _LONGEST_HOP:
+        raise ValueError(f"{text} is not a time from just over 0 to {_LONGEST_HOP} seconds")
+    return seconds
 
 
 def _shape(text: str) -> tuple[str, tuple[Extent, ...]]:
@@ -95,18 +105,31 @@ compiling = _together(
 preparing = _together(
     click.option("--mean", type=_numbers, metavar="M[,M,M]", help="Subtract from pixels (0..255)."),
     click.option("--std", type=_divisors, metavar="S[,S,S]", help="Then divide by this."),
+    click.option("--fit", type=click.Choice(FITS), help="How a picture gets the input's size."),
+    click.option("--bgr/--rgb", default=None, help="The order of colours that the model takes."),
     click.option(
         "--rate",
         type=click.IntRange(1, 1_000_000),
         metavar="HZ",
         help="The sample rate that the model takes.",
     ),
+    click.option(
+        "--hop", type=_duration, metavar="S", help="Seconds between windows. [default: a window]"
+    ),
     click.option("--quantize", is_flag=True, help="Quantize float arrays for quantized inputs."),
 )
 labelling = _together(
-    click.option("--labels", type=PATH, metavar="FILE", help="Class names, one a line."),
+    click.option("--labels", type=PATH, metavar="FILE", help="Class names: text, CSV or JSON."),
     click.option(
-        "--top", type=POSITIVE, default=5, metavar="N", help="Classes to show. [default: 5]"
+        "--top", type=POSITIVE, metavar="N", help="Show so many. [default: 5 classes, all boxes]"
+    ),
+    click.option("--task", type=click.Choice(TASKS), help="How to read the outputs."),
+    click.option(
+        "--threshold",
+        type=amount,
+        default=str(THRESHOLD),
+        metavar="SCORE",
+        help=f"The least score of a box. [default: {THRESHOLD}]",
     ),
 )
 
@@ -124,8 +147,13 @@ def subject_of(
     std: tuple[float, ...] | None = None,
     rate: int | None = None,
     quantize: bool = False,
+    fit: str | None = None,
+    bgr: bool | None = None,
+    hop: float | None = None,
+    task: str | None = None,
+    threshold: float = THRESHOLD,
 ) -> Subject:
-    normalization = Normalization(mean or (0.0,), std or (1.0,)) if mean or std else None
+    given = Normalization(mean or (0.0,), std or (1.0,)) if mean or std else None
     return Subject(
         path=model,
         signature=signature,
@@ -134,5 +162,9 @@ def subject_of(
         fallback=not no_fallback,
         shapes=shapes,
         files=files,
-        hints=Hints(normalization, rate, quantize),
+        flags=Preparation(
+            pixels=given, bgr=bgr, fit=fit, samples=given, rate=rate, hop=hop, quantize=quantize
+        ),
+        task=task,
+        threshold=threshold,
     )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +16,22 @@ from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import InputError, ShapeError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array
-from ranvier.model import Model, internals, load
+from ranvier.model import Model, load
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.ports import Ports, Shapes
-from ranvier.tools.media.answers import Answerer
-from ranvier.tools.media.hints import Hints, Normalization, read_labels
-from ranvier.tools.media.inputs import Feed, Reader
+from ranvier.tools import notices
+from ranvier.tools.media import ranges
+from ranvier.tools.media.answers import THRESHOLD, Answerer
+from ranvier.tools.media.description import Description, configured, describe, tflite_metadata
+from ranvier.tools.media.geometry import layout_of
+from ranvier.tools.media.inputs import Feed, Reader, Step, reading
+from ranvier.tools.media.labels import Labels, read_labels
+from ranvier.tools.media.preparation import Normalization, Preparation, UnpreparedError
+from ranvier.tools.media.study import Study, study
 from ranvier.tools.samples import random_array
 
-if TYPE_CHECKING:
-    from ranvier.formats.tflite.metadata import Metadata
+_TOP = 5
+_USUAL_RATE = 16000
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,14 @@ class Subject:
     fallback: bool = True
     shapes: Sequence[tuple[str, Sequence[Dim | str | None]]] = ()
     files: Sequence[str] = ()
-    hints: Hints = field(default_factory=Hints)
+    flags: Preparation = field(default_factory=Preparation)
+    task: str | None = None
+    threshold: float = THRESHOLD
 
     @cached_property
     def model(self) -> Model:
-        return load(self.path, signature=self.signature)
+        with notices.waiting(lambda: f"Reading {self.path.name}"):
+            return load(self.path, signature=self.signature)
 
     @cached_property
     def given_shapes(self) -> Shapes:
@@ -68,45 +77,68 @@ class Subject:
 
     def compile(self, model: Model | None = None) -> CompiledModel:
         """The model, or another with the same inputs, compiled with these settings."""
-        return (model or self.model).compile(
-            devices=self.devices,
-            threads=self.threads,
-            fallback=self.fallback,
-            shapes=self.given_shapes or None,
-        )
+        model = model or self.model
+        with notices.compiling(model.name):
+            return model.compile(
+                devices=self.devices,
+                threads=self.threads,
+                fallback=self.fallback,
+                shapes=self.given_shapes or None,
+            )
 
     @cached_property
-    def metadata(self) -> Metadata:
-        from ranvier.formats.tflite.metadata import Metadata, read_metadata
-        from ranvier.formats.tflite.source import TfliteSource
+    def description(self) -> Description:
+        return describe(self.model, self.path)
 
-        with self.path.open("rb") as file:
-            is_tflite = file.read(8)[4:] == b"TFL3"
-        # Asking for the source opens it, which for ONNX takes longer than a warm start does.
-        source = internals.source(self.model) if is_tflite else None
-        if not isinstance(source, TfliteSource) or source.subgraph_index:
-            return Metadata({}, {}, {})
-        # The metadata follows the graph's order of outputs, and a signature has its own.
-        found, outputs = read_metadata(source.file), source.subgraph.outputs
-        by_tensor = {outputs[i]: names for i, names in found.labels.items() if i < len(outputs)}
-        labels = {i: by_tensor[t] for i, t in enumerate(source.output_indices) if t in by_tensor}
-        return found._replace(labels=labels)
+    @cached_property
+    def study(self) -> Study:
+        with notices.waiting(lambda: f"Reading {self.path.name}"):
+            return study(self.model, self.path, self.signature)
 
-    def reader(self) -> Reader:
-        """What the user gave wins over the model's own metadata."""
-        hints = []
-        for position in range(len(self.ports)):
-            normalization = self.hints.normalization
-            if normalization is None and (own := self.metadata.normalization.get(position)):
-                normalization = Normalization(tuple(own[0]), tuple(own[1]), "from the model")
-            rate = self.hints.rate or self.metadata.sample_rates.get(position)
-            hints.append(Hints(normalization, rate, self.hints.quantize))
-        return Reader(self.ports, hints)
+    def reader(self, preparations: Sequence[Preparation] | None = None) -> Reader:
+        """By default, each input is prepared as the flags and the evidence say."""
+        if preparations is None:
+            config = configured(self.path)
+            preparations = [self._evidence(i, config) for i in range(len(self.ports))]
+        return Reader(self.ports, preparations, self.model.outputs)
 
-    def answerer(self, labels: Path | None, count: int) -> Answerer:
-        ports = self.model.outputs
-        own = [self.metadata.labels.get(position, ()) for position in range(len(ports))]
-        return Answerer(ports, read_labels(labels) if labels else (), own, count)
+    def _evidence(self, position: int, config: Preparation) -> Preparation:
+        port = self.ports[position]
+        found = self.flags.over(self.description.preparations[position]).over(config)
+        if layout := layout_of(port.shape):
+            if not found.pixels:
+                found = found.over(ranges.from_type(port, layout.channels))
+            if not found.pixels:
+                found = found.over(self.study.preparations[position]).over(ranges.from_cut(port))
+        return found
+
+    def released_preparations(self, recorded: Mapping[str, Any]) -> list[Preparation]:
+        """What a batch folder of version 1 means by its options. It guessed what they left out."""
+        stated = recorded["normalization"]
+        given = stated and Normalization(tuple(stated["mean"]), tuple(stated["std"]), "as recorded")
+        flags = Preparation(pixels=given, samples=given, rate=recorded["rate"])
+        flags = flags._replace(quantize=recorded["quantize"], first_window=True)
+        own, _ = tflite_metadata(self.model, self.path)
+        return [flags.over(p).over(_guess(port)) for p, port in zip(own, self.ports, strict=True)]
+
+    def answerer(self, labels: Path | None, top: int | None) -> Answerer:
+        given = Labels()
+        if labels:
+            with reading(labels) as file:
+                given = read_labels(file, labels.suffix.lower())
+        return Answerer(
+            inputs=self.ports,
+            ports=self.model.outputs,
+            given=given,
+            own_labels=self.description.labels,
+            endings=self.study.endings,
+            top=top or _TOP,
+            task=self.task,
+            threshold=self.threshold,
+            most_detections=top,
+            own_task=self.description.task,
+            keypoints=self.description.keypoints,
+        )
 
     def expect_apart(self, *outputs: Path | None) -> None:
         """A slip in the arguments must not cost the user the model or an input."""
@@ -128,17 +160,41 @@ class Subject:
                 error.remedy = "give input files, or sizes with --shape: each open size was 1"
             raise
 
-    def feeds(self) -> list[Feed]:
+    def steps(self, reader: Reader | None = None) -> Generator[Step]:
+        """The inputs from the files, for each run that they call for."""
         try:
-            return self.reader().from_arguments(self.files)
+            yield from (reader or self.reader()).from_arguments(self.files)
         except InputError as error:
             error.where = error.where or self.model.name
             raise
 
+    def assumptions(self) -> list[str]:
+        """What `arrays` had to guess."""
+        return self._first_step[1] if self.files else []
+
+    @cached_property
+    def _first_step(self) -> tuple[list[Feed], list[str]]:
+        with suppress(UnpreparedError), closing(self.steps()) as steps:
+            return next(steps).feeds, []
+        known = self.reader().preparations
+        guessing = [p.over(_guess(port)) for p, port in zip(known, self.ports, strict=True)]
+        with closing(self.steps(self.reader(guessing))) as steps:
+            step = next(steps)
+        advice = "--mean and --std" if step.start is None else "--rate"
+        lines = [
+            f"assumed for input {port.name!r}: {feed.note}; see {advice}"
+            for port, feed in zip(self.ports, step.feeds, strict=True)
+            if feed.note
+        ]
+        for line in lines:
+            notices.say(line)
+        return step.feeds, lines
+
     def arrays(self) -> list[Array]:
-        """The inputs from the files, or seeded random ones with 1 for each open extent."""
+        """Inputs to measure with: from the files, where it may assume and then says so, or seeded
+        random ones with 1 for each open extent. A recording gives its first window."""
         if self.files:
-            return [feed.array for feed in self.feeds()]
+            return [feed.array for feed in self._first_step[0]]
         rng, arrays = np.random.default_rng(0), []
         for port in self.ports:
             if port.shape is None:
@@ -150,3 +206,7 @@ class Subject:
             shape = [dim if isinstance(dim, int) else 1 for dim in port.shape]
             arrays.append(random_array(rng, port.dtype, shape))
         return arrays
+
+
+def _guess(port: Port) -> Preparation:
+    return Preparation(pixels=ranges.guessed(port), rate=_USUAL_RATE)

@@ -94,7 +94,7 @@ def _identity(subject: Subject, task: work.Task, inputs: str) -> dict[str, objec
     return {
         "model": [_digest(subject.path), subject.signature, *map(_digest, sorted(weights))],
         "source of inputs": inputs,
-        "preparation": [subject.shapes, subject.hints],
+        "preparation": [subject.shapes, [p.plain() for p in task.reader.preparations]],
         "list of labels": hashlib.sha256(repr(task.answerer.labels).encode()).hexdigest(),
         "--top": task.answerer.top,
         "--arrays": task.keep_arrays,

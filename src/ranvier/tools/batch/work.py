@@ -17,7 +17,8 @@ from ranvier.graph.errors import DeviceError, Error, InputError
 from ranvier.graph.types import Array
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.tools.batch.items import Item
-from ranvier.tools.media.answers import Answerer, Class, Detection
+from ranvier.tools.media.answers import Answerer
+from ranvier.tools.media.findings import Finding
 from ranvier.tools.media.inputs import Feed, Reader, reading
 
 _CONNECT_SECONDS = 10
@@ -28,7 +29,7 @@ class Outcome(NamedTuple):
 
     name: str | int
     arrays: Sequence[Array] = ()
-    top: Sequence[Class | Detection] = ()
+    top: Sequence[Finding] = ()
     note: str = ""
     error: str | None = None
 

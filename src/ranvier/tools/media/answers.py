@@ -1,8 +1,9 @@
-"""What a model's outputs say: top classes, detections, or a summary of the numbers."""
+"""What a model's outputs say: classes, boxes, points or a mask, and a summary of the numbers."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,26 +11,22 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
-from ranvier.graph.types import Array
-from ranvier.tools.quantized import to_real
+from ranvier.graph.types import Array, is_integer, show_shape
+from ranvier.tools.media import boxes, masks, points
+from ranvier.tools.media.findings import Class as Class
+from ranvier.tools.media.findings import Detection as Detection
+from ranvier.tools.media.findings import Finding, Point, Share, label_of
+from ranvier.tools.media.geometry import Frame, layout_of
+from ranvier.tools.media.labels import BACKGROUND, Labels
+from ranvier.tools.media.study import Ending
+from ranvier.tools.quantized import is_quantized, to_real
 
-_IMAGENET_CLASSES = 1000
-_BACKGROUND = ("background", "???", "dummy")
-
-
-class Class(NamedTuple):
-    number: int
-    label: str
-    score: float
-
-
-class Detection(NamedTuple):
-    """`box` is (top, left, bottom, right), as fractions of the picture."""
-
-    number: int
-    label: str
-    score: float
-    box: list[float]
+THRESHOLD = 0.25
+_NAMES_SCORES = re.compile(r"logit|score|prob|softmax|class|predict", re.I)
+_IMAGENET_CLASSES = (1000, 1001)
+# Embeddings have round widths, and lists of classes hardly ever do.
+_EMBEDDING_STEP = 32
+_FEWEST_UNNAMED_CLASSES = 5
 
 
 class Summary(NamedTuple):
@@ -44,110 +41,277 @@ class Summary(NamedTuple):
     top: list[list[Class]]
 
 
+class Scores(NamedTuple):
+    """The output at `position`, with a row for each item and a column for each class."""
+
+    position: int
+    rows: Array
+    labels: Sequence[str]
+
+
 class Answer(NamedTuple):
-    outputs: list[Summary]
-    detections: list[Detection] | None
+    """`mask` has the class of each cell of the input."""
+
+    task: str
+    scores: Sequence[Scores] = ()
+    detections: list[Detection] | None = None
+    points: list[Point] | None = None
+    shares: list[Share] | None = None
+    mask: Array | None = None
 
 
 class Answerer(NamedTuple):
-    """Reads the outputs of one model. `labels` are the user's, and `own_labels` the model's own
-    for each output."""
+    """Reads the outputs of one model.
 
+    `given` are the user's labels. `own_labels` and `endings` have an entry for each output.
+    `task` is the user's, and `own_task` the metadata's. `top` counts the classes of a ranking.
+    """
+
+    inputs: Sequence[Port]
     ports: Sequence[Port]
-    labels: Sequence[str]
-    own_labels: Sequence[Sequence[str]]
-    top: int
+    given: Labels
+    own_labels: Sequence[Labels]
+    endings: Sequence[Ending]
+    top: int = 5
+    task: str | None = None
+    threshold: float = THRESHOLD
+    most_detections: int | None = None
+    own_task: str | None = None
+    keypoints: tuple[int, ...] = ()
 
-    def answer(self, outputs: Sequence[Array]) -> Answer:
-        detections = self._detections(outputs)
-        tops = self._tops(outputs) if detections is None else [[] for _ in outputs]
-        return Answer(list(map(_summary, self.ports, outputs, tops)), detections)
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.given.names
 
-    def best(self, outputs: Sequence[Array]) -> Sequence[Class | Detection]:
-        """The detections, or the top classes of the first output that has labels, or scores."""
-        if (detections := self._detections(outputs)) is not None:
-            return detections
-        firsts = [x[:1] if x.ndim > 1 else x for x in outputs]
-        rankings = [top[0] for top in self._tops(firsts) if top]
-        return max(rankings, key=lambda ranking: any(c.label for c in ranking), default=())
-
-    def _detections(self, outputs: Sequence[Array]) -> list[Detection] | None:
-        if len(outputs) != 4 or min(x.size for x in outputs) != 1:
-            return None
-        labels = self.labels or max(self.own_labels, key=len)
-        found = _detections(list(map(_real, outputs, self.ports)), labels)
-        return found and found[: self.top]
-
-    def _tops(self, outputs: Sequence[Array]) -> list[list[list[Class]]]:
-        classes = [x.shape[-1] if _holds_scores(x) else 0 for x in outputs]
-        if self.labels and any(classes) and not any(_fitted(self.labels, n) for n in classes if n):
+    def answer(self, outputs: Sequence[Array], frame: Frame | None = None) -> Answer:
+        real = list(map(_real, outputs, self.ports))
+        readers = {
+            "detect": self._detections,
+            "pose": self._pose,
+            "segment": self._mask,
+            "landmarks": self._landmarks,
+            "classify": self._classes,
+        }
+        task = self.task or self.own_task
+        with np.errstate(all="ignore"):
+            for name, read in readers.items():
+                if task in (None, name) and (found := read(real, frame, task == name)):
+                    return found
+        if self.task not in (None, "raw"):
             raise InputError(
-                f"there are {len(self.labels)} labels, but the model has {max(classes)} classes",
-                where="--labels",
-                remedy="give the file that came with the model: one label a line, and nothing else",
+                f"the outputs ({_shapes(outputs)}) are not those of a model that can {self.task}",
+                where="--task",
+                remedy="choose another task, or leave it out",
             )
-        tops = []
-        for x, port, own, n in zip(outputs, self.ports, self.own_labels, classes, strict=True):
-            labels = _fitted(self.labels, n) or _fitted(own, n)
-            rows = _real(x, port).reshape(-1, n) if n else ()
-            tops.append([_top(scores, labels, self.top) for scores in rows])
-        return tops
+        if self.labels:
+            raise self._unusable(f"the outputs ({_shapes(outputs)}) have no classes to name")
+        return Answer("raw")
+
+    def best(self, outputs: Sequence[Array], frame: Frame | None = None) -> Sequence[Finding]:
+        """The boxes, points or shares, or the top classes of the first item."""
+        answer = self.answer(outputs, frame)
+        if answer.scores:
+            first = answer.scores[0]
+            return ranked(first.rows[0], first.labels, self.top)
+        return answer.detections or answer.points or answer.shares or ()
+
+    def summaries(self, outputs: Sequence[Array], answer: Answer) -> list[Summary]:
+        tops = {
+            scores.position: [ranked(row, scores.labels, self.top) for row in scores.rows]
+            for scores in answer.scores
+        }
+        return [
+            Summary(port.name, str(x.dtype), x.shape, *statistics(x, port), tops.get(position, []))
+            for position, (port, x) in enumerate(zip(self.ports, outputs, strict=True))
+        ]
+
+    def _detections(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
+        listed = self.given if self.labels else max(self.own_labels, key=lambda own: len(own.names))
+        found = boxes.post_processed(real)
+        names: Sequence[str] = listed.names
+        if found and names and names[0].lower() in BACKGROUND:
+            # The background has no number here, although some lists of labels start with it.
+            names = names[1:]
+        is_activated = not sure and bool({"softmax", "sigmoid"} & set(self.endings))
+        if not found and (frame or sure) and not is_activated:
+            found = boxes.yolo(
+                real,
+                frame or Frame.whole(1, 1),
+                self.threshold,
+                classes=len(names),
+                keypoints=self.keypoints,
+                is_certain=sure,
+            )
+        if not found:
+            return None
+        if found.classes:
+            names = self._names(found.classes, listed)
+        elif self.labels and (highest := found.numbers.max(initial=0)) >= len(names):
+            raise self._unusable(f"the model found class {highest}")
+        found = found.above(self.threshold).taken(np.s_[: self.most_detections])
+        frame = frame or Frame.whole(1, 1)
+        joints = None if found.points is None else points.placed(found.points, (), frame)
+        return Answer("detect", detections=boxes.placed(found, names, frame), points=joints)
+
+    def _pose(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
+        if frame is None or (not sure and "softmax" in self.endings):
+            return None
+        return self._points("pose", points.pose(real, frame, self.threshold, sure), frame)
+
+    def _landmarks(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
+        if frame is None:
+            return None
+        others = [x for i, x in enumerate(real) if sure or not self._holds_scores(i, x)]
+        return self._points("landmarks", points.landmarks(others, frame, sure), frame)
+
+    def _points(self, task: str, found: Array | None, frame: Frame) -> Answer | None:
+        if found is None:
+            return None
+        names = self._names(found.shape[1], *self.own_labels, noun="points")
+        return Answer(task, points=points.placed(found, names, frame))
+
+    def _mask(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
+        if frame is None:
+            return None
+        # A classifier may also give the maps that it works from.
+        if not sure and any(x.size > 1 and self._holds_scores(i, x) for i, x in enumerate(real)):
+            return None
+        for x, port, own, ending in zip(
+            real, self.ports, self.own_labels, self.endings, strict=True
+        ):
+            if (scores := masks.as_map(x, frame)) is None:
+                continue
+            listed, channels = self.given if self.labels else own, scores.shape[2]
+            is_whole = is_integer(port.dtype) and not is_quantized(port)
+            is_named = bool(listed.fitted(channels) or (channels == 1 and listed.fitted(2)))
+            is_numbers = is_whole and (port.dtype.itemsize > 1 or bool(listed.names))
+            if (
+                sure
+                or is_named
+                or masks.looks_like_classes(scores, frame, is_whole=is_numbers, ending=ending)
+            ):
+                classes = masks.classes_of(scores, is_whole=is_whole)
+                if channels > 1:
+                    names = self._names(channels, own)
+                elif not is_whole:
+                    names = self._names_of_one_score(own) or ("foreground",)
+                    names = names if len(names) == 2 else (BACKGROUND[0], *names)
+                elif self.labels and classes.max() >= len(self.labels):
+                    raise self._unusable(f"the model found class {classes.max()}")
+                else:
+                    names = listed.names
+                return Answer("segment", shares=masks.shares(classes, names, frame), mask=classes)
+        return None
+
+    def _classes(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
+        vectors = {
+            i: x.reshape(-1, x.shape[-1]) for i, x in enumerate(map(_as_rows, real)) if x.size
+        }
+        found = [
+            Scores(
+                i,
+                rows,
+                self.given.fitted(rows.shape[1]) or self.own_labels[i].fitted(rows.shape[1]),
+            )
+            for i, rows in vectors.items()
+            if rows.shape[1] > 1 and (sure or self._holds_scores(i, real[i]))
+        ]
+        widths = [rows.shape[1] for rows in vectors.values()]
+        if not found and 1 in widths:
+            # One probability, as from a detector of speech, or a classifier of two classes.
+            position, rows = next((i, rows) for i, rows in vectors.items() if rows.shape[1] == 1)
+            is_meant = sure or self.labels or self.endings[position] == "sigmoid" or not frame
+            is_real = self.ports[position].dtype.kind not in "biu" or is_quantized(
+                self.ports[position]
+            )
+            if is_meant and is_real and not ((rows < 0) | (rows > 1)).any():
+                names = self._names_of_one_score(self.own_labels[position])
+                rows = np.hstack([1 - rows, rows]) if len(names) == 2 else rows
+                return Answer("classify", [Scores(position, rows, names)])
+        if self.labels and widths and not any(self.given.fitted(n) for n in widths if n > 1):
+            raise self._unusable(f"the model has {max(widths)} classes")
+        found.sort(
+            key=lambda scores: (not self.given.fitted(scores.rows.shape[1]), not scores.labels)
+        )
+        return Answer("classify", found) if found else None
+
+    def _holds_scores(self, position: int, x: Array) -> bool:
+        rows, port, ending = _as_rows(x), self.ports[position], self.endings[position]
+        if not rows.size or (classes := rows.shape[-1]) < 2:
+            return False
+        is_whole = port.dtype.kind in "biu" and not is_quantized(port)
+        if port.dtype.kind in "bc" or (is_whole and port.dtype.itemsize > 2):
+            return False
+        if (
+            ending == "softmax"
+            or self.given.fitted(classes)
+            or self.own_labels[position].fitted(classes)
+        ):
+            return True
+        # A format with no scales stores a probability as a part of its type's range.
+        shares = (rows - np.iinfo(port.dtype).min) / 256**port.dtype.itemsize if is_whole else rows
+        if shares.min() >= 0 and np.allclose(shares.sum(axis=-1), 1, atol=0.02):
+            return True
+        # What has an input's shape is that input again, a mask for it, or state.
+        if any(entry.shape and entry.shape[1:] == x.shape[1:] != () for entry in self.inputs):
+            return False
+        if ending == "sigmoid" or _NAMES_SCORES.search(port.name) or classes in _IMAGENET_CLASSES:
+            return True
+        sees = any(len(entry.shape or ()) == 4 and layout_of(entry.shape) for entry in self.inputs)
+        is_head = ending == "linear" and sees and len(self.ports) == 1
+        return is_head and classes >= _FEWEST_UNNAMED_CLASSES and classes % _EMBEDDING_STEP != 0
+
+    def _names(self, count: int, *own: Labels, noun: str = "classes") -> Sequence[str]:
+        if self.labels and not self.given.fitted(count):
+            raise self._unusable(f"the model has {count} {noun}")
+        return next(filter(None, (labels.fitted(count) for labels in (self.given, *own))), ())
+
+    def _names_of_one_score(self, own: Labels) -> Sequence[str]:
+        """Its class alone, or first what it is not."""
+        listed = self.given if self.labels else own
+        return listed.names if len(listed.names) == 2 else self._names(1, own)
+
+    def _unusable(self, conflict: str) -> InputError:
+        count = f"there are {len(self.labels)} labels"
+        if self.given.numbered and not all(self.labels):
+            count = f"the labels are numbered up to {len(self.labels) - 1}"
+        return InputError(
+            f"{count}, but {conflict}",
+            where="--labels",
+            remedy="give the file that came with the model, with one label for each class, or none",
+        )
 
 
-def _summary(port: Port, x: Array, top: list[list[Class]]) -> Summary:
+def ranked(scores: Array, labels: Sequence[str], count: int) -> list[Class]:
+    """The best classes. With a NaN among them, nothing shows which those are."""
+    if np.isnan(scores).any():
+        return []
+    # Only those that can be among the best are sorted. Equal scores keep the order of the classes.
+    ranks, last = -scores, min(count, len(scores)) - 1
+    candidates = np.flatnonzero(ranks <= np.partition(ranks, last)[last])
+    best = candidates[np.argsort(ranks[candidates], kind="stable")[:count]].tolist()
+    return [Class(number, label_of(labels, number), float(scores[number])) for number in best]
+
+
+def statistics(x: Array, port: Port) -> tuple[float | None, float | None, float | None]:
+    """The least, the mean and the largest real value."""
     if not x.size:
-        return Summary(port.name, str(x.dtype), x.shape, None, None, None, top)
+        return None, None, None
     real = _real(x, port)
     with np.errstate(all="ignore"):
-        least, mean, largest = float(real.min()), float(real.mean()), float(real.max())
-    return Summary(port.name, str(x.dtype), x.shape, least, mean, largest, top)
+        return float(real.min()), float(real.mean()), float(real.max())
 
 
 def _real(x: Array, port: Port) -> Array:
     return np.abs(x) if x.dtype.kind == "c" else to_real(x, port).astype(np.float64, copy=False)
 
 
-def _holds_scores(x: Array) -> bool:
-    return x.ndim >= 1 and x.shape[-1] >= 2 and math.prod(x.shape[1:-1]) == 1
+def _as_rows(x: Array) -> Array:
+    """A vector for each item, or nothing if the output is not that."""
+    if x.ndim == 4 and x.shape[2:] == (1, 1):
+        x = x[:, :, 0, 0]
+    return np.atleast_1d(x) if math.prod(x.shape[1:-1]) == 1 else np.zeros(0)
 
 
-def _fitted(labels: Sequence[str], classes: int) -> Sequence[str]:
-    """One label for each class, or none. Lists and models differ over a background class."""
-    if len(labels) > classes:
-        labels = [label for label in labels if label]
-    if len(labels) == _IMAGENET_CLASSES == classes - 1:
-        return (_BACKGROUND[0], *labels)
-    if len(labels) == classes + 1 and labels[0].lower() in _BACKGROUND:
-        return labels[1:]
-    return labels if len(labels) == classes else ()
-
-
-def _label(labels: Sequence[str], number: int) -> str:
-    return labels[number] if 0 <= number < len(labels) else ""
-
-
-def _top(scores: Array, labels: Sequence[str], count: int) -> list[Class]:
-    # Only those that can be among the best are sorted. Equal scores keep the order of the classes.
-    ranks, last = -scores, min(count, len(scores)) - 1
-    candidates = np.flatnonzero(~(ranks > np.partition(ranks, last)[last]))
-    best = candidates[np.argsort(ranks[candidates], kind="stable")[:count]].tolist()
-    return [Class(number, _label(labels, number), float(scores[number])) for number in best]
-
-
-def _detections(outputs: Sequence[Array], labels: Sequence[str]) -> list[Detection] | None:
-    """For the four outputs of TFLite's detection post-processing, in any order."""
-    count, first, second, boxes = sorted(outputs, key=np.ndim)
-    if count.shape != (1,) or not boxes.shape == (*first.shape, 4) == (*second.shape, 4):
-        return None
-    classes, scores = (first, second) if _are_numbers(first) else (second, first)
-    if classes.shape[:-1] != (1,) or not _are_numbers(classes) or not _are_numbers(count):
-        return None
-    # The background has no number here, although some lists of labels start with it.
-    named = labels[1:] if labels and labels[0].lower() in _BACKGROUND else labels
-    rows = zip(classes[0].tolist(), scores[0].tolist(), boxes[0].tolist(), strict=True)
-    found = [Detection(int(n), _label(named, int(n)), score, box) for n, score, box in rows]
-    return found[: int(count[0])]
-
-
-def _are_numbers(x: Array) -> bool:
-    return bool((np.isfinite(x) & (x >= 0) & (x == np.round(x))).all())
+def _shapes(outputs: Sequence[Array]) -> str:
+    return ", ".join(show_shape(x.shape) for x in outputs)

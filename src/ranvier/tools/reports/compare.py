@@ -195,7 +195,7 @@ def _against_twin(subject: Subject, path: Path) -> Meeting:
     _expect_as_many(subject.ports, twin.ports, "input")
     # The quantized one knows the range of its inputs, and can hold fewer values.
     lead = twin if any(map(is_quantized, twin.ports)) else subject
-    lead = replace(lead, hints=lead.hints._replace(quantize=True))
+    lead = replace(lead, flags=lead.flags._replace(quantize=True))
     inputs = list(map(Seen, lead.ports, lead.arrays()))
     ours, theirs = (_run(s, _inputs_for(s.ports, inputs)) for s in (subject, twin))
     _expect_as_many(ours.outputs, theirs.outputs, "output")

@@ -1,0 +1,31 @@
+"""What a model's graph shows about its use. It is cached, so a warm start lowers nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ranvier.model import Model
+from ranvier.native import cache
+from ranvier.tools.media.preparation import Preparation
+
+# What made an output: scores that sum to one, scores that each stand alone, or a linear layer.
+Ending = Literal["softmax", "sigmoid", "linear", ""]
+
+
+class Study(NamedTuple):
+    preparations: list[Preparation]
+    endings: list[Ending]
+
+
+def study(model: Model, path: Path, signature: str | None) -> Study:
+    status = path.stat()
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    key = cache.key(str(path.resolve()), stamp, signature)
+    found = cache.load(key, "study")
+    if not isinstance(found, Study):
+        from ranvier.tools.media.edges import examine
+
+        found = examine(model)
+        cache.store(key, "study", model.name, found)
+    return found
