@@ -432,4 +432,5 @@ def test_a_rank_may_depend_on_a_computed_shape(device):
     compiled, numbers = builder.finish().compile([device], fallback=False), np.arange(6, dtype="f4")
     for sizes in np.int32([[3, 2], [1, 6], [6, 1]]):
         found, count = compiled.run(numbers, -sizes)
-        assert (found.ravel().tolist(), count) == ((-numbers).tolist(), sum(sizes != 1))
+        assert found.tolist() == (-numbers).reshape(sizes).squeeze().tolist()
+        assert count == found.ndim

@@ -192,3 +192,5 @@ def test_unseeded_operators_draw_different_numbers():
     model.outputs(*(model.op("RANDOM_UNIFORM", [model.constant([5])]) for _ in range(2)))
     ((first, second),) = run_ranvier(ranvier.load(model.to_bytes()), [[]], "reference")
     assert not np.array_equal(first, second)
+    ((afresh, _),) = run_ranvier(ranvier.load(model.to_bytes()), [[]], "reference")
+    assert not np.array_equal(first, afresh)

@@ -109,7 +109,7 @@ def test_a_rank_may_depend_on_how_many_are_found():
         "SUM", [model.op("RESHAPE", [rows, model.constant([-1])]), model.constant([0])]
     )
     shape = model.op("SHAPE", [rows], Spec(dtype=i32), outType=2)
-    check(model.outputs(shape, total).to_bytes(), *MASKS)
+    check(model.outputs(places, rows, shape, total).to_bytes(), *MASKS)
 
 
 @every_device
