@@ -7,15 +7,18 @@ same algebra as shapes, and what is constant in them ends up in the instruction.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from ranvier.backends.llvm.codegen.values import POINTER, Operand, Ptr, Vec, llvm_type
+from ranvier.backends.llvm.codegen.instructions import POINTER, QuickBuilder, Splat
+from ranvier.backends.llvm.codegen.values import Operand, Ptr, Vec, llvm_type
 from ranvier.graph import dims
 from ranvier.graph.dims import Atom, Condition, Dim, Expr
 from ranvier.graph.limits import MAX_TENSOR_BYTES
@@ -64,8 +67,8 @@ class Kernel:
         function = ir.Function(self.module, signature, name)
         function.attributes.add("nounwind")
         function.linkage = "internal" if module else ""
-        self._entry = target.builder(self, ir.IRBuilder(function.append_basic_block()))
-        self.llvm = target.builder(self, ir.IRBuilder(function.append_basic_block()))
+        self._entry = target.builder(self, QuickBuilder(function.append_basic_block()))
+        self.llvm = target.builder(self, QuickBuilder(function.append_basic_block()))
         self._entry.position_before(self._entry.branch(self.llvm.block))
         self.words = Ptr(self, function.args[0], self.word)
         self.integers = [Vec(self, argument, self.word) for argument in function.args[1:]]
@@ -95,15 +98,7 @@ class Kernel:
         self.llvm.position_at_end(self.llvm.append_basic_block())
 
     def constant(self, number: float, dtype: DType, lanes: int = 1) -> Vec:
-        if dtype.kind == "f":
-            with np.errstate(over="ignore"):
-                number = float(dtype.type(number))
-        else:
-            bits = 1 if dtype == boolean else 8 * dtype.itemsize
-            number = int(number) & (1 << bits) - 1
-        scalar = ir.Constant(llvm_type(dtype), number)
-        llvm = scalar if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [scalar] * lanes)
-        return Vec(self, llvm, dtype, lanes)
+        return Vec(self, _constant(number, math.copysign(1, number), dtype, lanes), dtype, lanes)
 
     def vector(self, numbers: Array) -> Vec:
         """A constant whose lanes differ."""
@@ -268,7 +263,7 @@ class Kernel:
     @contextmanager
     def _scope(self, body: Any) -> Iterator[None]:
         """Go on in a block that the current one has just branched to."""
-        before = ir.IRBuilder()
+        before = QuickBuilder()
         before.position_before(self.llvm.block.terminator)
         self.llvm.position_at_end(body)
         self._outside.append(before)
@@ -342,6 +337,19 @@ class Kernel:
             quotient = a / b
             return quotient - (quotient * b > a).cast(self.word)
         return floor_divide(a, b)
+
+
+@lru_cache(maxsize=4096)
+def _constant(number: float, sign: float, dtype: DType, lanes: int) -> Any:
+    """Kept, with its text. The sign tells the two zeros apart."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            number = float(dtype.type(number))
+    else:
+        bits = 1 if dtype == boolean else 8 * dtype.itemsize
+        number = int(number) & (1 << bits) - 1
+    scalar = ir.Constant(llvm_type(dtype), number)
+    return scalar if lanes == 1 else Splat(llvm_type(dtype, lanes), [scalar] * lanes)
 
 
 def truncating_divide(a: Vec, b: Vec) -> Vec:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 
+from ranvier.backends.llvm.codegen.instructions import POINTER, Splat, vector_type
 from ranvier.graph.dims import Dim, divisor
 from ranvier.graph.types import DType, boolean, i32, u8
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.kernel import Kernel
 
 Operand: TypeAlias = "Vec | float"
-POINTER = ir.PointerType()
 
 
 @cache
@@ -25,12 +25,18 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
         element = {2: ir.HalfType, 4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
     else:
         element = ir.IntType(1 if dtype == boolean else 8 * dtype.itemsize)
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+    return element if lanes == 1 else vector_type(element, lanes)
 
 
 @cache
 def _mask(indices: tuple[int, ...]) -> Any:
-    return ir.Constant(llvm_type(i32, len(indices)), list(indices))
+    kind = ir.Constant if len(set(indices)) > 1 else Splat
+    return kind(llvm_type(i32, len(indices)), list(indices))
+
+
+@cache
+def _undefined(dtype: DType, lanes: int) -> Any:
+    return ir.Constant(vector_type(llvm_type(dtype), lanes), ir.Undefined)
 
 
 class Vec:
@@ -208,7 +214,7 @@ class Vec:
             source = first if other is None or picked[0] < self.lanes else other._as_vector()
             lane = llvm.extract_element(source, self.k.constant(picked[0] % self.lanes, i32).llvm)
             return Vec(self.k, lane, self.dtype)
-        second = ir.Constant(first.type, ir.Undefined) if other is None else other._as_vector()
+        second = _undefined(self.dtype, self.lanes) if other is None else other._as_vector()
         shuffled = llvm.shuffle_vector(first, second, _mask(picked))
         return Vec(self.k, shuffled, self.dtype, len(picked))
 
@@ -231,7 +237,7 @@ class Vec:
     def _as_vector(self) -> Any:
         if self.lanes > 1:
             return self.llvm
-        empty = ir.Constant(ir.VectorType(self.llvm.type, 1), ir.Undefined)
+        empty = _undefined(self.dtype, 1)
         return self.k.llvm.insert_element(empty, self.llvm, self.k.constant(0, i32).llvm)
 
     def _same(self, llvm: Any) -> Vec:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ranvier.backends.llvm.codegen.values import POINTER
+from ranvier.backends.llvm.codegen.instructions import POINTER
 
 if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.kernel import Kernel
