@@ -26,7 +26,7 @@ from ranvier.graph.errors import DataError
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import DType, TensorType, u8
+from ranvier.graph.types import DType, TensorType, is_float, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.schedule import statements
 from ranvier.schedule.arena import ALIGNMENT
@@ -265,7 +265,9 @@ class Launcher:
     def _leaf(self, value: Value, group: Group, shape: Shape) -> Step:
         if group.anchor is not None and value is group.anchor.output:
             return AnchorResult(value.dtype)
-        if value.constant is not None and value.constant.size == 1:
+        # A float array of one element may be a learned weight, and kernels are kept on disk.
+        may_be_learned = value.shape != () and is_float(value.dtype)
+        if value.constant is not None and value.constant.size == 1 and not may_be_learned:
             return Immediate(value.constant.tobytes(), value.dtype)
         if group.anchor is None and (line := _along_line(value, shape)):
             value = line
@@ -310,7 +312,10 @@ def _along_line(value: Value, shape: Shape) -> Value | None:
     line = dims.static_shape(shape[-2:])
     if value.constant is None or line is None or value.shape[-1:] != (value.constant.size,):
         return None
-    if line[-1] != value.constant.size or not line[-1] < _FEW_CHANNELS <= line[0] <= _LONGEST_LINE:
+    if (
+        line[-1] != value.constant.size
+        or not 1 < line[-1] < _FEW_CHANNELS <= line[0] <= _LONGEST_LINE
+    ):
         return None
     repeated = np.broadcast_to(value.constant.ravel(), line)
     return Value(value.type.with_shape(*line), constant=repeated)
