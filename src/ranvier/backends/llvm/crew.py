@@ -41,14 +41,16 @@ crew.serve(folder)
 class Crew(ExitStack):
     """Leaving its `with` block dismisses the helpers."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
         super().__init__()
+        # A model's threads already allow for a container's ration of the processors.
+        self._most_helpers = min(_MOST_HELPERS, max(threads - 1, 1), processors() - 1)
         self._helpers: list[subprocess.Popen[bytes]] = []
         self._folder: Path | None = None
 
     def hire(self, count: int = _MOST_HELPERS) -> None:
         """Start helpers, which get ready while this process works out what the kernels are."""
-        count = min(count, _MOST_HELPERS, processors() - 1) - len(self._helpers)
+        count = min(count, self._most_helpers) - len(self._helpers)
         # A program that embeds Python may give its own path, and must not be started again.
         if count <= 0 or not Path(sys.executable or "").name.startswith("python"):
             return
@@ -62,7 +64,6 @@ class Crew(ExitStack):
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    bufsize=0,
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 )
                 self.enter_context(helper)
@@ -77,7 +78,7 @@ class Crew(ExitStack):
                 (self._folder / "kernels").write_bytes(pickle.dumps((target, kernels)))
                 for helper in self._helpers:
                     assert helper.stdin is not None
-                    helper.stdin.write(b"\n")
+                    helper.stdin.close()
         return self._gather(target, kernels)
 
     def _gather(self, target: Target, kernels: Sequence[Family]) -> Iterator[tuple[Family, bytes]]:
@@ -95,9 +96,8 @@ class Crew(ExitStack):
 
 
 def serve(folder: str) -> None:
-    """A helper's life. If the process that started it dies, its input ends, and so does it."""
-    if not sys.stdin.buffer.read(1):
-        return
+    """A helper's life. Its input ends when the list is ready, or when its parent dies."""
+    sys.stdin.buffer.read()
     target, kernels = pickle.loads(Path(folder, "kernels").read_bytes())
     gc.freeze()
     for kernel in kernels:

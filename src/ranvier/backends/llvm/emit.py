@@ -56,7 +56,7 @@ def emit_listing(
 def emit_image(
     target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
 ) -> tuple[Image, Listing]:
-    with Crew() as crew:
+    with Crew(options.threads) as crew:
         if sum(node.multiply_accumulates != 0 for node in graph.nodes) >= _MANY_PRODUCTS:
             crew.hire()
         listing = scheduled, entry, kernels = emit_listing(
