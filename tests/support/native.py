@@ -71,7 +71,7 @@ class Fenced(Native):
         for guard in self._guards:
             _forbid(address_of(self._arena) + guard)
         # The heap must see none of this memory, so the step is entered directly.
-        workspace.entry = type(workspace.entry)(self.executable.code.address + image.entry_offset)
+        workspace.words[Slot.STEP] = self.executable.code.address + image.entry_offset
         workspace.image, workspace.table = image._replace(heap=None), type(workspace.table)()
         workspace.words[Slot.ARENA] = address_of(self._arena)
         workspace.words[Slot.TABLE] = ctypes.addressof(workspace.table)

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 # A kernel may read this far past a buffer, to fill a group whose other weights are zero.
 SLACK = 128
+# Where a NumPy array has the address of its elements, as in C's `PyArray_DATA`.
+ARRAY_DATA_OFFSET = object.__basicsize__
 # An arena or a growing buffer larger than this is borrowed for each run.
 MOST_KEPT_BYTES = 128 << 10
 
@@ -36,7 +38,11 @@ class Slot(IntEnum):
     TABLE = 13
     # How many of the growing buffers hold no output.
     TEMPORARIES = 14
-    FIRST_TENSOR = 15
+    # The function that runs the step, and the address of those that let go of the GIL, take it
+    # back and make an integer.
+    STEP = 15
+    PYTHON = 16
+    FIRST_TENSOR = 17
 
 
 class Status(IntEnum):

@@ -41,7 +41,8 @@ class HeapFunctions(NamedTuple):
 class Image(NamedTuple):
     code: bytes
     entry_offset: int
-    # None if the step has only one thread, and if it borrows no memory.
+    # None if Python does not call the step, if it has one thread, and if it borrows no memory.
+    builtin_offset: int | None
     worker_offset: int | None
     heap: HeapFunctions | None
     constants: Array

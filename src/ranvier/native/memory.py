@@ -7,6 +7,7 @@ import mmap
 
 from ranvier.graph.errors import LimitError, ResultCode
 from ranvier.graph.types import Array
+from ranvier.native.frame import ARRAY_DATA_OFFSET
 from ranvier.native.host import architecture
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -21,8 +22,8 @@ def function_address(function: object) -> int:
 
 
 def data_address(array: Array) -> int:
-    """What C's `PyArray_DATA` reads, several times as fast as `array.ctypes.data`."""
-    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+    """Several times as fast as `array.ctypes.data`."""
+    return ctypes.c_int64.from_address(id(array) + ARRAY_DATA_OFFSET).value
 
 
 def out_of_memory(nbytes: int) -> LimitError:

@@ -9,7 +9,14 @@ from typing import NamedTuple
 from ranvier.backends.llvm import heap
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.crew import Crew
-from ranvier.backends.llvm.entry import ENTRY, WATCH, Entry, EntryOptions, generate_entry
+from ranvier.backends.llvm.entry import (
+    ENTRY,
+    FROM_PYTHON,
+    WATCH,
+    Entry,
+    EntryOptions,
+    generate_entry,
+)
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.launches import Launch, Launcher
 from ranvier.backends.llvm.lowering import lower_for
@@ -46,7 +53,9 @@ def emit_listing(
     entry = generate_entry(target, graph, scheduled, options)
     roots, layout = [launch.kernel for launch in entry.launches], scheduled.layout
     if options.hosted:
-        roots += [WATCH, SHARE_OUT, WORKER] if options.threads > 1 else [WATCH]
+        roots += WATCH, FROM_PYTHON
+        if options.threads > 1:
+            roots += SHARE_OUT, WORKER
         if layout.growing_buffers or layout.arena_bytes > MOST_KEPT_BYTES:
             roots.append(heap.RUN)
     kernels = {kernel.name: kernel for root in roots for kernel in _with_callees(root)}
@@ -71,6 +80,7 @@ def emit_image(
     image = Image(
         code=code,
         entry_offset=offsets[ENTRY],
+        builtin_offset=offsets.get(FROM_PYTHON.name),
         worker_offset=offsets.get(WORKER.name),
         heap=HeapFunctions(*borrowing) if heap.RUN.name in offsets else None,
         constants=scheduled.layout.constants,

@@ -21,7 +21,7 @@ from ranvier.graph.errors import LimitError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
-from ranvier.native.frame import Slot, Status
+from ranvier.native.frame import ARRAY_DATA_OFFSET, Slot, Status
 from ranvier.native.image import Failure
 from ranvier.schedule import statements
 from ranvier.schedule.scheduler import Schedule
@@ -83,7 +83,22 @@ class Watch(Family):
             due.store(now + _POLL_NANOSECONDS)
 
 
-WATCH = Watch()
+@dataclass(frozen=True)
+class FromPython(Family):
+    """A built-in function that runs the step without the GIL. Its `self` is the frame's array."""
+
+    def emit(self, body: Body) -> None:
+        k = body.k
+        frame = (k.words.of(u8) + ARRAY_DATA_OFFSET).load_pointer(k.word)
+        api = (frame + Slot.PYTHON).load_pointer(k.word)
+        let_go, take_back, make_integer = ((api + i).load_pointer(u8) for i in range(3))
+        thread = k.call(let_go)
+        status = k.call((frame + Slot.STEP).load_pointer(u8), frame)
+        k.call(take_back, thread)
+        k.leave(k.call(make_integer, status))
+
+
+WATCH, FROM_PYTHON = Watch(), FromPython()
 
 
 def _stop_if_asked(k: Kernel) -> None:

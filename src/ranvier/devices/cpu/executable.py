@@ -7,7 +7,6 @@ import copy
 import ctypes
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from ranvier.graph import dims
 from ranvier.graph.errors import Error, loop_timed_out
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import Array, DType
+from ranvier.graph.types import Array, DType, i64
+from ranvier.native.builtin import API, Builtin
 from ranvier.native.frame import MOST_KEPT_BYTES, Slot, Status
 from ranvier.native.image import Image
 from ranvier.native.memory import (
@@ -30,7 +30,6 @@ from ranvier.native.memory import (
 from ranvier.native.pool import HEAP, POOL, offer_worker
 from ranvier.native.system import Service, service_address
 
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 _ON_HEAP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int)
 _CLOCK = service_address(Service.CLOCK)
@@ -77,8 +76,11 @@ class CpuWorkspace:
         # It does not refer to the workspace, so dropping that frees its memory at once.
         self._poll = _POLL(signals.__next__)
         start = self._code.address
-        self.entry = _ENTRY(start + (image.heap.run if image.heap else image.entry_offset))
+        assert image.builtin_offset is not None
+        self.builtin = Builtin(self._code, image.builtin_offset)
         self.words = words = array.array("q", bytes(8 * Slot.FIRST_TENSOR))
+        words[Slot.STEP] = start + (image.heap.run if image.heap else image.entry_offset)
+        words[Slot.PYTHON] = API
         words[Slot.CONSTANTS] = data_address(image.constants)
         words[Slot.CONTROL] = ctypes.addressof(control)
         words[Slot.CLOCK], words[Slot.POLL] = _CLOCK, function_address(self._poll)
@@ -138,7 +140,7 @@ class CpuCall:
         words = [0 if tensor is None else data_address(tensor) for tensor in self._arrays]
         words += [sizes.get(name, 0) for name in workspace.image.symbols]
         self._frame = workspace.words + array.array("q", words)
-        self.launch = partial(workspace.entry, ctypes.c_void_p(self._frame.buffer_info()[0]))
+        self.launch = workspace.builtin.bound_to(np.frombuffer(self._frame, i64))
 
     def replace(self, position: int, tensor: Array | None) -> None:
         """Bind another array of the same type and shape, counting the inputs and then the outputs.
