@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import click
 
-from ranvier.tools.media.answers import THRESHOLD
 from ranvier.tools.media.findings import TASKS
 from ranvier.tools.media.preparation import FITS, Normalization, Preparation
 from ranvier.tools.subject import Subject
@@ -127,9 +126,8 @@ labelling = _together(
     click.option(
         "--threshold",
         type=amount,
-        default=str(THRESHOLD),
         metavar="SCORE",
-        help=f"The least score of a box. [default: {THRESHOLD}]",
+        help="The least score of a box. [default: 0.5, or 0.25 for a YOLO]",
     ),
 )
 
@@ -151,7 +149,7 @@ def subject_of(
     bgr: bool | None = None,
     hop: float | None = None,
     task: str | None = None,
-    threshold: float = THRESHOLD,
+    threshold: float | None = None,
 ) -> Subject:
     given = Normalization(mean or (0.0,), std or (1.0,)) if mean or std else None
     return Subject(

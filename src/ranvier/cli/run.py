@@ -133,7 +133,7 @@ def _answer(subject: Subject, answerer: Answerer, only: Run, drawn: Path | None)
             remedy = "give --task, or " if picture else ""
             remedy += "end the name with .npz to save the outputs"
             raise InputError(f"there is nothing to draw: {lack}", where=drawn, remedy=remedy)
-        drawing.save(drawn, drawing.draw_answer(picture, answer, only.frame, answerer.threshold))
+        drawing.save(drawn, drawing.draw_answer(picture, answer, only.frame, answerer.least_score))
     outputs = answerer.summaries(only.outputs, answer)
     found = answer.detections, answer.points, answer.shares
     return Result(_given(subject, only), outputs, answer.task, *found)

@@ -21,7 +21,7 @@ from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.ports import Ports, Shapes
 from ranvier.tools import notices
 from ranvier.tools.media import ranges
-from ranvier.tools.media.answers import THRESHOLD, Answerer
+from ranvier.tools.media.answers import Answerer
 from ranvier.tools.media.description import Description, configured, describe, tflite_metadata
 from ranvier.tools.media.geometry import layout_of
 from ranvier.tools.media.inputs import Feed, Reader, Step, reading
@@ -47,7 +47,7 @@ class Subject:
     files: Sequence[str] = ()
     flags: Preparation = field(default_factory=Preparation)
     task: str | None = None
-    threshold: float = THRESHOLD
+    threshold: float | None = None
 
     @cached_property
     def model(self) -> Model:
@@ -135,7 +135,7 @@ class Subject:
             top=top or _TOP,
             task=self.task,
             threshold=self.threshold,
-            most_detections=top,
+            is_top_given=top is not None,
             own_task=self.description.task,
             keypoints=self.description.keypoints,
         )

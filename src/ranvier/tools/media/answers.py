@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
-from ranvier.graph.types import Array, is_integer, show_shape
+from ranvier.graph.types import Array, show_shape
 from ranvier.tools.media import boxes, masks, points
 from ranvier.tools.media.findings import Class as Class
 from ranvier.tools.media.findings import Detection as Detection
 from ranvier.tools.media.findings import Finding, Point, Share, label_of
 from ranvier.tools.media.geometry import Frame, layout_of
 from ranvier.tools.media.labels import BACKGROUND, Labels
+from ranvier.tools.media.streaming import waveform_shape
 from ranvier.tools.media.study import Ending
 from ranvier.tools.quantized import is_quantized, to_real
 
-THRESHOLD = 0.25
+# The least scores that YOLO's and TFLite's own examples show.
+THRESHOLD, _POST_PROCESSED_THRESHOLD = 0.25, 0.5
 _NAMES_SCORES = re.compile(r"logit|score|prob|softmax|class|predict", re.I)
 _IMAGENET_CLASSES = (1000, 1001)
 # Embeddings have round widths, and lists of classes hardly ever do.
 _EMBEDDING_STEP = 32
 _FEWEST_UNNAMED_CLASSES = 5
+_SHORTEST_WINDOW = 160
 
 
 class Summary(NamedTuple):
@@ -65,6 +68,7 @@ class Answerer(NamedTuple):
 
     `given` are the user's labels. `own_labels` and `endings` have an entry for each output.
     `task` is the user's, and `own_task` the metadata's. `top` counts the classes of a ranking.
+    If the user gave it, it counts boxes too, and asks for a ranking.
     """
 
     inputs: Sequence[Port]
@@ -74,14 +78,18 @@ class Answerer(NamedTuple):
     endings: Sequence[Ending]
     top: int = 5
     task: str | None = None
-    threshold: float = THRESHOLD
-    most_detections: int | None = None
+    threshold: float | None = None
+    is_top_given: bool = False
     own_task: str | None = None
     keypoints: tuple[int, ...] = ()
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.given.names
+
+    @property
+    def least_score(self) -> float:
+        return THRESHOLD if self.threshold is None else self.threshold
 
     def answer(self, outputs: Sequence[Array], frame: Frame | None = None) -> Answer:
         real = list(map(_real, outputs, self.ports))
@@ -119,6 +127,7 @@ class Answerer(NamedTuple):
         tops = {
             scores.position: [ranked(row, scores.labels, self.top) for row in scores.rows]
             for scores in answer.scores
+            if scores.labels or scores.rows.shape[1] > 1
         }
         return [
             Summary(port.name, str(x.dtype), x.shape, *statistics(x, port), tops.get(position, []))
@@ -129,6 +138,9 @@ class Answerer(NamedTuple):
         listed = self.given if self.labels else max(self.own_labels, key=lambda own: len(own.names))
         found = boxes.post_processed(real)
         names: Sequence[str] = listed.names
+        least = self.least_score
+        if found and self.threshold is None:
+            least = 0 if self.is_top_given else _POST_PROCESSED_THRESHOLD
         if found and names and names[0].lower() in BACKGROUND:
             # The background has no number here, although some lists of labels start with it.
             names = names[1:]
@@ -137,7 +149,7 @@ class Answerer(NamedTuple):
             found = boxes.yolo(
                 real,
                 frame or Frame.whole(1, 1),
-                self.threshold,
+                self.least_score,
                 classes=len(names),
                 keypoints=self.keypoints,
                 is_certain=sure,
@@ -148,7 +160,7 @@ class Answerer(NamedTuple):
             names = self._names(found.classes, listed)
         elif self.labels and (highest := found.numbers.max(initial=0)) >= len(names):
             raise self._unusable(f"the model found class {highest}")
-        found = found.above(self.threshold).taken(np.s_[: self.most_detections])
+        found = found.above(least).taken(np.s_[: self.top if self.is_top_given else None])
         frame = frame or Frame.whole(1, 1)
         joints = None if found.points is None else points.placed(found.points, (), frame)
         return Answer("detect", detections=boxes.placed(found, names, frame), points=joints)
@@ -156,7 +168,7 @@ class Answerer(NamedTuple):
     def _pose(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
         if frame is None or (not sure and "softmax" in self.endings):
             return None
-        return self._points("pose", points.pose(real, frame, self.threshold, sure), frame)
+        return self._points("pose", points.pose(real, frame, self.least_score, sure), frame)
 
     def _landmarks(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
         if frame is None:
@@ -182,7 +194,7 @@ class Answerer(NamedTuple):
             if (scores := masks.as_map(x, frame)) is None:
                 continue
             listed, channels = self.given if self.labels else own, scores.shape[2]
-            is_whole = is_integer(port.dtype) and not is_quantized(port)
+            is_whole = _is_whole(port)
             is_named = bool(listed.fitted(channels) or (channels == 1 and listed.fitted(2)))
             is_numbers = is_whole and (port.dtype.itemsize > 1 or bool(listed.names))
             if (
@@ -204,42 +216,45 @@ class Answerer(NamedTuple):
         return None
 
     def _classes(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
-        vectors = {
-            i: x.reshape(-1, x.shape[-1]) for i, x in enumerate(map(_as_rows, real)) if x.size
-        }
+        vectors = {i: x for i, x in enumerate(map(_as_rows, real)) if x.size}
+        several = [i for i, rows in vectors.items() if rows.shape[1] > 1]
+        chosen = [i for i in several if self._holds_scores(i, real[i])]
+        if not chosen and (single := self._single_score(vectors, sure)):
+            return Answer("classify", [single])
+        if sure or (self.is_top_given and not chosen):
+            chosen = several
+        widths = {i: rows.shape[1] for i, rows in vectors.items()}
+        given = {i: self.given.fitted(widths[i]) for i in chosen}
+        if self.labels and vectors and not any(given.values()):
+            raise self._unusable(f"the model has {max(widths.values())} classes")
         found = [
-            Scores(
-                i,
-                rows,
-                self.given.fitted(rows.shape[1]) or self.own_labels[i].fitted(rows.shape[1]),
-            )
-            for i, rows in vectors.items()
-            if rows.shape[1] > 1 and (sure or self._holds_scores(i, real[i]))
+            Scores(i, vectors[i], given[i] or self.own_labels[i].fitted(widths[i])) for i in chosen
         ]
-        widths = [rows.shape[1] for rows in vectors.values()]
-        if not found and 1 in widths:
-            # One probability, as from a detector of speech, or a classifier of two classes.
-            position, rows = next((i, rows) for i, rows in vectors.items() if rows.shape[1] == 1)
-            is_meant = sure or self.labels or self.endings[position] == "sigmoid" or not frame
-            is_real = self.ports[position].dtype.kind not in "biu" or is_quantized(
-                self.ports[position]
-            )
-            if is_meant and is_real and not ((rows < 0) | (rows > 1)).any():
-                names = self._names_of_one_score(self.own_labels[position])
-                rows = np.hstack([1 - rows, rows]) if len(names) == 2 else rows
-                return Answer("classify", [Scores(position, rows, names)])
-        if self.labels and widths and not any(self.given.fitted(n) for n in widths if n > 1):
-            raise self._unusable(f"the model has {max(widths)} classes")
-        found.sort(
-            key=lambda scores: (not self.given.fitted(scores.rows.shape[1]), not scores.labels)
-        )
+        found.sort(key=lambda scores: (not given[scores.position], not scores.labels))
         return Answer("classify", found) if found else None
+
+    def _single_score(self, vectors: Mapping[int, Array], sure: bool) -> Scores | None:
+        """One probability, as from a detector of speech, or a classifier of two classes."""
+        for position, rows in vectors.items():
+            port, own = self.ports[position], self.own_labels[position]
+            if rows.shape[1] > 1 or _is_whole(port) or ((rows < 0) | (rows > 1)).any():
+                continue
+            is_named = len(self.labels or own.names) in (1, 2)
+            if sure or is_named or self.endings[position] == "sigmoid" or self._listens():
+                names = self._names_of_one_score(own)
+                both = np.hstack([1 - rows, rows])
+                return Scores(position, both if len(names) == 2 else rows, names)
+        return None
+
+    def _listens(self) -> bool:
+        shapes = filter(None, map(waveform_shape, self.inputs))
+        return any(-1 in shape or max(shape) >= _SHORTEST_WINDOW for shape in shapes)
 
     def _holds_scores(self, position: int, x: Array) -> bool:
         rows, port, ending = _as_rows(x), self.ports[position], self.endings[position]
         if not rows.size or (classes := rows.shape[-1]) < 2:
             return False
-        is_whole = port.dtype.kind in "biu" and not is_quantized(port)
+        is_whole = _is_whole(port)
         if port.dtype.kind in "bc" or (is_whole and port.dtype.itemsize > 2):
             return False
         if (
@@ -306,11 +321,16 @@ def _real(x: Array, port: Port) -> Array:
     return np.abs(x) if x.dtype.kind == "c" else to_real(x, port).astype(np.float64, copy=False)
 
 
+def _is_whole(port: Port) -> bool:
+    return port.dtype.kind in "biu" and not is_quantized(port)
+
+
 def _as_rows(x: Array) -> Array:
     """A vector for each item, or nothing if the output is not that."""
     if x.ndim == 4 and x.shape[2:] == (1, 1):
         x = x[:, :, 0, 0]
-    return np.atleast_1d(x) if math.prod(x.shape[1:-1]) == 1 else np.zeros(0)
+    is_vectors = x.size and math.prod(x.shape[1:-1]) == 1
+    return x.reshape(-1, x.shape[-1] if x.ndim else 1) if is_vectors else np.zeros(0)
 
 
 def _shapes(outputs: Sequence[Array]) -> str:

@@ -48,7 +48,7 @@ def draw_answer(
         canvas.points(list(found), _colour(item + 1), threshold)
     for scores in answer.scores[:1]:
         top = ranked(scores.rows[0], scores.labels, 3)
-        canvas.legend([(f"{_name(c.number, c.label)} {c.score:.2f}", _WHITE) for c in top])
+        canvas.legend([(f"{_name(c.number, c.label)}: {c.score:.2f}", _WHITE) for c in top])
     return canvas.picture
 
 
@@ -70,7 +70,7 @@ class _Canvas:
         self.picture.paste(layer, mask=layer)
         large = [s for s in shown if s.share >= _LEAST_CAPTIONED_SHARE]
         self.legend(
-            [(f"{_name(s.number, s.label)} {s.share:.0%}", _colour(s.number)) for s in large]
+            [(f"{_name(s.number, s.label)}: {s.share:.0%}", _colour(s.number)) for s in large]
         )
 
     def box(self, detection: Detection) -> None:
@@ -78,7 +78,7 @@ class _Canvas:
         colour = _colour(detection.number)
         corners = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
         self.pen.rectangle(corners, outline=colour, width=self.stroke)
-        text = f"{_name(detection.number, detection.label)} {detection.score:.2f}"
+        text = f"{_name(detection.number, detection.label)}: {detection.score:.2f}"
         self.caption(text, left, max(top - self.text_height * 1.3, 0), colour)
 
     def points(self, found: Sequence[Point], colour: Colour, threshold: float) -> None:

@@ -42,10 +42,10 @@ def examine(model: Model) -> Study:
     preparations = []
     for port, value in zip(model.inputs, graph.inputs, strict=False):
         layout = layout_of(port.shape)
-        is_picture = layout is not None and is_float(port.dtype)
-        preparations.append(
-            _beginning(graph, value, layout.channels) if layout and is_picture else Preparation()
-        )
+        if layout and is_float(port.dtype):
+            preparations.append(_beginning(graph, value, layout.channels))
+        else:
+            preparations.append(Preparation())
     return Study(preparations, list(map(_ending, graph.outputs[: len(model.outputs)])))
 
 
@@ -92,18 +92,19 @@ def _reverses_channels(node: Node[Op], channels: int) -> bool:
     if isinstance(node.op, ops.Slice):
         axes = zip(node.op.sizes, node.op.steps, strict=True)
         return channels == 3 and (3, -1) in axes
-    indices = node.inputs[1].constant if isinstance(node.op, ops.Gather) else None
-    return indices is not None and indices.shape == (3,) and indices.tolist() == [2, 1, 0]
+    if not isinstance(node.op, ops.Gather) or node.inputs[1].shape != (3,):
+        return False
+    return np.asarray(node.inputs[1].constant).tolist() == [2, 1, 0]
 
 
 def _affine(node: Node[Op], value: Value, channels: int) -> tuple[Array, Array] | None:
     """The gain and the offset of arithmetic with a constant."""
     assert isinstance(node.op, ops.Binary)
     is_first = node.inputs[0] is value
-    constant = node.inputs[is_first].constant
-    if constant is None or constant.size not in (1, channels):
+    other = node.inputs[is_first]
+    if not other.is_constant or other.type.size not in (1, channels):
         return None
-    number, one = constant.astype(np.float64).ravel(), np.ones(1)
+    number, one = np.asarray(other.constant, np.float64).ravel(), np.ones(1)
     if not np.isfinite(number).all():
         return None
     match node.op.function:

@@ -70,7 +70,7 @@ class Timeline:
                 self._position, _, self.labels = answer.scores[0]
         self.windows, self.seconds = self.windows + 1, run.end
         rows = next((s.rows for s in answer.scores if s.position == self._position), None)
-        if rows is None and self.has_classes and len(self._totals) > 1:
+        if rows is None and self.has_classes and len(self.columns[0].scores) > 1:
             rows = _rows_of(run, self._position, self.answerer)
         if rows is None or not self.has_classes:
             # One value that left 0..1 was never a probability.
