@@ -1,12 +1,13 @@
 """A small file cannot make lowering take more time or memory than the job that it describes."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ranvier
-from ranvier.formats.onnx.translate import LOWERINGS
+from ranvier.formats.onnx.translate import RULES
 from ranvier.graph.limits import MAX_SEQUENCE
 from tests.support.onnx_text import compare, floats, load, parse
 
@@ -14,8 +15,9 @@ from tests.support.onnx_text import compare, floats, load, parse
 @pytest.fixture
 def negations(monkeypatch):
     """Grows each time that a Neg is lowered."""
-    calls, lowering = [], LOWERINGS["Neg"]
-    monkeypatch.setitem(LOWERINGS, "Neg", lambda call: calls.append(call) or lowering(call))
+    calls, rule = [], RULES["Neg"]
+    counting = replace(rule, lower=lambda op: calls.append(op) or rule.lower(op))
+    monkeypatch.setitem(RULES, "Neg", counting)
     return calls
 
 

@@ -6,17 +6,25 @@ from functools import cache
 
 import numpy as np
 
+from ranvier.formats.onnx.document import OLDEST_OPSET
+from ranvier.formats.onnx.translate import supported_operators
 from tests.support import onnx_nodes
-from tests.support.onnx_text import onnx
+from tests.support.onnx_text import onnx, onnxruntime
 
 _INTEGERS = (0, 0, 1, 1, 2, 2, 3, 4, 7, -1, -1, -2, -5, 65, 1000, 1 << 20, 2**31 - 1, -(2**63))
 _REALS = (0.0, 1.0, -1.0, 0.3, 2.5, 1e-30, 1e6, 3e38, math.inf, math.nan)
 _EXTENTS = (0, 1, 1, 2, 3, 5, 17, "n", "n", "m", None)
+_DTYPES = {
+    "float": np.float32, "int64": np.int64, "uint8": np.uint8, "int8": np.int8, "int32": np.int32,
+    "bool": np.bool_,
+}  # fmt: skip
 _LARGEST_SEED = 8192
 
 
 def mutant(rng):
     """A node test with up to three faults. Some are still valid, but unlike any node test."""
+    if rng.random() < 0.3:
+        return invented(rng).SerializeToString()
     model = _seed(rng)
     if rng.random() < 0.1:
         data = bytearray(model.SerializeToString())
@@ -30,6 +38,61 @@ def mutant(rng):
     for change in rng.choices(list(changes), list(changes.values()), k=rng.choice([1, 1, 2, 3])):
         change(model, rng)
     return model.SerializeToString()
+
+
+def invented(rng):
+    """One operator with any of its inputs and attributes, which seldom fit each other.
+
+    This also reaches ONNX Runtime's own operators, which have no node tests.
+    """
+    schema = rng.choice(_schemas())
+    node = onnx.helper.make_node(schema.name, [], [], domain=schema.domain)
+    graph = onnx.helper.make_graph([], "g", [], [])
+    rank, bound = rng.randrange(5), {}
+    count = rng.randint(schema.min_input, min(schema.max_input, len(schema.inputs) + 2))
+    for position in range(count):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        dtypes = [dtype for name, dtype in _DTYPES.items() if f"tensor({name})" in formal.types]
+        dtype = bound.setdefault(formal.typeStr, rng.choice(dtypes[:2] or [np.float32]))
+        shape = rng.choices([0, 1, 2, 2, 2, 2, 2, 4], k=rng.choice([rank, rank, 0, 1, 1, 2, 3]))
+        tensor = onnx.numpy_helper.from_array(
+            np.full(shape, rng.choice([0, 1, 1, 2, -1])).astype(dtype), f"x{position}"
+        )
+        node.input.append(
+            "" if position >= schema.min_input and rng.random() < 0.3 else tensor.name
+        )
+        if rng.random() < 0.5:
+            graph.initializer.append(tensor)
+        else:
+            shape = [rng.choice([extent] * 5 + ["n"]) for extent in shape]
+            graph.input.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, shape)
+            )
+    for name, attribute in sorted(schema.attributes.items()):
+        whole, length = rng.choice([0, 1, 1, 2, 2, 4, -1]), rng.choice([1, 2, 2, 3, 4])
+        values = {
+            "INT": whole,
+            "FLOAT": whole / 2,
+            "INTS": [whole] * length,
+            "FLOATS": [0.5] * length,
+        }
+        if attribute.type.name in values and (attribute.required or rng.random() < 0.3):
+            node.attribute.append(onnx.helper.make_attribute(name, values[attribute.type.name]))
+    node.output.extend(f"y{i}" for i in range(rng.randint(1, len(schema.outputs))))
+    graph.node.append(node)
+    graph.output.add(name="y0")
+    versions = {"": 21, "com.microsoft": 1} | {schema.domain: schema.since_version}
+    opsets = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
+    return onnx.helper.make_model(graph, opset_imports=opsets)
+
+
+@cache
+def _schemas():
+    supported = set(supported_operators())
+    every = onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    found = [s for s in every if f"{s.domain}.{s.name}".lstrip(".") in supported]
+    found = [s for s in found if s.domain or s.since_version >= OLDEST_OPSET]
+    return sorted(found, key=lambda s: (s.domain, s.name, s.since_version))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,7 +23,10 @@ class ExternalData:
     def read(self, entries: Mapping[str, str], most: int) -> bytes:
         """The bytes of one tensor, which needs no more than `most`."""
         location = entries.get("location", "")
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0))
+        numbers = [entries.get(key, "0") for key in ("offset", "length")]
+        if "\0" in location or not all(re.fullmatch(r"-?[0-9]{1,19}", text) for text in numbers):
+            raise ModelError(f"a tensor's place in the external data file {location!r} is damaged")
+        offset, length = map(int, numbers)
         try:
             path = self._locate(location)
             with path.open("rb") as file:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,36 +43,39 @@ def read_document(data: bytes, path: Path | None) -> Document:
     if not model.HasField("graph") or not opsets:
         missing = "list of opsets" if model.HasField("graph") else "graph"
         raise ModelError(f"the file is damaged or truncated: it has no {missing}")
+    _check_opset(opsets, model.graph.node)
+    reader = Reader(path)
+    graph = reader.body(model.graph)
+    functions = {_function_name(f.domain, f.name, f.overload): f for f in model.functions}
+    for function in functions.values():
+        _check_opset(_opsets(function.opset_import), function.node)
+    return Document(
+        graph,
+        tuple(_declaration(v) for v in model.graph.input if _text(v.name) not in graph.constants),
+        tuple(_declaration(v) for v in model.graph.output if v.type.WhichOneof("value")),
+        opsets,
+        {name: reader.function(function) for name, function in functions.items()},
+        _properties(model),
+        tuple(reader.external.files),
+    )
+
+
+def _check_opset(opsets: Mapping[str, int], nodes: Iterable[onnx.NodeProto]) -> None:
     version = opsets.get("", NEWEST_OPSET)
-    if version > NEWEST_OPSET or (version < OLDEST_OPSET and _has_changed(model.graph, version)):
+    if version > NEWEST_OPSET or (version < OLDEST_OPSET and _has_changed(nodes, version)):
         raise UnsupportedError(
             f"the model uses opset {version}, outside {OLDEST_OPSET} to {NEWEST_OPSET}",
             remedy="export it at another opset, or convert it with onnx.version_converter",
         )
-    reader = Reader(path)
-    try:
-        graph = reader.body(model.graph)
-        functions = {_function_name(f.domain, f.name, f.overload): f for f in model.functions}
-        return Document(
-            graph,
-            tuple(_declaration(v) for v in model.graph.input if v.name not in graph.constants),
-            tuple(_declaration(v) for v in model.graph.output if v.type.WhichOneof("value")),
-            opsets,
-            {name: reader.function(function) for name, function in functions.items()},
-            _properties(model),
-            tuple(reader.external.files),
-        )
-    except (ValueError, TypeError, IndexError) as error:
-        raise ModelError(f"the file is damaged: {error}") from None
 
 
-def _has_changed(graph: onnx.GraphProto, version: int) -> bool:
+def _has_changed(nodes: Iterable[onnx.NodeProto], version: int) -> bool:
     """Whether any operator meant something else before the oldest opset that is supported."""
     return any(
         not onnx.defs.has(_text(node.op_type), OLDEST_OPSET, "")
         or onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > version
         or any(attribute.HasField("g") for attribute in node.attribute)
-        for node in graph.node
+        for node in nodes
     )
 
 
@@ -140,6 +143,8 @@ class Reader:
         if attribute.ref_attr_name:
             return Reference(_text(attribute.ref_attr_name))
         match attribute.type:
+            case attribute.UNDEFINED:
+                raise ModelError(f"the attribute {_text(attribute.name)!r} has no type")
             case attribute.TENSOR:
                 return self._tensor(attribute.t)
             case attribute.SPARSE_TENSOR:
@@ -154,17 +159,16 @@ class Reader:
 
     def _tensor(self, tensor: onnx.TensorProto) -> Array:
         most = _checked_size(tensor.dims, element_type(tensor.data_type))
+        name = _text(tensor.name)
         if tensor.data_location == tensor.EXTERNAL:
             entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
             data = self.external.read(entries, most)
-            tensor = onnx.TensorProto(
-                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
-            )
+            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         try:
             return onnx.numpy_helper.to_array(tensor)
         except ValueError:
             raise ModelError(
-                f"the tensor {tensor.name!r} is damaged: its data does not fit its shape "
+                f"the tensor {name!r} is damaged: its data does not fit its shape "
                 f"{list(tensor.dims)}"
             ) from None
 
@@ -172,10 +176,14 @@ class Reader:
         values, indices = self._tensor(tensor.values), self._tensor(tensor.indices)
         _checked_size(tensor.dims, values.dtype)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
-        if indices.ndim == 1:
-            dense.flat[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
+        # The indices are positions in the flattened tensor, or a row of coordinates for each value.
+        target = dense.reshape(-1) if indices.ndim == 1 else dense
+        rows = indices[:, None] if indices.ndim == 1 else indices
+        fits = rows.dtype.kind == "i" and values.ndim == 1 and target.ndim > 0
+        fits = fits and rows.shape == (len(values), target.ndim)
+        if not fits or ((rows < 0) | (rows >= target.shape)).any():
+            raise ModelError(f"the sparse tensor {_text(tensor.values.name)!r} has wrong indices")
+        target[tuple(rows.T)] = values
         return dense
 
 

@@ -7,13 +7,11 @@ quantized again, nothing reads the floats, and they go as dead code.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call
+from ranvier.formats.onnx.operator import OnnxOperator
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import Array, f32, i8, i16, i32, i64, u8
@@ -46,27 +44,27 @@ class Scaled(NamedTuple):
         return bool(self.scale.size == extents[axis])
 
 
-def dequantized(call: Call, scaled: Scaled) -> Tensor:
+def dequantized(op: OnnxOperator, scaled: Scaled) -> Tensor:
     """The floats, whose integers later operators can find."""
     integers = scaled.integers
     if scaled.zero_point.any():
         integers = integers.cast(i32) - scaled.zero_point.astype(i32)
     result = integers.cast(f32) * scaled.scale
-    call.scope.scaled[result.value] = scaled
+    op.scope.scaled[result.value] = scaled
     return result
 
 
-def factors(call: Call, weight_axis: int, depth: Dim) -> tuple[Scaled, Scaled] | None:
+def factors(op: OnnxOperator, weight_axis: int, depth: Dim) -> tuple[Scaled, Scaled] | None:
     """The first two operands as 8-bit integers, if their scales can move outside a product.
 
     The sums, each of `depth` terms, must also fit int32.
     """
-    x, weights = (call.scope.scaled.get(call[position].value) for position in (0, 1))
+    x, weights = (op.scope.scaled.get(op[position].value) for position in (0, 1))
     if x is None or weights is None or not {x.integers.dtype, weights.integers.dtype} <= {i8, u8}:
         return None
     if not (x.is_uniform and weights.varies_only_along(weight_axis)):
         return None
-    is_short = sizes.assume(call.builder, dims.at_least(_LARGEST_SUM // _LARGEST_TERM, depth))
+    is_short = op.builder.assume(dims.at_least(_LARGEST_SUM // _LARGEST_TERM, depth))
     return (x, weights) if is_short or _sums_fit(weights, weight_axis) else None
 
 
@@ -98,7 +96,7 @@ def centred(x: Tensor, zero_point: Tensor | Array | None) -> tuple[Tensor, int]:
 
 
 def rescaled(
-    call: Call, sums: Tensor, scale: Array, bias: Tensor | None, axis: int, depth: Dim
+    op: OnnxOperator, sums: Tensor, scale: Array, bias: Tensor | None, axis: int, depth: Dim
 ) -> Tensor:
     """int32 sums of `depth` terms as floats, plus a bias along a negative axis."""
 
@@ -106,10 +104,10 @@ def rescaled(
         return x.reshape(*x.shape, *[1] * (-axis - 1))
 
     scale = scale.reshape(-1, *[1] * (-axis - 1)) if scale.size > 1 else scale.reshape(())
-    found = call.scope.scaled.get(bias.value) if bias else None
+    found = op.scope.scaled.get(bias.value) if bias else None
     if found and _can_join_sums(found, scale):
         sums, bias = biased(sums, along(found.integers), depth), None
-    result = dequantized(call, Scaled(sums, scale, np.zeros((), i32)))
+    result = dequantized(op, Scaled(sums, scale, np.zeros((), i32)))
     return result + along(bias) if bias else result
 
 
@@ -120,21 +118,23 @@ def _can_join_sums(bias: Scaled, scale: Array) -> bool:
     return comparable and np.allclose(bias.scale.ravel(), scale.ravel(), rtol=1e-6, atol=0)
 
 
-def lower_on_integers(call: Call) -> list[Tensor] | None:
+def lower_on_integers(op: OnnxOperator) -> list[Tensor] | None:
     """The operator's results, if it can work on the integers behind its first operand."""
-    first = call.operands[0] if call.operands else None
-    scaled = call.scope.scaled.get(first.value) if isinstance(first, Tensor) else None
+    first = op.operand(0)
+    scaled = op.scope.scaled.get(first.value) if isinstance(first, Tensor) else None
     if scaled is None or not (scaled.scale > 0).all():
         return None
-    if call.name == "Relu":
+    if op.name == "Relu":
         integers = scaled.integers.binary("max", scaled.zero_point)
-        return [dequantized(call, scaled._replace(integers=integers))]
-    picks = call.name == "Resize" and call.attributes.get("mode", "nearest") == "nearest"
-    picks &= call.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
-    if not scaled.is_uniform or not (picks or call.name in _MOVES):
+        return [dequantized(op, scaled._replace(integers=integers))]
+    picks = op.name == "Resize" and op.attributes.get("mode", "nearest") == "nearest"
+    picks &= op.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    if not scaled.is_uniform or not (picks or op.name in _MOVES):
         return None
-    moved = replace(call, operands=[scaled.integers, *call.operands[1:]]).tensors()
+    if op.name == "Squeeze" and not scaled.integers.type.is_static and not op.axes(1):
+        return None  # Its rank may depend on data.
+    moved = op.with_operands([scaled.integers, *op.given[1:]]).tensors()
     scale, zero_point = scaled.scale.reshape(()), scaled.zero_point.reshape(())
     # A pool's second result holds positions.
-    count = len(moved) if call.name == "Split" else 1
-    return [dequantized(call, Scaled(x, scale, zero_point)) for x in moved[:count]] + moved[count:]
+    count = len(moved) if op.name == "Split" else 1
+    return [dequantized(op, Scaled(x, scale, zero_point)) for x in moved[:count]] + moved[count:]

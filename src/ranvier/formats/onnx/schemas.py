@@ -1,16 +1,18 @@
-"""Operators that the standard defines as functions of other operators."""
+"""What the standard says of its operators: their signatures, and the functions that define some."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
-from ranvier.formats.onnx.document import Function, Operator
-from ranvier.formats.onnx.reader import Reader
-from ranvier.graph.errors import ModelError, UnsupportedError
-from ranvier.graph.types import TensorType
+from ranvier.formats.onnx.document import Body, Function, Operator
+from ranvier.formats.onnx.reader import Reader, type_name
+from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
+from ranvier.graph.types import DType, TensorType
 
 
 def standard_operators() -> list[str]:
@@ -31,6 +33,115 @@ def has_definition(name: str) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
+class _Signature(NamedTuple):
+    """One version of an operator. The last of `inputs` stands for any further ones."""
+
+    input_counts: range
+    most_outputs: int
+    inputs: list[_Input]
+    # Each attribute's type, as a code of `AttributeProto`.
+    attributes: dict[str, int]
+    defaults: dict[str, Any]
+
+
+class _Input(NamedTuple):
+    """Inputs with the same `variable` must have the same type."""
+
+    is_required: bool
+    dtypes: frozenset[DType]
+    variable: str | None
+
+
+_ATTRIBUTE = onnx.AttributeProto
+_KINDS: dict[int, type] = {
+    _ATTRIBUTE.FLOAT: float, _ATTRIBUTE.INT: int, _ATTRIBUTE.STRING: str, _ATTRIBUTE.GRAPH: Body,
+    _ATTRIBUTE.TENSOR: np.ndarray, _ATTRIBUTE.SPARSE_TENSOR: np.ndarray,
+}  # fmt: skip
+_LISTS: dict[int, type] = {_ATTRIBUTE.FLOATS: float, _ATTRIBUTE.INTS: int, _ATTRIBUTE.STRINGS: str}
+
+
+def check(operator: Operator, version: int, types: Sequence[TensorType | None]) -> list[str]:
+    """Refuse an operator that breaks its signature. Returns the attributes that say nothing."""
+    signature = _signature(operator.domain, operator.type, version)
+    # Tools keep notes of their own under names like these.
+    idle = [name for name in operator.attributes if name.startswith("__")]
+    if signature is None:
+        return idle
+    _check_inputs(signature, operator.inputs, types)
+    if len(operator.outputs) > signature.most_outputs:
+        raise ModelError(
+            f"it has {len(operator.outputs)} outputs, but gives {signature.most_outputs}"
+        )
+    for name, value in operator.attributes.items():
+        if name in signature.attributes and not _is_of_kind(value, signature.attributes[name]):
+            raise ModelError(f"the attribute {name!r} has the wrong type")
+        if name in signature.defaults and value == signature.defaults[name]:
+            idle.append(name)
+    return idle
+
+
+def _check_inputs(
+    signature: _Signature, names: Sequence[str], types: Sequence[TensorType | None]
+) -> None:
+    # Exporters end the list with empty names, even for inputs that this version does not have.
+    count = max((position + 1 for position, name in enumerate(names) if name), default=0)
+    if len(names) < signature.input_counts.start or count >= signature.input_counts.stop:
+        raise ModelError(f"the operator has the wrong number of inputs: {count}")
+    bound: dict[str, DType] = {}
+    for position, (name, type) in enumerate(zip(names[:count], types, strict=False)):
+        formal = signature.inputs[min(position, len(signature.inputs) - 1)]
+        if formal.is_required and not name:
+            raise ModelError(f"input {position} is missing")
+        if type is None:
+            continue
+        if type.dtype not in formal.dtypes:
+            raise ShapeError(f"input {position} cannot be {type}", remedy=ModelError.default_remedy)
+        if formal.variable and bound.setdefault(formal.variable, type.dtype) != type.dtype:
+            cause = f"input {position} must be {bound[formal.variable]} too, but is {type}"
+            raise ShapeError(cause, remedy=ModelError.default_remedy)
+
+
+def _is_of_kind(value: Any, kind: int) -> bool:
+    if kind in _LISTS:
+        return isinstance(value, list) and all(isinstance(item, _LISTS[kind]) for item in value)
+    return isinstance(value, _KINDS.get(kind, object))
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(domain: str, type: str, version: int) -> _Signature | None:
+    """None where the installed package has no such operator, or may have only an older one."""
+    if not 0 < version <= onnx.defs.onnx_opset_version() or not onnx.defs.has(
+        type, version, domain
+    ):
+        return None
+    schema: Any = onnx.defs.get_schema(type, version, domain)
+    inputs = [
+        _Input(
+            formal.option != formal.option.Optional,
+            frozenset(_dtypes()[name] for name in formal.types if name in _dtypes()),
+            formal.type_str if formal.is_homogeneous else None,
+        )
+        for formal in schema.inputs
+    ]
+    kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    counts = range(schema.min_input, schema.max_input + 1)
+    return _Signature(counts, schema.max_output, inputs, kinds, _defaults(schema))
+
+
+@functools.cache
+def _dtypes() -> dict[str, DType]:
+    """By the names that schemas use. An optional that holds a tensor is just that tensor here."""
+    codes = onnx.helper.get_all_tensor_dtypes()
+    dtypes = [np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in codes]
+    forms = "tensor({})", "optional(tensor({}))"
+    return {form.format(type_name(dtype)): dtype for dtype in dtypes for form in forms}
+
+
+def _defaults(schema: Any) -> dict[str, Any]:
+    stated = (attribute.default_value for attribute in schema.attributes.values())
+    return Reader().attributes(default for default in stated if default.name)
+
+
 def definition(
     operator: Operator, opsets: Mapping[str, int], types: Sequence[TensorType | None]
 ) -> Function:
@@ -45,8 +156,10 @@ def definition(
         raise ModelError(f"there is no {operator.name} at opset {version}")
     # The package's type stubs leave out all that concerns functions.
     schema: Any = onnx.defs.get_schema(operator.type, version, operator.domain)
-    if not schema.min_input <= len(types) <= schema.max_input or None in types[: schema.min_input]:
-        raise ModelError(f"the operator has the wrong number of inputs: {len(types)}")
+    if None in types[: schema.min_input]:
+        raise ModelError("an input that must be a tensor is not one")
+    if unknown := sorted(operator.attributes.keys() - schema.attributes.keys()):
+        raise UnsupportedError(f"{operator.name} has no attribute {unknown[0]!r} at this opset")
     if schema.has_context_dependent_function:
         serialized = schema.get_context_dependent_function_with_opset_version(
             _nearest(schema.context_dependent_function_opset_versions, version),
@@ -60,10 +173,8 @@ def definition(
         serialized = b""
     if not serialized:
         raise UnsupportedError(f"{operator.name} is not supported with these operands")
-    reader = Reader()
-    function = reader.function(onnx.FunctionProto.FromString(serialized))
-    defaults = (a.default_value for a in schema.attributes.values() if a.default_value.name)
-    return Function(function.body, {**opsets, **function.opsets}, reader.attributes(defaults))
+    function = Reader().function(onnx.FunctionProto.FromString(serialized))
+    return Function(function.body, {**opsets, **function.opsets}, _defaults(schema))
 
 
 def _nearest(versions: Sequence[int], wanted: int) -> int:
@@ -78,8 +189,6 @@ def _node(operator: Operator, schema: Any) -> onnx.NodeProto:
             attribute = onnx.AttributeProto(name=name, type=kind)
         else:
             attribute = onnx.helper.make_attribute(name, value)
-        if attribute.type != kind:
-            raise ModelError(f"the attribute {name!r} has the wrong type")
         node.attribute.append(attribute)
     return node
 

@@ -52,7 +52,10 @@ def _pieces(x: Tensor) -> list[Tensor]:
 
 def read_one(x: Tensor, low: int = 0, *, saturate: bool = False) -> Dim:
     x.builder.facts.equal(x.type.size, 1, because=f"expected one number, but found {x.type}")
-    return read(x.reshape(), low, saturate=saturate)[0]
+    (number,) = read(x.reshape(), low, saturate=saturate)
+    if isinstance(number, int) and number < low and not saturate:
+        raise ShapeError(f"expected a number of at least {low}, but found {number}")
+    return number
 
 
 def known(x: Tensor) -> list[Dim] | None:
@@ -82,10 +85,6 @@ def is_natural(builder: Builder, dim: Dim) -> bool:
     if condition in builder.facts.requirements:
         return True
     return builder.parent is not None and is_natural(builder.parent, dim)
-
-
-def assume(builder: Builder, condition: bool | Condition) -> bool:
-    return builder.assume(condition)
 
 
 def is_below_zero(dim: Dim) -> Dim:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import reprlib
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,7 +13,6 @@ import numpy as np
 
 from ranvier.formats.calls import check_calls
 from ranvier.formats.onnx import schemas
-from ranvier.formats.onnx.call import LOWERINGS, Call, Item
 from ranvier.formats.onnx.clamps import Clamps, StartAgain
 from ranvier.formats.onnx.document import (
     RANDOM_OPERATORS,
@@ -26,6 +24,7 @@ from ranvier.formats.onnx.document import (
     Reference,
 )
 from ranvier.formats.onnx.halves import lower_in_float32
+from ranvier.formats.onnx.operator import RULES, Item, OnnxOperator
 from ranvier.formats.onnx.operators.control import only_ranked
 from ranvier.formats.onnx.operators.indexing import Selection
 from ranvier.formats.onnx.operators.random import first_epoch, next_epoch
@@ -41,16 +40,13 @@ from ranvier.graph.source import Argument
 from ranvier.graph.types import TensorType
 from ranvier.ops.tensor import Tensor
 
-# What Python and NumPy raise when a list has the wrong length or a number is absurd.
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
-
 
 def is_supported(name: str) -> bool:
-    return name in LOWERINGS or schemas.has_definition(name)
+    return name in RULES or schemas.has_definition(name)
 
 
 def supported_operators() -> list[str]:
-    return sorted({*LOWERINGS, *filter(is_supported, schemas.standard_operators())})
+    return sorted({*RULES, *filter(is_supported, schemas.standard_operators())})
 
 
 def unsupported_operators() -> list[str]:
@@ -210,35 +206,30 @@ class Scope:
             if given is not None:
                 attributes[name] = given
         operands = [self.find(name) for name in operator.inputs]
-        call = Call(operator.name, operands, attributes, operator.outputs, self)
-        try:
-            results = self._results(operator._replace(attributes=attributes), call)
-        except _MALFORMED as error:
-            raise ModelError(f"{_described(call)} do not fit together ({error})") from None
+        op = OnnxOperator(operator.name, operands, attributes, operator.outputs, self)
+        results = self._results(operator._replace(attributes=attributes), op)
         if any(operator.outputs[len(results) :]):
             raise ModelError(f"the operator gives only {len(results)} outputs")
         return results
 
-    def _results(self, operator: Operator, call: Call) -> Sequence[Item]:
+    def _results(self, operator: Operator, op: OnnxOperator) -> Sequence[Item]:
         function = self.functions.get(operator.name)
-        if function is None and operator.name in LOWERINGS:
-            return lower_on_integers(call) or lower_in_float32(call) or call.results()
         if function is None:
-            types = [x.type if isinstance(x, Tensor) else None for x in call.operands]
+            types = [x.type if isinstance(x, Tensor) else None for x in op.given]
+            op.no_effect(*schemas.check(operator, op.version, types))
+            if operator.name in RULES:
+                results = lower_on_integers(op) or lower_in_float32(op) or op.results()
+                op.check_read()
+                return results
             function = schemas.definition(operator, self.opsets, types)
         opsets = {**self.opsets, **function.opsets}
-        parameters = {**function.defaults, **call.attributes}
+        parameters = {**function.defaults, **op.attributes}
         inner = self.nested(self.builder, {}, opsets=opsets, parameters=parameters)
-        omitted = [None] * (len(function.body.inputs) - len(call.operands))
-        inner.run(function.body, [*call.operands, *omitted], None)
+        omitted = [None] * (len(function.body.inputs) - op.operand_count)
+        inner.run(function.body, [*op.operands, *omitted], None)
         # The standard's functions may leave out what the caller does not ask for.
         outputs = enumerate(function.body.outputs)
-        return [inner.find(name) if call.wants(i) else None for i, name in outputs]
-
-
-def _described(call: Call) -> str:
-    types = (str(x.type) if isinstance(x, Tensor) else "no tensor" for x in call.operands)
-    return f"the inputs ({', '.join(types)}) and attributes {reprlib.repr(call.attributes)}"
+        return [inner.find(name) if op.wants(i) else None for i, name in outputs]
 
 
 def _inputs(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.elementary import is_nan, widened
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.types import DType, boolean, f32, i8, i32, is_float, u8
@@ -39,28 +39,30 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True) -> Tensor:
 
 
 @lowers("Cast", "CastLike")
-def cast(call: Call) -> Tensor:
-    dtype = call.dtype("to") if call.name == "Cast" else call[1].dtype
-    if dtype.name == "float8_e8m0fnu" and dtype != call[0].dtype:
-        return _exponent(call).apply(ops.Bitcast(dtype))
-    return convert(call[0], dtype, call.flag("saturate", True))
+def cast(op: OnnxOperator) -> Tensor:
+    dtype = op.dtype("to") if op.name == "Cast" else op[1].dtype
+    # These matter only on the way to a float of 8 bits.
+    op.no_effect("saturate", "round_mode")
+    if dtype.name == "float8_e8m0fnu" and dtype != op[0].dtype:
+        return _exponent(op).apply(ops.Bitcast(dtype))
+    return convert(op[0], dtype, op.flag("saturate", True))
 
 
-def _exponent(call: Call) -> Tensor:
+def _exponent(op: OnnxOperator) -> Tensor:
     """The byte of a float that is only an exponent. 255 is its NaN."""
-    x = convert(call[0], f32).unary("abs")
+    x = convert(op[0], f32).unary("abs")
     carries = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}
-    exponent = (x.apply(ops.Bitcast(i32)) + carries[call.choice("round_mode", *carries)]) >> 23
+    exponent = (x.apply(ops.Bitcast(i32)) + carries[op.choice("round_mode", *carries)]) >> 23
     smallest, largest = 2.0**-127, 2.0**127
     exponent = exponent.where(x.compare(">", smallest), 0).clamp(0, 254)
-    if call.flag("saturate", True):
+    if op.flag("saturate", True):
         return exponent.where(~is_nan(x), 255).cast(u8)
     return exponent.where(x.compare(">=", smallest) & x.compare("<=", largest), 255).cast(u8)
 
 
 @lowers("BitCast")
-def reinterpret(call: Call) -> Tensor:
-    x, dtype = call[0], call.dtype("to")
+def reinterpret(op: OnnxOperator) -> Tensor:
+    x, dtype = op[0], op.dtype("to")
     if x.dtype.itemsize != dtype.itemsize:
         raise ShapeError(f"{x.dtype} and {dtype} differ in width")
     if dtype == boolean:

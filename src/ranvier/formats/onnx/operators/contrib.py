@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ranvier import ops
-from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply, multiply_integers
 from ranvier.formats.onnx.operators.pools import Pooling
@@ -36,77 +36,77 @@ def _names(*names: str) -> list[str]:
     return [_DOMAIN + name for name in names]
 
 
-def _operand(call: Call, position: int, axis: int = -1) -> Tensor:
+def _operand(op: OnnxOperator, position: int, axis: int = -1) -> Tensor:
     """The floats of an operand that is followed by its scale and its zero point."""
-    x, zero = call[position], call.optional(position + 2)
-    scale = along(call[position + 1], x, axis)
-    return dequantize(call, x, scale, along(zero, x, axis) if zero else None)
+    x, zero = op[position], op.optional(position + 2)
+    scale = along(op[position + 1], x, axis)
+    return dequantize(op, x, scale, along(zero, x, axis) if zero else None)
 
 
-def _result(call: Call, x: Tensor, position: int, dtype: DType) -> Tensor:
+def _result(op: OnnxOperator, x: Tensor, position: int, dtype: DType) -> Tensor:
     """The floats quantized by the scale at this position and the zero point after it."""
-    zero = call.optional(position + 1)
-    scale = call[position].reshape()
-    return quantize(call, x, scale, zero.reshape() if zero else None, zero.dtype if zero else dtype)
+    zero = op.optional(position + 1)
+    scale = op[position].reshape()
+    return quantize(op, x, scale, zero.reshape() if zero else None, zero.dtype if zero else dtype)
 
 
-def _plain_name(call: Call) -> str:
-    return call.name.removeprefix(_DOMAIN + "QLinear")
+def _plain_name(op: OnnxOperator) -> str:
+    return op.name.removeprefix(_DOMAIN + "QLinear")
 
 
 @lowers(*_names("QLinearAdd", "QLinearMul"))
-def quantized_binary(call: Call) -> Tensor:
-    result = call.lower_as(_plain_name(call), _operand(call, 0), _operand(call, 3))
-    return _result(call, result, 6, call[0].dtype)
+def quantized_binary(op: OnnxOperator) -> Tensor:
+    result = op.lower_as(_plain_name(op), _operand(op, 0), _operand(op, 3))
+    return _result(op, result, 6, op[0].dtype)
 
 
 @lowers(*_names("QLinearAveragePool", "QLinearGlobalAveragePool"))
 @lowers(*_names("QLinearLeakyRelu", "QLinearSigmoid"))
-def quantized_unary(call: Call) -> Tensor:
-    x, name, is_moved = _operand(call, 0), _plain_name(call), call.flag("channels_last")
+def quantized_unary(op: OnnxOperator) -> Tensor:
+    x, name, is_moved = _operand(op, 0), _plain_name(op), op.flag("channels_last")
     x = channels_first(x) if is_moved else x
-    if name == "AveragePool" and call.flag("count_include_pad"):
+    if name == "AveragePool" and op.flag("count_include_pad"):
         # Unlike AveragePool, it counts even the taps that `ceil_mode` puts past the padding.
-        pooling = Pooling.of(call, x)
+        pooling = Pooling.of(op, x)
         result = pooling.pool(x, "add") / math.prod(pooling.window)
     else:
-        result = call.lower_as(name, x)
-    return _result(call, channels_last(result) if is_moved else result, 3, call[0].dtype)
+        result = op.lower_as(name, x)
+    return _result(op, channels_last(result) if is_moved else result, 3, op[0].dtype)
 
 
 @lowers(_DOMAIN + "QLinearSoftmax")
-def quantized_softmax(call: Call) -> Tensor:
-    x, axis = _operand(call, 0), call.integer("axis", -1)
+def quantized_softmax(op: OnnxOperator) -> Tensor:
+    x, axis = _operand(op, 0), op.integer("axis", -1)
     # The attribute, not the model, says which version of Softmax this stands for.
-    if call.integer("opset") < 13:
+    if op.integer("opset") < 13:
         result = merge_from(x, axis).apply(ops.Softmax()).reshape(*x.shape)
     else:
         result = x.move_axis(axis, -1).apply(ops.Softmax()).move_axis(-1, axis)
-    return _result(call, result, 3, call[0].dtype)
+    return _result(op, result, 3, op[0].dtype)
 
 
 @lowers(_DOMAIN + "QLinearConcat")
-def quantized_concat(call: Call) -> Tensor:
-    starts = range(2, len(call.operands), 3)
-    parts = [_result(call, _operand(call, start), 0, call[2].dtype) for start in starts]
-    return call.lower_as("Concat", *parts)
+def quantized_concat(op: OnnxOperator) -> Tensor:
+    starts = range(2, op.operand_count, 3)
+    parts = [_result(op, _operand(op, start), 0, op[2].dtype) for start in starts]
+    return op.lower_as("Concat", *parts)
 
 
 @lowers(_DOMAIN + "QLinearWhere")
-def quantized_where(call: Call) -> Tensor:
-    a, b = (_result(call, _operand(call, start), 7, call[1].dtype) for start in (1, 4))
-    return a.where(call[0], b)
+def quantized_where(op: OnnxOperator) -> Tensor:
+    a, b = (_result(op, _operand(op, start), 7, op[1].dtype) for start in (1, 4))
+    return a.where(op[0], b)
 
 
 @lowers(_DOMAIN + "QGemm")
-def quantized_general_product(call: Call) -> Tensor:
-    a, b = _operand(call, 0), _operand(call, 3, 0 if call.flag("transB") else 1)
-    bias = call.optional(6)
+def quantized_general_product(op: OnnxOperator) -> Tensor:
+    a, b = _operand(op, 0), _operand(op, 3, 0 if op.flag("transB") else 1)
+    bias = op.optional(6)
     if bias is not None:
-        scale = call[1].reshape() * call.real("alpha", 1) * along(call[4], bias, -1)
-        bias = dequantize(call, bias, scale, None)
-    result = call.lower_as("Gemm", a, b, bias)
-    return _result(call, result, 7, call[0].dtype) if call.optional(7) else result
+        scale = op[1].reshape() * op.real("alpha", 1) * along(op[4], bias, -1)
+        bias = dequantize(op, bias, scale, None)
+    result = op.lower_as("Gemm", a, b, bias)
+    return _result(op, result, 7, op[0].dtype) if op.optional(7) else result
 
 
 def dynamic_product(x: Tensor, weights: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -120,94 +120,101 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @lowers(_DOMAIN + "DynamicQuantizeMatMul")
-def dynamically_quantized_product(call: Call) -> Tensor:
-    return _plus(dynamic_product(call[0], call[1], call[2], call.optional(3)), call.optional(4))
+def dynamically_quantized_product(op: OnnxOperator) -> Tensor:
+    return _plus(dynamic_product(op[0], op[1], op[2], op.optional(3)), op.optional(4))
 
 
 @lowers(_DOMAIN + "MatMulIntegerToFloat")
-def integer_product_as_float(call: Call) -> Tensor:
-    sums = call.lower_as("MatMulInteger", call[0], call[1], call.optional(4), call.optional(5))
-    scale = call[2].cast(f32) * call[3].cast(f32)
-    return _plus((sums.cast(f32) * scale).cast(call[2].dtype), call.optional(6))
+def integer_product_as_float(op: OnnxOperator) -> Tensor:
+    sums = op.lower_as("MatMulInteger", op[0], op[1], op.optional(4), op.optional(5))
+    scale = op[2].cast(f32) * op[3].cast(f32)
+    return _plus((sums.cast(f32) * scale).cast(op[2].dtype), op.optional(6))
 
 
-@lowers(_DOMAIN + "MatMulNBits")
-def block_quantized_product(call: Call) -> Tensor:
-    x, bits, zero = call[0], call.integer("bits", 4), call.optional(3)
-    depth, columns, block = call.integer("K"), call.integer("N"), call.integer("block_size")
-    if bits not in (2, 4, 8) or call.optional(4):
+@lowers(_DOMAIN + "MatMulNBits", no_effect=["accuracy_level"])
+def block_quantized_product(op: OnnxOperator) -> Tensor:
+    x, bits, zero = op[0], op.integer("bits", 4), op.optional(3)
+    depth, columns, block = op.integer("K"), op.integer("N"), op.integer("block_size")
+    if bits not in (2, 4, 8) or op.optional(4):
         raise UnsupportedError("MatMulNBits must have 2, 4 or 8 bits, and no group indices")
+    if op.flag("weight_prepacked"):
+        raise UnsupportedError("MatMulNBits must not have weights that were packed for a GPU")
 
     def fields(packed: Tensor) -> Tensor:
         shifts = x.iota(8 // bits) * bits
         spread = (packed.reshape(columns, -1, 1).cast(i32) >> shifts) & (1 << bits) - 1
         return spread.reshape(columns, -1).cast(f32)
 
-    scales = call[2].reshape(columns, -1, 1).cast(f32)
+    scales = op[2].reshape(columns, -1, 1).cast(f32)
     centres = scales.like(1 << bits - 1)
     if zero is not None:
         centres = fields(zero) if zero.dtype == u8 else zero.reshape(columns, -1).cast(f32)
         centres = centres.slice(1, 0, scales.shape[1]).unsqueeze(2)
-    weights = (fields(call[1]).reshape(columns, -1, block) - centres) * scales
+    weights = (fields(op[1]).reshape(columns, -1, block) - centres) * scales
     weights = weights.reshape(columns, -1).slice(1, 0, depth).transpose(1, 0).cast(x.dtype)
-    return _plus(multiply(x, weights).cast(x.dtype), call.optional(5))
+    return _plus(multiply(x, weights).cast(x.dtype), op.optional(5))
 
 
 @lowers(_DOMAIN + "FusedMatMul")
-def fused_product(call: Call) -> Tensor:
+def fused_product(op: OnnxOperator) -> Tensor:
     def oriented(x: Tensor, letter: str) -> Tensor:
-        x = x.move_axis(0, -2) if call.flag(f"transBatch{letter}") else x
-        return x.move_axis(-1, -2) if call.flag(f"trans{letter}") and x.rank > 1 else x
+        x = x.move_axis(0, -2) if op.flag(f"transBatch{letter}") else x
+        return x.move_axis(-1, -2) if op.flag(f"trans{letter}") and x.rank > 1 else x
 
-    sums = multiply(oriented(call[0], "A"), oriented(call[1], "B"))
-    return (sums * call.real("alpha", 1)).cast(call[0].dtype)
+    sums = multiply(oriented(op[0], "A"), oriented(op[1], "B"))
+    return (sums * op.real("alpha", 1)).cast(op[0].dtype)
 
 
 @lowers(*_names("FusedConv", "FusedGemm"))
-def fused_layer(call: Call) -> Tensor:
-    layer = call.lower_as(call.name.removeprefix(_DOMAIN + "Fused"), *call.operands[:3])
-    result, name = _plus(layer, call.optional(3)), call.choice("activation", *_FUSED_ACTIVATIONS)
+def fused_layer(op: OnnxOperator) -> Tensor:
+    layer = op.lower_as(op.name.removeprefix(_DOMAIN + "Fused"), *op.operands[:3])
+    result, name = _plus(layer, op.optional(3)), op.choice("activation", *_FUSED_ACTIVATIONS)
     keys = _FUSED_ACTIVATIONS[name]
-    if call.name.endswith("Conv"):
-        parameters = dict(zip(keys, call.several("activation_params", float, []), strict=True))
+    if op.name.endswith("Conv"):
+        numbers = op.several("activation_params", float, [])
+        op.require(len(numbers) == len(keys), because=f"{name} takes {len(keys)} parameters")
+        parameters = dict(zip(keys, numbers, strict=True))
     else:
-        parameters = {key: call.real(f"activation_{key}") for key in keys}
-    return call.lower_as(name, result, **parameters)
+        parameters = {key: op.real(f"activation_{key}") for key in keys}
+    return op.lower_as(name, result, **parameters)
 
 
-@lowers(_DOMAIN + "EmbedLayerNormalization")
-def embedding(call: Call) -> list[Tensor]:
-    tokens, mask = call[0], call.optional(7)
+@lowers(_DOMAIN + "EmbedLayerNormalization", no_effect=["mask_index_type", 4])
+def embedding(op: OnnxOperator) -> list[Tensor]:
+    tokens, mask = op[0], op.optional(7)
     batch, length = tokens.type.expect_rank(2)
-    total = call[2].gather(tokens, 0) + call[3].gather(call.optional(8) or tokens.iota(length), 0)
-    total = total + call[4].gather(call[1], 0) if call.optional(1) else total
-    epsilon = call.real("epsilon", 1e-12)
-    result = call.lower_as("LayerNormalization", total, call[5], call[6], epsilon=epsilon)
+    total = op[2].gather(tokens, 0) + op[3].gather(op.optional(8) or tokens.iota(length), 0)
+    total = total + op[4].gather(op[1], 0) if op.optional(1) else total
+    epsilon = op.real("epsilon", 1e-12)
+    result = op.lower_as("LayerNormalization", total, op[5], op[6], epsilon=epsilon)
     kept = mask.compare("==", 1).cast(i32) if mask else tokens.like(0).broadcast_to(batch, 1)
     return [result, kept.reduce("add", [1], keep=False), total]
 
 
-@lowers(_DOMAIN + "Attention")
+@lowers(_DOMAIN + "Attention", ranks=[3, 2])
 @widening
-def self_attention(call: Call, x: Tensor) -> Tensor:
-    if call.optional(4) or call.flag("unidirectional") or call.flag("do_rotary"):
+def self_attention(op: OnnxOperator, x: Tensor) -> Tensor:
+    if op.optional(4) or op.flag("unidirectional") or op.flag("do_rotary"):
         raise UnsupportedError(
             "com.microsoft.Attention is supported only as an encoder's",
             remedy="use the model as it was before ONNX Runtime optimized it",
         )
-    (batch, length, _), heads = x.type.expect_rank(3), call.integer("num_heads")
-    widths: list[Dim] = [*call.several("qkv_hidden_sizes", int, [])] or [call[1].shape[1] // 3] * 3
-    projected = _plus(multiply(x, widened(call[1])), widened(call[2]) if call.optional(2) else None)
+    # These describe a past or a rotation, and there is neither.
+    op.no_effect("past_present_share_buffer", "rotary_embedding_dim", 6)
+    penalty = x.like(op.real("mask_filter_value", -10000))
+    (batch, length, _), heads = x.type.expect_rank(3), op.integer("num_heads")
+    widths: list[Dim] = [*op.several("qkv_hidden_sizes", int, [])] or [op[1].shape[1] // 3] * 3
+    op.require(heads >= 1 and len(widths) == 3, because="attention needs a head and three widths")
+    projected = _plus(multiply(x, widened(op[1])), widened(op[2]) if op.optional(2) else None)
     query, key, value = (
         part.reshape(batch, length, heads, part.shape[2] // heads).move_axis(2, 1)
         for part in pieces(projected, 2, widths)
     )
-    scale = call.real("scale", 0) or rsqrt(x.like(query.shape[3]))
+    scale = op.real("scale", 0) or rsqrt(x.like(query.shape[3]))
     scores = multiply(query, key.move_axis(2, 3)) * scale
-    if mask := call.optional(3):
-        penalty = x.like(call.real("mask_filter_value", -10000))
+    if mask := op.optional(3):
         scores = scores + penalty.where(_hidden_keys(mask, batch, length), 0)
-    scores = scores + widened(call[5]) if call.optional(5) else scores
+    scores = scores + widened(op[5]) if op.optional(5) else scores
     context = multiply(scores.apply(ops.Softmax()), value)
     return context.move_axis(1, 2).reshape(batch, length, widths[2])
 
@@ -220,19 +227,19 @@ def _hidden_keys(mask: Tensor, batch: Dim, length: Dim) -> Tensor:
 
 
 @lowers(*_names("BiasGelu", "FastGelu"))
-def biased_gelu(call: Call) -> Tensor:
-    return gelu(_plus(call[0], call.optional(1)), approximate="Fast" in call.name)
+def biased_gelu(op: OnnxOperator) -> Tensor:
+    return gelu(_plus(op[0], op.optional(1)), approximate="Fast" in op.name)
 
 
 @lowers(_DOMAIN + "QuickGelu")
-def quick_gelu(call: Call) -> Tensor:
-    return call.lower_as("Swish", call[0], alpha=call.real("alpha", 1.702))
+def quick_gelu(op: OnnxOperator) -> Tensor:
+    return op.lower_as("Swish", op[0], alpha=op.real("alpha", 1.702))
 
 
 @lowers(*_names("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
-def skip_normalization(call: Call) -> list[Item]:
-    epsilon, simplified = call.real("epsilon", 1e-12), "Simplified" in call.name
-    total = _plus(call[0] + call[1], call.optional(3 if simplified else 4))
+def skip_normalization(op: OnnxOperator) -> list[Item]:
+    epsilon, simplified = op.real("epsilon", 1e-12), "Simplified" in op.name
+    total = _plus(op[0] + op[1], op.optional(3 if simplified else 4))
     name = "RMSNormalization" if simplified else "LayerNormalization"
-    result = call.lower_as(name, total, call[2], call.optional(3), epsilon=epsilon)
+    result = op.lower_as(name, total, op[2], op.optional(3), epsilon=epsilon)
     return [result, None, None, total]

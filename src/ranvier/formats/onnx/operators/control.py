@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
+from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.recipes import control, ranks
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError, UnsupportedError
@@ -22,12 +22,12 @@ _EPOCH_MULTIPLIER = 0x9E3779B97F4A7C15
 class Closure:
     """The outer tensors that an operator's subgraphs read."""
 
-    def __init__(self, call: Call, *attributes: str) -> None:
-        self.call = call
-        names = (name for each in attributes for name in call.attribute(each, Body).captures)
-        self.items = {name: call.scope.find(name) for name in names}
+    def __init__(self, op: OnnxOperator, *attributes: str) -> None:
+        self.op = op
+        names = (name for each in attributes for name in op.attribute(each, Body).captures)
+        self.items = {name: op.scope.find(name) for name in names}
         self.tensors: list[Tensor] = []
-        for item in [*self.items.values(), call.scope.epoch]:
+        for item in [*self.items.values(), op.scope.epoch]:
             self.tensors += (
                 item if isinstance(item, tuple) else only_tensors([item] if item else [])
             )
@@ -49,13 +49,13 @@ class Closure:
         epoch = next(inner, None)
         if epoch and step:
             epoch = (epoch + 1) * _EPOCH_MULTIPLIER + step.cast(u64)
-        owner = self.call.builder.facts.origin
+        owner = self.op.builder.facts.origin
         place = f"the {attribute} of operator {owner.position}"
         place += f" of {owner.subgraph}" if owner.subgraph else ""
         # What is inlined belongs to the operator itself, so that reports can account for it.
-        subgraph = None if builder is self.call.builder else place
-        scope = self.call.scope.nested(builder, names, epoch=epoch)
-        body = self.call.attribute(attribute, Body)
+        subgraph = None if builder is self.op.builder else place
+        scope = self.op.scope.nested(builder, names, epoch=epoch)
+        body = self.op.attribute(attribute, Body)
         scope.run(body, inputs, subgraph)
         return [scope.find(name) for name in body.outputs]
 
@@ -79,13 +79,13 @@ def only_tensors(items: Sequence[Item]) -> list[Tensor]:
 
 
 @lowers("If")
-def branch(call: Call) -> list[Item]:
-    closure, condition = Closure(call, "then_branch", "else_branch"), call[0].reshape()
-    if _is_guessed_not_to_squeeze(call):
-        condition = call.constant(False)
+def branch(op: OnnxOperator) -> list[Item]:
+    closure, condition = Closure(op, "then_branch", "else_branch"), op[0].reshape()
+    if _is_guessed_not_to_squeeze(op):
+        condition = op.constant(False)
     if condition.constant is not None:
         taken = "then_branch" if condition.constant else "else_branch"
-        return closure.run(taken, call.builder, closure.tensors)
+        return closure.run(taken, op.builder, closure.tensors)
 
     def block(attribute: str) -> ranks.RankedBlock:
         return lambda builder, operands: only_ranked(closure.run(attribute, builder, operands))
@@ -94,51 +94,53 @@ def branch(call: Call) -> list[Item]:
     return list(ranks.branch(condition, *blocks, closure.tensors))
 
 
-def _is_guessed_not_to_squeeze(call: Call) -> bool:
+def _is_guessed_not_to_squeeze(op: OnnxOperator) -> bool:
     """PyTorch's `squeeze(dim)` asks whether an extent is 1, and has results of two ranks."""
-    node = call[0].value.produced_by(ops.Compare)
-    squeezes = any(each.name == "Squeeze" for each in call.attribute("then_branch", Body).operators)
+    node = op[0].value.produced_by(ops.Compare)
+    squeezes = any(each.name == "Squeeze" for each in op.attribute("then_branch", Body).operators)
     if node is None or node.op.relation != "==" or not squeezes:
         return False
-    match [sizes.known(Tensor(call.builder, value)) for value in node.inputs]:
+    match [sizes.known(Tensor(op.builder, value)) for value in node.inputs]:
         case [[extent], [1]]:
-            return ranks.guess_is_not_one(call.builder, extent)
+            return ranks.guess_is_not_one(op.builder, extent)
     return False
 
 
 @lowers("Scan")
-def scan(call: Call) -> list[Tensor]:
-    closure = Closure(call, "body")
-    if call.opset >= 9:
-        return _scan(call, closure, list(call), closure.tensors)
-    if call.optional(0):
+def scan(op: OnnxOperator) -> list[Tensor]:
+    closure = Closure(op, "body")
+    if op.opset >= 9:
+        return _scan(op, closure, list(op), closure.tensors)
+    if op.optional(0):
         raise UnsupportedError(
             "Scan with sequence lengths is not supported", remedy="export at opset 9 or later"
         )
     # Opset 8 scans each item of a batch.
-    batched = only_tensors(call.operands[1:] or [call[1]])
+    batched = only_tensors(op.operands[1:] or [op[1]])
 
     def one_item(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
-        return _scan(call, closure, operands[: len(batched)], operands[len(batched) :])
+        return _scan(op, closure, operands[: len(batched)], operands[len(batched) :])
 
     return control.scan(one_item, batched[0].type.expect_axis(0), [], batched, closure.tensors)
 
 
-def _one_each(call: Call, name: str, count: int) -> list[int]:
-    values = call.several(name, int, [0] * count)
+def _one_each(op: OnnxOperator, name: str, count: int) -> list[int]:
+    values = op.several(name, int, [0] * count)
     if len(values) != count:
         raise ModelError(f"the attribute {name!r} must have {count} items, not {len(values)}")
     return values
 
 
-def _scan(call: Call, closure: Closure, inputs: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
-    count = call.integer("num_scan_inputs")
+def _scan(
+    op: OnnxOperator, closure: Closure, inputs: list[Tensor], fixed: list[Tensor]
+) -> list[Tensor]:
+    count = op.integer("num_scan_inputs")
     if not 0 < count <= len(inputs):
         raise ModelError(f"it cannot scan {count} of its {len(inputs)} inputs")
     carried = inputs[: len(inputs) - count]
-    axes = _one_each(call, "scan_input_axes", count)
-    directions = "scan_input_directions" if call.opset >= 9 else "directions"
-    flips = _one_each(call, directions, count)
+    axes = _one_each(op, "scan_input_axes", count)
+    directions = "scan_input_directions" if op.opset >= 9 else "directions"
+    flips = _one_each(op, directions, count)
     sliced = [
         (x.flip(axis) if flip else x).move_axis(axis, 0)
         for x, axis, flip in zip(inputs[len(carried) :], axes, flips, strict=True)
@@ -151,8 +153,8 @@ def _scan(call: Call, closure: Closure, inputs: list[Tensor], fixed: list[Tensor
     steps = sliced[0].shape[0]
     results = control.scan(body, steps, carried, [*sliced, sliced[0].iota(steps)], fixed)
     stacks = results[len(carried) :]
-    axes = _one_each(call, "scan_output_axes", len(stacks))
-    flips = _one_each(call, "scan_output_directions", len(stacks))
+    axes = _one_each(op, "scan_output_axes", len(stacks))
+    flips = _one_each(op, "scan_output_directions", len(stacks))
     return results[: len(carried)] + [
         (x.flip(0) if flip else x).move_axis(0, axis)
         for x, axis, flip in zip(stacks, axes, flips, strict=True)

@@ -6,7 +6,7 @@ import math
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes import indexing
 from ranvier.formats.recipes.control import scan
 from ranvier.graph import dims
@@ -15,19 +15,19 @@ from ranvier.graph.types import i64
 from ranvier.ops.tensor import Tensor
 
 
-@lowers("NonMaxSuppression")
-def suppress(call: Call) -> Tensor:
-    boxes, scores = call[0], call[1]
+@lowers("NonMaxSuppression", ranks=[3, 3])
+def suppress(op: OnnxOperator) -> Tensor:
+    boxes, scores = op[0], op[1]
     batch, _, count = scores.type.expect_rank(3)
     first, second = boxes.slice(2, 0, 2), boxes.slice(2, 2, 2)
-    if call.flag("center_point_box"):
+    if op.flag("center_point_box"):
         low, high = first - second / 2, first + second / 2
     else:
         low, high = first.binary("min", second), first.binary("max", second)
-    wanted = call.optional(2) or call.constant(0)
+    wanted = op.optional(2) or op.constant(0)
     limit = dims.minimum(sizes.read_one(wanted.clamp(0), saturate=True), count)
-    overlap = (call.optional(3) or scores.like(0)).reshape()
-    if least := call.optional(4):
+    overlap = (op.optional(3) or scores.like(0)).reshape()
+    if least := op.optional(4):
         scores = scores.where(scores.compare(">", least.reshape()), -math.inf)
 
     def one_image(builder: Builder, operands: list[Tensor]) -> list[Tensor]:

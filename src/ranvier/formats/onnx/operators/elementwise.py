@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes import elementary
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph.types import f64, i64, is_float, is_integer, u64
@@ -48,56 +48,56 @@ _LARGEST_EXPONENT = 64
 
 
 @lowers(*_UNARY)
-def unary(call: Call) -> Tensor:
-    return call[0].unary(_UNARY[call.name])
+def unary(op: OnnxOperator) -> Tensor:
+    return op[0].unary(_UNARY[op.name])
 
 
 @lowers(*_COMPOSED)
-def composed(call: Call) -> Tensor:
-    return _COMPOSED[call.name](call[0])
+def composed(op: OnnxOperator) -> Tensor:
+    return _COMPOSED[op.name](op[0])
 
 
 @lowers(*_FOLDS)
-def fold(call: Call) -> Tensor:
-    return functools.reduce(lambda a, b: a.binary(_FOLDS[call.name], b), call)
+def fold(op: OnnxOperator) -> Tensor:
+    return functools.reduce(lambda a, b: a.binary(_FOLDS[op.name], b), op)
 
 
 @lowers("Mean")
-def mean(call: Call) -> Tensor:
-    return (call.lower_as("Sum", *map(widened, call)) / len(call.operands)).cast(call[0].dtype)
+def mean(op: OnnxOperator) -> Tensor:
+    return (op.lower_as("Sum", *map(widened, op)) / op.operand_count).cast(op[0].dtype)
 
 
 @lowers(*_RELATIONS)
-def compare(call: Call) -> Tensor:
-    a, b = call[0], call[1]
-    if call.name == "Equal" and a.shape == b.shape and (left := sizes.known(a)):
+def compare(op: OnnxOperator) -> Tensor:
+    a, b = op[0], op[1]
+    if op.name == "Equal" and a.shape == b.shape and (left := sizes.known(a)):
         # PyTorch's `expand` asks whether each extent is -1.
         right = sizes.known(b) or []
         if set(right) == {-1} and all(d == -1 or sizes.is_natural(a.builder, d) for d in left):
-            return call.constant([dim == -1 for dim in left]).reshape(*a.shape)
-    return a.compare(_RELATIONS[call.name], b)
+            return op.constant([dim == -1 for dim in left]).reshape(*a.shape)
+    return a.compare(_RELATIONS[op.name], b)
 
 
 @lowers("Div")
-def divide(call: Call) -> Tensor:
-    return call[0].binary("floor_div" if _are_extents(call) else "div", call[1])
+def divide(op: OnnxOperator) -> Tensor:
+    return op[0].binary("floor_div" if _are_extents(op) else "div", op[1])
 
 
 @lowers("Mod")
-def modulo(call: Call) -> Tensor:
-    truncates = call.flag("fmod") and not _are_extents(call)
-    return call[0].binary("rem" if truncates else "floor_mod", call[1])
+def modulo(op: OnnxOperator) -> Tensor:
+    truncates = op.flag("fmod") and not _are_extents(op)
+    return op[0].binary("rem" if truncates else "floor_mod", op[1])
 
 
-def _are_extents(call: Call) -> bool:
+def _are_extents(op: OnnxOperator) -> bool:
     """Whether both operands are sizes that cannot be negative, so that rounding down is right."""
-    contents = [sizes.known(operand) or [-1] for operand in call]
-    return all(sizes.is_natural(call.builder, dim) for each in contents for dim in each)
+    contents = [sizes.known(operand) or [-1] for operand in op]
+    return all(sizes.is_natural(op.builder, dim) for each in contents for dim in each)
 
 
 @lowers("Pow")
-def power(call: Call) -> Tensor:
-    x, exponent = call[0], call[1]
+def power(op: OnnxOperator) -> Tensor:
+    x, exponent = op[0], op[1]
     if exponent.constant is not None and exponent.type.size == 1 and exponent.rank <= x.rank:
         match exponent.constant.item():
             case 2:
@@ -137,34 +137,34 @@ def _float_power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 @lowers("BitShift")
-def shift(call: Call) -> Tensor:
-    x, count, bits = call[0], call[1], 8 * call[0].dtype.itemsize
+def shift(op: OnnxOperator) -> Tensor:
+    x, count, bits = op[0], op[1], 8 * op[0].dtype.itemsize
     inside = count.compare(">=", 0) & count.compare("<", bits)
-    if call.choice("direction", "LEFT", "RIGHT") == "LEFT":
+    if op.choice("direction", "LEFT", "RIGHT") == "LEFT":
         return (x << count).where(inside, 0)
     return (x >> count).where(inside, x >> bits - 1 if x.dtype.kind == "i" else 0)
 
 
 @lowers("Reciprocal")
-def reciprocal(call: Call) -> Tensor:
-    return 1 / call[0]
+def reciprocal(op: OnnxOperator) -> Tensor:
+    return 1 / op[0]
 
 
 @lowers("IsInf")
-def is_infinite(call: Call) -> Tensor:
-    x = widened(call[0])
-    above = x.compare("==", math.inf) & call.flag("detect_positive", True)
-    return above | (x.compare("==", -math.inf) & call.flag("detect_negative", True))
+def is_infinite(op: OnnxOperator) -> Tensor:
+    x = widened(op[0])
+    above = x.compare("==", math.inf) & op.flag("detect_positive", True)
+    return above | (x.compare("==", -math.inf) & op.flag("detect_negative", True))
 
 
 @lowers("Where")
-def where(call: Call) -> Tensor:
-    return call[1].where(call[0], call[2])
+def where(op: OnnxOperator) -> Tensor:
+    return op[1].where(op[0], op[2])
 
 
 @lowers("Clip")
-def clip(call: Call) -> Tensor:
-    x, low, high = call[0], call.listed("min", 1), call.listed("max", 2)
+def clip(op: OnnxOperator) -> Tensor:
+    x, low, high = op[0], op.listed("min", 1), op.listed("max", 2)
     least = -math.inf if low is None else _number(low)
     most = math.inf if high is None else _number(high)
     if least is not None and most is not None and least <= most:
@@ -175,96 +175,99 @@ def clip(call: Call) -> Tensor:
 
 
 def _number(x: Tensor) -> float | None:
-    return None if x.constant is None else x.constant.item()
+    scalar = x.reshape().constant
+    return None if scalar is None else scalar.item()
 
 
 @lowers("Relu")
-def relu(call: Call) -> Tensor:
-    return call[0].clamp(0)
+def relu(op: OnnxOperator) -> Tensor:
+    return op[0].clamp(0)
 
 
 @lowers("PRelu")
-def parametric_relu(call: Call) -> Tensor:
-    x = call[0]
-    return (x * call[1]).where(x.compare("<", 0), x)
+def parametric_relu(op: OnnxOperator) -> Tensor:
+    x = op[0]
+    return (x * op[1]).where(x.compare("<", 0), x)
 
 
-def widening(function: Callable[[Call, Tensor], Tensor]) -> Callable[[Call], Tensor]:
+def widening(
+    function: Callable[[OnnxOperator, Tensor], Tensor],
+) -> Callable[[OnnxOperator], Tensor]:
     """A lowering that computes narrow floats as float32."""
-    return lambda call: function(call, widened(call[0])).cast(call[0].dtype)
+    return lambda op: function(op, widened(op[0])).cast(op[0].dtype)
 
 
 @lowers("LeakyRelu")
 @widening
-def leaky_relu(call: Call, x: Tensor) -> Tensor:
-    return (x * call.real("alpha", 0.01)).where(x.compare("<", 0), x)
+def leaky_relu(op: OnnxOperator, x: Tensor) -> Tensor:
+    return (x * op.real("alpha", 0.01)).where(x.compare("<", 0), x)
 
 
 @lowers("ThresholdedRelu")
 @widening
-def thresholded_relu(call: Call, x: Tensor) -> Tensor:
-    return x.where(x.compare(">", call.real("alpha", 1)), 0)
+def thresholded_relu(op: OnnxOperator, x: Tensor) -> Tensor:
+    return x.where(x.compare(">", op.real("alpha", 1)), 0)
 
 
 @lowers("Shrink")
-def shrink(call: Call) -> Tensor:
+def shrink(op: OnnxOperator) -> Tensor:
     """The standard's function for this truncates the parameters, and negates unsigned ones."""
-    x = widened(call[0]) if is_float(call[0].dtype) else call[0].cast(f64)
-    limit, bias = call.real("lambd", 0.5), call.real("bias", 0)
-    if is_integer(call[0].dtype) and bias.is_integer():
+    x = widened(op[0]) if is_float(op[0].dtype) else op[0].cast(f64)
+    limit, bias = op.real("lambd", 0.5), op.real("bias", 0)
+    if is_integer(op[0].dtype) and bias.is_integer():
         # Not through floats, which cannot hold every integer.
-        exact, step = call[0], x.like(bias).cast(i64).cast(call[0].dtype)
+        exact, step = op[0], x.like(bias).cast(i64).cast(op[0].dtype)
         raised, lowered = exact + step, exact - step
     else:
         raised, lowered = x + bias, x - bias
     shrunk = raised.where(x.compare("<", -limit), lowered.where(x.compare(">", limit), 0))
-    return shrunk.cast(call[0].dtype)
+    return shrunk.cast(op[0].dtype)
 
 
 @lowers("Elu")
 @widening
-def elu(call: Call, x: Tensor) -> Tensor:
-    return elementary.elu(x, call.real("alpha", 1))
+def elu(op: OnnxOperator, x: Tensor) -> Tensor:
+    return elementary.elu(x, op.real("alpha", 1))
 
 
 @lowers("Selu")
 @widening
-def selu(call: Call, x: Tensor) -> Tensor:
-    return elementary.elu(x, call.real("alpha", 1.6732632)) * call.real("gamma", 1.050701)
+def selu(op: OnnxOperator, x: Tensor) -> Tensor:
+    return elementary.elu(x, op.real("alpha", 1.6732632)) * op.real("gamma", 1.050701)
 
 
 @lowers("Celu")
 @widening
-def celu(call: Call, x: Tensor) -> Tensor:
-    alpha = call.real("alpha", 1)
+def celu(op: OnnxOperator, x: Tensor) -> Tensor:
+    alpha = op.real("alpha", 1)
     return x.clamp(0) + ((x / alpha).unary("expm1") * alpha).clamp(high=0)
 
 
 @lowers("HardSigmoid")
 @widening
-def hard_sigmoid(call: Call, x: Tensor) -> Tensor:
-    return (x * call.real("alpha", 0.2) + call.real("beta", 0.5)).clamp(0, 1)
+def hard_sigmoid(op: OnnxOperator, x: Tensor) -> Tensor:
+    return (x * op.real("alpha", 0.2) + op.real("beta", 0.5)).clamp(0, 1)
 
 
 @lowers("HardSwish")
 @widening
-def hard_swish(call: Call, x: Tensor) -> Tensor:
+def hard_swish(op: OnnxOperator, x: Tensor) -> Tensor:
     return x * (x * (1 / 6) + 0.5).clamp(0, 1)
 
 
 @lowers("Swish")
 @widening
-def swish(call: Call, x: Tensor) -> Tensor:
-    return x * (x * call.real("alpha", 1)).unary("sigmoid")
+def swish(op: OnnxOperator, x: Tensor) -> Tensor:
+    return x * (x * op.real("alpha", 1)).unary("sigmoid")
 
 
 @lowers("Softsign")
 @widening
-def softsign(call: Call, x: Tensor) -> Tensor:
+def softsign(op: OnnxOperator, x: Tensor) -> Tensor:
     return x / (x.unary("abs") + 1)
 
 
 @lowers("Gelu", "com.microsoft.Gelu")
-def gelu(call: Call) -> Tensor:
-    approximate = call.choice("approximate", "none", "tanh") == "tanh"
-    return elementary.gelu(call[0], approximate=approximate)
+def gelu(op: OnnxOperator) -> Tensor:
+    approximate = op.choice("approximate", "none", "tanh") == "tanh"
+    return elementary.gelu(op[0], approximate=approximate)

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import ANY_RANK, OnnxOperator, at_least, lowers
 from ranvier.formats.recipes import indexing
 from ranvier.formats.recipes.indexing import Combine, wrap_negative
 from ranvier.graph import dims
@@ -23,9 +23,9 @@ class Selection(NamedTuple):
 
 
 @lowers("Gather")
-def gather(call: Call) -> Tensor:
-    x, indices = call[0], call[1]
-    axis = x.axis(call.integer("axis", 0))
+def gather(op: OnnxOperator) -> Tensor:
+    x, indices = op[0], op[1]
+    axis = x.axis(op.integer("axis", 0))
     if indices.constant is not None and indices.rank == 0:
         index = int(indices.constant)
         return x.slice(axis, x.shape[axis] + index if index < 0 else index, 1).squeeze(axis)
@@ -33,37 +33,37 @@ def gather(call: Call) -> Tensor:
 
 
 @lowers("GatherElements")
-def gather_elements(call: Call) -> Tensor:
-    x, axis = call[0], call[0].axis(call.integer("axis", 0))
-    return indexing.gather_elements(x, wrap_negative(call[1], x.shape[axis]), axis)
+def gather_elements(op: OnnxOperator) -> Tensor:
+    x, axis = op[0], op[0].axis(op.integer("axis", 0))
+    return indexing.gather_elements(x, wrap_negative(op[1], x.shape[axis]), axis)
 
 
 @lowers("GatherND")
-def gather_nd(call: Call) -> Tensor:
-    shared = call.integer("batch_dims", 0)
-    if not shared and (rows := _selected_rows(call)):
+def gather_nd(op: OnnxOperator) -> Tensor:
+    shared = op.integer("batch_dims", 0)
+    if not shared and (rows := _selected_rows(op)):
         return rows[0].gather(rows[1], 0)
-    return indexing.gather_nd(call[0], call[1], shared, wraps=True)
+    return indexing.gather_nd(op[0], op[1], shared, wraps=True)
 
 
 @lowers("ScatterElements", "Scatter")
-def scatter_elements(call: Call) -> Tensor:
-    x, axis = call[0], call[0].axis(call.integer("axis", 0))
-    indices = wrap_negative(call[1], x.shape[axis])
-    return indexing.scatter_elements(x, indices, call[2], axis, _combine(call))
+def scatter_elements(op: OnnxOperator) -> Tensor:
+    x, axis = op[0], op[0].axis(op.integer("axis", 0))
+    indices = wrap_negative(op[1], x.shape[axis])
+    return indexing.scatter_elements(x, indices, op[2], axis, _combine(op))
 
 
 @lowers("ScatterND")
-def scatter_nd(call: Call) -> Tensor:
-    if rows := _selected_rows(call):
-        return rows[0].apply(ops.Scatter(_combine(call)), rows[1], call[2]).reshape(*call[0].shape)
-    return indexing.scatter_nd(call[0], call[1], call[2], _combine(call), wraps=True)
+def scatter_nd(op: OnnxOperator) -> Tensor:
+    if rows := _selected_rows(op):
+        return rows[0].apply(ops.Scatter(_combine(op)), rows[1], op[2]).reshape(*op[0].shape)
+    return indexing.scatter_nd(op[0], op[1], op[2], _combine(op), wraps=True)
 
 
-def _selected_rows(call: Call) -> tuple[Tensor, Tensor] | None:
+def _selected_rows(op: OnnxOperator) -> tuple[Tensor, Tensor] | None:
     """If the indices spell `x[mask]`: `x` with the mask's axes as one, and the true positions."""
-    x, transpose = call[0], call[1].value.produced_by(ops.Transpose)
-    selection = call.scope.selections.get(transpose.inputs[0]) if transpose else None
+    x, transpose = op[0], op[1].value.produced_by(ops.Transpose)
+    selection = op.scope.selections.get(transpose.inputs[0]) if transpose else None
     if selection is None or transpose is None or transpose.inputs[0] is selection.mask.value:
         return None
     shape = selection.mask.shape
@@ -72,35 +72,35 @@ def _selected_rows(call: Call) -> tuple[Tensor, Tensor] | None:
     return x.reshape(dims.product(shape), *x.shape[len(shape) :]), selection.numbers
 
 
-def _combine(call: Call) -> Combine:
-    reduction = call.choice("reduction", "none", "add", "mul", "max", "min")
+def _combine(op: OnnxOperator) -> Combine:
+    reduction = op.choice("reduction", "none", "add", "mul", "max", "min")
     return "replace" if reduction == "none" else cast(Combine, reduction)
 
 
-@lowers("TensorScatter")
-def update_cache(call: Call) -> Tensor:
-    cache, update, starts = call[0], call[1], call.optional(2)
-    axis = cache.axis(call.integer("axis", -2))
+@lowers("TensorScatter", ranks=[at_least(2), at_least(2)])
+def update_cache(op: OnnxOperator) -> Tensor:
+    cache, update, starts = op[0], op[1], op.optional(2)
+    axis = cache.axis(op.integer("axis", -2))
     indices = indexing.positions(update, axis, i64)
     if starts is not None:
         indices = indices + starts.reshape(starts.type.size, *[1] * (cache.rank - 1))
-    if call.choice("mode", "linear", "circular") == "circular":
+    if op.choice("mode", "linear", "circular") == "circular":
         indices = indices.binary("floor_mod", cache.shape[axis])
     return indexing.scatter_elements(cache, indices.broadcast_to(*update.shape), update, axis)
 
 
-@lowers("OneHot")
-def one_hot(call: Call) -> Tensor:
-    depth = sizes.read_one(call[1])
-    off, on = (call[2].slice(0, place, 1).reshape() for place in (0, 1))
-    indices = wrap_negative(call[0].cast(i64), depth)
-    return indexing.one_hot(indices, depth, on, off, call.integer("axis", -1))
+@lowers("OneHot", ranks=[ANY_RANK, ANY_RANK, 1])
+def one_hot(op: OnnxOperator) -> Tensor:
+    depth = sizes.read_one(op[1])
+    off, on = (op[2].slice(0, place, 1).reshape() for place in (0, 1))
+    indices = wrap_negative(op[0].cast(i64), depth)
+    return indexing.one_hot(indices, depth, on, off, op.integer("axis", -1))
 
 
 @lowers("NonZero")
-def nonzero(call: Call) -> Tensor:
+def nonzero(op: OnnxOperator) -> Tensor:
     # Exporters repeat this for each use of a mask. Sharing it shows that the counts are equal.
-    x, selections = call[0], call.scope.selections
+    x, selections = op[0], op.scope.selections
     if x.value not in selections or selections[x.value].mask.value is not x.value:
         numbers = indexing.true_positions(x.compare("!=", 0))
         coordinates = indexing.unravel(numbers, x.shape or (1,)).transpose(1, 0)
@@ -108,29 +108,29 @@ def nonzero(call: Call) -> Tensor:
     return selections[x.value].coordinates
 
 
-@lowers("Compress")
-def compress(call: Call) -> Tensor:
-    x, axis = _along_axis(call)
-    mask = call[1].slice(0, 0, dims.minimum(call[1].type.expect_axis(0), x.shape[axis]))
+@lowers("Compress", ranks=[ANY_RANK, 1])
+def compress(op: OnnxOperator) -> Tensor:
+    x, axis = _along_axis(op)
+    mask = op[1].slice(0, 0, dims.minimum(op[1].type.expect_axis(0), x.shape[axis]))
     return x.gather(indexing.true_positions(mask), axis)
 
 
 @lowers("Unique")
-def unique(call: Call) -> list[Tensor]:
-    x, axis = _along_axis(call)
-    values, *others = indexing.unique(x.move_axis(axis, 0), ascending=call.flag("sorted", True))
+def unique(op: OnnxOperator) -> list[Tensor]:
+    x, axis = _along_axis(op)
+    values, *others = indexing.unique(x.move_axis(axis, 0), ascending=op.flag("sorted", True))
     return [values.move_axis(0, axis), *(other.cast(i64) for other in others)]
 
 
-def _along_axis(call: Call) -> tuple[Tensor, int]:
+def _along_axis(op: OnnxOperator) -> tuple[Tensor, int]:
     """The operand and its axis. With no axis, the operand is flattened."""
-    x = call[0]
-    if "axis" in call.attributes:
-        return x, x.axis(call.integer("axis"))
+    x = op[0]
+    if "axis" in op.attributes:
+        return x, x.axis(op.integer("axis"))
     return x.reshape(x.type.size), 0
 
 
-@lowers("ReverseSequence")
-def reverse_sequence(call: Call) -> Tensor:
-    time_axis, batch_axis = call.integer("time_axis", 0), call.integer("batch_axis", 1)
-    return indexing.reverse_sequence(call[0], call[1], time_axis, batch_axis)
+@lowers("ReverseSequence", ranks=[at_least(2), 1])
+def reverse_sequence(op: OnnxOperator) -> Tensor:
+    time_axis, batch_axis = op.integer("time_axis", 0), op.integer("batch_axis", 1)
+    return indexing.reverse_sequence(op[0], op[1], time_axis, batch_axis)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ranvier import ops
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, at_least, lowers
 from ranvier.formats.onnx.scaled import centred, factors, rescaled
 from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.elementary import widened
@@ -22,10 +22,12 @@ from ranvier.ops.tensor import Tensor
 Label = str | int
 
 
-def multiply(a: Tensor, b: Tensor, op: ops.MatMul | None = None) -> Tensor:
+def multiply(a: Tensor, b: Tensor, product: ops.MatMul | None = None) -> Tensor:
     """`numpy.matmul`, as wide sums."""
-    op = op or ops.MatMul(wide=a.dtype.kind in "iu" and a.dtype.itemsize == 8)
-    sums = (a.unsqueeze(0) if a.rank == 1 else a).apply(op, b.unsqueeze(1) if b.rank == 1 else b)
+    product = product or ops.MatMul(wide=a.dtype.kind in "iu" and a.dtype.itemsize == 8)
+    sums = (a.unsqueeze(0) if a.rank == 1 else a).apply(
+        product, b.unsqueeze(1) if b.rank == 1 else b
+    )
     return sums.squeeze(*([-2] if a.rank == 1 else []), *([-1] if b.rank == 1 else []))
 
 
@@ -47,42 +49,42 @@ def multiply_integers(
     return multiply(a, b, ops.MatMul(input_zero_point=input_zero, weight_zero_point=weight_zero))
 
 
-@lowers("MatMul")
-def matrix_product(call: Call) -> Tensor:
-    if call[1].rank >= 2 and (pair := factors(call, -1, call[1].shape[-2])):
+@lowers("MatMul", ranks=[at_least(1), at_least(1)])
+def matrix_product(op: OnnxOperator) -> Tensor:
+    if op[1].rank >= 2 and (pair := factors(op, -1, op[1].shape[-2])):
         a, b = pair
         sums = multiply_integers(a.integers, b.integers, a.zero_point, b.zero_point)
-        return rescaled(call, sums, a.scale.reshape(()) * b.scale, None, -1, call[1].shape[-2])
-    return multiply(call[0], call[1]).cast(call[0].dtype)
+        return rescaled(op, sums, a.scale.reshape(()) * b.scale, None, -1, op[1].shape[-2])
+    return multiply(op[0], op[1]).cast(op[0].dtype)
 
 
-@lowers("Gemm")
-def general_product(call: Call) -> Tensor:
+@lowers("Gemm", ranks=[at_least(1), 2])
+def general_product(op: OnnxOperator) -> Tensor:
     def oriented(matrix: Tensor, flag: str) -> Tensor:
-        return matrix.move_axis(-1, -2) if call.flag(flag) and matrix.rank > 1 else matrix
+        return matrix.move_axis(-1, -2) if op.flag(flag) and matrix.rank > 1 else matrix
 
-    call[1].type.expect_rank(2)
-    alpha, beta, bias = call.real("alpha", 1), call.real("beta", 1), call.optional(2)
-    columns = 0 if call.flag("transB") else 1
-    if beta == 1 and (pair := factors(call, columns, call[1].shape[1 - columns])):
+    op[1].type.expect_rank(2)
+    alpha, beta, bias = op.real("alpha", 1), op.real("beta", 1), op.optional(2)
+    columns = 0 if op.flag("transB") else 1
+    if beta == 1 and (pair := factors(op, columns, op[1].shape[1 - columns])):
         a, b = pair
         left, right = oriented(a.integers, "transA"), oriented(b.integers, "transB")
         sums = multiply_integers(left, right, a.zero_point, b.zero_point.ravel())
-        return rescaled(call, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1, right.shape[0])
-    result = multiply(oriented(call[0], "transA"), oriented(call[1], "transB"))
+        return rescaled(op, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1, right.shape[0])
+    result = multiply(oriented(op[0], "transA"), oriented(op[1], "transB"))
     if is_integer(result.dtype) and not (alpha.is_integer() and beta.is_integer()):
         result = result.cast(f64)
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         bias = bias.cast(result.dtype)
         result = result + (bias if beta == 1 else bias * beta)
-    return result.cast(call[0].dtype)
+    return result.cast(op[0].dtype)
 
 
 @lowers("Einsum")
-def einstein_sum(call: Call) -> Tensor:
-    terms, wanted = _parse(call.attribute("equation", str), [x.rank for x in call])
-    operands = [_diagonal(widened(x), term) for x, term in zip(call, terms, strict=True)]
+def einstein_sum(op: OnnxOperator) -> Tensor:
+    terms, wanted = _parse(op.attribute("equation", str), [x.rank for x in op])
+    operands = [_diagonal(widened(x), term) for x, term in zip(op, terms, strict=True)]
     result, labels = operands[0]
     last_uses = {label: i for i, (_, term) in enumerate(operands) for label in term}
     for i, (operand, term) in enumerate(operands[1:], 1):
@@ -91,7 +93,7 @@ def einstein_sum(call: Call) -> Tensor:
         right = _sum_out(operand, term, {*needed, *labels})
         result, labels = _contract(*left, *right, needed)
     result, labels = _sum_out(result, labels, set(wanted))
-    return result.transpose(*map(labels.index, wanted)).cast(call[0].dtype)
+    return result.transpose(*map(labels.index, wanted)).cast(op[0].dtype)
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
@@ -105,12 +107,17 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list
         return [*before, *range(-spare, 0), *after]
 
     inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if inputs.count(",") + 1 != len(ranks):
+        raise ModelError(f"{equation!r} does not describe {len(ranks)} operands")
     terms = [labels(term, rank) for term, rank in zip(inputs.split(","), ranks, strict=True)]
     counts = Counter(label for term in terms for label in term)
     if not arrow:
         output = "..." + "".join(sorted(c for c in counts if isinstance(c, str) and counts[c] == 1))
     unnamed = sum(isinstance(label, int) for label in counts) if "..." in output else 0
-    return terms, labels(output, len(output.replace("...", "")) + unnamed)
+    wanted = labels(output, len(output.replace("...", "")) + unnamed)
+    if len(set(wanted)) < len(wanted) or not counts.keys() >= set(wanted):
+        raise ModelError(f"the result of {equation!r} must have distinct labels from its operands")
+    return terms, wanted
 
 
 def _diagonal(x: Tensor, labels: list[Label]) -> tuple[Tensor, list[Label]]:
@@ -150,15 +157,15 @@ def _contract(
 
 
 @lowers("Det")
-def determinant(call: Call) -> Tensor:
-    x = widened(call[0])
+def determinant(op: OnnxOperator) -> Tensor:
+    x = widened(op[0])
     if x.rank < 2:
         raise ShapeError(f"{x.type} has no determinant")
-    size = call.builder.facts.equal(*x.shape[-2:], because="the matrices must be square")
+    size = op.builder.facts.equal(*x.shape[-2:], because="the matrices must be square")
     matrices = x.reshape(dims.product(x.shape[:-2]), size, size)
     ones = x.like(1).broadcast_to(matrices.shape[0], 1)
     _, result = scan(_eliminate, size, [matrices, ones], [x.iota(size)])
-    return result.reshape(*x.shape[:-2]).cast(call[0].dtype)
+    return result.reshape(*x.shape[:-2]).cast(op[0].dtype)
 
 
 def _eliminate(builder: Builder, operands: list[Tensor]) -> list[Tensor]:

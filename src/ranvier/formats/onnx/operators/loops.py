@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, Item, lowers
 from ranvier.formats.onnx.document import Body
+from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.onnx.operators.control import Closure, only_tensors
 from ranvier.formats.onnx.reader import element_type
 from ranvier.formats.recipes import control
@@ -23,16 +23,16 @@ from ranvier.ops.tensor import Tensor
 
 
 @lowers("Loop")
-def loop(call: Call) -> Sequence[Item]:
-    state = _Loop(call)
-    if not all(isinstance(item, Tensor) for item in call.operands[2:]):
+def loop(op: OnnxOperator) -> Sequence[Item]:
+    state = _Loop(op)
+    if not all(isinstance(item, Tensor) for item in op.operands[2:]):
         return state.unrolled()
-    carried = only_tensors(call.operands[2:])
+    carried = only_tensors(op.operands[2:])
     if len(state.body.outputs) == 1 + len(carried):
         return state.repeated(carried, [])
     # Trying again for each pass through an outer loop would take time exponential in the nesting.
     kinds = tuple((x.dtype, x.rank) for x in carried + state.closure.tensors)
-    site, stacked = (state.body, call.builder.facts.origin, kinds), call.scope.stacked
+    site, stacked = (state.body, op.builder.facts.origin, kinds), op.scope.stacked
     if site not in stacked:
         try:
             return state.counted(carried)
@@ -73,14 +73,14 @@ def _never_stops_early(body: Body, outer: Mapping[str, Item]) -> bool:
 
 
 class _Loop:
-    def __init__(self, call: Call) -> None:
-        self.call, self.closure = call, Closure(call, "body")
-        self.body = call.attribute("body", Body)
-        self.limit = call[0].reshape() if call.optional(0) else None
-        self.going = call[1].reshape() if call.optional(1) else call.constant(True)
-        if len(self.body.outputs) < max(len(call.operands) - 1, 1):
+    def __init__(self, op: OnnxOperator) -> None:
+        self.op, self.closure = op, Closure(op, "body")
+        self.body = op.attribute("body", Body)
+        self.limit = op[0].reshape() if op.optional(0) else None
+        self.going = op[1].reshape() if op.optional(1) else op.constant(True)
+        if len(self.body.outputs) < max(op.operand_count - 1, 1):
             raise ModelError("a loop's body must give its condition and all that it carries")
-        if len(self.body.inputs) != max(len(call.operands), 2):
+        if len(self.body.inputs) != max(op.operand_count, 2):
             raise ModelError("a loop's body must take its count, its condition and all it carries")
 
     def declared_items(self) -> list[TensorType]:
@@ -90,7 +90,7 @@ class _Loop:
 
     def known(self, shape: Shape) -> list[Dim]:
         """Those of the extents that are known outside the loop."""
-        outer = [*self.closure.tensors, *(x for x in self.call.operands if isinstance(x, Tensor))]
+        outer = [*self.closure.tensors, *(x for x in self.op.operands if isinstance(x, Tensor))]
         symbols = dims.symbols_of(dim for x in outer for dim in (*x.value.shape, *x.shape))
         return [dim for dim in shape if dims.symbols_of([dim]) <= symbols]
 
@@ -120,12 +120,12 @@ class _Loop:
             return [number + 1, *after, *items]
 
         steps = sizes.read_one(limit.clamp(0)) if limit else 0
-        start = [self.call.constant(0, i64), *carried]
+        start = [self.op.constant(0, i64), *carried]
         return control.scan(body, steps, start, [], self.closure.tensors)[1:]
 
     def repeated(self, carried: list[Tensor], items: list[TensorType]) -> list[Tensor]:
         """Each stack is kept flat, beside the shape of its items, which only the body may know."""
-        call, count = self.call, len(carried)
+        op, count = self.op, len(carried)
         item_shapes = [item.shape for item in items]
 
         def condition(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
@@ -140,9 +140,9 @@ class _Loop:
             after += (sizes.tensor(builder, shape) for shape in item_shapes)
             return [number + 1, limit, going, *after, *rest[len(after) :], *made]
 
-        zero = call.constant(0, i64)
+        zero = op.constant(0, i64)
         operands = [zero, self.limit or zero, self.going, *carried]
-        operands += (call.constant([0] * item.rank, i64) for item in items)
+        operands += (op.constant([0] * item.rank, i64) for item in items)
         operands += self.closure.tensors
         steps, _, _, *rest = control.loop(condition, body, operands, [x.dtype for x in items])
         results, shapes, piles = rest[:count], rest[count:], rest[len(operands) - 3 :]
@@ -155,22 +155,22 @@ class _Loop:
 
     def unrolled(self) -> list[Item]:
         """For a loop that carries a sequence, whose length must be known at every step."""
-        call, carried = self.call, list(self.call.operands[2:])
-        limit = call.static(0, "a trip count").item() if self.limit else MAX_SEQUENCE + 1
+        op, carried = self.op, list(self.op.operands[2:])
+        limit = op.static_integer(0, "a trip count") if self.limit else MAX_SEQUENCE + 1
         is_counted = _never_stops_early(self.body, self.closure.items)
         going, rows = self.going, []
         for index in range(limit):
-            if not call.builder.static(going.value, "the condition of a loop over a sequence"):
+            if not op.builder.static(going.value, "the condition of a loop over a sequence"):
                 break
             # The steps that are sure to come, this one included.
             left = limit - index if is_counted else 1
             if index + left > MAX_SEQUENCE:
                 raise LimitError(f"a loop over a sequence has more than {MAX_SEQUENCE:,} steps")
-            with call.scope.recurring(left, MAX_OPERATORS):
-                number = call.constant(index, i64)
+            with op.scope.recurring(left, MAX_OPERATORS):
+                number = op.constant(index, i64)
                 going, carried, items = self.step(number, carried, self.closure.tensors)
             rows.append(items)
         if not rows:
             types = self.declared_items()
-            return [*carried, *(call.constant([], x.dtype).reshape(0, *x.shape) for x in types)]
+            return [*carried, *(op.constant([], x.dtype).reshape(0, *x.shape) for x in types)]
         return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]

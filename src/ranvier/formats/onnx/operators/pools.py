@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ranvier import ops
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.reductions import merge_from, norm
 from ranvier.formats.onnx.operators.windows import (
@@ -39,12 +39,12 @@ class Pooling(NamedTuple):
     empty: list[int]
 
     @staticmethod
-    def of(call: Call, x: Tensor) -> Pooling:
-        window = call.several("kernel_shape", int)
+    def of(op: OnnxOperator, x: Tensor) -> Pooling:
+        window = op.several("kernel_shape", int)
         if len(window) != x.rank - 2 or min(window, default=0) < 1:
             raise ShapeError(f"a window of {window} does not fit {x.type}")
-        declared = padded_slides(call, x, window)
-        rounds_up = call.flag("ceil_mode") and not auto_pad(call).startswith("SAME")
+        declared = padded_slides(op, x, window)
+        rounds_up = op.flag("ceil_mode") and not auto_pad(op).startswith("SAME")
         slides, empty = [], []
         for axis, (slide, size) in enumerate(zip(declared, window, strict=True), 2):
             missing = reach(slide, size) - (slide.before + x.shape[axis] + slide.after)
@@ -71,10 +71,10 @@ class Pooling(NamedTuple):
 
 
 @lowers("MaxPool")
-def max_pool(call: Call) -> list[Tensor]:
-    x, windows = call[0], Pooling.of(call, call[0])
-    largest, by_columns = windows.pool(x, "max"), call.flag("storage_order")
-    if not call.wants(1):
+def max_pool(op: OnnxOperator) -> list[Tensor]:
+    x, windows = op[0], Pooling.of(op, op[0])
+    largest, by_columns = windows.pool(x, "max"), op.flag("storage_order")
+    if not op.wants(1):
         return [largest]
     numbers = x.iota(x.type.size, i64)
     if by_columns:
@@ -95,8 +95,8 @@ def _unfold(x: Tensor, fill: float, windows: Pooling, like: Tensor) -> Tensor:
 
 @lowers("AveragePool")
 @widening
-def average_pool(call: Call, x: Tensor) -> Tensor:
-    windows, counts_padding = Pooling.of(call, x), call.flag("count_include_pad")
+def average_pool(op: OnnxOperator, x: Tensor) -> Tensor:
+    windows, counts_padding = Pooling.of(op, x), op.flag("count_include_pad")
     sums = pooling.pool(channels_last(x), "add", windows.window, windows.slides)
     counts = sums.like(1)
     for axis, (size, slide) in enumerate(zip(windows.window, windows.slides, strict=True), 1):
@@ -112,18 +112,18 @@ def average_pool(call: Call, x: Tensor) -> Tensor:
 
 @lowers("LpPool")
 @widening
-def lp_pool(call: Call, x: Tensor) -> Tensor:
-    windows = Pooling.of(call, x)
-    return norm(x, call.integer("p", 2), lambda terms: windows.pool(terms, "add"))
+def lp_pool(op: OnnxOperator, x: Tensor) -> Tensor:
+    windows = Pooling.of(op, x)
+    return norm(x, op.integer("p", 2), lambda terms: windows.pool(terms, "add"))
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(call: Call) -> Tensor:
-    x, axes = channels_last(widened(call[0])), range(1, call[0].rank - 1)
-    if call.name == "GlobalAveragePool":
+def global_pool(op: OnnxOperator) -> Tensor:
+    x, axes = channels_last(widened(op[0])), range(1, op[0].rank - 1)
+    if op.name == "GlobalAveragePool":
         result = plain_mean(x, axes)
-    elif call.name == "GlobalMaxPool":
+    elif op.name == "GlobalMaxPool":
         result = x.reduce("max", axes)
     else:
-        result = norm(x, call.integer("p", 2), lambda terms: terms.reduce("add", axes))
-    return channels_first(result.cast(call[0].dtype))
+        result = norm(x, op.integer("p", 2), lambda terms: terms.reduce("add", axes))
+    return channels_first(result.cast(op[0].dtype))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import ANY_RANK, OnnxOperator, at_least, lowers
 from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, convert, unpacked
 from ranvier.formats.onnx.operators.linear import multiply_integers
 from ranvier.formats.onnx.operators.windows import convolve_integers
@@ -29,40 +29,45 @@ def along(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     return parameter
 
 
-def _parameters(call: Call) -> tuple[Tensor, Tensor | None]:
-    layout = call[0], call.integer("axis", 1), call.integer("block_size", 0)
-    zero = call.optional(2)
-    return along(call[1], *layout), along(unpacked(zero), *layout) if zero else None
+def _parameters(op: OnnxOperator) -> tuple[Tensor, Tensor | None]:
+    layout = op[0], op.integer("axis", 1), op.integer("block_size", 0)
+    zero = op.optional(2)
+    return along(op[1], *layout), along(unpacked(zero), *layout) if zero else None
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def dequantize_linear(call: Call) -> Tensor:
-    scale, zero = _parameters(call)
-    dtype = call.dtype("output_dtype", scale.dtype)
-    return dequantize(call, unpacked(call[0]), scale, zero).cast(dtype)
+def dequantize_linear(op: OnnxOperator) -> Tensor:
+    scale, zero = _parameters(op)
+    dtype = op.dtype("output_dtype", scale.dtype)
+    return dequantize(op, unpacked(op[0]), scale, zero).cast(dtype)
 
 
-def dequantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+def dequantize(op: OnnxOperator, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """float32, from parameters that broadcast against the tensor."""
     scale, zero = scale.cast(f32), zero or x.like(0)
     if not is_integer(x.dtype):
         return (x.cast(f32) - zero.cast(f32)) * scale
     if scale.constant is None or zero.constant is None:
         return (x.cast(i32) - zero.cast(i32)).cast(f32) * scale
+    op.builder.facts.broadcast(scale.shape, zero.shape)
     scales, zero_points = np.broadcast_arrays(scale.constant, zero.constant)
-    return dequantized(call, Scaled(x, scales, zero_points))
+    return dequantized(op, Scaled(x, scales, zero_points))
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def quantize_linear(call: Call) -> Tensor:
-    scale, zero = _parameters(call)
-    dtype = call.dtype("output_dtype", call[2].dtype if zero else u8)
-    return quantize(call, call[0], scale, zero, dtype)
+def quantize_linear(op: OnnxOperator) -> Tensor:
+    scale, zero = _parameters(op)
+    op.no_effect("saturate")  # Integers always do.
+    dtype = op.dtype("output_dtype", op[2].dtype if zero else u8)
+    return quantize(op, op[0], scale, zero, dtype)
 
 
-def quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    scaled, scale = call.scope.scaled.get(x.value), scale.cast(f32)
-    if scaled and scale.constant is not None and scale.rank == 0:
+def quantize(
+    op: OnnxOperator, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType
+) -> Tensor:
+    scaled, scale = op.scope.scaled.get(x.value), scale.cast(f32)
+    precision = op.dtype("precision", f32)
+    if scaled and scale.constant is not None and scale.rank == 0 and precision == f32:
         if _is_unchanged(scaled, scale, zero or scale.like(0), dtype):
             return scaled.integers
         are_sums = scaled.integers.dtype in (i32, i64) and not scaled.zero_point.any()
@@ -70,11 +75,10 @@ def quantize(call: Call, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: D
             # A product's sums are scaled once, by the ratio.
             ratio = scaled.scale / scale.constant
             return _stored(scaled.integers.cast(f32) * ratio, zero, dtype)
-    precision = call.dtype("precision", f32)
     steps = widened(x.cast(precision) / scale.cast(precision))
     if is_float(dtype):
         shifted = steps + zero.cast(f32) if zero else steps
-        return convert(shifted, dtype, call.flag("saturate", True))
+        return convert(shifted, dtype, op.flag("saturate", True))
     return _stored(steps, zero, dtype)
 
 
@@ -92,8 +96,8 @@ def _stored(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 
 
 @lowers("DynamicQuantizeLinear")
-def dynamic_quantize_linear(call: Call) -> list[Tensor]:
-    return list(quantize_dynamically(call[0]))
+def dynamic_quantize_linear(op: OnnxOperator) -> list[Tensor]:
+    return list(quantize_dynamically(op[0]))
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,44 +109,44 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _stored(x / scale, zero, u8), scale, zero
 
 
-def _optional_along(call: Call, position: int, x: Tensor, axis: int) -> Tensor | None:
-    parameter = call.optional(position)
+def _optional_along(op: OnnxOperator, position: int, x: Tensor, axis: int) -> Tensor | None:
+    parameter = op.optional(position)
     return along(parameter, x, axis) if parameter else None
 
 
-@lowers("MatMulInteger")
-def integer_product(call: Call) -> Tensor:
-    a, b = call[0], call[1]
-    return multiply_integers(a, b, _optional_along(call, 2, a, -2), _optional_along(call, 3, b, -1))
+@lowers("MatMulInteger", ranks=[at_least(1), at_least(1)])
+def integer_product(op: OnnxOperator) -> Tensor:
+    a, b = op[0], op[1]
+    return multiply_integers(a, b, _optional_along(op, 2, a, -2), _optional_along(op, 3, b, -1))
 
 
-@lowers("ConvInteger")
-def integer_convolution(call: Call) -> Tensor:
-    x, weights = call[0], call[1]
-    zero_points = _optional_along(call, 2, x, 1), _optional_along(call, 3, weights, 0)
-    return convolve_integers(call, (x, weights), zero_points)
+@lowers("ConvInteger", ranks=[at_least(3), at_least(3)])
+def integer_convolution(op: OnnxOperator) -> Tensor:
+    x, weights = op[0], op[1]
+    zero_points = _optional_along(op, 2, x, 1), _optional_along(op, 3, weights, 0)
+    return convolve_integers(op, (x, weights), zero_points)
 
 
-def _requantized(sums: Tensor, x_scale: Tensor, weight_scale: Tensor, call: Call) -> Tensor:
+def _requantized(sums: Tensor, x_scale: Tensor, weight_scale: Tensor, op: OnnxOperator) -> Tensor:
     """The end of QLinearConv and QLinearMatMul, whose inputs 6 and 7 describe the result."""
-    ratio = x_scale.cast(f32) * weight_scale.cast(f32) / along(call[6], sums, -2).cast(f32)
-    return _stored(sums.cast(f32) * ratio, along(call[7], sums, -2), call[7].dtype)
+    ratio = x_scale.cast(f32) * weight_scale.cast(f32) / along(op[6], sums, -2).cast(f32)
+    return _stored(sums.cast(f32) * ratio, along(op[7], sums, -2), op[7].dtype)
 
 
-@lowers("QLinearMatMul")
-def quantized_product(call: Call) -> Tensor:
+@lowers("QLinearMatMul", ranks=[at_least(1), ANY_RANK, ANY_RANK, at_least(1)])
+def quantized_product(op: OnnxOperator) -> Tensor:
     # A vector is a matrix until the end, so that the scales find their rows and columns.
-    a = call[0].unsqueeze(0) if call[0].rank == 1 else call[0]
-    b = call[3].unsqueeze(1) if call[3].rank == 1 else call[3]
-    sums = multiply_integers(a, b, along(call[2], a, -2), along(call[5], b, -1))
-    result = _requantized(sums, along(call[1], a, -2), along(call[4], b, -1), call)
-    return result.squeeze(*(axis for axis, x in ((-2, call[0]), (-1, call[3])) if x.rank == 1))
+    a = op[0].unsqueeze(0) if op[0].rank == 1 else op[0]
+    b = op[3].unsqueeze(1) if op[3].rank == 1 else op[3]
+    sums = multiply_integers(a, b, along(op[2], a, -2), along(op[5], b, -1))
+    result = _requantized(sums, along(op[1], a, -2), along(op[4], b, -1), op)
+    return result.squeeze(*(axis for axis, x in ((-2, op[0]), (-1, op[3])) if x.rank == 1))
 
 
-@lowers("QLinearConv")
-def quantized_convolution(call: Call) -> Tensor:
-    x, weights = call[0], call[3]
-    sums = convolve_integers(call, (x, weights), (call[2].reshape(), along(call[5], weights, 0)))
-    if bias := call.optional(8):
+@lowers("QLinearConv", ranks=[at_least(3), ANY_RANK, ANY_RANK, at_least(3)])
+def quantized_convolution(op: OnnxOperator) -> Tensor:
+    x, weights = op[0], op[3]
+    sums = convolve_integers(op, (x, weights), (op[2].reshape(), along(op[5], weights, 0)))
+    if bias := op.optional(8):
         sums = biased(sums, along(bias, sums, 1), dims.product(weights.shape[1:]))
-    return _requantized(sums, call[1].reshape(), along(call[4], sums, 1), call)
+    return _requantized(sums, op[1].reshape(), along(op[4], sums, 1), op)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.document import RANDOM_FILLS
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.movement import stack
 from ranvier.formats.recipes.random import COUNTER_TYPE, Generator, counter_state
 from ranvier.graph.builder import Builder
@@ -29,36 +29,36 @@ def _count(epoch: Tensor, is_seeded: bool) -> Tensor:
     return epoch.slice(0, 0 if is_seeded else 1, 1).reshape()
 
 
-def _generator(call: Call) -> Generator:
-    assert call.scope.epoch is not None
-    if is_seeded := "seed" in call.attributes:
-        seed = int(np.float32(call.real("seed")).view(u32))
+def _generator(op: OnnxOperator) -> Generator:
+    assert op.scope.epoch is not None
+    if is_seeded := "seed" in op.attributes:
+        seed = int(np.float32(op.real("seed")).view(u32))
     else:
-        seed = next(call.scope.serial_numbers) << 32
-    return Generator(call.constant(0, u64), seed, stream=_count(call.scope.epoch, is_seeded))
+        seed = next(op.scope.serial_numbers) << 32
+    return Generator(op.constant(0, u64), seed, stream=_count(op.scope.epoch, is_seeded))
 
 
 @lowers(*RANDOM_FILLS)
-def fill(call: Call) -> Tensor:
-    if call.name.endswith("Like"):
-        shape, dtype = call[0].shape, call[0].dtype
+def fill(op: OnnxOperator) -> Tensor:
+    if op.name.endswith("Like"):
+        shape, dtype = op[0].shape, op[0].dtype
     else:
-        shape, dtype = tuple(call.several("shape", int)), f32
-    if "Normal" in call.name:
-        result = _generator(call).normal(shape) * call.real("scale", 1) + call.real("mean", 0)
+        shape, dtype = tuple(op.several("shape", int)), f32
+    if "Normal" in op.name:
+        result = _generator(op).normal(shape) * op.real("scale", 1) + op.real("mean", 0)
     else:
-        low, high = call.real("low", 0), call.real("high", 1)
-        result = _generator(call).uniform(shape) * (high - low) + low
-    return result.cast(call.dtype("dtype", dtype))
+        low, high = op.real("low", 0), op.real("high", 1)
+        result = _generator(op).uniform(shape) * (high - low) + low
+    return result.cast(op.dtype("dtype", dtype))
 
 
 @lowers("Bernoulli")
-def bernoulli(call: Call) -> Tensor:
-    hits = _generator(call).uniform(call[0].shape).compare("<", call[0].cast(f32))
-    return hits.cast(call.dtype("dtype", call[0].dtype))
+def bernoulli(op: OnnxOperator) -> Tensor:
+    hits = _generator(op).uniform(op[0].shape).compare("<", op[0].cast(f32))
+    return hits.cast(op.dtype("dtype", op[0].dtype))
 
 
 @lowers("Multinomial")
-def multinomial(call: Call) -> Tensor:
-    classes = _generator(call).multinomial(call[0], call.integer("sample_size", 1))
-    return classes.cast(call.dtype("dtype", i32))
+def multinomial(op: OnnxOperator) -> Tensor:
+    classes = _generator(op).multinomial(op[0], op.integer("sample_size", 1))
+    return classes.cast(op.dtype("dtype", i32))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes import elementary, indexing, reduction, wide_integers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
@@ -60,30 +60,30 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 
 
 @lowers(*_REDUCTIONS)
-def reduce(call: Call) -> Tensor:
-    x, axes = call[0], call.axes(1)
-    if not axes and not call.flag("noop_with_empty_axes"):
+def reduce(op: OnnxOperator) -> Tensor:
+    x, axes = op[0], op.axes(1)
+    if not op.flag("noop_with_empty_axes") and not axes:
         axes = list(range(x.rank))
-    result = _REDUCTIONS[call.name](widened(x), axes).cast(x.dtype)
-    return result if call.flag("keepdims", True) else result.squeeze(*axes)
+    result = _REDUCTIONS[op.name](widened(x), axes).cast(x.dtype)
+    return result if op.flag("keepdims", True) else result.squeeze(*axes)
 
 
 @lowers("ArgMax", "ArgMin")
-def find_extreme(call: Call) -> Tensor:
-    x, axis = call[0], call[0].axis(call.integer("axis", 0))
-    op = ops.ArgReduce("max" if call.name == "ArgMax" else "min", axis)
-    if call.flag("select_last_index"):
-        found = x.like(x.shape[axis] - 1, i64) - x.flip(axis).apply(op).cast(i64)
+def find_extreme(op: OnnxOperator) -> Tensor:
+    x, axis = op[0], op[0].axis(op.integer("axis", 0))
+    search = ops.ArgReduce("max" if op.name == "ArgMax" else "min", axis)
+    if op.flag("select_last_index"):
+        found = x.like(x.shape[axis] - 1, i64) - x.flip(axis).apply(search).cast(i64)
     else:
-        found = x.apply(op).cast(i64)
-    return found if call.flag("keepdims", True) else found.squeeze(axis)
+        found = x.apply(search).cast(i64)
+    return found if op.flag("keepdims", True) else found.squeeze(axis)
 
 
-@lowers("TopK")
-def top(call: Call) -> list[Tensor]:
-    axis, k = call.integer("axis", -1), sizes.read_one(call.listed("k", 1) or call[1])
-    rows = call[0].move_axis(axis, -1)
-    if call.flag("largest", True):
+@lowers("TopK", no_effect=["sorted"])
+def top(op: OnnxOperator) -> list[Tensor]:
+    axis, k = op.integer("axis", -1), sizes.read_one(op.listed("k", 1) or op[1])
+    rows = op[0].move_axis(axis, -1)
+    if op.flag("largest", True):
         values, order = rows.apply_many(ops.TopK(k))
     else:
         order = indexing.ascending_order(rows, k)
@@ -92,10 +92,10 @@ def top(call: Call) -> list[Tensor]:
 
 
 @lowers("CumSum", "CumProd")
-def accumulate(call: Call) -> Tensor:
-    axis = call.static(1, "the axis").item()
-    options = {name: call.flag(name) for name in ("exclusive", "reverse")}
-    return reduction.accumulate("add" if call.name == "CumSum" else "mul", call[0], axis, **options)
+def accumulate(op: OnnxOperator) -> Tensor:
+    axis = op.static_integer(1, "the axis")
+    options = {name: op.flag(name) for name in ("exclusive", "reverse")}
+    return reduction.accumulate("add" if op.name == "CumSum" else "mul", op[0], axis, **options)
 
 
 def _hardmax(x: Tensor) -> Tensor:
@@ -111,12 +111,12 @@ _ON_ROWS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @lowers(*_ON_ROWS)
-def on_rows(call: Call) -> Tensor:
-    x, function = call[0], _ON_ROWS[call.name]
-    if call.opset >= 13:
-        axis = call.integer("axis", -1)
+def on_rows(op: OnnxOperator) -> Tensor:
+    x, function = op[0], _ON_ROWS[op.name]
+    if op.opset >= 13:
+        axis = op.integer("axis", -1)
         return function(x.move_axis(axis, -1)).move_axis(-1, axis)
-    return function(merge_from(x, call.integer("axis", 1))).reshape(*x.shape)
+    return function(merge_from(x, op.integer("axis", 1))).reshape(*x.shape)
 
 
 def merge_from(x: Tensor, axis: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
@@ -36,34 +36,37 @@ class _Change(NamedTuple):
 
 
 @lowers("Resize", "Upsample")
-def resize(call: Call) -> Tensor:
-    x, changes = call[0], _changes(call)
-    mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")
+def resize(op: OnnxOperator) -> Tensor:
+    x, changes = op[0], _changes(op)
+    mode = op.choice("mode", "nearest", "linear", "bilinear", "cubic")
+    # Exporters write all of these, though each matters in some modes only. Input 1 is the region.
+    op.no_effect("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value", 1)
+    op.no_effect("keep_aspect_ratio_policy", "nearest_mode")
     # Between convolutions the channels are last, so it saves transposes to leave them there.
     moved = x.rank > 2 and 1 not in changes
     order = [0, *range(2, x.rank), 1] if moved else list(range(x.rank))
     result = x.transpose(*order)
     if mode != "nearest":
         result = widened(result) if is_float(x.dtype) else result.cast(_holding(x.dtype))
-    inside = call.constant(True)
+    inside = op.constant(True)
     for axis, change in sorted(changes.items(), reverse=True):
-        place, sources = order.index(axis), _sources(call, change)
+        place, sources = order.index(axis), _sources(op, change)
         if not change.crop and change.scale.constant is None:
             # An axis may turn out to keep its size, as the batch does. Its items must not meet.
             sources = sources.where(change.scale.compare("!=", 1), x.iota(change.new).cast(f32))
-        if mode == "nearest" and (repeats := _repeats(call, change)):
+        if mode == "nearest" and (repeats := _repeats(op, change)):
             result = result.gather(x.iota(change.new) / repeats, place)
         elif mode == "nearest":
-            result = result.gather(_held(_nearest(call, sources, change), change), place)
+            result = result.gather(_held(_nearest(op, sources, change), change), place)
         else:
-            result = _interpolate(call, result, place, sources, change)
+            result = _interpolate(op, result, place, sources, change)
         if change.crop:
             within = sources.compare(">=", 0) & sources.compare("<=", change.old - 1)
             inside = inside & _on_axis(within, result, place)
     if inside.rank:
-        result = result.where(inside, call.real("extrapolation_value", 0))
+        result = result.where(inside, op.real("extrapolation_value", 0))
     if mode != "nearest" and not is_float(x.dtype):
-        result = _whole(result, rounds=call.flag("antialias") or mode == "cubic")
+        result = _whole(result, rounds=op.flag("antialias") or mode == "cubic")
     result = result.cast(x.dtype)
     return result.move_axis(-1, 1) if moved else result
 
@@ -77,37 +80,39 @@ def _whole(x: Tensor, rounds: bool) -> Tensor:
     return x.unary("round_away") if rounds else x * (1 + 4 * float(np.finfo(x.dtype).eps))
 
 
-def _is_legacy(call: Call) -> bool:
-    return call.name == "Upsample" or call.opset < 11
+def _is_legacy(op: OnnxOperator) -> bool:
+    return op.name == "Upsample" or op.opset < 11
 
 
-def _transform(call: Call) -> str:
-    if _is_legacy(call):
+def _transform(op: OnnxOperator) -> str:
+    if _is_legacy(op):
         return "asymmetric"
-    return call.choice("coordinate_transformation_mode", *_TRANSFORMS)
+    return op.choice("coordinate_transformation_mode", *_TRANSFORMS)
 
 
-def _changes(call: Call) -> dict[int, _Change]:
-    x = call[0]
-    axes = [x.axis(axis) for axis in call.several("axes", int, range(x.rank))]
+def _changes(op: OnnxOperator) -> dict[int, _Change]:
+    x = op[0]
+    axes = [x.axis(axis) for axis in op.several("axes", int, range(x.rank))]
     old = [x.shape[axis] for axis in axes]
-    given = call.listed("scales", 1 if _is_legacy(call) else 2)
+    given = op.listed("scales", 1 if _is_legacy(op) else 2)
     if given is not None and given.type.size != 0:
-        scales = _elements(call, given.cast(f32), len(axes))
+        scales = _elements(op, given.cast(f32), len(axes))
+        if (unused := op.optional(3)) and unused.type.size != 0:
+            raise ModelError("a resize takes scales or sizes, but not both")
         new = [_scaled(extent, scale) for extent, scale in zip(old, scales, strict=True)]
     else:
-        new, scales = _fitted(call, old, sizes.read(call[3], 0))
+        new, scales = _fitted(op, old, sizes.read(op[3], 0))
     crops: list[tuple[Tensor, Tensor] | None] = [None] * len(axes)
-    if _transform(call) == "tf_crop_and_resize":
-        region = _elements(call, call[1].cast(f32), 2 * len(axes))
+    if _transform(op) == "tf_crop_and_resize":
+        region = _elements(op, op[1].cast(f32), 2 * len(axes))
         crops = list(zip(region[: len(axes)], region[len(axes) :], strict=True))
     changes = dict(zip(axes, map(_Change, old, new, scales, crops), strict=True))
     return {axis: c for axis, c in changes.items() if c.crop or c.scale.constant != 1}
 
 
-def _elements(call: Call, x: Tensor, count: int) -> list[Tensor]:
+def _elements(op: OnnxOperator, x: Tensor, count: int) -> list[Tensor]:
     if x.shape != (count,):
-        call.builder.facts.same_shape(x.shape, (count,), because="each axis needs its numbers")
+        op.builder.facts.same_shape(x.shape, (count,), because="each axis needs its numbers")
     return [x.slice(0, i, 1).reshape() for i in range(count)]
 
 
@@ -121,11 +126,11 @@ def _scaled(extent: Dim, scale: Tensor) -> Dim:
     return sizes.read_one(scale * extent)
 
 
-def _fitted(call: Call, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list[Tensor]]:
+def _fitted(op: OnnxOperator, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list[Tensor]]:
     """The new extents and the scales, given the extents that the model asks for."""
     if len(old) != len(new):
         raise ModelError(f"there are {len(new)} sizes for {len(old)} axes")
-    one = call.constant(1, f32)
+    one = op.constant(1, f32)
 
     def ratio(before: Dim, after: Dim) -> Tensor:
         times = 1 if before == after else dims.floor_divide(after, before)
@@ -133,14 +138,14 @@ def _fitted(call: Call, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list
         return one.like(times) if is_whole else one.like(after) / before
 
     scales = list(map(ratio, old, new))
-    policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    policy = op.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         return new, scales
-    scale = call.lower_as("Min" if policy == "not_larger" else "Max", *scales)
+    scale = op.lower_as("Min" if policy == "not_larger" else "Max", *scales)
     return [sizes.read_one((scale * e).unary("round_away")) for e in old], [scale] * len(old)
 
 
-def _sources(call: Call, change: _Change) -> Tensor:
+def _sources(op: OnnxOperator, change: _Change) -> Tensor:
     """For each output position, the float32 position in the input that it shows."""
     scale = change.scale
     places = scale.iota(change.new).cast(f32)
@@ -151,7 +156,7 @@ def _sources(call: Call, change: _Change) -> Tensor:
         start, end = change.crop
         spread = start * (old - 1) + places * (end - start) * (old - 1) / (new - 1)
         return ((start + end) * 0.5 * (old - 1)).where(is_single, spread)
-    match _transform(call):
+    match _transform(op):
         case "asymmetric":
             return places / scale
         case "align_corners":
@@ -167,23 +172,23 @@ def _sources(call: Call, change: _Change) -> Tensor:
     return centred
 
 
-def _repeats(call: Call, change: _Change) -> int | None:
+def _repeats(op: OnnxOperator, change: _Change) -> int | None:
     """How many times each element appears, if the resize is no more than that."""
-    rounding = call.attributes.get("nearest_mode", "floor" if _is_legacy(call) else "round")
-    floors = _transform(call) == "asymmetric" and rounding == "floor"
-    rounds = _transform(call) in ("half_pixel", "pytorch_half_pixel") and "round" in rounding
+    rounding = op.attribute("nearest_mode", str, "floor" if _is_legacy(op) else "round")
+    floors = _transform(op) == "asymmetric" and rounding == "floor"
+    rounds = _transform(op) in ("half_pixel", "pytorch_half_pixel") and "round" in rounding
     times = dims.floor_divide(change.new, change.old)
     if not (floors or rounds) or not isinstance(times, int) or change.scale.constant != times:
         return None
     return times
 
 
-def _nearest(call: Call, sources: Tensor, change: _Change) -> Tensor:
-    if _is_legacy(call):
+def _nearest(op: OnnxOperator, sources: Tensor, change: _Change) -> Tensor:
+    if _is_legacy(op):
         return sources.unary("ceil").where(change.scale.compare("<", 1), sources.unary("floor"))
     below = sources.unary("floor")
     past_middle = sources - below - 0.5
-    match call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
+    match op.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"):
         case "round_prefer_floor":
             return below + past_middle.compare(">", _TIE).cast(f32)
         case "round_prefer_ceil":
@@ -201,21 +206,23 @@ def _on_axis(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     return vector.reshape(*vector.shape, *[1] * (x.rank - 1 - axis))
 
 
-def _interpolate(call: Call, x: Tensor, axis: int, sources: Tensor, change: _Change) -> Tensor:
-    is_cubic = call.attributes["mode"] == "cubic"
+def _interpolate(
+    op: OnnxOperator, x: Tensor, axis: int, sources: Tensor, change: _Change
+) -> Tensor:
+    is_cubic = op.attributes["mode"] == "cubic"
     # Against aliasing, the filter widens as the image shrinks.
-    sharpness = change.scale.clamp(high=1) if call.flag("antialias") else sources.like(1)
+    sharpness = change.scale.clamp(high=1) if op.flag("antialias") else sources.like(1)
     radius = sizes.read_one(((2 if is_cubic else 1) / sharpness).unary("ceil"))
     taps = sources.unary("floor").unsqueeze(1) + (x.iota(2 * radius) + (1 - radius)).cast(f32)
     distances = ((taps - sources.unsqueeze(1)) * sharpness).unary("abs")
     distances = distances.cast(x.dtype)
     if is_cubic:
-        weights = cubic_weights(distances, call.real("cubic_coeff_a", -0.75))
+        weights = cubic_weights(distances, op.real("cubic_coeff_a", -0.75))
     else:
         weights = (1 - distances).clamp(0)
-    if call.flag("exclude_outside"):
+    if op.flag("exclude_outside"):
         weights = weights.where(taps.compare(">=", 0) & taps.compare("<", change.old), 0)
-    if call.flag("exclude_outside") or call.flag("antialias") or x.dtype == f64:
+    if op.flag("exclude_outside") or op.flag("antialias") or x.dtype == f64:
         weights = weights / weights.reduce("add", [1])
     # Zero times an infinity is NaN. So a tap that does not count reads the nearest pixel, which
     # does, with a weight too small to change the sum.

@@ -8,12 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, at_least, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply
 from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.resize import cubic_weights
-from ranvier.formats.onnx.operators.windows import channels_first, channels_last, declared_slides
+from ranvier.formats.onnx.operators.windows import (
+    channels_first,
+    channels_last,
+    check_kernel,
+    declared_slides,
+)
 from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.elementary import is_finite, widened
 from ranvier.formats.recipes.indexing import positions
@@ -63,14 +68,14 @@ def _terms(image: Tensor, items: Tensor, taps: Sequence[_Taps]) -> Tensor:
     return (pixels * weights).where(weights.compare("!=", 0), 0)
 
 
-@lowers("GridSample")
+@lowers("GridSample", ranks=[at_least(3), at_least(3)])
 @widening
-def grid_sample(call: Call, x: Tensor) -> Tensor:
-    grid, aligned = call[1].cast(x.dtype), call.flag("align_corners")
-    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
-    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+def grid_sample(op: OnnxOperator, x: Tensor) -> Tensor:
+    grid, aligned = op[1].cast(x.dtype), op.flag("align_corners")
+    mode = op.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
+    padding = op.choice("padding_mode", "zeros", "border", "reflection")
     shape = (x.shape[0], *grid.shape[1:-1], x.rank - 2)
-    call.builder.facts.same_shape(grid.shape, shape, because="the grid must fit the image")
+    op.builder.facts.same_shape(grid.shape, shape, because="the grid must fit the image")
     taps = []
     for axis, extent in enumerate(x.shape[2:]):
         # The grid lists x before y.
@@ -93,18 +98,18 @@ def grid_sample(call: Call, x: Tensor) -> Tensor:
     return channels_first(terms.reduce("add", [-2], keep=False))
 
 
-@lowers("AffineGrid")
+@lowers("AffineGrid", ranks=[3, 1])
 @widening
-def affine_grid(call: Call, theta: Tensor) -> Tensor:
+def affine_grid(op: OnnxOperator, theta: Tensor) -> Tensor:
     """The standard's function for this loses a batch of one."""
-    _, _, *extents = sizes.read(call[1], 0)
+    extents = sizes.read(op[1], 0)[2:]
     batch, count = theta.shape[0], len(extents)
-    call.builder.facts.same_shape(
+    op.builder.facts.same_shape(
         theta.shape, (batch, count, count + 1), because="the matrices must fit the size"
     )
     spread = (batch, *[1] * count, count)
     *columns, grid = (theta.slice(2, i, 1).reshape(*spread) for i in range(count + 1))
-    margin = 0 if call.flag("align_corners") else 1
+    margin = 0 if op.flag("align_corners") else 1
     # The matrices list x before y.
     for axis, (extent, column) in enumerate(zip(extents, reversed(columns), strict=True)):
         span = theta.like(extent - 1 + margin).clamp(1)
@@ -113,13 +118,13 @@ def affine_grid(call: Call, theta: Tensor) -> Tensor:
     return grid
 
 
-@lowers("RoiAlign")
+@lowers("RoiAlign", ranks=[4, 2, 1])
 @widening
-def align_regions(call: Call, x: Tensor) -> Tensor:
-    bins = call.integer("output_height", 1), call.integer("output_width", 1)
-    transforms = ("half_pixel", "output_half_pixel")[:: 1 if call.opset >= 16 else -1]
-    centred = call.choice("coordinate_transformation_mode", *transforms) == "half_pixel"
-    takes_max, ratio = call.choice("mode", "avg", "max") == "max", call.integer("sampling_ratio", 0)
+def align_regions(op: OnnxOperator, x: Tensor) -> Tensor:
+    bins = op.integer("output_height", 1), op.integer("output_width", 1)
+    transforms = ("half_pixel", "output_half_pixel")[:: 1 if op.opset >= 16 else -1]
+    centred = op.choice("coordinate_transformation_mode", *transforms) == "half_pixel"
+    takes_max, ratio = op.choice("mode", "avg", "max") == "max", op.integer("sampling_ratio", 0)
 
     def along(start: Tensor, end: Tensor, count: int, extent: Dim) -> _Taps:
         step = (end - start if centred else (end - start).clamp(1)) / count
@@ -140,31 +145,33 @@ def align_regions(call: Call, x: Tensor) -> Tensor:
         pooled = terms.reduce("max" if takes_max else "add", [1, 3, 4], keep=False)
         return [pooled if takes_max else pooled / (terms.shape[1] * terms.shape[3])]
 
-    boxes = call[1].cast(x.dtype) * call.real("spatial_scale", 1) - (0.5 if centred else 0)
-    (result,) = scan(region, boxes.shape[0], [], [boxes, call[2]], [channels_last(x)])
+    boxes = op[1].cast(x.dtype) * op.real("spatial_scale", 1) - (0.5 if centred else 0)
+    (result,) = scan(region, boxes.shape[0], [], [boxes, op[2]], [channels_last(x)])
     return channels_first(result)
 
 
-@lowers("DeformConv")
+@lowers("DeformConv", ranks=[at_least(3), at_least(3), at_least(3)])
 @widening
-def deformable_convolution(call: Call, x: Tensor) -> Tensor:
-    weights, count = widened(call[1]), x.rank - 2
-    groups, parts = call.integer("group", 1), call.integer("offset_group", 1)
+def deformable_convolution(op: OnnxOperator, x: Tensor) -> Tensor:
+    weights, count = widened(op[1]), x.rank - 2
+    groups, parts = op.integer("group", 1), op.integer("offset_group", 1)
+    check_kernel(op, x, weights)
+    op.require(parts >= 1, because="there must be at least one group of offsets")
     (batch, channels), (outputs, _, *window) = x.shape[:2], weights.shape
-    places, taps = call[2].shape[2:], dims.product(window)
-    offsets = widened(call[2]).reshape(batch * parts, *window, count, *places)
+    places, taps = op[2].shape[2:], dims.product(window)
+    offsets = widened(op[2]).reshape(batch * parts, *window, count, *places)
     per_axis = []
-    for axis, slide in enumerate(declared_slides(call, count)):
+    for axis, slide in enumerate(declared_slides(op, count)):
         shifts = offsets.slice(1 + count, axis, 1).squeeze(1 + count)
         regular = positions(shifts, 1 + count + axis) * slide.stride - slide.before
         regular = regular + positions(shifts, 1 + axis) * slide.dilation
         per_axis.append(_taps(regular.cast(x.dtype) + shifts))
     image = channels_last(x.reshape(batch * parts, channels // parts, *x.shape[2:]))
     seen = _terms(image, positions(shifts, 0), per_axis).reduce("add", [-2], keep=False)
-    if mask := call.optional(4):
+    if mask := op.optional(4):
         seen = seen * widened(mask).reshape(*seen.shape[:-1], 1)
     depth = channels // groups * taps
     columns = channels_first(seen).reshape(batch, groups, depth, dims.product(places))
     sums = multiply(weights.reshape(groups, outputs // groups, depth), columns)
-    sums, bias = sums.reshape(batch, outputs, *places), call.optional(3)
+    sums, bias = sums.reshape(batch, outputs, *places), op.optional(3)
     return sums + widened(bias).reshape(outputs, *[1] * count) if bias else sums

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
@@ -15,10 +15,10 @@ from ranvier.ops.tensor import Tensor
 Items = tuple[Tensor, ...]
 
 
-def _sequence(call: Call) -> Items:
-    if not isinstance(call.operands[0], tuple):
+def _sequence(op: OnnxOperator) -> Items:
+    if not isinstance(items := op.operand(0), tuple):
         raise ModelError("the first input must be a sequence")
-    return call.operands[0]
+    return items
 
 
 def _check_length(length: float) -> None:
@@ -26,61 +26,63 @@ def _check_length(length: float) -> None:
         raise LimitError(f"a sequence has more than {MAX_SEQUENCE:,} items")
 
 
-def _place(call: Call, position: int, last: int) -> int:
+def _place(op: OnnxOperator, position: int, last: int) -> int:
     """A position in the sequence, from 0 to `last`, which is also the default."""
-    if call.optional(position) is None:
+    if op.optional(position) is None:
         return last
-    place = int(call.static(position, "a position in a sequence").item())
-    place += len(_sequence(call)) if place < 0 else 0
+    place = op.static_integer(position, "a position in a sequence")
+    place += len(_sequence(op)) if place < 0 else 0
     if not 0 <= place <= last:
-        raise ShapeError(f"a position is outside a sequence of {len(_sequence(call))}")
+        raise ShapeError(f"a position is outside a sequence of {len(_sequence(op))}")
     return place
 
 
-@lowers("SequenceConstruct", "SequenceEmpty")
-def construct(call: Call) -> Items:
-    _check_length(len(call.operands))
-    return tuple(call)
+@lowers("SequenceConstruct", "SequenceEmpty", no_effect=["dtype"])
+def construct(op: OnnxOperator) -> Items:
+    _check_length(op.operand_count)
+    return tuple(op)
 
 
 @lowers("SequenceLength")
-def length(call: Call) -> Tensor:
-    return call.constant(len(_sequence(call)), i64)
+def length(op: OnnxOperator) -> Tensor:
+    return op.constant(len(_sequence(op)), i64)
 
 
 @lowers("SequenceAt")
-def item_at(call: Call) -> Tensor:
-    items = _sequence(call)
-    return items[_place(call, 1, len(items) - 1)]
+def item_at(op: OnnxOperator) -> Tensor:
+    items = _sequence(op)
+    return items[_place(op, 1, len(items) - 1)]
 
 
 @lowers("SequenceInsert")
-def insert(call: Call) -> Items:
-    items = _sequence(call)
+def insert(op: OnnxOperator) -> Items:
+    items = _sequence(op)
     _check_length(len(items) + 1)
-    place = _place(call, 2, len(items))
-    return (*items[:place], call[1], *items[place:])
+    place = _place(op, 2, len(items))
+    return (*items[:place], op[1], *items[place:])
 
 
 @lowers("SequenceErase")
-def erase(call: Call) -> Items:
-    items = _sequence(call)
-    place = _place(call, 1, len(items) - 1)
+def erase(op: OnnxOperator) -> Items:
+    items = _sequence(op)
+    place = _place(op, 1, len(items) - 1)
     return items[:place] + items[place + 1 :]
 
 
 @lowers("ConcatFromSequence")
-def join(call: Call) -> Tensor:
-    items = _sequence(call)
-    if call.flag("new_axis"):
-        items = tuple(item.unsqueeze(call.integer("axis")) for item in items)
-    return call.lower_as("Concat", *items)
+def join(op: OnnxOperator) -> Tensor:
+    items = _sequence(op)
+    if not items:
+        raise ShapeError("an empty sequence cannot be joined")
+    if op.flag("new_axis"):
+        items = tuple(item.unsqueeze(op.integer("axis")) for item in items)
+    return op.lower_as("Concat", *items)
 
 
 @lowers("SplitToSequence")
-def split(call: Call) -> Items:
-    x, given = call[0], call.optional(1)
-    axis = x.axis(call.integer("axis", 0))
+def split(op: OnnxOperator) -> Items:
+    x, given = op[0], op.optional(1)
+    axis, keeps = x.axis(op.integer("axis", 0)), op.flag("keepdims", True) or given is not None
     if given is not None and given.rank == 1:
         _check_length(dims.range_of(given.type.size)[0])
         return tuple(pieces(x, axis, sizes.read(given, 0, most=MAX_SEQUENCE)))
@@ -93,22 +95,21 @@ def split(call: Call) -> Items:
         )
     _check_length(count)
     parts = pieces(x, axis, [dims.minimum(each, extent - i * each) for i in range(count)])
-    keeps = given is not None or call.flag("keepdims", True)
     return tuple(part if keeps else part.squeeze(axis) for part in parts)
 
 
-@lowers("Optional")
-def wrap(call: Call) -> Item:
-    return call.operands[0] if call.operands else None
+@lowers("Optional", no_effect=["type"])
+def wrap(op: OnnxOperator) -> Item:
+    return op.operand(0)
 
 
 @lowers("OptionalHasElement")
-def has_element(call: Call) -> Tensor:
-    return call.constant(wrap(call) is not None)
+def has_element(op: OnnxOperator) -> Tensor:
+    return op.constant(wrap(op) is not None)
 
 
 @lowers("OptionalGetElement")
-def element(call: Call) -> Item:
-    if wrap(call) is None:
+def element(op: OnnxOperator) -> Item:
+    if wrap(op) is None:
         raise ShapeError("an optional value is empty", remedy="give the optional input")
-    return wrap(call)
+    return wrap(op)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, Item, lowers
+from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.recipes import ranks
 from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.indexing import check
@@ -22,68 +22,68 @@ _LARGEST_EXACT_FLOAT32 = 1 << 24
 
 
 @lowers("Constant")
-def constant(call: Call) -> Tensor:
-    if len(call.attributes) != 1:
-        raise ModelError(f"a constant has one value, not {len(call.attributes)}")
-    ((name, value),) = call.attributes.items()
+def constant(op: OnnxOperator) -> Tensor:
+    if len(op.attributes) != 1:
+        raise ModelError(f"a constant has one value, not {len(op.attributes)}")
+    ((name, value),) = op.attributes.items()
     if name.startswith("value_string"):
         raise UnsupportedError("tensors of type string are not supported")
     if name.startswith(("value_float", "value_int")):
-        return call.constant(value, f32 if "float" in name else i64)
-    return call.constant(call.attribute(name, np.ndarray))
+        return op.constant(value, f32 if "float" in name else i64)
+    return op.constant(op.attribute(name, np.ndarray))
 
 
 @lowers("Identity")
-def identity(call: Call) -> Item:
-    return call.operands[0]
+def identity(op: OnnxOperator) -> Item:
+    return op.operand(0)
 
 
-@lowers("Dropout")
-def dropout(call: Call) -> list[Tensor]:
-    x, trains = call[0], call.optional(2) and call.static(2, "the training mode").any()
-    if trains and (call.optional(1) is None or call.static(1, "the ratio").any()):
+@lowers("Dropout", no_effect=["ratio", "seed", 1])
+def dropout(op: OnnxOperator) -> list[Tensor]:
+    x, trains = op[0], op.optional(2) and op.static(2, "the training mode").any()
+    if trains and (op.optional(1) is None or op.static(1, "the ratio").any()):
         raise UnsupportedError(
             "Dropout in training mode is not supported", remedy="export the model for inference"
         )
-    kept = call.constant(1, boolean if call.opset >= 10 else x.dtype)
-    return [x, kept.broadcast_to(*x.shape)] if call.wants(1) else [x]
+    kept = op.constant(1, boolean if op.opset >= 10 else x.dtype)
+    return [x, kept.broadcast_to(*x.shape)] if op.wants(1) else [x]
 
 
 @lowers("Shape")
-def shape(call: Call) -> Tensor:
-    x = call[0]
-    start, end = call.integer("start", 0), call.integer("end", x.rank)
-    return sizes.tensor(call.builder, x.shape[start:end])
+def shape(op: OnnxOperator) -> Tensor:
+    x = op[0]
+    start, end = op.integer("start", 0), op.integer("end", x.rank)
+    return sizes.tensor(op.builder, x.shape[start:end])
 
 
 @lowers("Size")
-def size(call: Call) -> Tensor:
-    return call[0].like(call[0].type.size, i64)
+def size(op: OnnxOperator) -> Tensor:
+    return op[0].like(op[0].type.size, i64)
 
 
 @lowers("ConstantOfShape")
-def filled(call: Call) -> Tensor:
-    value = call.constant(call.attribute("value", np.ndarray, np.zeros(1, f32)))
-    return value.reshape().broadcast_to(*sizes.read(call[0], 0))
+def filled(op: OnnxOperator) -> Tensor:
+    value = op.constant(op.attribute("value", np.ndarray, np.zeros(1, f32)))
+    return value.reshape().broadcast_to(*sizes.read(op[0], 0))
 
 
 @lowers("EyeLike")
-def eye(call: Call) -> Tensor:
-    x = call[0]
+def eye(op: OnnxOperator) -> Tensor:
+    x = op[0]
     rows, columns = (x.iota(extent, i64) for extent in x.type.expect_rank(2))
-    diagonal = (columns - rows.unsqueeze(1)).compare("==", call.integer("k", 0))
-    return diagonal.cast(call.dtype("dtype", x.dtype))
+    diagonal = (columns - rows.unsqueeze(1)).compare("==", op.integer("k", 0))
+    return diagonal.cast(op.dtype("dtype", x.dtype))
 
 
-@lowers("Range")
-def progression(call: Call) -> Tensor:
-    start, limit, step = (widened(call[position].reshape()) for position in range(3))
+@lowers("Range", no_effect=["stash_type"])
+def progression(op: OnnxOperator) -> Tensor:
+    start, limit, step = (widened(op[position].reshape()) for position in range(3))
     match _whole_number(start), _whole_number(limit), _whole_number(step):
         case _, _, 0:
             raise ShapeError("a range's step cannot be zero")
         case (int() | Expr()) as first, (int() | Expr()) as last, int(stride):
             count = dims.ceil_divide(last - first if stride > 0 else first - last, abs(stride))
-            if not sizes.is_natural(call.builder, count):
+            if not sizes.is_natural(op.builder, count):
                 count = dims.maximum(count, 0)
         case _ if is_integer(start.dtype):
             count = sizes.read_one(_whole_steps(*(x.cast(i64) for x in (start, limit, step))))
@@ -94,7 +94,7 @@ def progression(call: Call) -> Tensor:
     positions = start.iota(count) if is_float(start.dtype) else start.iota(count, start.dtype)
     steps = positions.cast(start.dtype)
     steps = steps if step.constant == 1 else steps * step
-    return (steps if start.constant == 0 else steps + start).cast(call[0].dtype)
+    return (steps if start.constant == 0 else steps + start).cast(op[0].dtype)
 
 
 def _whole_steps(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
@@ -119,14 +119,14 @@ def _whole_number(x: Tensor) -> Dim | None:
 
 
 @lowers("Reshape")
-def reshape(call: Call) -> Tensor:
-    x, builder = call[0], call.builder
-    wanted = sizes.read(call[1], -1)
+def reshape(op: OnnxOperator) -> Tensor:
+    x, builder = op[0], op.builder
+    wanted = sizes.read(op[1], -1)
     if wanted.count(-1) > 1:
         raise ModelError("a new shape may have only one -1")
     extents: list[Dim] = []
     inferred: list[Dim] = []
-    allows_zero = call.flag("allowzero")
+    allows_zero = op.flag("allowzero")
     for axis, dim in enumerate(wanted):
         copies = not allows_zero and axis < x.rank
         if isinstance(dim, Expr) and _may_be_special(builder, dim, x.shape[axis] if copies else 0):
@@ -161,21 +161,21 @@ def _may_be_special(builder: Builder, dim: Expr, copied: Dim) -> bool:
 
 
 @lowers("Flatten")
-def flatten(call: Call) -> Tensor:
-    x, axis = call[0], call.integer("axis", 1)
+def flatten(op: OnnxOperator) -> Tensor:
+    x, axis = op[0], op.integer("axis", 1)
     axis = axis if axis == x.rank else x.axis(axis)
     return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
 
 
 @lowers("Squeeze")
-def squeeze(call: Call) -> ranks.Ranked:
-    x, axes = call[0], call.axes(1)
+def squeeze(op: OnnxOperator) -> ranks.Ranked:
+    x, axes = op[0], op.axes(1)
     return x.squeeze(*axes) if axes else ranks.squeeze(x)
 
 
 @lowers("Unsqueeze")
-def unsqueeze(call: Call) -> Tensor:
-    x, axes = call[0], call.axes(1)
+def unsqueeze(op: OnnxOperator) -> Tensor:
+    x, axes = op[0], op.axes(1)
     rank = x.rank + len(axes)
     new = {axis % rank for axis in axes if -rank <= axis < rank}
     if len(new) != len(axes):
@@ -185,19 +185,19 @@ def unsqueeze(call: Call) -> Tensor:
 
 
 @lowers("Transpose")
-def transpose(call: Call) -> Tensor:
-    return call[0].transpose(*call.several("perm", int, range(call[0].rank)[::-1]))
+def transpose(op: OnnxOperator) -> Tensor:
+    return op[0].transpose(*op.several("perm", int, range(op[0].rank)[::-1]))
 
 
 @lowers("Expand")
-def expand(call: Call) -> Tensor:
-    x = call[0]
-    return x.broadcast_to(*call.builder.facts.broadcast(x.shape, tuple(sizes.read(call[1], 0))))
+def expand(op: OnnxOperator) -> Tensor:
+    x = op[0]
+    return x.broadcast_to(*op.builder.facts.broadcast(x.shape, tuple(sizes.read(op[1], 0))))
 
 
 @lowers("Tile")
-def tile(call: Call) -> Tensor:
-    x, repeats = call[0], sizes.read(call[1], 0)
+def tile(op: OnnxOperator) -> Tensor:
+    x, repeats = op[0], sizes.read(op[1], 0)
     if len(repeats) != x.rank:
         raise ShapeError(f"there are {len(repeats)} repeats for the {x.rank} axes of {x.type}")
     for axis, (extent, count) in enumerate(zip(x.shape, repeats, strict=True)):
@@ -208,18 +208,18 @@ def tile(call: Call) -> Tensor:
     return x
 
 
-def _block_size(call: Call) -> int:
-    if (block := call.integer("blocksize")) < 1:
+def _block_size(op: OnnxOperator) -> int:
+    if (block := op.integer("blocksize")) < 1:
         raise ModelError(f"a block's size starts at 1, but is {block}")
     return block
 
 
 @lowers("DepthToSpace")
-def depth_to_space(call: Call) -> Tensor:
-    x, block = call[0], _block_size(call)
+def depth_to_space(op: OnnxOperator) -> Tensor:
+    x, block = op[0], _block_size(op)
     n, channels, h, w = x.type.expect_rank(4)
     depth, pixels = channels // block**2, x.move_axis(1, -1)
-    if call.choice("mode", "DCR", "CRD") == "DCR":
+    if op.choice("mode", "DCR", "CRD") == "DCR":
         blocks = pixels.reshape(n, h, w, block, block, depth).transpose(0, 1, 3, 2, 4, 5)
     else:
         blocks = pixels.reshape(n, h, w, depth, block, block).transpose(0, 1, 4, 2, 5, 3)
@@ -227,10 +227,10 @@ def depth_to_space(call: Call) -> Tensor:
 
 
 @lowers("SpaceToDepth")
-def space_to_depth(call: Call) -> Tensor:
-    x, block = call[0], _block_size(call)
+def space_to_depth(op: OnnxOperator) -> Tensor:
+    x, block = op[0], _block_size(op)
     n, channels, h, w = x.type.expect_rank(4)
     blocks = x.move_axis(1, -1).reshape(n, h // block, block, w // block, block, channels)
-    inner = (2, 4, 5) if call.choice("mode", "DCR", "CRD") == "DCR" else (5, 2, 4)
+    inner = (2, 4, 5) if op.choice("mode", "DCR", "CRD") == "DCR" else (5, 2, 4)
     pixels = blocks.transpose(0, 1, 3, *inner)
     return pixels.reshape(n, h // block, w // block, channels * block**2).move_axis(-1, 1)

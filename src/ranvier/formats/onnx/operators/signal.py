@@ -6,7 +6,7 @@ import math
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
+from ranvier.formats.onnx.operator import ANY_RANK, OnnxOperator, at_least, lowers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import pad_axis, stack
@@ -42,17 +42,17 @@ def _forward(x: Tensor, one_sided: bool) -> Tensor:
     return spectrum.slice(-2, 0, x.shape[-2] // 2 + 1) if one_sided else spectrum
 
 
-@lowers("DFT")
-def fourier(call: Call) -> Tensor:
-    axis = call.integer("axis", 1 if call.opset < 20 else -2)
-    axis = call.static(2, "the axis").item() if call.optional(2) else axis
-    x = widened(call[0]).move_axis(axis, -2)
-    inverse, one_sided = call.flag("inverse"), call.flag("onesided")
+@lowers("DFT", ranks=[at_least(2)])
+def fourier(op: OnnxOperator) -> Tensor:
+    axis = op.integer("axis", 1 if op.opset < 20 else -2)
+    axis = op.static_integer(2, "the axis") if op.optional(2) else axis
+    x = widened(op[0]).move_axis(axis, -2)
+    inverse, one_sided = op.flag("inverse"), op.flag("onesided")
     length = 2 * (x.shape[-2] - 1) if inverse and one_sided else x.shape[-2]
-    length = sizes.read_one(call[1]) if call.optional(1) else length
+    length = sizes.read_one(op[1]) if op.optional(1) else length
     x = _with_length(x, length)
     if not inverse:
-        return _forward(x, one_sided).move_axis(-2, axis).cast(call[0].dtype)
+        return _forward(x, one_sided).move_axis(-2, axis).cast(op[0].dtype)
     if one_sided:
         # Each bin also stands for its mirror image, which adds the same real part.
         twice = positions(x, -2) * 2
@@ -61,24 +61,26 @@ def fourier(call: Call) -> Tensor:
     real, imaginary = _parts(x)
     imaginary, real = imaginary.apply_many(ops.Fourier(), real)
     result = real.unsqueeze(-1) if one_sided else stack([real, imaginary], -1)
-    return (result / length).move_axis(-2, axis).cast(call[0].dtype)
+    return (result / length).move_axis(-2, axis).cast(op[0].dtype)
 
 
-@lowers("STFT")
-def short_time_fourier(call: Call) -> Tensor:
-    x, step, window = widened(call[0]), sizes.read_one(call[1], 1), call.optional(2)
+@lowers("STFT", ranks=[(2, 3), ANY_RANK, 1])
+def short_time_fourier(op: OnnxOperator) -> Tensor:
+    x, step, window = widened(op[0]), sizes.read_one(op[1], 1), op.optional(2)
     x = x.unsqueeze(-1) if x.rank == 2 else x
-    length = window.type.size if window else sizes.read_one(call[3], 1)
+    length = window.type.size if window else sizes.read_one(op[3], 1)
+    if window and op.has(3):
+        op.builder.facts.equal(sizes.read_one(op[3], 1), length, because="a window fills a frame")
     starts = x.iota((x.shape[1] - length) // step + 1) * step
     frames = x.gather(starts.unsqueeze(1) + x.iota(length), 1)
     frames = frames * widened(window).unsqueeze(1) if window else frames
-    return _forward(frames, call.flag("onesided", True)).cast(call[0].dtype)
+    return _forward(frames, op.flag("onesided", True)).cast(op[0].dtype)
 
 
 @lowers("MelWeightMatrix")
-def mel_filters(call: Call) -> Tensor:
-    bands, length = sizes.read_one(call[0]), sizes.read_one(call[1])
-    rate, low, high = (call[position].reshape().cast(f64) for position in (2, 3, 4))
+def mel_filters(op: OnnxOperator) -> Tensor:
+    bands, length = sizes.read_one(op[0]), sizes.read_one(op[1])
+    rate, low, high = (op[position].reshape().cast(f64) for position in (2, 3, 4))
     low, high = ((hertz / 700 + 1).unary("log") * (2595 / math.log(10)) for hertz in (low, high))
     mels = rate.iota(bands + 2).cast(f64) * ((high - low) / (bands + 2)) + low
     hertz = 700 * (mels.like(10).binary("pow", mels / 2595) - 1)
@@ -88,4 +90,4 @@ def mel_filters(call: Call) -> Tensor:
     rising, falling = (bins - left) / (centre - left), (right - bins) / (right - centre)
     slopes = rising.where(bins.compare("<", centre), falling)
     weights = slopes.clamp(0).where(bins.compare("!=", centre), 1)
-    return weights.cast(call.dtype("output_datatype", f32))
+    return weights.cast(op.dtype("output_datatype", f32))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.call import Call, lowers
 from ranvier.formats.onnx.clamps import Clamps
+from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import join
 from ranvier.graph import dims
@@ -25,20 +25,20 @@ _STANDS_FOR_THE_END = 10**7
 
 
 @lowers("Slice")
-def strided_slice(call: Call) -> Tensor:
-    x, first, last = call[0], call.listed("starts", 1), call.listed("ends", 2)
+def strided_slice(op: OnnxOperator) -> Tensor:
+    x, first, last = op[0], op.listed("starts", 1), op.listed("ends", 2)
     if first is None or last is None:
         raise ModelError("a slice needs its starts and its ends")
     starts, ends = sizes.read(first, saturate=True), sizes.read(last, saturate=True)
-    axes = call.axes(3) or range(len(starts))
-    steps = call.static(4, "the steps").ravel().tolist() if call.optional(4) else [1] * len(starts)
+    axes = op.axes(3) or range(len(starts))
+    steps = op.static_integers(4, "the steps") if op.optional(4) else [1] * len(starts)
     if not len(axes) == len(starts) == len(ends) == len(steps):
         raise ShapeError("a slice needs as many ends, axes and steps as starts")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step == 0:
             raise ShapeError("a slice's step cannot be zero")
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        bounds = _Bounds(call.builder, call.scope.clamps, x.shape[x.axis(axis)])
+        bounds = _Bounds(op.builder, op.scope.clamps, x.shape[x.axis(axis)])
         x = x.slice(axis, *bounds.span(start, end, step), step)
     return x
 
@@ -85,22 +85,22 @@ class _Bounds(NamedTuple):
 
 
 @lowers("Concat")
-def concat(call: Call) -> Tensor:
+def concat(op: OnnxOperator) -> Tensor:
     # Exporters join empty tensors whose other extents do not match.
-    parts = [part for part in call if part.type.size != 0] or [call[0], *list(call)[1:]]
-    return join(parts, call.integer("axis"))
+    parts = [part for part in op if part.type.size != 0] or op.inputs
+    return join(parts, op.integer("axis"))
 
 
 @lowers("Split")
-def split(call: Call) -> list[Tensor]:
-    x, axis, count = call[0], call.integer("axis", 0), len(call.outputs)
-    extent, given = x.shape[x.axis(axis)], call.listed("split", 1)
+def split(op: OnnxOperator) -> list[Tensor]:
+    x, axis, count = op[0], op.integer("axis", 0), len(op.outputs)
+    extent, given = x.shape[x.axis(axis)], op.listed("split", 1)
     lengths = sizes.read(given, 0, most=count) if given else []
-    if not count or call.integer("num_outputs", count) != count:
+    if not count or op.integer("num_outputs", count) != count:
         raise ModelError(f"it has {count} outputs, which is not the number of its parts")
     if not lengths:
         each = dims.ceil_divide(extent, count)
-        last = extent - each * (count - 1) if "num_outputs" in call.attributes else each
+        last = extent - each * (count - 1) if "num_outputs" in op.attributes else each
         lengths = [each] * (count - 1) + [last]
     return pieces(x, axis, lengths)
 
@@ -116,10 +116,10 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
 
 
 @lowers("Pad")
-def pad(call: Call) -> Tensor:
-    x, given, fill = call[0], call.listed("pads", 1), call.listed("value", 2)
-    amounts, axes = sizes.read(given or call[1]), call.axes(3) or range(x.rank)
-    mode = cast(PadMode, call.choice("mode", "constant", "reflect", "edge", "wrap"))
+def pad(op: OnnxOperator) -> Tensor:
+    x, given, fill = op[0], op.listed("pads", 1), op.listed("value", 2)
+    amounts, axes = sizes.read(given or op[1]), op.axes(3) or range(x.rank)
+    mode = cast(PadMode, op.choice("mode", "constant", "reflect", "edge", "wrap"))
     fill = x.like(0) if fill is None or fill.type.size == 0 else fill.reshape().cast(x.dtype)
     if len(amounts) != 2 * len(axes):
         raise ShapeError(f"there are {len(amounts)} amounts of padding for {len(axes)} axes")
@@ -130,7 +130,7 @@ def pad(call: Call) -> Tensor:
         else:
             # Several extents that are sums of sizes from data would make a huge polynomial.
             x = _padded(x, {x.axis(axis): (before, after)}, fill, mode)
-            x = x.slice(axis, 0, sizes.named(call.builder, x.shape[axis]))
+            x = x.slice(axis, 0, sizes.named(op.builder, x.shape[axis]))
     return _padded(x, together, fill, mode)
 
 
@@ -156,8 +156,8 @@ def _growth(x: Tensor, amount: Dim) -> Dim:
 
 
 @lowers("Trilu")
-def triangle(call: Call) -> Tensor:
-    x, diagonal = call[0], call.optional(1)
+def triangle(op: OnnxOperator) -> Tensor:
+    x, diagonal = op[0], op.optional(1)
     offsets = positions(x, -1, i64) - positions(x, -2, i64)
-    relation: Relation = ">=" if call.flag("upper", True) else "<="
+    relation: Relation = ">=" if op.flag("upper", True) else "<="
     return x.where(offsets.compare(relation, diagonal.reshape() if diagonal else 0), 0)
