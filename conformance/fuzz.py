@@ -2,8 +2,8 @@
 
     python conformance/fuzz.py [--first N] [--count N] [--generated FOLDER] [--keep FOLDER]
 
-It prints each finding with its number: an exception that is not a `ranvier.Error`, one that the
-runtime had to wrap, integers that differ from the reference device's, a crash, or a file that
+It prints each finding with its number: an exception that is not a `ranvier.Error`, an
+`InternalError`, integers that differ from the reference device's, a crash, or a file that
 takes too long. `--first N --count 1` repeats one. It needs the packages that the tests need.
 """
 

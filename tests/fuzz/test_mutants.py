@@ -6,6 +6,7 @@ import pytest
 
 import ranvier
 from ranvier.devices.cpu import CpuDevice
+from ranvier.model import internals
 from tests.fuzz import extremes, mutants
 from tests.fuzz.trial import STAGES, attempt
 from tests.support import needs
@@ -33,3 +34,12 @@ def test_an_exception_that_the_runtime_wraps_is_a_finding(monkeypatch):
         ranvier.load(data).compile(["cpu"], fallback=False)
     with pytest.raises(ZeroDivisionError):
         attempt(data, set(), reach=lambda stage: None)
+
+
+def test_an_internal_error_is_a_finding_even_without_a_cause(monkeypatch):
+    def fail(*_):
+        raise ranvier.InternalError("a rule changed a type")
+
+    monkeypatch.setattr(internals, "lower", fail)
+    with pytest.raises(ranvier.InternalError):
+        attempt(extremes.tflite_unary((4,)), set(), reach=lambda stage: None)

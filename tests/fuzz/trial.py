@@ -8,6 +8,7 @@ import numpy as np
 import ranvier
 from ranvier import ops
 from ranvier.graph import dims
+from ranvier.graph.errors import UndecidedError
 from ranvier.model import internals
 from tests.support.native import guarded
 
@@ -25,9 +26,11 @@ def attempt(data, seen, reach):
     try:
         _go_through(data, seen, reach)
     except ranvier.Error as error:
-        # The runtime wraps a stray exception, so that even a bug leaves as one of its errors.
+        # A device's stray exception leaves as a DeviceError, and any other as an InternalError.
         if not isinstance(error.__cause__, ranvier.Error | MemoryError | None):
             raise error.__cause__ from None
+        if isinstance(error, ranvier.InternalError):
+            raise
 
 
 def _go_through(data, seen, reach):
@@ -62,9 +65,11 @@ def _go_through(data, seen, reach):
 
 
 def _lowered(model):
-    """The graph, or None if it depends on the ranks or values of the inputs."""
+    """The graph, or None if it depends on the shapes or values of the inputs."""
     try:
         return internals.lower(model)
+    except UndecidedError:
+        return None
     except ranvier.UnsupportedError as error:
         if error.remedy not in ("give its shape", "run the model"):
             raise

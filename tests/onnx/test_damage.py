@@ -67,7 +67,7 @@ def test_what_a_lowering_does_not_read_is_refused(operator, cause, type):
         'Resize<cubic_coeff_a = -0.5, nearest_mode = "floor", mode = "linear">(x, region, twice)',
         "Dropout<seed = 3>(x, half)",
         "ReduceSum<noop_with_empty_axes = 1>(x, last)",
-        "Cast<to = 1, saturate = 0>(x)",
+        "Cast<to = 1, saturate = 1>(x)",
         "BatchNormalization<momentum = 0.5>(x, pair, pair, pair, pair)",
     ],
 )

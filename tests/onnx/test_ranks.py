@@ -42,6 +42,15 @@ def test_operators_after_a_squeeze_see_the_rank_that_it_gave(squeeze, use):
     assert compare(parse(text, **CONSTANTS), *SCORES) == 1
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("squeeze", SQUEEZES)
+def test_an_output_has_the_rank_that_the_data_give_it(squeeze, device):
+    text = f"""(float[3] x) => (int64[] found, float[] y) {{
+        {SQUEEZES[squeeze]}  y = Gather(boxes, found)
+    }}"""
+    assert compare(parse(text, **CONSTANTS), *SCORES, device=device) == 1
+
+
 def test_an_operator_that_cannot_take_one_rank_fails_only_when_it_gets_that():
     text = f"""(float[3] x) => (int64[?] y) {{
         {SQUEEZES["all"]}  y = Concat<axis = 0>(found, found)

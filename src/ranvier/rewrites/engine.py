@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
-from ranvier.graph.errors import DataError, Error, LimitError
+from ranvier.graph.errors import DataError, Error, InternalError, LimitError
 from ranvier.graph.ir import Graph, Node, Value, WantedOp
 from ranvier.graph.op import Op, Sizes
 from ranvier.graph.origin import Origin
@@ -222,11 +222,8 @@ class _Pass:
             # The node stays, and fails in the usual way if it ever runs.
             return None
         except Error as error:
-            raise Error(
-                f"the rewrite {rule.name} failed: {error.cause}",
-                where=node.origin,
-                remedy="this is a fault in Ranvier; please report it with the model",
-            ) from error
+            cause = f"the rewrite {rule.name} failed: {error.cause}"
+            raise InternalError(cause, where=node.origin) from error
 
     def _replace(self, node: Node[Op], results: Sequence[Value]) -> None:
         self.changed = True
@@ -272,5 +269,5 @@ def _same_type(old: TensorType, new: TensorType) -> bool:
         return True
     extents = map(dims.equals, old.shape, new.shape)
     if (old.dtype, old.rank) != (new.dtype, new.rank) or any(same is False for same in extents):
-        raise Error(f"it turned {old} into {new}")
+        raise InternalError(f"it turned {old} into {new}")
     return False

@@ -85,7 +85,7 @@ def _check_inputs(
 ) -> None:
     # Exporters end the list with empty names, even for inputs that this version does not have.
     count = max((position + 1 for position, name in enumerate(names) if name), default=0)
-    if len(names) < signature.input_counts.start or count >= signature.input_counts.stop:
+    if count not in signature.input_counts:
         raise ModelError(f"the operator has the wrong number of inputs: {count}")
     bound: dict[str, DType] = {}
     for position, (name, type) in enumerate(zip(names[:count], types, strict=False)):
@@ -117,14 +117,15 @@ def _signature(domain: str, type: str, version: int) -> _Signature | None:
     schema: Any = onnx.defs.get_schema(type, version, domain)
     inputs = [
         _Input(
-            formal.option != formal.option.Optional,
+            formal.option != formal.option.Optional and formal.min_arity > 0,
             frozenset(_dtypes()[name] for name in formal.types if name in _dtypes()),
             formal.type_str if formal.is_homogeneous else None,
         )
         for formal in schema.inputs
     ]
     kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
-    counts = range(schema.min_input, schema.max_input + 1)
+    fewest = max((i + 1 for i, formal in enumerate(inputs) if formal.is_required), default=0)
+    counts = range(fewest, schema.max_input + 1)
     return _Signature(counts, schema.max_output, inputs, kinds, _defaults(schema))
 
 
