@@ -51,7 +51,8 @@ def emit_listing(
     backend = Backend(FusionRules(), tasks, options.threads if pipelines else 0)
     scheduled = schedule(backend, lower_for(target, graph))
     entry = generate_entry(target, graph, scheduled, options)
-    roots, layout = [launch.kernel for launch in entry.launches], scheduled.layout
+    layout = scheduled.layout
+    roots = [k for launch in entry.launches for k in (launch.kernel, *launch.functions.values())]
     if options.hosted:
         roots += WATCH, FROM_PYTHON
         if options.threads > 1:

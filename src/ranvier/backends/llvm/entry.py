@@ -195,8 +195,12 @@ class _Writer:
     def _launch(self, launch: Launch) -> None:
         k, kernel, arguments = self.k, launch.kernel, self._arguments
         for slot, address in enumerate(launch.addresses, 1):
-            word = self._address(address).as_word() if address.buffer else k.index(address.offset)
-            (arguments + slot).store(word)
+            if slot in launch.functions:
+                (arguments + slot).store_pointer(k.function(launch.functions[slot].name))
+            elif address.buffer:
+                (arguments + slot).store(self._address(address).as_word())
+            else:
+                (arguments + slot).store(k.index(address.offset))
         for position, name in enumerate(kernel.symbols):
             (arguments + (-1 - position)).store(k.index(launch.sizes[name]))
         if launch.fault:

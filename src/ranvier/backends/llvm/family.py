@@ -43,14 +43,18 @@ class Family:
         return ()
 
     @cached_property
+    def _expressions(self) -> list[Expr]:
+        return _expressions_in(self)
+
+    @cached_property
     def symbols(self) -> tuple[str, ...]:
-        return tuple(sorted(dims.symbols_of(_expressions_in(self))))
+        return tuple(sorted(dims.symbols_of(self._expressions)))
 
     @cached_property
     def name(self) -> str:
         """A name for the linker that has none of the user's text in it."""
         # The code relies on symbols' ranges, which their names do not show.
-        spelled = ascii((self, [(dim.key, dim.range) for dim in _expressions_in(self)]))
+        spelled = ascii((self, [(dim.key, dim.range) for dim in self._expressions]))
         return f"{type(self).__name__.lower()}_{sha256(spelled.encode()).hexdigest()[:24]}"
 
     def emit(self, body: Body) -> None:

@@ -13,7 +13,14 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows, sequential
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
-from ranvier.backends.llvm.families.pipeline import Pipeline, Stage
+from ranvier.backends.llvm.families.pipeline import (
+    FIRST_STAGE,
+    ROWS,
+    Header,
+    Pipeline,
+    Stage,
+    Window,
+)
 from ranvier.backends.llvm.families.reduce import Reduction
 from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
@@ -53,6 +60,7 @@ _NORMALIZE_STEPS = 8
 _LONE_STEPS = 12
 _FEW_CHANNELS = 8
 _LONGEST_LINE = 2048
+_USUAL_PIPELINE_SLOTS = 256
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,6 +70,8 @@ class Launch(Task):
     kernel: Family
     # What each of the kernel's symbols stands for.
     sizes: dict[str, Dim] = field(default_factory=dict)
+    # Other kernels, by the slots that hold their addresses.
+    functions: dict[int, Family] = field(default_factory=dict)
 
 
 def launch_of(work: Work) -> Launch:
@@ -82,27 +92,57 @@ def launch_of(work: Work) -> Launch:
 
 
 def _pipeline(pipeline: statements.Pipeline) -> Launch:
-    chain, inner = pipeline.chain, pipeline.chain.inner
-    launches, stages, words = [launch_of(task) for task, _ in chain.layers], [], []
+    """The slots describe the stages and the windows, and go on with the operands of those."""
+    chain, inner, count = pipeline.chain, pipeline.chain.inner, len(pipeline.chain.links)
+    first = FIRST_STAGE + (count + 1) * len(Stage._fields) + count * len(Window._fields)
+    operands: list[Address] = []
+    functions: dict[int, Family] = {}
+
+    def slot_for(operand: Address | Family) -> int:
+        if isinstance(operand, Family):
+            functions[first + len(operands)] = operand
+        operands.append(operand if isinstance(operand, Address) else Address(None))
+        return first + len(operands) - 1
+
+    launches, described = [launch_of(task) for task, _ in chain.layers], list[Dim]()
     for launch, (_, band) in zip(launches, chain.layers, strict=True):
         # Where the plain layers remain as an alternative, they share this kernel.
         if isinstance(launch.kernel, GemmKernel) and not band.stacked:
             launch.kernel = replace(launch.kernel, split="rows", ragged=band.work % band.tile != 0)
-        addresses = launch.addresses
-        slots = (addresses.index(end) + 1 if end else 0 for end in (band.source, band.result))
-        stages.append(Stage(launch.kernel, band.rows, band.work, len(addresses), *slots))
-        words += [Address(None, launch.sizes[name]) for name in reversed(launch.kernel.symbols)]
+        operands += (Address(None, launch.sizes[name]) for name in reversed(launch.kernel.symbols))
         # The place of the fault flag, which no stage raises.
-        words.append(Address(None))
-        words += (Address(None) if a.buffer in inner else a for a in addresses)
-    kernel, sizes = generalised(
-        Pipeline(tuple(stages), tuple(chain.links), pipeline.rows, pipeline.starts)
-    )
+        words = slot_for(Address(None))
+        slots = {a: slot_for(Address(None) if a.buffer in inner else a) for a in launch.addresses}
+        ends = slots[band.source] if band.source else 0, slots[band.result]
+        described += Stage(band.work, slot_for(launch.kernel), words, *ends)
+    capacities = statements.capacities(chain.links, pipeline.rows)
+    for i, link in enumerate(chain.links):
+        border = None if link.border is None else Runs(link.border, fills=True)
+        pitch = dims.maximum(link.pitch, 1)
+        described += Window(
+            start=pipeline.starts[i],
+            capacity=capacities[i],
+            pitch=link.pitch,
+            written=link.written,
+            first_written=link.written // pitch,
+            rows=chain.layers[i].band.rows,
+            length=link.length,
+            read=link.read,
+            first_read=link.read // pitch,
+            stride=link.stride,
+            reach=link.reach,
+            filler=slot_for(border) if border else 0,
+            fill=slot_for(chain.fills[i]),
+            fill_shift=border.dtype.itemsize.bit_length() - 1 if border else 0,
+        )
+    last = first + len(operands) - 1
+    numbers = *Header(count, pipeline.rows, pipeline.starts[-1], last), *described
     spared = sum(band.rows * band.length for _, band in chain.layers[:-1])
     return Launch(
-        kernel=kernel,
-        sizes=sizes,
-        addresses=[pipeline.windows, *chain.fills, *words],
+        kernel=Pipeline(room=max(1 << last.bit_length(), _USUAL_PIPELINE_SLOTS)),
+        sizes={str(ROWS): chain.layers[-1].band.rows},
+        functions=functions,
+        addresses=[pipeline.windows, *(Address(None, number) for number in numbers), *operands],
         origins=tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins)),
         size=launches[-1].size,
         picoseconds=sum(launch.picoseconds for launch in launches),
@@ -267,7 +307,7 @@ class Launcher:
             return AnchorResult(value.dtype)
         # A float array of one element may be a learned weight, and kernels are kept on disk.
         may_be_learned = value.shape != () and is_float(value.dtype)
-        if value.constant is not None and value.constant.size == 1 and not may_be_learned:
+        if value.type.size == 1 and not may_be_learned and value.constant is not None:
             return Immediate(value.constant.tobytes(), value.dtype)
         if group.anchor is None and (line := _along_line(value, shape)):
             value = line
