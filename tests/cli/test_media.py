@@ -264,3 +264,122 @@ def test_a_bad_label_file_is_explained(classify, contents, cause):
 def test_a_label_cannot_steer_the_terminal(classify):
     Path("labels.txt").write_text("a\nb\n\x1b]0;title\x07{c}\n")
     assert r"\x1b]0;title\x07{c}" in ranvier(*classify).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'index,mid,display_name\n0,/m/a,ant\n2,/m/c,café\n1,/m/b,"bee, wasp"\n'),
+        ("a.csv", "Class ID;Name\r\n0;ant\r\n1;bee, wasp\r\n2;café\r\n"),
+        ("a.csv", '0,ant\n1,"bee, wasp"\n2,café\n'),
+        ("a.csv", 'label\nant\n"bee, wasp"\ncafé\n'),
+        ("a.json", '["ant", "bee, wasp", "café"]'),
+        ("a.json", '{"2": ["n3", "café"], "0": ["n1", "ant"], "1": ["n2", "bee, wasp"]}'),
+        ("a.json", '{"café": 2, "ant": 0, "bee, wasp": 1}'),
+        ("config.json", '{"id2label": {"0": "ant", "1": "bee, wasp", "2": "café"}, "depth": 2}'),
+        ("a.txt", "{0: 'ant', 1: 'bee, wasp',\n 2: 'café'}"),
+    ],
+)
+def test_labels_in_csv_and_json_read_alike(classify, name, text):
+    Path(name).write_bytes(text.encode())
+    # A config beside the model needs no flag.
+    arguments = classify[:3] if name == "config.json" else (*classify[:-1], name)
+    (top,) = report(*arguments)["outputs"][0]["top"]
+    assert [entry["label"] for entry in top] == ["café", "bee, wasp", "ant"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0 degrees\n120 degrees\n240 degrees", "240 degrees"),
+        ("0 degrees\n1 degrees\n2 degrees", "2 degrees"),
+        ("0 - 9\n10 - 19\n20 - 29", "20 - 29"),
+        ("1 star\n2 stars\n3 stars", "3 stars"),
+        ("0 ant\n2 cat", "cat"),
+    ],
+)
+def test_a_number_may_be_part_of_a_label(classify, text, expected):
+    Path("labels.txt").write_text(text)
+    assert report(*classify)["outputs"][0]["top"][0][0]["label"] == expected
+
+
+@pytest.mark.parametrize("text", ["0 ant\n2 cat\n3 dog", "1 ant\n2 cat\n4 dog"])
+def test_a_gap_in_the_numbers_never_shifts_the_labels(classify, text):
+    Path("labels.txt").write_text(text)
+    assert "numbered" in failure(*classify)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2\n3,4e-1\n5,6",
+        "\ufeffBMI,P1\r\n1.5, -2\r\n\r\n3, 0.4\r\n5, 6\r\n",
+        "Sensor 7\nx;y\n1,5;-2\n3;0,4\n5;6\n;\n",
+        "# a comment\n 1.5  -2\n 3   0.4\n 5   6\n",
+        ",0,1\n0,1.5,-2\n1,3,0.4\n2,5,6\n",
+        "0,1\n1.5,-2.0\n3.0,0.4\n5.0,6.0\n",
+        "1.5\t-2\t3\t0.4\t5\t6\n",
+    ],
+)
+def test_rows_of_numbers_read_alike(text):
+    found = read(io.BytesIO(text.encode()), (symbol("n"), 3, 2), np.float32)
+    np.testing.assert_array_equal(found, np.float32([[[1.5, -2], [3, 0.4], [5, 6]]]))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1,2\n3,x\n5,6", "line 2, column 2 has 'x'"),
+        ("1,2\n3\n5,6", "line 2 has 1 value"),
+        ("1,2,3\n4,5,6", "2 rows of 3 numbers"),
+        ("1,234;2\n3;4\n5;6", "decimals or thousands"),
+        ("1,2\n3,4\n5,6", "real values or what 'x' stores"),
+    ],
+)
+def test_doubtful_rows_are_refused(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(io.BytesIO(text.encode()), (1, 3, 2), np.int8, Quantization.per_tensor(0.1))
+
+
+def tiff(bits, photometric, row):
+    data = row * 2
+    tags = {256: 2, 257: 2, 258: bits, 259: 1, 262: photometric, 273: 8, 278: 2, 279: len(data)}
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<I", 8 + len(data))
+    return io.BytesIO(header + data + struct.pack("<H", len(tags)) + entries + bytes(4))
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        tiff(12, 1, bytes([0xFF, 0xF8, 0x08])),
+        tiff(16, 0, struct.pack("<2H", 0, 32639)),
+        saved(np.float32([[1.001, 0.502]] * 2), "TIFF"),
+        saved(np.int32([[255, 128]] * 2), "TIFF"),
+        saved(np.uint16([[0, 32896]] * 2), transparency=0),
+    ],
+)
+def test_deep_pictures_are_scaled(file):
+    assert read(file, (2, 2))[0].tolist() == [255, 128]
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (saved(GREY.astype(np.uint16) * 16), "12 bits or fewer"),
+        (saved(GREY.astype(np.int32) * 1000, "TIFF"), "32-bit integers"),
+        (saved(GREY.astype(np.float32) - 128, "TIFF"), "32-bit floats"),
+        (saved(GREY, "TIFF", save_all=True, append_images=[with_palette()]), "several pages"),
+        (saved(Image.fromarray(PIXELS).convert("CMYK"), "TIFF"), "fourth channel"),
+        (saved(GREY, "EPS"), "not an array, a picture or a sound"),
+        (io.BytesIO(b"\xc5\xd0\xd3\xc6" + bytes(40)), "not an array, a picture or a sound"),
+    ],
+)
+def test_doubtful_pictures_are_refused_by_name(file, cause):
+    with pytest.raises(InputError, match=cause):
+        read(file, (1, 6, 8, 4))
+
+
+def test_a_fourth_channel_is_resized_apart_from_the_others():
+    found = read(saved(np.full((8, 8, 4), [200, 100, 50, 0], np.uint8)), (1, 4, 4, 4), bgr=True)
+    np.testing.assert_array_equal(found, np.full((1, 4, 4, 4), [50, 100, 200, 0]))

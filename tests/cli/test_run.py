@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from ranvier.tools import notices
+from ranvier.tools.files import save_arrays
 from ranvier.tools.measuring import peers
 from tests.support import needs
 from tests.support.commands import (
@@ -216,3 +218,29 @@ def test_a_warm_run_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"llvmlite", "rich", "onnx", "soundfile", "distributed", "ranvier.ops"}
+
+
+def test_an_output_keeps_the_permissions_of_the_file_that_it_replaces():
+    for path in map(Path, ("y.npy", "y.png")):
+        path.touch(0o600)
+        ranvier("run", "--demo", "--output", path)
+        assert (path.stat().st_mode & 0o777, path.stat().st_size > 0) == (0o600, True)
+
+
+def test_no_name_becomes_a_path_in_an_archive():
+    names = ["../up", "/root", "a\\b", "a/b", "output_2", "..", "C:x", "plain:0", ""]
+    save_arrays(Path("y.npz"), names, [np.array(i) for i in range(len(names))])
+    assert list(np.load("y.npz")) == [
+        "__up", "_root", "output_2_", "output_3", "output_2", "_", "C_x", "plain:0", "output_8",
+    ]  # fmt: skip
+    assert [int(x) for x in np.load("y.npz").values()] == list(range(len(names)))
+
+
+def test_a_long_compile_shows_on_a_terminal_and_is_then_erased(monkeypatch):
+    monkeypatch.setattr(notices, "_PATIENCE", 0)
+    screen, terminal = os.openpty()
+    with open(terminal, "w") as stderr, open(screen, "rb", 0) as shown:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        with notices.compiling("m\x1b.onnx"):
+            assert rb"Compiling m\x1b.onnx... " in shown.read(1000)
+        assert shown.read(1000).endswith(b"\r\x1b[K")

@@ -28,7 +28,7 @@ _NAMES_SCORES = re.compile(r"logit|score|prob|softmax|class|predict", re.I)
 _IMAGENET_CLASSES = (1000, 1001)
 # Embeddings have round widths, and lists of classes hardly ever do.
 _EMBEDDING_STEP = 32
-_FEWEST_UNNAMED_CLASSES = 5
+_USUAL_CLASSES = range(5, 500)
 _SHORTEST_WINDOW = 160
 
 
@@ -116,12 +116,12 @@ class Answerer(NamedTuple):
         return Answer("raw")
 
     def best(self, outputs: Sequence[Array], frame: Frame | None = None) -> Sequence[Finding]:
-        """The boxes, points or shares, or the top classes of the first item."""
+        """The boxes, points and shares, or the top classes of the first item."""
         answer = self.answer(outputs, frame)
         if answer.scores:
             first = answer.scores[0]
             return ranked(first.rows[0], first.labels, self.top)
-        return answer.detections or answer.points or answer.shares or ()
+        return [*(answer.detections or ()), *(answer.points or ()), *(answer.shares or ())]
 
     def summaries(self, outputs: Sequence[Array], answer: Answer) -> list[Summary]:
         tops = {
@@ -274,7 +274,7 @@ class Answerer(NamedTuple):
             return True
         sees = any(len(entry.shape or ()) == 4 and layout_of(entry.shape) for entry in self.inputs)
         is_head = ending == "linear" and sees and len(self.ports) == 1
-        return is_head and classes >= _FEWEST_UNNAMED_CLASSES and classes % _EMBEDDING_STEP != 0
+        return is_head and classes in _USUAL_CLASSES and classes % _EMBEDDING_STEP != 0
 
     def _names(self, count: int, *own: Labels, noun: str = "classes") -> Sequence[str]:
         if self.labels and not self.given.fitted(count):

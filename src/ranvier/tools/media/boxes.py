@@ -129,11 +129,14 @@ def _is_finished(rows: Array) -> bool:
 
 def _has_objectness(count: int, width: int, is_turned: bool, classes: int, frame: Frame) -> bool:
     """Up to YOLOv7, a box has a score of its own, and a row, and each cell has three boxes."""
+    cells = len(_cells(frame))
+    if count == 3 * cells or (count == cells and is_turned):
+        return count > cells
     if classes in (width - 4, width - 5):
         return classes == width - 5
     if width - 5 == _COCO_CLASSES:
         return True
-    return not is_turned and count >= 3 * len(_cells(frame))
+    return not is_turned and count > 3 * cells
 
 
 def _cells(frame: Frame) -> Array:

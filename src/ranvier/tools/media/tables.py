@@ -42,7 +42,7 @@ def split_rows(text: str, otherwise: str = ",") -> list[Row]:
     lines = text.split("\n")
     used = [line for line in lines if line.strip(" \t;,") and not line.startswith(("#", "sep="))]
     # Titles are at the top, and a comma may be a decimal one.
-    sample = re.sub(r'"[^"]*"', "", used[len(used) // 2]).strip() if used else ""
+    sample = re.sub(r'"[^"]*"', "", "\n".join(line.strip() for line in used[len(used) // 2 :][:20]))
     delimiter = next((mark for mark in "\t;|," if mark in sample), otherwise)
     if delimiter == " ":
         lines = [line.strip() for line in lines]
