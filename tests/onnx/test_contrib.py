@@ -38,6 +38,8 @@ def test_onnx_runtimes_own_operators(operator):
         'FusedConv<activation = "Clip", activation_params = [0.0, 6.0]>(x, w, b)',
         'FusedConv<activation = "Relu", pads = [1, 1, 1, 1]>(x, w, b, x)',
         'FusedGemm<activation = "LeakyRelu", activation_alpha = 0.2, alpha = 2.0>(rows, m, b)',
+        'FusedGemm<activation = "Elu", activation_alpha = 0.5>(rows, m, b)',
+        'FusedGemm<activation = "Softsign">(rows, m, b)',
     ],
 )
 def test_layers_with_their_activations(operator):
@@ -66,3 +68,13 @@ def test_an_encoder_as_the_transformer_optimizer_leaves_it(attention):
     model = parse(text, **tables, w=floats(8, 24) / 2, b=floats(24))
     feed = np.int32([[3, 8, 1], [5, 0, 0]]), np.int32([[1, 1, 1], [1, 0, 0]])
     compare(model, feed, device="reference")
+
+
+def test_a_quantized_encoder_whose_mask_has_ends_and_starts():
+    text = """(float[n, t, 8] x, int32[m] mask) => (float[] y) {
+        q, s, z = DynamicQuantizeLinear(x)
+        y = com.microsoft.QAttention<num_heads = 2>(q, w, b, s, steps, mask, z)
+    }"""
+    weights = (floats(8, 24) * 9).astype(np.int8)
+    model = parse(text, w=weights, b=floats(24), steps=np.abs(floats(24)) / 20)
+    compare(model, (floats(2, 4, 8), np.int32([4, 3, 1, 0])), (floats(2, 4, 8), np.int32([4, 3])))

@@ -117,6 +117,12 @@ def test_nan_ranks_above_every_number(device, largest, dtype):
     agree(device, f"v, y = TopK<largest={largest}>(x, k)", x, "int64[] y", k=[8])
 
 
+@pytest.mark.parametrize("bounds", [", zero", ", , zero", ""])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_missing_bound_of_a_clip_is_the_largest_number(device, bounds, dtype):
+    agree(device, f"y = Clip(x{bounds})", np.array([INF, -INF, 1], dtype), zero=dtype(0))
+
+
 def test_is_inf_sees_float16_overflow(device):
     agree(device, "e = Exp(x) y = IsInf(e)", np.array([12, 1], np.float16), "bool[] y")
 

@@ -16,9 +16,9 @@ _ARITHMETIC = (elementwise.__name__, reductions.__name__)
 def _is_arithmetic(op: OnnxOperator) -> bool:
     """A layer's weights stay narrow; attention's products have none."""
     if op.name == "MatMul":
-        return all(x.constant is None for x in op)
-    if op.name == "IsInf":
-        # It asks whether the rounding overflowed.
+        return not any(x.value.is_constant for x in op)
+    if op.name in ("IsInf", "Clip"):
+        # Their results depend on the range of the type.
         return False
     return RULES[op.name].lower.__module__ in _ARITHMETIC
 

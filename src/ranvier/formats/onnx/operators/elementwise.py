@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from ranvier.formats.onnx import sizes
@@ -165,13 +166,14 @@ def where(op: OnnxOperator) -> Tensor:
 @lowers("Clip")
 def clip(op: OnnxOperator) -> Tensor:
     x, low, high = op[0], op.listed("min", 1), op.listed("max", 2)
-    least = -math.inf if low is None else _number(low)
-    most = math.inf if high is None else _number(high)
+    # A missing bound is the largest finite number, so an infinity is clipped too.
+    largest = float(ml_dtypes.finfo(x.dtype).max) if is_float(x.dtype) else math.inf
+    least = -largest if low is None else _number(low)
+    most = largest if high is None else _number(high)
     if least is not None and most is not None and least <= most:
         return x.clamp(least, most)
-    if low is not None:
-        x = x.binary("max", low.reshape().cast(x.dtype))
-    return x if high is None else x.binary("min", high.reshape().cast(x.dtype))
+    x = x.clamp(-largest) if low is None else x.binary("max", low.reshape().cast(x.dtype))
+    return x.clamp(high=largest) if high is None else x.binary("min", high.reshape().cast(x.dtype))
 
 
 def _number(x: Tensor) -> float | None:
