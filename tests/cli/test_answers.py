@@ -113,7 +113,7 @@ def test_the_task_overrules_what_is_recognised():
 )
 def test_features_and_pictures_are_neither_ranked_nor_drawn(shape):
     x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    assert answer(x, ending="linear").task == "raw"
+    assert answer(x).task == "raw"
     with pytest.raises(InputError, match="2 labels"):
         answer(x, labels=("ant", "bee"), task="raw")
 
@@ -122,6 +122,12 @@ def test_features_and_pictures_are_neither_ranked_nor_drawn(shape):
 def test_labels_that_do_not_fit_are_an_error(outputs):
     with pytest.raises(InputError, match="2 labels"):
         answer(*outputs, labels=("ant", "bee"))
+
+
+@pytest.mark.parametrize(("width", "task"), [(10, "classify"), (4, "raw"), (512, "raw")])
+def test_a_last_linear_layer_gives_logits_unless_it_is_a_regression_or_an_embedding(width, task):
+    x = np.random.default_rng(0).normal(size=(1, width)).astype(np.float32)
+    assert answer(x, ending="linear").task == task
 
 
 def test_one_probability_names_two_classes():

@@ -330,6 +330,7 @@ def test_rows_of_numbers_read_alike(text):
     ("text", "cause"),
     [
         ("1,2\n3,x\n5,6", "line 2, column 2 has 'x'"),
+        ("1,2\n#N/A,4\n5,6", "line 2, column 1 has '#N/A'"),
         ("1,2\n3\n5,6", "line 2 has 1 value"),
         ("1,2,3\n4,5,6", "2 rows of 3 numbers"),
         ("1,234;2\n3;4\n5;6", "decimals or thousands"),

@@ -84,6 +84,18 @@ def test_state_is_carried_from_outputs_to_inputs():
     np.testing.assert_allclose(np.load("y.npz")["y"], -totals, atol=1e-6)
 
 
+def test_a_single_score_gives_the_times_when_it_is_high():
+    model = onnx_model("m.onnx", [("ReduceMax", ["x"], "y")], {"x": [1, 200]}, {"y": [1, 1]})
+    samples = np.full(400_000, 0.125)
+    samples[300_000:300_600] = 0.75
+    soundfile.write("x.wav", samples, 1000, "FLOAT")
+    found = report("run", model, "x.wav", "--rate", 1000)
+    spans = [(s["start"], s["end"], s["number"], s["score"]) for s in found["timeline"]]
+    assert spans == [(0, 300, None, 0.125), (300, 300.6, 0, 0.75), (300.6, 400, None, 0.125)]
+    summary = [found["outputs"][0][name] for name in ("least", "mean", "largest")]
+    assert summary == pytest.approx([0.125, samples.mean(), 0.75])
+
+
 def test_a_models_own_state_is_carried():
     litert = needs.module("ai_edge_litert.interpreter", "ai-edge-litert")
     model = tflite("keyword_svdf_int8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -142,10 +143,9 @@ def _answer(subject: Subject, answerer: Answerer, only: Run, drawn: Path | None)
 def _listen(
     subject: Subject, answerer: Answerer, first: Run, others: Iterator[Run], drawn: Path | None
 ) -> Result:
-    timeline = Timeline(answerer)
+    timeline = Timeline(answerer, first)
     with notices.waiting(lambda: f"Listening, at {clock(timeline.seconds)}"):
-        for window in itertools.chain([first], others):
-            timeline.add(window)
+        timeline.extend(itertools.chain([first], others))
     if drawn:
         from ranvier.tools.media import drawing
 
@@ -167,6 +167,8 @@ def _show(result: Result) -> None:
     is_long = (result.windows or 0) > 1 or len(result.timeline or ()) > 1
     for output in result.outputs:
         _show_output(output, is_long)
+    if result.task == "raw" and any(_is_vector(output.shape) for output in result.outputs):
+        terminal.line("If a vector holds the scores of classes, --labels or --top ranks them.")
     if result.detections is not None:
         _show_detections(result.detections)
     if result.points is not None:
@@ -178,9 +180,13 @@ def _show(result: Result) -> None:
         _show_heard(result.heard or ())
 
 
+def _is_vector(shape: tuple[int, ...]) -> bool:
+    return bool(shape) and math.prod(shape) == shape[-1] > 1
+
+
 def _show_output(output: Summary, is_long: bool) -> None:
     text = f"output {terminal.shortened(output.name)!r}: {output.dtype}{show_shape(output.shape)}"
-    if output.least != output.least:
+    if output.least is not None and math.isnan(output.least):
         text += " holds NaN"
     elif output.mean is not None and output.least == output.largest:
         text += f" = {output.mean:.6g}"

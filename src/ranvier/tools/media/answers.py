@@ -28,7 +28,7 @@ _NAMES_SCORES = re.compile(r"logit|score|prob|softmax|class|predict", re.I)
 _IMAGENET_CLASSES = (1000, 1001)
 # Embeddings have round widths, and lists of classes hardly ever do.
 _EMBEDDING_STEP = 32
-_USUAL_CLASSES = range(5, 500)
+_FEWEST_UNNAMED_CLASSES = 5
 _SHORTEST_WINDOW = 160
 
 
@@ -92,7 +92,7 @@ class Answerer(NamedTuple):
         return THRESHOLD if self.threshold is None else self.threshold
 
     def answer(self, outputs: Sequence[Array], frame: Frame | None = None) -> Answer:
-        real = list(map(_real, outputs, self.ports))
+        real = list(map(real_values, outputs, self.ports))
         readers = {
             "detect": self._detections,
             "pose": self._pose,
@@ -130,7 +130,7 @@ class Answerer(NamedTuple):
             if scores.labels or scores.rows.shape[1] > 1
         }
         return [
-            Summary(port.name, str(x.dtype), x.shape, *statistics(x, port), tops.get(position, []))
+            Summary(port.name, str(x.dtype), x.shape, *_statistics(x, port), tops.get(position, []))
             for position, (port, x) in enumerate(zip(self.ports, outputs, strict=True))
         ]
 
@@ -173,7 +173,7 @@ class Answerer(NamedTuple):
     def _landmarks(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
         if frame is None:
             return None
-        others = [x for i, x in enumerate(real) if sure or not self._holds_scores(i, x)]
+        others = [x for i, x in enumerate(real) if sure or not self._says_scores(i, x)]
         return self._points("landmarks", points.landmarks(others, frame, sure), frame)
 
     def _points(self, task: str, found: Array | None, frame: Frame) -> Answer | None:
@@ -216,7 +216,7 @@ class Answerer(NamedTuple):
         return None
 
     def _classes(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:
-        vectors = {i: x for i, x in enumerate(map(_as_rows, real)) if x.size}
+        vectors = {i: x for i, x in enumerate(map(as_rows, real)) if x.size}
         several = [i for i, rows in vectors.items() if rows.shape[1] > 1]
         chosen = [i for i in several if self._holds_scores(i, real[i])]
         if not chosen and (single := self._single_score(vectors, sure)):
@@ -251,7 +251,23 @@ class Answerer(NamedTuple):
         return any(-1 in shape or max(shape) >= _SHORTEST_WINDOW for shape in shapes)
 
     def _holds_scores(self, position: int, x: Array) -> bool:
-        rows, port, ending = _as_rows(x), self.ports[position], self.endings[position]
+        return self._says_scores(position, x) or self._is_head(position, x)
+
+    def _is_head(self, position: int, x: Array) -> bool:
+        """Whether this is the last layer of a classifier of pictures or sounds, with no softmax."""
+        classes = as_rows(x).shape[-1]
+        if self.endings[position] != "linear" or len(self.ports) > 1:
+            return False
+        sees = any(len(entry.shape or ()) == 4 and layout_of(entry.shape) for entry in self.inputs)
+        is_unround = classes >= _FEWEST_UNNAMED_CLASSES and classes % _EMBEDDING_STEP != 0
+        return is_unround and (sees or self._listens()) and not self._is_like_an_input(x)
+
+    def _is_like_an_input(self, x: Array) -> bool:
+        """Then it is that input again, a mask for it, or state."""
+        return any(entry.shape and entry.shape[1:] == x.shape[1:] != () for entry in self.inputs)
+
+    def _says_scores(self, position: int, x: Array) -> bool:
+        rows, port, ending = as_rows(x), self.ports[position], self.endings[position]
         if not rows.size or (classes := rows.shape[-1]) < 2:
             return False
         is_whole = _is_whole(port)
@@ -267,14 +283,9 @@ class Answerer(NamedTuple):
         shares = (rows - np.iinfo(port.dtype).min) / 256**port.dtype.itemsize if is_whole else rows
         if shares.min() >= 0 and np.allclose(shares.sum(axis=-1), 1, atol=0.02):
             return True
-        # What has an input's shape is that input again, a mask for it, or state.
-        if any(entry.shape and entry.shape[1:] == x.shape[1:] != () for entry in self.inputs):
-            return False
-        if ending == "sigmoid" or _NAMES_SCORES.search(port.name) or classes in _IMAGENET_CLASSES:
-            return True
-        sees = any(len(entry.shape or ()) == 4 and layout_of(entry.shape) for entry in self.inputs)
-        is_head = ending == "linear" and sees and len(self.ports) == 1
-        return is_head and classes in _USUAL_CLASSES and classes % _EMBEDDING_STEP != 0
+        is_called_so = bool(_NAMES_SCORES.search(port.name))
+        is_likely = ending == "sigmoid" or is_called_so or classes in _IMAGENET_CLASSES
+        return is_likely and not self._is_like_an_input(x)
 
     def _names(self, count: int, *own: Labels, noun: str = "classes") -> Sequence[str]:
         if self.labels and not self.given.fitted(count):
@@ -308,16 +319,16 @@ def ranked(scores: Array, labels: Sequence[str], count: int) -> list[Class]:
     return [Class(number, label_of(labels, number), float(scores[number])) for number in best]
 
 
-def statistics(x: Array, port: Port) -> tuple[float | None, float | None, float | None]:
+def _statistics(x: Array, port: Port) -> tuple[float | None, float | None, float | None]:
     """The least, the mean and the largest real value."""
     if not x.size:
         return None, None, None
-    real = _real(x, port)
+    real = real_values(x, port)
     with np.errstate(all="ignore"):
         return float(real.min()), float(real.mean()), float(real.max())
 
 
-def _real(x: Array, port: Port) -> Array:
+def real_values(x: Array, port: Port) -> Array:
     return np.abs(x) if x.dtype.kind == "c" else to_real(x, port).astype(np.float64, copy=False)
 
 
@@ -325,7 +336,7 @@ def _is_whole(port: Port) -> bool:
     return port.dtype.kind in "biu" and not is_quantized(port)
 
 
-def _as_rows(x: Array) -> Array:
+def as_rows(x: Array) -> Array:
     """A vector for each item, or nothing if the output is not that."""
     if x.ndim == 4 and x.shape[2:] == (1, 1):
         x = x[:, :, 0, 0]

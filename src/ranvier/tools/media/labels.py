@@ -45,8 +45,13 @@ class Labels(NamedTuple):
 
 def read_labels(file: IO[bytes], suffix: str) -> Labels:
     text = read_text(file, "the labels are").strip()
-    if not text:
+    labels = _parse(text, suffix) if text else Labels()
+    if not any(labels.names):
         raise InputError("the file has no labels", remedy="write one label a line")
+    return labels
+
+
+def _parse(text: str, suffix: str) -> Labels:
     if suffix == ".json" or text.startswith(("{", "[")):
         if (document := parse_literal(text)) is not None:
             return from_document(document)

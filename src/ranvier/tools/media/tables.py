@@ -18,6 +18,8 @@ from ranvier.tools.units import several
 _MOST_BYTES = 1 << 26
 _NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+# A spreadsheet's #N/A is no comment.
+_COMMENT = re.compile(r"#+(\s|$)")
 _INDEX_TITLES = ("", "index", "Unnamed: 0")
 
 Row = tuple[int, list[str]]
@@ -34,7 +36,7 @@ def read_text(file: IO[bytes], subject: str) -> str:
         text = "\0"
     if "\0" in text:
         raise InputError(f"{subject} not UTF-8 text", remedy="save the file as UTF-8")
-    return text
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def split_rows(text: str, otherwise: str = ",") -> list[Row]:
@@ -46,7 +48,7 @@ def split_rows(text: str, otherwise: str = ",") -> list[Row]:
     delimiter = next((mark for mark in "\t;|," if mark in sample), otherwise)
     if delimiter == " ":
         lines = [line.strip() for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
@@ -60,7 +62,7 @@ def split_rows(text: str, otherwise: str = ",") -> list[Row]:
 def read_numbers(file: IO[bytes]) -> Array:
     """A matrix, without the titles above it or a column that only numbers its rows."""
     text = read_text(file, "the numbers are").replace("\N{MINUS SIGN}", "-")
-    rows = [row for row in split_rows(text, " ") if not row[1][0].startswith("#")]
+    rows = [row for row in split_rows(text, " ") if not _COMMENT.match(row[1][0])]
     first = next((i for i, (_, cells) in enumerate(rows) if _holds_data(cells)), None)
     if first is None or text.startswith(("%", "<", "{")):
         raise InputError(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ranvier.graph.types import Array
-from ranvier.tools.media.answers import Answer, Answerer, Summary, ranked, statistics
+from ranvier.tools.media.answers import Answerer, Summary, as_rows, ranked, real_values
 from ranvier.tools.media.findings import label_of
 from ranvier.tools.media.running import Run
 
 _MOST_COLUMNS = 512
+_GROUP_BYTES, _BYTES_A_RUN = 1 << 19, 1 << 10
 _MOST_PLAIN_SPANS = 20
 # A score with no others to beat counts from here.
 _PRESENT = 0.5
@@ -20,7 +22,8 @@ _PRESENT = 0.5
 
 class Span(NamedTuple):
     """Seconds in which one class stayed on top, with its best score. Where no class was, the
-    number is None. For a model without classes, the score is the mean of its first output."""
+    number is None. For a model without classes, the score is the highest mean of a window's
+    first output."""
 
     start: float
     end: float
@@ -50,40 +53,61 @@ class Column(NamedTuple):
 class Timeline:
     """Only the spans grow with the recording. The columns widen, so that there are never many."""
 
-    def __init__(self, answerer: Answerer) -> None:
+    def __init__(self, answerer: Answerer, first: Run) -> None:
+        """The first window shows which output has the scores."""
         self.answerer, self.windows, self.seconds = answerer, 0, 0.0
         self.columns: list[Column] = []
-        self.labels: Sequence[str] = ()
-        self.has_classes = False
+        answer = answerer.answer(first.outputs)
+        self.has_classes = bool(answer.scores)
+        self._position = answer.scores[0].position if answer.scores else 0
+        self.labels = answer.scores[0].labels if answer.scores else ()
+        self._summaries = answerer.summaries(first.outputs, answer._replace(scores=()))
         self._spans: list[Span] = []
-        self._summaries: list[Summary] = []
-        self._position, self._totals, self._weight = 0, np.zeros(1), 0.0
+        self._totals, self._weight = np.zeros(1), 0.0
         self._rows, self._rows_a_column = 0, 1
 
-    def add(self, run: Run) -> None:
-        assert run.start is not None and run.end is not None
-        answer = self.answerer.answer(run.outputs)
-        self._summarize(run.outputs, answer)
-        if not self.windows:
-            self.has_classes = bool(answer.scores)
-            if answer.scores:
-                self._position, _, self.labels = answer.scores[0]
-        self.windows, self.seconds = self.windows + 1, run.end
-        rows = next((s.rows for s in answer.scores if s.position == self._position), None)
-        if rows is None and self.has_classes and len(self.columns[0].scores) > 1:
-            rows = _rows_of(run, self._position, self.answerer)
-        if rows is None or not self.has_classes:
-            # One value that left 0..1 was never a probability.
-            self.has_classes = False
-            mean = statistics(run.outputs[self._position], self.answerer.ports[self._position])[1]
-            rows = np.array([[np.nan if mean is None else mean]])
-        # A model that takes any length gives a row for each of its own frames.
-        step = (run.end - run.start) / len(rows)
-        for number, scores in enumerate(rows):
-            start = run.start + number * step
-            self._add_column(Column(start, start + step, scores))
-            if self.has_classes:
-                self._add_span(round(start, 6), round(start + step, 6), scores)
+    def extend(self, runs: Iterable[Run]) -> None:
+        """Windows are taken in groups, because NumPy's calls cost more than a small model's."""
+        group, nbytes = [], 0
+        for run in runs:
+            group.append(run._replace(feeds=[]))
+            nbytes += sum(x.nbytes for x in run.outputs) + _BYTES_A_RUN
+            self.seconds = run.end or 0.0
+            if nbytes > _GROUP_BYTES:
+                self._add(group)
+                group, nbytes = [], 0
+        if group:
+            self._add(group)
+
+    @np.errstate(all="ignore")
+    def _add(self, group: Sequence[Run]) -> None:
+        self._summarize(group)
+        self.windows += len(group)
+        for run, rows in zip(group, self._scores(group), strict=True):
+            assert run.start is not None and run.end is not None
+            # A model that takes any length gives a row for each of its own frames.
+            step = (run.end - run.start) / max(len(rows), 1)
+            for number, scores in enumerate(rows):
+                start = run.start + number * step
+                self._add_column(Column(start, start + step, scores))
+                if self.has_classes:
+                    self._add_span(round(start, 6), round(start + step, 6), scores)
+
+    def _scores(self, group: Sequence[Run]) -> list[Array]:
+        """For each window, its rows of scores, or else the mean of the output."""
+        port = self.answerer.ports[self._position]
+        real = [real_values(run.outputs[self._position], port) for run in group]
+        if not self.has_classes:
+            return [np.full((1, 1), x.mean() if x.size else np.nan) for x in real]
+        rows = list(map(as_rows, real))
+        if rows[0].shape[-1] > 1:
+            return rows
+        if len(self.labels) == 2:
+            return [np.hstack([1 - x, x]) for x in rows]
+        # One value that leaves 0..1 was never a probability.
+        values = np.concatenate(rows)
+        self.has_classes = not ((values < 0) | (values > 1)).any()
+        return rows
 
     @property
     def spans(self) -> list[Span]:
@@ -111,26 +135,27 @@ class Timeline:
     def summaries(self) -> list[Summary]:
         """Of all the windows together. Classes are ranked by their mean score over time."""
         found = list(self._summaries)
-        if self.has_classes and self._weight:
+        if self.has_classes and self._weight and (self.labels or len(self._totals) > 1):
             top = ranked(self._totals / self._weight, self.labels, self.answerer.top)
             found[self._position] = found[self._position]._replace(top=[top])
         return found
 
-    def _summarize(self, outputs: Sequence[Array], answer: Answer) -> None:
-        latest = self.answerer.summaries(outputs, answer._replace(scores=()))
+    def _summarize(self, group: Sequence[Run]) -> None:
+        weight = len(group) / (self.windows + len(group))
         for position, before in enumerate(self._summaries):
-            now = latest[position]
-            if before.mean is not None and now.mean is not None:
-                ends = np.array([before.least, before.largest, now.least, now.largest])
-                mean = (before.mean * self.windows + now.mean) / (self.windows + 1)
-                least, largest = float(ends.min()), float(ends.max())
-                latest[position] = now._replace(least=least, mean=mean, largest=largest)
-        self._summaries = latest
+            port = self.answerer.ports[position]
+            real = np.concatenate([real_values(r.outputs[position], port).ravel() for r in group])
+            if real.size and before.mean is not None:
+                self._summaries[position] = before._replace(
+                    least=float(real.min(initial=before.least)),
+                    mean=float(before.mean * (1 - weight) + real.mean() * weight),
+                    largest=float(real.max(initial=before.largest)),
+                )
 
     def _add_span(self, start: float, end: float, scores: Array) -> None:
         best = int(scores.argmax())
         span = Span(start, end, best, label_of(self.labels, best), float(scores[best]))
-        if np.isnan(scores[best]):
+        if math.isnan(scores[best]):
             span = Span(start, end, None, "", None)
         else:
             self._totals = self._totals + scores * (end - start)
@@ -155,12 +180,6 @@ class Timeline:
             column = _merged(self.columns.pop(), column)
         self.columns.append(column)
         self._rows += 1
-
-
-def _rows_of(run: Run, position: int, answerer: Answerer) -> Array:
-    """What was scores in the first window is scores in all, whatever its values."""
-    answer = answerer._replace(task="classify").answer(run.outputs)
-    return next(scores.rows for scores in answer.scores if scores.position == position)
 
 
 def _merged(first: Column, second: Column) -> Column:
