@@ -94,7 +94,7 @@ def _reverses_channels(node: Node[Op], channels: int) -> bool:
         return channels == 3 and (3, -1) in axes
     if not isinstance(node.op, ops.Gather) or node.inputs[1].shape != (3,):
         return False
-    return np.asarray(node.inputs[1].constant).tolist() == [2, 1, 0]
+    return np.array_equal(np.asarray(node.inputs[1].constant), [2, 1, 0])
 
 
 def _affine(node: Node[Op], value: Value, channels: int) -> tuple[Array, Array] | None:
