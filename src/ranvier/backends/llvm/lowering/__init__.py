@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.lowering import affine, decompose, integral
+from ranvier.backends.llvm.lowering import affine, blocks, decompose, integral
 from ranvier.backends.llvm.lowering.arithmetics import choose_arithmetic
 from ranvier.backends.llvm.lowering.folding import FoldedConvolution
 from ranvier.backends.llvm.lowering.layers import Layer, ProductLayer
@@ -38,7 +38,7 @@ _PRODUCT_LAYERS: tuple[type[ProductLayer], ...] = (
 def lower_for(target: Target, graph: Graph) -> Graph:
     if not target.has_vectors_of([f64]):
         graph = apply_rules(graph, rules_of(integral))
-    return _lower_layers(target, apply_rules(graph, rules_of(affine, decompose)))
+    return _lower_layers(target, apply_rules(graph, rules_of(affine, blocks, decompose)))
 
 
 def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:

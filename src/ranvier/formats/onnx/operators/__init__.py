@@ -2,6 +2,7 @@
 
 from ranvier.formats.onnx.operators import (  # noqa: F401
     attention,
+    blocks,
     casts,
     contrib,
     control,

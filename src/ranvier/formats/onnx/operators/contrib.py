@@ -21,7 +21,7 @@ from ranvier.formats.onnx.operators.windows import channels_first, channels_last
 from ranvier.formats.recipes.elementary import gelu, rsqrt, widened
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import UnsupportedError
-from ranvier.graph.types import DType, f32, i32, u8
+from ranvier.graph.types import DType, f32, i32
 from ranvier.ops.tensor import Tensor
 
 _DOMAIN = "com.microsoft."
@@ -130,30 +130,6 @@ def integer_product_as_float(op: OnnxOperator) -> Tensor:
     sums = op.lower_as("MatMulInteger", op[0], op[1], op.optional(4), op.optional(5))
     scale = op[2].cast(f32) * op[3].cast(f32)
     return _plus((sums.cast(f32) * scale).cast(op[2].dtype), op.optional(6))
-
-
-@lowers(_DOMAIN + "MatMulNBits", no_effect=["accuracy_level"])
-def block_quantized_product(op: OnnxOperator) -> Tensor:
-    x, bits, zero = op[0], op.integer("bits", 4), op.optional(3)
-    depth, columns, block = op.integer("K"), op.integer("N"), op.integer("block_size")
-    if bits not in (2, 4, 8) or op.optional(4):
-        raise UnsupportedError("MatMulNBits must have 2, 4 or 8 bits, and no group indices")
-    if op.flag("weight_prepacked"):
-        raise UnsupportedError("MatMulNBits must not have weights that were packed for a GPU")
-
-    def fields(packed: Tensor) -> Tensor:
-        shifts = x.iota(8 // bits) * bits
-        spread = (packed.reshape(columns, -1, 1).cast(i32) >> shifts) & (1 << bits) - 1
-        return spread.reshape(columns, -1).cast(f32)
-
-    scales = op[2].reshape(columns, -1, 1).cast(f32)
-    centres = scales.like(1 << bits - 1)
-    if zero is not None:
-        centres = fields(zero) if zero.dtype == u8 else zero.reshape(columns, -1).cast(f32)
-        centres = centres.slice(1, 0, scales.shape[1]).unsqueeze(2)
-    weights = (fields(op[1]).reshape(columns, -1, block) - centres) * scales
-    weights = weights.reshape(columns, -1).slice(1, 0, depth).transpose(1, 0).cast(x.dtype)
-    return _plus(multiply(x, weights).cast(x.dtype), op.optional(5))
 
 
 @lowers(_DOMAIN + "FusedMatMul")

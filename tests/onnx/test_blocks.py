@@ -1,0 +1,107 @@
+"""Weights that are quantized in blocks, against ONNX Runtime."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.support.onnx_text import assert_agree, compare, compiled_on, floats, oracle, parse
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", "reference"])
+
+
+def random_bytes(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def product(bits=4, block=32, depth=96, columns=21, level=0, zeros=None, half=False, **extra):
+    blocks, dtype = -(-depth // block), np.float16 if half else np.float32
+    constants = {
+        "codes": random_bytes(columns, blocks, block * bits // 8),
+        "scales": (floats(columns, blocks) / 2**bits).astype(dtype),
+        **extra,
+    }
+    if zeros == "packed":
+        constants["zeros"] = random_bytes(columns, -(-blocks * bits // 8))
+    elif zeros == "float":
+        constants["zeros"] = (floats(columns, blocks, seed=1) + 2 ** (bits - 1)).astype(dtype)
+    optional = [name if name in constants else '""' for name in ("zeros", "groups", "bias")]
+    kind = "float16" if half else "float"
+    text = f"""({kind}[1, n, {depth}] x) => ({kind}[] y) {{
+        y = com.microsoft.MatMulNBits
+            <K = {depth}, N = {columns}, bits = {bits}, block_size = {block},
+             accuracy_level = {level}> (x, codes, scales, {", ".join(optional)})
+    }}"""
+    return parse(text, **constants)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("bits", "level", "zeros"), list(itertools.product([2, 4, 8], [0, 4], [None, "packed"]))
+)
+def test_products(bits, level, zeros, device):
+    model = product(bits, level=level, zeros=zeros, bias=floats(21))
+    compare(model, floats(1, 1, 96), floats(1, 11, 96), device=device)
+
+
+@DEVICES
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize(("block", "depth"), [(16, 40), (64, 7), (128, 300), (256, 512)])
+def test_blocks_of_any_size_that_need_not_divide_the_depth(block, depth, level, device):
+    model = product(block=block, depth=depth, level=level, zeros="packed")
+    compare(model, floats(1, 3, depth), device=device)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2, 3, 4])
+def test_float_zero_points_are_never_narrowed(level):
+    compare(product(level=level, zeros="float"), floats(1, 3, 96))
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_float16(level):
+    model = product(level=level, half=True, bias=floats(21).astype(np.float16))
+    compare(model, floats(1, 3, 96).astype(np.float16), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("zeros", [None, "float"])
+@pytest.mark.parametrize("order", ["plain", "shuffled", "uneven"])
+def test_group_indices(order, zeros):
+    rng, plain = np.random.default_rng(0), np.arange(96) // 32
+    groups = {"plain": plain, "shuffled": rng.permutation(plain), "uneven": rng.integers(0, 3, 96)}
+    model = product(level=4, zeros=zeros, groups=groups[order].astype(np.int32))
+    compare(model, floats(1, 3, 96))
+
+
+def test_plain_group_indices_change_nothing():
+    """With packed zero points they do in ONNX Runtime, against its own definition."""
+    x, groups = floats(1, 3, 96), np.arange(96, dtype=np.int32) // 32
+    expected = oracle(product(zeros="packed")).run(None, {"x": x})
+    assert_agree(compiled_on(product(zeros="packed", groups=groups)).run(x), expected)
+
+
+def lookup(attributes, **constants):
+    operands = "table, i, scales" + ", zeros" * ("zeros" in constants)
+    text = f"""(int64[2, n] i) => (float[] y) {{
+        y = com.microsoft.GatherBlockQuantized<block_size = 16, {attributes}>({operands})
+    }}"""
+    return parse(text, 21, **constants)
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_lookups_in_bytes(bits, has_zeros):
+    zeros = {"zeros": random_bytes(9, -(-3 * bits // 8))} if has_zeros else {}
+    model = lookup(f"bits = {bits}", table=random_bytes(9, 6 * bits), scales=floats(9, 3), **zeros)
+    compare(model, np.int64([[0, 8, -1], [9, 3, -10]]))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(("axis", "blocked"), [(0, 2), (0, 0), (1, 0), (2, 1), (0, 1)])
+def test_lookups_in_nibbles(axis, blocked, dtype):
+    shape = [18, 20, 34]
+    grid = [-(-extent // 16) if i == blocked else extent for i, extent in enumerate(shape)]
+    table, zeros = (random_bytes(*extents).astype(dtype) for extents in (shape, grid))
+    axes = f"gather_axis = {axis}, quantize_axis = {blocked}"
+    model = lookup(axes, table=table, scales=floats(*grid), zeros=zeros)
+    compare(model, np.int64([[0, 17, -1], [5, 16, -18]]))
