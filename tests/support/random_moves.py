@@ -68,7 +68,9 @@ class Dice:
             op = node.op
             transcendental = isinstance(op, ops.Unary) and op.function not in _EXACT_UNARY
             power = isinstance(op, ops.Binary) and op.function in ("pow", "atan2")
-            rounds = transcendental or power or isinstance(op, (*_SUMS, ops.Fourier))
+            rounds = (
+                transcendental or power or isinstance(op, (*_SUMS, ops.Fourier, ops.BlockMatMul))
+            )
             if rounds or op.subgraphs or not self._approximate.isdisjoint(node.inputs):
                 self._approximate.update(v for v in node.outputs if v.dtype.kind == "f")
 
@@ -326,7 +328,16 @@ def multiply(dice, x):
     if dice.chance(0.2):
         x = x.clamp(-2, 2) if _is_real(x) else x
         return x.apply(ops.MatMul(), x.move_axis(-1, -2))
+    if x.dtype == f32 and x.shape[-1] in (9, 17):
+        return _multiply_by_blocks(dice, x)
     return _layer(dice, x, ops.MatMul, (x.shape[-1], dice.extent()), x.shape[-1])
+
+
+def _multiply_by_blocks(dice, x):
+    bits, block = dice.pick(2, 4, 8), dice.pick(4, 16)
+    grid = dice.extent(), -(-x.shape[-1] // block)
+    codes = x.like(dice.rng.integers(0, 256, (*grid, block * bits // 8)), u8)
+    return x.apply(ops.BlockMatMul(bits, block), codes, dice.rng.normal(size=grid) / 2**bits)
 
 
 def pool(dice, x):
