@@ -9,7 +9,7 @@ import click
 
 from ranvier.cli import options, terminal
 from ranvier.tools import export as tool
-from ranvier.tools import units
+from ranvier.tools import notices, units
 from ranvier.tools.export.machines import PROCESSORS, Machine
 
 
@@ -51,7 +51,9 @@ def export(
     """Compile a model into an object file and a C header."""
     machine, subject = Machine.named(target, processor), options.subject_of(model, **settings)
     name = name or tool.identifier(model.stem)
-    found = tool.export(subject.model, subject.given_shapes, machine, output, name)
+    shapes = subject.given_shapes
+    with notices.compiling(model.name):
+        found = tool.export(subject.model, shapes, machine, output, name)
     terminal.report(found, as_json, _show)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -51,8 +51,11 @@ class Subject:
 
     @cached_property
     def model(self) -> Model:
-        with notices.waiting(lambda: f"Reading {self.path.name}"):
+        with self._reading():
             return load(self.path, signature=self.signature)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return notices.waiting(lambda: f"Reading {self.path.name}")
 
     @cached_property
     def given_shapes(self) -> Shapes:
@@ -88,11 +91,13 @@ class Subject:
 
     @cached_property
     def description(self) -> Description:
-        return describe(self.model, self.path)
+        model = self.model
+        with self._reading():
+            return describe(model, self.path)
 
     @cached_property
     def study(self) -> Study:
-        with notices.waiting(lambda: f"Reading {self.path.name}"):
+        with self._reading():
             return study(self.model, self.path, self.signature)
 
     def reader(self, preparations: Sequence[Preparation] | None = None) -> Reader:
