@@ -47,14 +47,16 @@ _NOT_GENERATED = ("FULLY_CONNECTED", "VARIABLE", "VARIABLE_READ", "VARIABLE_WRIT
 OPERATORS = sorted(name.lower() for name in tosa.OPERATORS if name not in _NOT_GENERATED)
 
 
-def cases(folder, operator, each, *, most=None, seed=1, negative=False, large=False):
+def cases(
+    folder, operator, each, *, most=None, seed=1, negative=False, large=False, draft_types=False
+):
     """The folders of up to `each` cases for every combination of types, or for every mistake.
 
-    `most` limits the number of combinations.
+    `most` limits the number of combinations. `draft_types` asks for those that cannot run.
     """
     # 1.0's invalid matrix products crash the generator.
     is_draft = _DRAFT_OPERATORS.fullmatch(operator) or (negative and operator == "matmul")
-    version = "1.1.0-draft" if is_draft else "1.0"
+    version = "1.1.0-draft" if is_draft or draft_types else "1.0"
     extents = "1,8" if negative else _EXTENTS.get(operator, _EVERY_VALUE if large else "1,10")
     build = tool("generator.tosa_verif_build_tests")
     options = ["-o", folder, "--tosa-version", version, "--seed", seed, *_OPTIONS]
@@ -70,7 +72,7 @@ def cases(folder, operator, each, *, most=None, seed=1, negative=False, large=Fa
         if op["op"].name.lower() == operator:
             for case in generator.genOpTestList(variant, None, testType=kind):
                 traits = [case.dtypeList[:2], *map(case.argsDict.get, _TRAITS)]
-                if not _DRAFT_TYPES.search(case.name()):
+                if bool(_DRAFT_TYPES.search(case.name())) == draft_types:
                     groups[case.errorName or str(traits)].append(case)
     chooser = random.Random(f"{seed} {operator}")
     chosen = list(groups.values())

@@ -171,3 +171,54 @@ def test_a_loops_condition_may_write_a_variable(device):
 def test_a_variable_keeps_its_shape():
     with pytest.raises(ranvier.ShapeError, match="'old' is declared as tensor<1xf32>"):
         load(ACCUMULATOR.replace(f"dense<1.5> : {V}", "dense<1.5> : tensor<2xf32>"))
+
+
+ROWS = "tensor<1x?x1xf32>"
+FOURTH_ROW = f"""%i = tosa.const values(dense<3> : tensor<1x1xi32>) : () -> tensor<1x1xi32>
+  %g = tosa.gather %a, %i : ({ROWS}, tensor<1x1xi32>) -> {ROWS}
+  tosa.yield %g : {ROWS}"""
+FIRST_FOUR = f"""%s = tosa.const_shape values(dense<0> : tensor<3xindex>) : () -> !tosa.shape<3>
+  %n = tosa.const_shape values(dense<[1, 4, 1]> : tensor<3xindex>) : () -> !tosa.shape<3>
+  %g = tosa.slice %a, %s, %n : ({ROWS}, !tosa.shape<3>, !tosa.shape<3>) -> {ROWS}
+  tosa.yield %g : {ROWS}"""
+PERHAPS = {
+    "branch": f"""tosa.cond_if %c (%a = %x) : tensor<i1> ({ROWS}) -> {ROWS}
+      {{ BODY }} else {{ tosa.yield %a : {ROWS} }}""",
+    "loop": f"""tosa.while_loop (%a = %x) : ({ROWS}) -> {ROWS}
+      {{ tosa.yield %c : tensor<i1> }} do {{ ^bb0(%a: {ROWS}): BODY }}""",
+}
+
+
+@pytest.mark.parametrize("shapes", [None, {"x": (1, 2, 1)}], ids=["open", "fixed"])
+@pytest.mark.parametrize("body", [FOURTH_ROW, FIRST_FOUR], ids=["gather", "slice"])
+@pytest.mark.parametrize("form", PERHAPS)
+@devices
+def test_a_region_that_does_not_suit_the_input_fails_only_if_it_runs(form, body, shapes, device):
+    model = load(f"""func.func @main(%c: tensor<i1>, %x: {ROWS}) -> {ROWS} {{
+      %r = {PERHAPS[form].replace("BODY", body)}
+      return %r : {ROWS}
+    }}""")
+    compiled, x = compiled_on(model, device, shapes=shapes), np.float32([[[1], [2]]])
+    assert compiled.run(np.array(False), x)[0].tolist() == x.tolist()
+    with pytest.raises((ranvier.ShapeError, ranvier.DataError)):
+        compiled.run(np.array(True), x)
+
+
+@devices
+def test_a_constant_index_out_of_range_fails_only_if_it_runs(device):
+    table = f"%a = tosa.const values(dense<1.0> : tensor<1x2x1xf32>) : () -> {ROWS}"
+    text = f"""func.func @main(%c: tensor<i1>, %x: {ROWS}) -> {ROWS} {{
+      %r = tosa.cond_if %c : tensor<i1> -> {ROWS}
+        {{ {table} {FOURTH_ROW} }} else {{ tosa.yield %x : {ROWS} }}
+      return %r : {ROWS}
+    }}"""
+    x = np.float32([[[5]]])
+    assert run(text, np.array(False), x, device=device)[0].tolist() == x.tolist()
+    with pytest.raises(ranvier.DataError):
+        run(text, np.array(True), x, device=device)
+
+
+@devices
+def test_a_loop_of_no_trips_gives_back_its_operands(device):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert [y.tolist() for y in run(GROWING, np.int32(0), x, device=device)] == [x.tolist()] * 2

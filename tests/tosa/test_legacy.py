@@ -1,8 +1,9 @@
-"""Text from before TOSA 1.0 gives what Arm's reference model gives for the same program today."""
+"""Text from before TOSA 1.0 gives what Arm's reference model gives for the same module today."""
 
 import numpy as np
 import pytest
 
+import ranvier
 from ranvier.formats.tosa import emit_mlir
 from ranvier.model import internals
 from tests.support import tosa_oracle
@@ -161,3 +162,32 @@ def test_a_permutation_may_be_an_input():
     assert len(load(text).outputs[0].shape) == 2
     x = np.float32([[1, 2, 3]])
     assert run(text, x, np.int32([1, 0]))[0].tolist() == x.T.tolist()
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("shapes", [((2,), (3, 2)), ((3, 2), (2,)), ((), (1, 3, 2))])
+def test_old_operands_may_differ_in_rank(shapes, device):
+    f, shape = Function(), np.broadcast_shapes(*shapes)
+    a, b = f.input("a", shapes[0]), f.input("b", shapes[1])
+    text = f.returning(f.add("sub", a, f.add("sub", a, b, type=tensor(shape))))
+    assert load(text).outputs[0].shape == shape
+    x, y = (np.arange(np.prod(s), dtype=np.float32).reshape(s) for s in shapes)
+    np.testing.assert_array_equal(run(text, x, y, device=device)[0], x - (x - y))
+
+
+def test_new_operands_may_not_differ_in_rank():
+    f = Function()
+    flat = f.add("reshape", f.input("x", (3, 2)), f.shape(6), type=tensor((6,)))
+    with pytest.raises(ranvier.ShapeError, match="2 dimensions, but must have 1"):
+        load(f.returning(f.add("add", flat, f.ones(1, 6), type=tensor((1, 6)))))
+
+
+def test_an_old_transposed_convolution_must_have_the_shape_that_it_states():
+    def text(*shape):
+        f, moves = Function(), {"out_pad": array(0, 0, 0, 0), "stride": array(2, 2)}
+        operands = f.input("x", (1, 2, 2, 1)), f.ones(1, 2, 2, 1), f.ones(1)
+        return f.returning(f.add("transpose_conv2d", *operands, out_shape=array(*shape), **moves))
+
+    assert run(text(-1, 4, -1, 1), np.ones((1, 2, 2, 1), np.float32))[0].shape == (1, 4, 4, 1)
+    with pytest.raises(ranvier.ShapeError, match="out_shape"):
+        load(text(1, 5, 4, 1))

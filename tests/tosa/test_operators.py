@@ -78,3 +78,37 @@ def test_a_zero_point_that_must_be_zero_is_checked_when_it_arrives():
     assert run(text, np.float32([2]), np.float32([0]))[0].tolist() == [-2]
     with pytest.raises(ranvier.DataError, match="must be 0"):
         run(text, np.float32([2]), np.float32([1]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("element", ["i8", "f32"])
+def test_a_pool_costs_what_its_input_does(element, device):
+    """Padded to the window, the image would have a million million pixels."""
+    f, wide = Function(), 1 << 20
+    x, type = f.input("x", (1, 2, 2, 1), element), tensor(None, element)
+    zero = f.constant([0 if element == "i8" else 0.0], element)
+    window = {
+        "kernel": array(wide, wide),
+        "stride": array(1, 1),
+        "pad": array(wide - 2, 1, 0, wide - 2),
+    }
+    sums = "i32" if element == "i8" else "f32"
+    text = f.returning(
+        f.add("max_pool2d", x, type=type, **window),
+        f.add("avg_pool2d", x, zero, zero, type=type, acc_type=sums, **window),
+    )
+    image = np.array([-8, -4, 10, 2], "int8" if element == "i8" else "float32").reshape(1, 2, 2, 1)
+    results = run(text, image, device=device)
+    assert [result.ravel().tolist() for result in results] == [[10, 10], [0, 0]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_zero_point_from_an_input_does_not_wrap_a_large_value(device):
+    f = Function()
+    scaled = f.add(
+        "rescale", f.input("x", (2,), "i32"), f.constant([1 << 30], "i32"), f.constant([30], "i8"),
+        f.constant([0], "i32"), f.input("zero", (1,), "i8"), type=tensor((2,), "i8"),
+        scale32="true", rounding_mode="SINGLE_ROUND",
+    )  # fmt: skip
+    (found,) = run(f.returning(scaled), np.int32([2**31 - 1, 1]), np.int8([5]), device=device)
+    assert found.tolist() == [127, 6]

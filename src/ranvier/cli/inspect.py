@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,13 @@ from ranvier.tools.reports import inspect as tool
 @click.option("--emit", type=click.Choice(["mlir"]), help="Print a TOSA model with refined types.")
 @options.as_json
 def inspect(model: Path, emit: str | None, as_json: bool, **settings: Any) -> None:
-    """Show a model's inputs, outputs, operators and shapes."""
+    """Show a model's inputs, outputs, operators and shapes. MODEL may be - for standard input."""
     subject = options.subject_of(model, **settings)
+    if str(model) == "-":
+        data = sys.stdin.buffer.read()
+        subject = tool.Piped(Path("<stdin>"), subject.signature, shapes=subject.shapes, data=data)
     if emit:
-        click.echo(tool.emit_mlir(subject).rstrip("\n"))
+        click.echo(tool.emit_mlir(subject), nl=False)
         return
     found = tool.inspect(subject)
     terminal.report(found, as_json, _show)

@@ -28,7 +28,14 @@ _OTHER_FILES = {
 }
 # The tags of an ONNX model's top-level fields, with any of which the file may start.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
-_MLIR_WORDS = (b"tosa.", b"func.func", b"module {", b"module attributes", b"builtin.module")
+_MLIR_WORDS = (
+    b"tosa.",
+    b"func.func",
+    b"module {",
+    b"module @",
+    b"module attributes",
+    b"builtin.module",
+)
 
 
 def format_of(data: bytes, name: str) -> str:

@@ -14,7 +14,7 @@ from ranvier.graph.dims import Shape
 from ranvier.graph.errors import Error, InputError, UnsupportedError
 from ranvier.graph.source import Source
 
-__all__ = ["OPERATORS", "emit_file", "emit_mlir", "open_source"]
+__all__ = ["OPERATORS", "emit_file", "emit_mlir", "not_tosa", "open_source"]
 
 
 def _first_types(kind: str) -> tuple[str, ...]:
@@ -53,11 +53,7 @@ def emit_mlir(source: Source, shapes: Mapping[str, Shape] | None = None) -> str:
     from ranvier.formats.tosa.printer import printed
 
     if not isinstance(source, TosaSource):
-        raise UnsupportedError(
-            "only a TOSA model can be written as MLIR",
-            where=source.name,
-            remedy="give a .tosa or .mlir file",
-        )
+        raise not_tosa()
     if source.module.text is None:
         return printed(source, shapes or {})
     return refined_text(source.module, source.name, {source.function: shapes or {}})
@@ -70,6 +66,11 @@ def emit_file(data: bytes, name: str) -> str:
     if _is_flatbuffer(data):
         return emit_mlir(open_source(data, name, None))
     return refined_text(_read(data, name), name, {})
+
+
+def not_tosa() -> UnsupportedError:
+    cause = "only a TOSA model can be written as MLIR"
+    return UnsupportedError(cause, remedy="give a .tosa or .mlir file")
 
 
 def _is_flatbuffer(data: bytes) -> bool:

@@ -47,6 +47,11 @@ _SHAPES = {
 }
 
 
+def broadcast_operands(operation: Operation) -> tuple[Name, ...]:
+    """All but the shift of a product."""
+    return operation.operands[:2] if operation.kind == "mul" else operation.operands
+
+
 def broadcasts_ranks(block: Block) -> bool:
     """Whether operands of different ranks are what shows the block to be from before 1.0.
 
@@ -58,7 +63,7 @@ def broadcasts_ranks(block: Block) -> bool:
         if any(name.type.element == "shape" for name in operation.results):
             return False
         if operation.kind in BROADCASTING and operation.results:
-            operands = operation.operands[: 2 if operation.kind == "mul" else None]
+            operands = broadcast_operands(operation)
             ranks = {len(x.type.shape) for x in operands if x.type.shape is not None}
             found |= len(ranks) > 1 and len(operation.results[0].type.shape or ()) == max(ranks)
     return found

@@ -10,17 +10,21 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ranvier.formats.tosa.lowering import Lowering, Scope
-from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Entry, Extents, Name
+from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Block, Entry, Extents, Name
 from ranvier.formats.tosa.operators import RULES
 from ranvier.formats.tosa.operators.table import TosaOperator, placeholder
 from ranvier.formats.tosa.ranks import infer_ranks
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.errors import DataError, ShapeError, UnsupportedError
 from ranvier.graph.source import NeedsValues
 from ranvier.graph.types import boolean
 from ranvier.ops.tensor import Tensor
+
+
+class _Invalid(Exception):
+    """Carries a `ShapeError` out of a region, where it would wait for the region to run."""
 
 
 class Survey(Lowering):
@@ -44,7 +48,10 @@ class Survey(Lowering):
         self.shortfalls = []
         self._has_stand_ins = False
         self._tensors: Scope = {}
-        self.result = self.graph()
+        try:
+            self.result = self.graph()
+        except _Invalid as invalid:
+            raise invalid.args[0] from None
 
     @property
     def is_faithful(self) -> bool:
@@ -66,6 +73,13 @@ class Survey(Lowering):
         """The shape as far as a type can state it."""
         shape = self.shape_of(name)
         return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
+
+    def block(self, builder: Builder, block: Block, scope: Scope) -> list[Tensor]:
+        """As to MLIR's verifier, a region with wrong shapes is invalid even if it never runs."""
+        try:
+            return super().block(builder, block, scope)
+        except ShapeError as error:
+            raise _Invalid(error) from None
 
     def bind(self, scope: Scope, name: Name, tensor: Tensor) -> None:
         super().bind(scope, name, tensor)
@@ -96,7 +110,7 @@ class Survey(Lowering):
                 return super().operation(op, operands, scope)
             except UnsupportedError as error:
                 op.cannot_run(error)
-            except NeedsValues:
+            except (NeedsValues, DataError):  # The values are for a run to judge.
                 pass
         elif operation.kind in RULES and "axis" in operation.attributes:
             op.require(op.integer("axis") >= 0, because="an axis cannot be negative")

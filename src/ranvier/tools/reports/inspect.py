@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ranvier.graph import dims
@@ -10,11 +12,24 @@ from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
-from ranvier.model import internals
+from ranvier.model import Model, internals
+from ranvier.model.files import FileSource, read
 from ranvier.ops import If, While
+from ranvier.runtime.guard import guarded
 from ranvier.tools.counting import multiply_accumulates
 from ranvier.tools.operators import Operator, Tensor, bare_operators, operators, weight_bytes
 from ranvier.tools.subject import Subject
+
+
+@dataclass(frozen=True)
+class Piped(Subject):
+    """A model that came through a pipe. Its `path` is only what to call it."""
+
+    data: bytes = b""
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(FileSource(self.data, str(self.path), None, self.signature))
 
 
 class Condition(NamedTuple):
@@ -44,7 +59,7 @@ def inspect(subject: Subject) -> Inspection:
     model, source = subject.model, internals.source(subject.model)
     declared = Inspection(
         model=model.name,
-        file_bytes=subject.path.stat().st_size,
+        file_bytes=len(subject.data) if isinstance(subject, Piped) else subject.path.stat().st_size,
         signatures=getattr(source, "signatures", ()),
         inputs=list(map(Tensor.of, subject.ports)),
         outputs=list(map(Tensor.of, source.outputs)),
@@ -134,10 +149,19 @@ def _only_grows(dim: Dim) -> bool:
     return all(len(atoms) == 1 and n > 0 and grows(atoms[0]) for atoms, n in terms if atoms)
 
 
-def emit_mlir(subject: Subject) -> str:
-    from ranvier.formats import tosa
+def emit_mlir(subject: Subject) -> bytes:
+    from ranvier.formats import format_of, tosa
 
-    return tosa.emit_mlir(internals.source(subject.model), _named_shapes(subject))
+    with guarded(subject.path.name):
+        if subject.shapes or subject.signature:
+            text = tosa.emit_mlir(internals.source(subject.model), _named_shapes(subject))
+        else:
+            # Any module may pass down a pipeline, even one with nothing that could be loaded.
+            data = subject.data if isinstance(subject, Piped) else read(subject.path)[0]
+            if format_of(data, subject.path.name) != "tosa":
+                raise tosa.not_tosa()
+            text = tosa.emit_file(data, subject.path.name)
+    return text.encode(errors="surrogateescape")
 
 
 def _named_shapes(subject: Subject) -> dict[str, Shape]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ranvier.formats.tosa.mlir.attributes import CONSTANT
@@ -64,6 +64,8 @@ class Parser(Values):
         super().__init__(text, name)
         self._count = 0
         self._subgraph = ""
+        # In its own regions a dialect may leave its name out of its operators'.
+        self._is_in_foreign_region = False
 
     def file(self) -> list[Operation]:
         operations: list[Operation] = []
@@ -126,17 +128,14 @@ class Parser(Values):
             tuple(draft.regions),
         )
 
-    @property
-    def _is_in_foreign_region(self) -> bool:
-        """There a dialect may leave its own name out of its operators'."""
-        return self.loose_parameters is not None
-
     def _region(self, draft: _Draft, given: Sequence[Parameter] = ()) -> None:
         """A region is read as one block, whose last operation holds any others, run together."""
         self.expect("{")
-        with self.scope():
+        outer_is_foreign = self._is_in_foreign_region
+        self._is_in_foreign_region |= draft.kind == FOREIGN
+        with self.scope(is_function=draft.kind == "func"):
             parameters: list[Name] = []
-            if draft.kind == FOREIGN:
+            if draft.kind in (FOREIGN, "module"):
                 self.loose_parameters = parameters
             operations: list[Operation] = []
             results = self._block(given, parameters, operations)
@@ -148,6 +147,7 @@ class Parser(Values):
                 operations.append(Operation(LATER_BLOCKS, origin, results, regions=later))
                 self._subgraph, results = outer, ()
         self.expect("}")
+        self._is_in_foreign_region = outer_is_foreign
         draft.regions.append(Block(tuple(parameters), tuple(operations), results))
 
     def _later_blocks(self) -> Block:
@@ -232,8 +232,7 @@ class Parser(Values):
                 draft.operands.append(operand)
             else:
                 unknown.setdefault(use[1], use)
-        # At the top of a module such names are the parameters of a function without a body.
-        if not draft.regions and self._is_in_foreign_region:
+        if not draft.regions:
             draft.operands += map(self.named, unknown.values())
 
     def _query(self, draft: _Draft) -> None:
@@ -330,8 +329,14 @@ class Parser(Values):
         """Its parameters have no types of their own, but those of the last operands."""
         operands = draft.operands[len(draft.operands) - len(definitions) :]
         names = [Name(new[1], x.type) for new, x in zip(definitions, operands, strict=True)]
-        self.notes.twins += zip(names, operands, strict=True)
         self._region(draft, list(zip(definitions, names, strict=True)))
+        read = set(replace(draft.regions[-1], parameters=()).captured)
+        for name, operand in zip(names, operands, strict=True):
+            if name in read:
+                self.notes.twins.append((name, operand))
+            elif name.type.element != "shape" and name.type.is_tensor:
+                # MLIR prints a loop so even where the value grows, and its first shape is wrong.
+                name.type = name.type._replace(shape=None)
 
     def _branch(self, draft: _Draft) -> None:
         draft.operands = [self.use()]

@@ -24,21 +24,21 @@ class Values(Attributes):
         self.notes = Text(text, references=self.references)
         # The values of each open region, innermost first.
         self._scopes: list[dict[str, Sequence[Name]]] = [{}]
-        # Outside TOSA's own regions a use may come before its definition. It is then read as one
-        # more parameter of the block, and neither its type nor the definition's can be edited.
-        self.loose_parameters: list[Name] | None = None
+        # Except in a function's first block, a use may come before its definition. It is then read
+        # as one more parameter of the block, and the type of neither can be edited.
+        self.loose_parameters: list[Name] | None = []
         self._used_early: set[str] = set()
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, *, is_function: bool) -> Iterator[None]:
         loose = self.loose_parameters
+        if is_function:
+            self.loose_parameters, self._used_early = None, set()
         self._scopes.insert(0, {})
         with self.nested():
             yield
         del self._scopes[0]
         self.loose_parameters = loose
-        if loose is None:
-            self._used_early.clear()
 
     def define(self, definition: re.Match[str], names: Sequence[Name]) -> None:
         if definition[1] in self._scopes[0]:

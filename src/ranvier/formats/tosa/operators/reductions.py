@@ -62,7 +62,8 @@ def max_pool2d_adaptive(op: TosaOperator, x: Tensor, *moves: Tensor) -> Tensor:
 
 @operator("avg_pool2d_adaptive", "T:4 T:1 T:1 shape:2 shape:2 shape:4 -> T:4", draft=_POOLED)
 def avg_pool2d_adaptive(op: TosaOperator, x: Tensor, *others: Tensor) -> Tensor:
-    return _adaptive(op, partial(_mean, op, x, *others[:2]), x, *others[2:])
+    input_zero, output_zero, *moves = others
+    return _adaptive(op, partial(_mean, op, x, input_zero, output_zero), x, *moves)
 
 
 def _adaptive(op: TosaOperator, pool: Callable[..., Tensor], x: Tensor, *moves: Tensor) -> Tensor:
