@@ -11,7 +11,7 @@ import ranvier
 from ranvier.formats.tosa import emit_mlir, open_source, schema
 from ranvier.graph.source import Argument, NeedsValues
 from tests.support import tosa_oracle
-from tests.tosa import test_control_flow, test_legacy, test_text
+from tests.tosa import test_control_flow, test_foreign, test_legacy, test_text
 
 MODERN = [
     test_control_flow.ACCUMULATOR,
@@ -76,6 +76,13 @@ def survives(data):
 def test_damaged_text():
     rng = random.Random(0)
     outcomes = [survives(damaged_text(text, rng)) for text in TEXTS for _ in range(25)]
+    assert 0 < np.mean(outcomes) < 1
+
+
+def test_damaged_text_of_other_dialects():
+    rng, parts = random.Random(0), test_foreign.FOREIGN.values()
+    texts = [test_foreign.CALLS, *(test_foreign.AROUND.replace("BETWEEN", part) for part in parts)]
+    outcomes = [survives(damaged_text(text, rng)) for text in texts for _ in range(40)]
     assert 0 < np.mean(outcomes) < 1
 
 

@@ -35,7 +35,8 @@ FOREIGN = {
     "arith.constant": "%c = arith.constant dense<(1.0, 2.0)> : tensor<2xcomplex<f32>>\n"
     "%v = arith.constant dense<1> : vector<4xi32> %big = arith.constant 0x1FFFFFFFFFFFFFFFF : i128",
     "scf.for": f"%r:2 = scf.for %i = %zero to %n step %n iter_args(%a = %y, %k = %n)"
-    f" -> ({Y}, index) {{\n%b = tosa.abs %a : ({Y}) -> {Y}\n scf.yield %b, %i : {Y}, index }} {{unroll}}\n"
+    f" -> ({Y}, index) {{\n%b = tosa.abs %a : ({Y}) -> {Y}\n"
+    f"scf.yield %b, %i : {Y}, index }} {{unroll}}\n"
     f"%s = tosa.abs %r#0 : ({Y}) -> tensor<*xf32>",
     "scf.if": f"scf.if %flag {{ %t = tosa.abs %y : ({Y}) -> tensor<*xf32> }} else {{ }}",
     "scf.while": "%r = scf.while (%i = %n) : (index) -> index {\n"

@@ -8,6 +8,7 @@ from ranvier import ops
 from ranvier.formats.tosa import emit_mlir
 from ranvier.model import internals
 from tests.support import needs, tosa_oracle
+from tests.support.tosa_modules import mlir_opt
 from tests.support.tosa_text import compiled_on
 
 FOLDER = needs.shared("models", "tosa")
@@ -35,6 +36,11 @@ def test_emitted_text_is_the_same_network_to_arms_tools(suffix):
     text = emit_mlir(internals.source(ranvier.load(FOLDER / f"{SMALL}{suffix}")))
     example = np.load(FOLDER / f"{SMALL}.npz")
     assert tosa_oracle.run_text(text, example["input"])[0].tobytes() == example["output"].tobytes()
+
+
+def test_mlir_accepts_a_printed_flatbuffer():
+    (text,) = mlir_opt([emit_mlir(internals.source(ranvier.load(FOLDER / f"{SMALL}.tosa")))])
+    check(ranvier.load(text.encode()), SMALL, "reference")
 
 
 def test_a_layer_lowers_to_the_form_that_devices_fuse():

@@ -1,1 +1,1 @@
-"""MLIR text: reading it, and editing its types in place."""
+"""Reads MLIR text. Each class adds a level of the grammar to the one before it."""
