@@ -107,7 +107,7 @@ class Lowering:
     ) -> list[Tensor]:
         return [self.refined(*each) for each in zip(tensors, declared, actual, strict=True)]
 
-    def _region(
+    def region(
         self,
         region: Block,
         outer: Sequence[Name],
@@ -145,7 +145,7 @@ class Lowering:
         count = len(operation.results)
 
         def arm(region: Block, builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
-            results = self._region(region, outer, operation.results, builder, tensors)
+            results = self.region(region, outer, operation.results, builder, tensors)
             return results[: count + len(variables)]
 
         then, otherwise = (partial(arm, region) for region in operation.regions)
@@ -158,12 +158,12 @@ class Lowering:
         operation = op.operation
         variables, outer = self._outer_names(operation.regions)
         (test, step), count = operation.regions, len(operands)
-        body = partial(self._region, step, outer, step.parameters)
+        body = partial(self.region, step, outer, step.parameters)
         passed = self._passed(operands, operation.operands, step.parameters)
         passed += (scope[name] for name in outer)
 
         def tested(builder: Builder, tensors: list[Tensor]) -> list[Tensor]:
-            flag, *after = self._region(test, outer, test.results, builder, tensors)
+            flag, *after = self.region(test, outer, test.results, builder, tensors)
             return [*tensors[:count], *after, self.condition(flag)]
 
         if all(inner.kind != "variable_write" for inner in test.walk()):

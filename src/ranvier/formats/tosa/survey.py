@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ranvier.formats.tosa.lowering import Lowering, Scope
-from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Block, Entry, Extents, Name
+from ranvier.formats.tosa.module import CONTROL_FLOW, VARIABLES, Entry, Extents, Name
 from ranvier.formats.tosa.operators import RULES
 from ranvier.formats.tosa.operators.table import TosaOperator, placeholder
 from ranvier.formats.tosa.ranks import infer_ranks
@@ -74,10 +75,10 @@ class Survey(Lowering):
         shape = self.shape_of(name)
         return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
 
-    def block(self, builder: Builder, block: Block, scope: Scope) -> list[Tensor]:
+    def region(self, *arguments: Any) -> list[Tensor]:
         """As to MLIR's verifier, a region with wrong shapes is invalid even if it never runs."""
         try:
-            return super().block(builder, block, scope)
+            return super().region(*arguments)
         except ShapeError as error:
             raise _Invalid(error) from None
 
