@@ -167,6 +167,7 @@ def test_quantized_types(element, dtype, quantization):
         ("abs %2 : (tensor<?xf32>", "abs %2 : (tensor<?xi8>", "is used as a tensor<\\?xi8>"),
         ("!row = ", "!other = ", "line 6, column 31\n.*!row is unknown"),
         ("= call @twice", "= call @absent", "no body for @absent"),
+        ("%3 = tosa.abs", "^( tosa.abs", "line 16, column 5\n.*expected a block's label"),
         ("%3 = tosa.abs", "abs", "line 16, column 5\n.*expected an operator"),
     ],
 )

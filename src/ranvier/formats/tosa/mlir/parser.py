@@ -169,7 +169,8 @@ class Parser(Values):
             self.location()
             return parameter
 
-        if self.match(_LABEL):
+        if self.sees("^"):
+            self.take(_LABEL, "a block's label")
             if self.sees("("):
                 given = self.enclosed("(", located_parameter, ")")
             self.expect(":")
