@@ -20,8 +20,8 @@ from ranvier.devices.protocol import Control
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import DeadlineError, LimitError, ResultCode
+from ranvier.graph.forks import unforked
 from ranvier.graph.types import TensorType, f32, i16, i32, u8
-from ranvier.native.forks import unforked
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
 from tests.support.native import Native

@@ -4,8 +4,8 @@ import pytest
 from ranvier import ops
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import DataError, Error, ShapeError
-from ranvier.graph.ir import State
 from ranvier.graph.origin import Origin
+from ranvier.graph.state import State
 from ranvier.graph.types import boolean, f32, i32
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import Trace, simplify

@@ -65,7 +65,7 @@ def test_any_damage_is_a_miss(folder):
     cache.store(KEY, "plan", "m", [np.arange(9), "text"])
     (path,) = folder.iterdir()
     sound = path.read_bytes()
-    label = range(48, 248)
+    label = range(48, 368)
     flips = (
         sound[:i] + bytes([sound[i] ^ 4]) + sound[i + 1 :]
         for i in range(len(sound))

@@ -28,10 +28,10 @@ def compiled():
 
 
 @pytest.fixture
-def large(tmp_path, monkeypatch):
-    """A file so large that a warm load lets go of its bytes, and which the cache knows."""
+def known(tmp_path, monkeypatch):
+    """A file that is small enough to be kept in memory, and which the cache knows."""
     monkeypatch.setenv("RANVIER_CACHE", str(tmp_path / "cache"))
-    path = tmp_path / "large.tflite"
+    path = tmp_path / "known.tflite"
     path.write_bytes(DIGITS.read_bytes() + bytes(1 << 20))
     ranvier.load(path).compile(["reference"], threads=1)
     return path
@@ -192,27 +192,16 @@ def test_a_fault_in_a_lowering_is_ours_and_keeps_its_cause():
 
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("fate", ["deleted", "overwritten"])
-def test_a_model_outlives_its_file_and_the_cache(compiled, large, warm, fate):
+def test_a_model_outlives_its_file_and_the_cache(compiled, known, warm, fate):
     if not warm:
         cache.clear()
-    model = ranvier.load(large)
-    large.unlink() if fate == "deleted" else large.write_bytes(b"something else")
+    model = ranvier.load(known)
+    known.unlink() if fate == "deleted" else known.write_bytes(b"something else")
     cache.clear()
     for survivor in (model, pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(
             survivor.compile(["reference"]).run(PICTURE), compiled.run(PICTURE)
         )
-
-
-def test_a_damaged_copy_is_replaced_from_the_file_or_else_reported(large):
-    first, second = ranvier.load(large), ranvier.load(large)
-    (copy,) = (entry.path for entry in cache.entries() if entry.kind == "model")
-    os.truncate(copy, 1000)
-    first.compile(["reference"], threads=2)
-    assert copy.stat().st_size > 1 << 20
-    large.unlink()
-    with pytest.raises(ranvier.ModelError, match="changed since the model was loaded"):
-        second.compile(["reference"], threads=3)
 
 
 def test_a_pickled_compiled_model_compiles_for_the_processor_that_it_finds(tmp_path, monkeypatch):
@@ -246,29 +235,6 @@ def test_a_function_is_picked_by_name():
     )
     models = (ranvier.load(text.encode(), signature=name) for name in ("floor", "ceil"))
     assert [model.compile().run([1.5])[0] for model in models] == [1, 2]
-
-
-def test_the_cache_notices_when_external_weights_change(tmp_path):
-    onnx = needs.module("onnx", "onnx")
-
-    def save(weight):
-        text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y)'
-        model = onnx.parser.parse_model(text + "{ y = Mul(x, w) }")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([weight]), "w"))
-        (tmp_path / "weights").unlink(missing_ok=True)
-        onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
-        os.utime(tmp_path / "weights", (weight, weight))
-
-    path = tmp_path / "external.onnx"
-    save(2)
-    assert ranvier.load(path).compile().run([1])[0] == 2
-    warm, pickled = ranvier.load(path), pickle.dumps(ranvier.load(path))
-    assert internals.plan(warm.compile()).cached
-    save(3)
-    assert ranvier.load(path).compile().run([1])[0] == 3
-    assert pickle.loads(pickled).compile(threads=5).run([1])[0] == 2
-    with pytest.raises(ranvier.ModelError, match="has changed"):
-        warm.compile(threads=7)
 
 
 def test_errors_pickle_with_their_parts():

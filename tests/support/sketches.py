@@ -8,9 +8,9 @@ import ranvier
 from ranvier import ops
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
-from ranvier.graph.ir import State
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Port
+from ranvier.graph.state import State
 from ranvier.graph.types import TensorType, f32, i32
 from ranvier.ops.tensor import Tensor
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.graph.errors import DeviceError, ResultCode
+from ranvier.graph.forks import unforked
 from ranvier.graph.interruptions import is_interruption
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def find(name: str) -> Device:
             code=ResultCode.BAD_DATA,
         )
     try:
-        device = _make(name)
+        with unforked:
+            device = _make(name)
         reason = device.unavailable()
         if reason is None and not hasattr(device, "version"):
             reason = "it has no version"

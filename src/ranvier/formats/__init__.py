@@ -6,10 +6,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ranvier.graph.errors import ModelError
+from ranvier.graph.forks import unforked
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
+    from ranvier.graph.files import File
     from ranvier.graph.source import Source
 
 _FORMATS = "give a TFLite, TOSA, TOSA MLIR or ONNX model"
@@ -36,6 +36,7 @@ _MLIR_WORDS = (
     b"module attributes",
     b"builtin.module",
 )
+_MOST_SNIFFED = 1 << 20
 
 
 def format_of(data: bytes, name: str) -> str:
@@ -74,14 +75,23 @@ def format_of(data: bytes, name: str) -> str:
     raise ModelError(f"this is not a model file ({found})", where=name, remedy=_FORMATS)
 
 
-def open_source(data: bytes, name: str, path: Path | None, signature: str | None = None) -> Source:
+def format_of_file(file: File, name: str) -> str:
+    return format_of(bytes(file.read(0, _MOST_SNIFFED)), name)
+
+
+def open_source(file: File, name: str, signature: str | None = None) -> Source:
     """The model's main entry point, or the signature or function of this name."""
-    kind = format_of(data, name)
-    reader = import_module(f"ranvier.formats.{kind}")
-    if signature is None:
-        source: Source = reader.open_source(data, name, path)
-    elif kind == "onnx":
-        raise ModelError("an ONNX model has no signatures", where=name, remedy="do not name one")
+    kind = format_of_file(file, name)
+    with unforked:
+        reader = import_module(f"ranvier.formats.{kind}")
+    if kind == "tosa":
+        source: Source = reader.open_source(
+            bytes(file.read(0, file.size)), name, file.path, signature
+        )
+    elif kind == "tflite":
+        source = reader.open_source(file, name, signature)
+    elif signature is None:
+        source = reader.open_source(file, name)
     else:
-        source = reader.open_source(data, name, path, signature=signature)
+        raise ModelError("an ONNX model has no signatures", where=name, remedy="do not name one")
     return source

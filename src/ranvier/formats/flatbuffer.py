@@ -134,6 +134,10 @@ class Table:
             return default
         return self.buffer.unpack(_SCALARS[dtype], self._position + self._offsets[slot])
 
+    def start(self, slot: int) -> int:
+        """Where in the buffer a vector's elements begin."""
+        return self._target(slot) + _OFFSET.size if self.has(slot) else 0
+
     def bytes(self, slot: int, itemsize: int = 1) -> memoryview:
         """The bytes of a vector, without a copy."""
         return self.buffer.vector(self._target(slot), itemsize) if self.has(slot) else _NOTHING

@@ -10,14 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from ranvier.graph import dims
+from ranvier.graph.deferred import LEAST_DEFERRED_BYTES, Deferred, array_of, key_of
 from ranvier.graph.dims import Condition, Dim, Expr, Shape
 from ranvier.graph.errors import Error, LimitError, ShapeError, UndecidedError, UnsupportedError
 from ranvier.graph.facts import Facts
-from ranvier.graph.ir import Graph, Node, State, Value
+from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.limits import MAX_EXTENT, MAX_NESTING, MAX_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from ranvier.graph.op import Context, Op, ReadSizes, Sizes
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import NeedsValues
+from ranvier.graph.state import State
 from ranvier.graph.types import Array, DType, TensorType, boolean, i64, is_integer
 
 # Folding a broadcast or a fill past this size would cost more memory than it saves time.
@@ -25,6 +27,8 @@ _LARGEST_EXPANSION = 1 << 18
 # Larger results may outgrow their operands by this much in all, so doublings cannot fill memory.
 _MOST_GROWTH = 1 << 24
 _LARGEST_FOLDED_WORK = 1 << 26
+# Operands that recipes share are worked out for each, which could take exponential time.
+_MOST_DEFERRED_STEPS = 64
 # Integer tensors up to this size carry symbolic contents.
 _MOST_SYMBOLIC_ELEMENTS = 64
 
@@ -90,7 +94,7 @@ class Builder:
         return self.add(sizes.op) if sizes else value
 
     def constant(self, data: object, dtype: DType | None = None, name: str = "") -> Value:
-        array = np.asarray(data, dtype)
+        array = data if isinstance(data, Deferred) else np.asarray(data, dtype)
         return Value(TensorType(array.dtype, array.shape), name, array)
 
     def fresh(self, low: int = 0, high: int = MAX_EXTENT) -> Expr:
@@ -213,12 +217,11 @@ class Builder:
         return type
 
     def _fold(self, node: Node[Op]) -> tuple[Value, ...] | None:
-        arrays = [value.constant for value in node.inputs if value.constant is not None]
-        if len(arrays) == len(node.inputs) and not node.op.symbols:
+        operands = [value.data for value in node.inputs if value.data is not None]
+        if len(operands) == len(node.inputs) and not node.op.symbols:
             work = node.op.reference_work(*(value.type for value in (*node.inputs, *node.outputs)))
             if dims.range_of(work)[1] <= _LARGEST_FOLDED_WORK and self._make_room(node):
-                with np.errstate(all="ignore"):
-                    return tuple(map(self.constant, node.op.run(Context(), *arrays)))
+                return tuple(map(self.constant, _folded(node, operands)))
         elif any(value.produced_by(Sizes) for value in node.inputs) and len(node.outputs) == 1:
             return self._fold_sizes(node)
         return None
@@ -264,6 +267,25 @@ class Builder:
         return [v for v in inputs if v not in self._outer] + outer[0], others + outer[1]
 
 
+def _folded(node: Node[Op], operands: Sequence[Array | Deferred]) -> Sequence[Array | Deferred]:
+    """The node's results. A large one of deferred operands is deferred too."""
+    op, deferred = node.op, [operand for operand in operands if isinstance(operand, Deferred)]
+
+    def compute() -> tuple[Array, ...]:
+        with np.errstate(all="ignore"):
+            return op.run(Context(), *map(array_of, operands))
+
+    if not deferred:
+        return compute()
+    steps, type = 1 + sum(operand.steps for operand in deferred), node.outputs[0].type
+    shape, is_large = dims.static_shape(type.shape), type.nbytes >= LEAST_DEFERRED_BYTES
+    if shape is None or not is_large or len(node.outputs) > 1 or steps > _MOST_DEFERRED_STEPS:
+        # A view would keep all of its operand in memory.
+        return [result.copy() for result in compute()]
+    recipe = op, *map(key_of, operands)
+    return [Deferred(recipe, type.dtype, shape, lambda: compute()[0], steps)]
+
+
 def _holds_sizes(type: TensorType) -> bool:
     small = type.is_static and dims.range_of(type.size)[1] <= _MOST_SYMBOLIC_ELEMENTS
     return small and (is_integer(type.dtype) or type.dtype == boolean)
@@ -275,6 +297,6 @@ def _contents(value: Value) -> Array | None:
         contents = np.empty(len(sizes.op.contents), object)
         contents[:] = sizes.op.contents
         return contents.reshape(sizes.op.shape)
-    if value.constant is not None and _holds_sizes(value.type):
+    if _holds_sizes(value.type) and value.constant is not None:
         return value.constant.astype(object)
     return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ranvier.graph import dims
+from ranvier.graph.deferred import array_of
 from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.limits import check_tensor_size
@@ -29,7 +30,7 @@ def evaluate(
     kept = set(graph.outputs)
 
     def read(value: Value) -> Array:
-        return arrays[value] if value.constant is None else value.constant
+        return arrays[value] if value.data is None else array_of(value.data)
 
     def check(after: Node[Op] | None) -> None:
         for requirement in graph.checkpoints.get(after, ()):

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from ranvier.graph import dims
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.dims import Condition, Dim, Expr, Shape
 from ranvier.graph.facts import Requirement
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.state import State as State
+from ranvier.graph.state import State
 from ranvier.graph.types import Array, DType, TensorType
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)
@@ -22,10 +23,12 @@ WantedOp = TypeVar("WantedOp", bound=Op)
 class Value:
     """A tensor in a graph: a constant, an input, or the result of one node."""
 
-    __slots__ = ("constant", "name", "producer", "type")
+    __slots__ = ("data", "is_constant", "name", "producer", "type")
 
-    def __init__(self, type: TensorType, name: str = "", constant: Array | None = None) -> None:
-        self.type, self.name, self.constant = type, name, constant
+    def __init__(
+        self, type: TensorType, name: str = "", data: Array | Deferred | None = None
+    ) -> None:
+        self.type, self.name, self.data, self.is_constant = type, name, data, data is not None
         self.producer: Node[Op] | None = None
 
     @property
@@ -37,8 +40,11 @@ class Value:
         return self.type.shape
 
     @property
-    def is_constant(self) -> bool:
-        return self.constant is not None
+    def constant(self) -> Array | None:
+        """A constant's contents. A large one is worked out anew, so ask `is_constant` if that is
+        all that matters."""
+        data = self.data
+        return data.array() if isinstance(data, Deferred) else data
 
     def produced_by(self, kind: type[WantedOp]) -> Node[WantedOp] | None:
         node: Any = self.producer
@@ -46,7 +52,7 @@ class Value:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaving the producer out keeps pickling shallow. The node links itself up again.
-        return Value, (self.type, self.name, self.constant)
+        return Value, (self.type, self.name, self.data)
 
     def __repr__(self) -> str:
         return f"<{'constant' if self.is_constant else 'value'} {self.name!r}: {self.type}>"

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray
 
-from ranvier.formats import format_of
+from ranvier.formats import format_of_file
 from ranvier.formats.tflite.reader import ModelFile
 from ranvier.graph.errors import Error, ModelError
 from ranvier.graph.types import Array
@@ -81,7 +81,6 @@ class Interpreter:
         self._latest: dict[int, Callable[[], None] | None] = {}
         self._shared = Shared(
             self._file,
-            bool(model_path),
             State(),
             self._latest,
             threads=min(num_threads or 1, default_threads()),
@@ -256,9 +255,9 @@ class SignatureRunner:
 
 def _open(model: object) -> ModelFile:
     with raising(InterpreterValueError):
-        data, name, _ = read(model)
-        if (kind := format_of(data, name)) != "tflite":
+        file, name = read(model)
+        if (kind := format_of_file(file, name)) != "tflite":
             cause = f"this is a model in the {kind.upper()} format, not TFLite"
             raise ModelError(cause, where=name, remedy="open it with ranvier.load")
         with guarded(name):
-            return ModelFile(data, name)
+            return ModelFile(file, name)

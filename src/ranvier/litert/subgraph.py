@@ -12,6 +12,7 @@ import numpy as np
 from ranvier.formats.tflite import TfliteSource, constants
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.graph import dims
+from ranvier.graph.deferred import array_of
 from ranvier.graph.errors import Error
 from ranvier.graph.limits import MAX_RANK
 from ranvier.graph.types import Array, i32
@@ -37,7 +38,6 @@ class Shared(NamedTuple):
     """What the subgraphs of one interpreter have in common."""
 
     file: ModelFile
-    is_on_disk: bool
     state: State
     # For the subgraph that ran last: what runs it again, or None if that takes more than one call.
     latest: dict[int, Callable[[], None] | None]
@@ -156,7 +156,7 @@ class Subgraph:
         tensor = self.graph.tensors[index]
         with raising(InterpreterValueError):
             if _is_constant(tensor):
-                data = constants.contents(tensor).view()
+                data = array_of(constants.contents(tensor)).view()
                 data.flags.writeable = False
                 return data
             if self._ready is None:
@@ -222,9 +222,7 @@ class Subgraph:
     def _first_source(self) -> TfliteSource:
         file = self._shared.file
         keys = [key for key, entry in file.signatures.items() if entry.subgraph == self._index]
-        source = TfliteSource(
-            file, keys[0] if self._index else None, is_on_disk=self._shared.is_on_disk
-        )
+        source = TfliteSource(file, keys[0] if self._index else None)
         return _with_every_tensor(source) if self._shared.preserve_all_tensors else source
 
     def _start(self, source: TfliteSource) -> Session:
@@ -291,7 +289,7 @@ class Subgraph:
 
 
 def _is_constant(tensor: TensorInfo) -> bool:
-    return not tensor.is_variable and bool(len(tensor.data) or tensor.sparsity)
+    return not tensor.is_variable and bool(tensor.data.length or tensor.sparsity)
 
 
 def _fits(shape: tuple[int, ...], signature: tuple[int, ...]) -> bool:

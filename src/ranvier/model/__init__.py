@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ranvier.graph.errors import Error, UnsupportedError
+from ranvier.graph.forks import unforked
 from ranvier.graph.source import Argument, Port, Source
-from ranvier.model.files import FileSource, read
+from ranvier.model.files import read
+from ranvier.model.summaries import FileSource
 from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.ports import Ports, Shapes
 
@@ -67,7 +69,8 @@ class Model:
         return Ports(self.inputs, "input", self.name).reshaped(shapes)
 
     def _infer_outputs(self) -> tuple[Port, ...]:
-        from ranvier.runtime.plans.lowering import lower_ports, may_depend_on_sizes
+        with unforked:
+            from ranvier.runtime.plans.lowering import lower_ports, may_depend_on_sizes
 
         declared = tuple(self._source.outputs)
         try:

@@ -1,7 +1,8 @@
-"""A model in a file. If the cache knows its contents, it is not parsed until it must be lowered.
+"""Opens a model's files, which may then be replaced or deleted.
 
-The file is read once, and may then be overwritten or deleted. So that its bytes need not stay in
-memory, the cache keeps a copy, which a loaded model holds open.
+A small file is read into memory. A large one stays on disk and is read a tensor at a time; a
+mapping keeps it in being after its name has gone. If it is overwritten in place, the change is
+noticed, so a later plan is refused rather than given other weights.
 """
 
 from __future__ import annotations
@@ -9,64 +10,69 @@ from __future__ import annotations
 import mmap
 import os
 import stat
-import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from ranvier.graph.errors import InputError, LimitError, ModelError
+from ranvier.graph.files import LEAST_SLOWLY_HASHED, File, Span, digest_of
+from ranvier.graph.interruptions import is_interruption
 from ranvier.graph.limits import MAX_FILE_BYTES
-from ranvier.graph.origin import Origin
-from ranvier.graph.source import Argument, Conventions, Port, Source, conventions_of
 from ranvier.native import cache
-from ranvier.runtime.guard import guarded, out_of_memory
-from ranvier.runtime.locks import ForkSafeLock
+from ranvier.native.mapping import Mapping
+from ranvier.native.memory import pages
+from ranvier.runtime.guard import out_of_memory
 
-if TYPE_CHECKING:
-    from ranvier.graph.ir import Graph
-
-# A smaller file stays in memory, which costs less than a file descriptor.
-_LEAST_COPIED = 1 << 19
-
-Stamp = tuple[str, int, int]
-
-
-class Summary(NamedTuple):
-    """What can be asked of a model without parsing it."""
-
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    operators: tuple[Origin, ...]
-    metadata: dict[str, Any]
-    conventions: Conventions
-    # The path, size and time of each other file that the model reads, and the model's own folder.
-    external: tuple[Stamp, ...]
-    folder: str
-    inferred: tuple[Port, ...] | None = None
+# The most bytes of one model's files that are kept in memory.
+MOST_IN_MEMORY = 8 << 20
+_CHUNK = 1 << 20
+# A second write within one tick of a file system's clock leaves the time of change as it was.
+_FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
-def read(model: object) -> tuple[bytes, str, Path | None]:
-    """The model's bytes, what errors call it, and its path."""
+class _Stamp(NamedTuple):
+    """Any write changes it, since no program can set the time of change."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, stream: BinaryIO) -> _Stamp:
+        s = os.fstat(stream.fileno())
+        return cls(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+
+    def is_settled(self) -> bool:
+        tick = _FINE_TICK_NS if self.changed % 10**9 else _COARSE_TICK_NS
+        return time.time_ns() - self.changed > tick
+
+
+def read(model: object) -> tuple[File, str]:
+    """The model's file, and what errors call it."""
     try:
-        return _read(model)
+        if isinstance(model, str | os.PathLike):
+            path = Path(os.fsdecode(model))
+            return open_file(path, MOST_IN_MEMORY), path.name
+        if isinstance(model, bytes | bytearray | memoryview | mmap.mmap):
+            return File(bytes(model)), "model"
     except MemoryError as error:
-        raise out_of_memory("load") from error
+        raise out_of_memory("load", error) from error
+    except ValueError as error:
+        raise InputError(str(error), where="load", remedy="give an open buffer") from None
+    raise InputError(
+        f"a model cannot be loaded from a {type(model).__name__}",
+        where="load",
+        remedy="give a path, or the file's bytes",
+    )
 
 
-def _read(model: object) -> tuple[bytes, str, Path | None]:
-    if isinstance(model, bytes | bytearray | memoryview | mmap.mmap):
-        try:
-            return bytes(model), "model", None
-        except ValueError as error:
-            raise InputError(str(error), where="load", remedy="give an open buffer") from None
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(
-            f"a model cannot be loaded from a {type(model).__name__}",
-            where="load",
-            remedy="give a path, or the file's bytes",
-        )
-    path = Path(os.fsdecode(model))
+def open_file(path: Path, most_in_memory: int) -> File:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -75,10 +81,14 @@ def _read(model: object) -> tuple[bytes, str, Path | None]:
         if status.st_size > MAX_FILE_BYTES:
             cause = f"the file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}"
             raise LimitError(cause, where=path)
-        return path.read_bytes(), path.name, path.absolute()
+        with path.open("rb") as stream:
+            kind_of_file = _Small if status.st_size <= max(most_in_memory, 0) else _Large
+            return kind_of_file(stream, path.absolute())
     except FileNotFoundError:
         raise ModelError("there is no such file", where=path, remedy="check the path") from None
     except (OSError, ValueError) as error:
+        if is_interruption(error):
+            raise
         raise ModelError(
             f"the file cannot be read: {getattr(error, 'strerror', None) or repr(error)}",
             where=str(path)[:256],
@@ -86,118 +96,118 @@ def _read(model: object) -> tuple[bytes, str, Path | None]:
         ) from None
 
 
-class FileSource:
-    """A `Source` that answers from its summary for as long as it can."""
+class _OnDisk(File):
+    def open(self, path: Path) -> File:
+        kept = sum(file.size for file in (self, *self.neighbours.values()) if type(file) is _Small)
+        return open_file(path, MOST_IN_MEMORY - kept)
 
-    def __init__(
-        self,
-        data: bytes,
-        name: str,
-        path: Path | None,
-        signature: str | None,
-        opened: Source | None = None,
+    def _identify(
+        self, stream: BinaryIO, stamp: _Stamp, pieces: Iterable[bytes | memoryview]
     ) -> None:
-        self.name, self._path, self._signature = name, path, signature
-        self._digest = cache.digest(data)
-        self._key = cache.key(self._digest, name, signature)
-        self._data: bytes | None = data
-        self._copy: BinaryIO | None = None
-        self._opened, self._lock = opened, ForkSafeLock()
-        self._folder = str(path.parent) if path else ""
-        known = self._recall() if opened is None else None
-        self.is_remembered = known is not None
-        self.summary = known or self._summarize()
-        # Bytes that came from no file are the only original there is, so they stay.
-        self._needs_copy = path is not None and len(data) >= _LEAST_COPIED
-        if known and self._needs_copy and (copy := cache.open_entry(self._digest, "model")):
-            self._copy, self._data, self._needs_copy = copy, None, False
-            weakref.finalize(self, copy.close)
-        self.inputs, self.outputs, self.operators = self.summary[:3]
-        self.conventions, self.is_on_disk = self.summary.conventions, path is not None
-        self.fingerprint = cache.key(self._key, self.summary.external)
+        """Find the digest, which the cache may remember from when the file had this stamp."""
+        key, is_settled = cache.key("digest", stamp), stamp.is_settled()
+        is_costly = self.size >= LEAST_SLOWLY_HASHED
+        known = cache.load(key, "digest") if is_costly else None
+        self.digest = known if isinstance(known, str) else digest_of(self.size, pieces)
+        if _Stamp.of(stream) != stamp:
+            raise self._changed("while it was being read")
+        if is_costly and is_settled and known is None:
+            cache.store(key, "digest", self.path.name if self.path else "", self.digest)
+        cache.hold(key, "digest", self)
 
-    @property
-    def opened(self) -> Source:
-        with self._lock:
-            if self._opened is None:
-                if not self._describes_us(self.summary):
-                    raise self._changed("a file that it refers to")
-                self._opened = self._open()
-            return self._opened
-
-    def lower(self, arguments: Sequence[Argument | None]) -> Graph:
-        return self.opened.lower(arguments)
-
-    def remember(self, inferred: tuple[Port, ...] | None) -> None:
-        """Leave in the cache what the next load needs to skip parsing."""
-        if self._needs_copy and self._data:
-            self._needs_copy = False
-            cache.write_entry(self._digest, "model", self.name, [memoryview(self._data)])
-        if self.is_on_disk and (not self.is_remembered or inferred != self.summary.inferred):
-            self.summary, self.is_remembered = self.summary._replace(inferred=inferred), True
-            cache.store(self._key, "summary", self.name, self.summary)
-
-    def _recall(self) -> Summary | None:
-        summary = cache.load(self._key, "summary")
-        return summary if isinstance(summary, Summary) and self._describes_us(summary) else None
-
-    def _open(self) -> Source:
-        from ranvier.formats import open_source
-
-        with guarded(self.name):
-            return open_source(self._bytes(), self.name, self._path, self._signature)
-
-    def _summarize(self) -> Summary:
-        source = self._opened = self._opened or self._open()
-        with guarded(self.name):
-            return Summary(
-                tuple(source.inputs),
-                tuple(source.outputs),
-                tuple(source.operators),
-                getattr(source, "metadata", {}),
-                conventions_of(source),
-                _stamps(getattr(source, "external_files", ())),
-                self._folder,
-            )
-
-    def _describes_us(self, summary: Summary) -> bool:
-        if not summary.external:
-            return True
-        stamps = _stamps(Path(path) for path, _, _ in summary.external)
-        return (summary.folder, summary.external) == (self._folder, stamps)
-
-    def _bytes(self) -> bytes:
-        if self._data is None and self._copy:
-            with suppress(OSError, ValueError):
-                (part,) = cache.read_parts(self._copy, self._digest)
-                self._data = bytes(part)
-        if self._data is None:
-            # The copy is damaged, but the original may still be there.
-            cache.discard(self._digest, "model")
-            self._needs_copy = True
-            with suppress(ModelError):
-                data = read(self._path)[0] if self._path else b""
-                self._data = data if cache.digest(data) == self._digest else None
-        if self._data is None:
-            raise self._changed("the file, and also the cache's copy of it,")
-        return self._data
-
-    def _changed(self, what: str) -> ModelError:
-        cause = f"{what} has changed since the model was loaded"
-        return ModelError(cause, where=self.name, remedy="load the model again")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The receiver may not have the other files, but the opened source has read them.
-        opened = self.opened if self.summary.external else None
-        return FileSource, (self._bytes(), self.name, self._path, self._signature, opened)
+    def _changed(self, when: str) -> ModelError:
+        return ModelError(f"the file has changed {when}", where=self.path, remedy="load it again")
 
 
-def _stamps(paths: Iterable[Path]) -> tuple[Stamp, ...]:
-    stamps = []
-    for path in paths:
+class _Small(_OnDisk):
+    def __init__(self, stream: BinaryIO, path: Path) -> None:
+        stamp = _Stamp.of(stream)
+        super().__init__(stream.read(), path)
+        self._identify(stream, stamp, [self._data])
+
+
+class _Large(_OnDisk):
+    def __init__(self, stream: BinaryIO, path: Path) -> None:
+        self._stamp = stamp = _Stamp.of(stream)
+        self._mapping, self._location = Mapping(stream.fileno(), stamp.size), path
+        super().__init__(self._mapping.view, path)
+        if not stamp.is_settled() and stamp.changed % 10**9:
+            time.sleep(_FINE_TICK_NS / 1e9)
+        self._identify(stream, stamp, _chunks(stream))
+        self._checked_without_name = 0.0
+
+    def read(self, start: int, length: int) -> memoryview:
+        data = np.empty(max(min(length, self.size - start), 0), np.uint8).data
+        with self._unchanged() as stream:
+            if stream is None:
+                data[:] = self._data[start : start + length]
+            else:
+                stream.seek(start)
+                stream.readinto(data)  # type: ignore[attr-defined]
+        return data
+
+    @contextmanager
+    def skimmed(self) -> Iterator[memoryview]:
+        with self._unchanged():
+            yield self._data
+
+    def without(self, spans: Iterable[Span]) -> memoryview:
+        image, position = memoryview(pages(self.size)), 0
+        for _, start, length in [*sorted(spans, key=lambda s: s.start), Span(self, self.size, 0)]:
+            if position < start:
+                image[position:start] = self.read(position, start - position)
+            position = max(position, start + length)
+        return image.toreadonly()
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[BinaryIO | None]:
+        """The file, or None if only the mapping is left of it. Raises if it has been written to."""
+        stream = self._reopened()
+        if stream is None:
+            self._check_mapping()
+            yield None
+            self._mapping.put_back()
+            return
+        with stream:
+            # A touch, a new link or new permissions change the stamp too.
+            if (stamp := _Stamp.of(stream)) != self._stamp:
+                if stamp.size != self.size or digest_of(self.size, _chunks(stream)) != self.digest:
+                    raise self._changed("since the model was loaded")
+                self._stamp = stamp
+            yield stream
+            self._mapping.put_back()
+            if _Stamp.of(stream)[:4] != stamp[:4]:
+                raise self._changed("since the model was loaded")
+
+    def _reopened(self) -> BinaryIO | None:
         try:
-            status = path.stat()
-            stamps.append((str(path), status.st_size, status.st_mtime_ns))
-        except OSError:
-            stamps.append((str(path), -1, -1))
-    return tuple(stamps)
+            if os.stat(self._location).st_ino != self._stamp.inode:
+                return None
+            stream = self._location.open("rb")
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        if _Stamp.of(stream)[:2] == self._stamp[:2]:
+            return stream
+        stream.close()
+        return None
+
+    def _check_mapping(self) -> None:
+        """A file without a name has no stamp to ask for, so each burst of reads hashes it anew."""
+        is_checked = time.monotonic() < self._checked_without_name
+        if not self._mapping.is_whole() or not (is_checked or self._is_mapping_unchanged()):
+            raise self._changed("since the model was loaded")
+        self._checked_without_name = time.monotonic() + 1
+
+    def _is_mapping_unchanged(self) -> bool:
+        def chunks() -> Iterator[memoryview]:
+            for start in range(0, self.size, 32 * _CHUNK):
+                yield self._data[start : start + 32 * _CHUNK]
+                self._mapping.put_back()
+
+        return digest_of(self.size, chunks()) == self.digest
+
+
+def _chunks(stream: BinaryIO) -> Iterator[bytes]:
+    stream.seek(0)
+    while chunk := stream.read(_CHUNK):
+        yield chunk

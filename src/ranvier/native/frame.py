@@ -42,7 +42,9 @@ class Slot(IntEnum):
     # back and make an integer.
     STEP = 15
     PYTHON = 16
-    FIRST_TENSOR = 17
+    # The address of a list of the addresses of the weights in the store.
+    WEIGHTS = 17
+    FIRST_TENSOR = 18
 
 
 class Status(IntEnum):

@@ -9,6 +9,7 @@ from ranvier.graph.errors import Error
 from ranvier.graph.facts import Requirement
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, TensorType
+from ranvier.native.weights import Weight
 
 # An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
 Failure = Error | Requirement | Origin
@@ -46,6 +47,7 @@ class Image(NamedTuple):
     worker_offset: int | None
     heap: HeapFunctions | None
     constants: Array
+    weights: tuple[Weight, ...]
     arena_bytes: int
     # Those that hold outputs come last.
     growing_buffers: int

@@ -54,6 +54,10 @@ class Tensor:
         return self.value.type.rank
 
     @property
+    def is_constant(self) -> bool:
+        return self.value.is_constant
+
+    @property
     def constant(self) -> Array | None:
         return self.value.constant
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import DataError, Error, InternalError, LimitError
 from ranvier.graph.ir import Graph, Node, Value, WantedOp
 from ranvier.graph.op import Op, Sizes
@@ -102,7 +103,7 @@ def apply_rules(graph: Graph, rules: Iterable[Rule], trace: Trace | None = None)
 def fold_constants(graph: Rewriter, node: Node[Op]) -> tuple[Value, ...] | None:
     """The builder computes whatever has come to depend on constants and sizes alone."""
     for value in node.inputs:
-        if value.constant is None and not value.produced_by(Sizes):
+        if not value.is_constant and not value.produced_by(Sizes):
             return None
     if not _is_expression(node.op) or node.op.subgraphs:
         return None
@@ -168,9 +169,9 @@ class _Pass:
     def _current(self, value: Value) -> Value:
         while value in self.replacements:
             value = self.replacements[value]
-        if value.constant is None or value in self.distinct:
+        if value.data is None or value in self.distinct:
             return value
-        first = self.constants.setdefault(constant_key(value.constant), value)
+        first = self.constants.setdefault(constant_key(value.data), value)
         self.distinct.add(first)
         if first is not value:
             self._redirect(value, first)
@@ -248,8 +249,10 @@ class _Pass:
         return _is_expression(node.op)
 
 
-def constant_key(data: Array) -> Hashable:
-    """Equal for small arrays of equal contents, and for like views of the same live memory."""
+def constant_key(data: Array | Deferred) -> Hashable:
+    """Equal for equal recipes, small arrays of equal contents, and like views of live memory."""
+    if isinstance(data, Deferred):
+        return data.key
     is_small = data.nbytes <= LARGEST_MERGED_CONSTANT_BYTES
     return data.dtype, data.shape, data.tobytes() if is_small else (data.ctypes.data, data.strides)
 

@@ -36,7 +36,7 @@ class _Expansion:
     def of(self, value: Value) -> Polynomial | None:
         if value is self.x:
             return {(1, 0): 1.0}
-        if value.constant is not None:
+        if value.is_constant:
             number = uniform(value)
             return None if number is None or not math.isfinite(number) else {(0, 0): number}
         if value not in self.seen and len(self.seen) < REACH:
@@ -72,7 +72,7 @@ def _product(a: Polynomial, b: Polynomial) -> Polynomial | None:
 
 def _factors(value: Value, depth: int = 2) -> Iterator[Value]:
     for factor, _ in operand_pairs(value, "mul") if depth else ():
-        if factor.constant is None and factor.shape == value.shape:
+        if not factor.is_constant and factor.shape == value.shape:
             yield factor
             yield from _factors(factor, depth - 1)
 

@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     def finish(self, sums: Tensor) -> Tensor:
         """The same epilogue on other sums of the same rank and channels."""
         for node in self.epilogue:
-            operands = (sums.value if v.constant is None else v for v in node.inputs)
+            operands = (sums.value if not v.is_constant else v for v in node.inputs)
             with sums.builder.at(node.origin):
                 sums = Tensor(sums.builder, sums.builder.add(node.op, *operands))
         return sums
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
 
 def epilogue_operand(node: Node[Op]) -> Value | None:
     """The only operand of an elementwise node that is not a per-channel constant."""
-    variables = [value for value in node.inputs if value.constant is None]
+    variables = [value for value in node.inputs if not value.is_constant]
     if not isinstance(node.op, ops.Elementwise) or len(variables) != 1:
         return None
     (x,), operands = variables, broadcast_operands(node)

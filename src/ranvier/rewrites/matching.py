@@ -81,7 +81,7 @@ def at_rank(shape: Shape, rank: int) -> Shape:
 
 def trimmed(x: Tensor) -> Tensor:
     """A constant without the leading extents of 1 that broadcasting supplies anyway."""
-    if x.constant is None:
+    if not x.is_constant:
         return x
     start = next((axis for axis, extent in enumerate(x.shape) if extent != 1), x.rank)
     return x.reshape(*x.shape[start:])
@@ -89,15 +89,15 @@ def trimmed(x: Tensor) -> Tensor:
 
 def is_per_channel(value: Value, of: Value) -> bool:
     """Whether the value is a constant that varies only along the last axis of `of`."""
-    data, channels = value.constant, of.shape[-1]
-    if data is None or data.ndim > len(of.shape) or not isinstance(channels, int):
+    size, channels = value.type.size, of.shape[-1]
+    if not value.is_constant or len(value.shape) > len(of.shape) or not isinstance(channels, int):
         return False
-    return data.size == 1 or data.size == data.shape[-1] == channels
+    return size == 1 or size == value.shape[-1] == channels
 
 
 def per_channel(value: Value, of: Value) -> Array | None:
     """Such a constant as a vector with a number for each channel."""
-    if value.constant is None or not is_per_channel(value, of):
+    if not is_per_channel(value, of) or value.constant is None:
         return None
     return np.resize(value.constant, dims.range_of(of.shape[-1])[0])
 
@@ -112,5 +112,5 @@ def is_approximate(value: Value) -> bool:
         summing = isinstance(node.op, ops.Reduce) and node.op.combine == "add"
         if summing or isinstance(node.op, ops.Product | ops.Normalize | ops.Softmax):
             return True
-        pending += (operand for operand in node.inputs if operand.constant is None)
+        pending += (operand for operand in node.inputs if not operand.is_constant)
     return False

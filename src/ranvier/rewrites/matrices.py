@@ -18,7 +18,7 @@ from ranvier.rewrites.layers import may_copy
 def drop_batch_of_weights(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
     """Weights with leading extents of 1 are one matrix."""
     x, weights = map(graph.tensor, node.inputs)
-    if weights.constant is None or set(weights.shape[:-2]) != {1}:
+    if not weights.is_constant or set(weights.shape[:-2]) != {1}:
         return None
     return x.apply(node.op, weights.reshape(*weights.shape[-2:])).reshape(*node.output.shape)
 
@@ -27,7 +27,7 @@ def drop_batch_of_weights(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | N
 def move_weights_right(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
     """w @ x.T is (x @ w.T).T, which has no more transposes."""
     weights, x = map(graph.tensor, node.inputs)
-    if weights.constant is None or weights.rank != 2 or not x.value.produced_by(ops.Transpose):
+    if not weights.is_constant or weights.rank != 2 or not x.value.produced_by(ops.Transpose):
         return None
     swapped = replace(
         node.op,
@@ -40,8 +40,9 @@ def move_weights_right(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None
 @rewrite(ops.MatMul)
 def one_hot_product_to_gather(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
     """one_hot(i) @ w is row i of w, or zeros where there is no such row."""
-    cast, table = node.inputs[0].produced_by(ops.Cast), node.inputs[1].constant
+    cast = node.inputs[0].produced_by(ops.Cast)
     compare = cast.inputs[0].produced_by(ops.Compare) if cast else None
+    table = node.inputs[1].constant if compare else None
     if compare is None or compare.op.relation != "==" or table is None or table.ndim != 2:
         return None
     if replace(node.op, may_flush=False) != ops.MatMul() or not may_copy(graph, node.inputs[1]):

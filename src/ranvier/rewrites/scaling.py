@@ -14,6 +14,7 @@ from ranvier.graph import dims
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, f32, f64
+from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
 from ranvier.rewrites.layers import channel_axes, may_copy
@@ -53,21 +54,22 @@ def _scaled_weights(
 ) -> Value | None:
     """The product's weights times a vector that runs along these of their axes."""
     weights = product.inputs[1]
-    data = weights.constant
-    if data is None or data.dtype != product.output.dtype or product.op.weight_zero_point:
+    if not weights.is_constant or weights.dtype != product.output.dtype:
         return None
-    if not may_copy(graph, weights):
+    if product.op.weight_zero_point or not may_copy(graph, weights):
         return None
-    shape = [extent if axis in axes else 1 for axis, extent in enumerate(data.shape)]
-    with np.errstate(all="ignore"):
-        scaled = data * (scale if scale.size == 1 else scale.reshape(shape)).astype(data.dtype)
-    return graph.constant(scaled) if np.isfinite(scaled).all() else None
+    shape = [extent if axis in axes else 1 for axis, extent in enumerate(concrete(weights.shape))]
+    scaled = graph.tensor(weights) * (
+        scale.reshape(()) if scale.size == 1 else scale.reshape(shape)
+    )
+    data = scaled.constant
+    return scaled.value if data is not None and np.isfinite(data).all() else None
 
 
 @rewrite(ops.Binary, ops.Unary, only=("add", "sub", "mul", "div", "neg"))
 def fold_into_weights_and_bias(graph: Rewriter, node: Node[Op]) -> Tensor | None:
     """(x @ w + b) * s + t becomes x @ (w * s) + (b * s + t)."""
-    operand = next((value for value in node.inputs if value.constant is None), None)
+    operand = next((value for value in node.inputs if not value.is_constant), None)
     if operand is None or graph.users(operand) > 1:
         return None
     product, bias = operand.produced_by(ops.Product), None

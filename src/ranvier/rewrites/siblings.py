@@ -50,7 +50,7 @@ def _is_narrow(value: Value) -> bool:
 def _layer_from(graph: Rewriter, node: Node[Op]) -> Layer | None:
     """The narrow layer that starts with this node."""
     product = node.outputs[0].produced_by(ops.Product) if node.outputs else None
-    if product is None or product.inputs[1].constant is None or not _is_narrow(node.output):
+    if product is None or not product.inputs[1].is_constant or not _is_narrow(node.output):
         return None
     if isinstance(node.op, ops.DepthwiseConv2d) or getattr(node.op, "groups", 1) > 1:
         return None

@@ -17,6 +17,7 @@ from numpy import ndarray
 
 from ranvier.devices.protocol import Control
 from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateError
+from ranvier.graph.forks import unforked
 from ranvier.graph.types import Array
 from ranvier.runtime import ports, streams
 from ranvier.runtime.binding import NOT_LAUNCHED, Binding
@@ -166,7 +167,8 @@ class Execution:
 
         The future's result is this execution. It can be awaited, and cancelling it stops the run.
         """
-        from ranvier.runtime.futures import Run, dependencies
+        with unforked:
+            from ranvier.runtime.futures import Run, dependencies
 
         earlier = dependencies(after, self._name)
         self._claim("start a run")
@@ -493,7 +495,8 @@ _UNWATCHED = nullcontext()
 def _watching(binding: Binding, control: Control) -> Any:
     if all(step.is_direct for step in binding.plan.steps):
         return _UNWATCHED
-    from ranvier.runtime.deadlines import WATCHDOG
+    with unforked:
+        from ranvier.runtime.deadlines import WATCHDOG
 
     return WATCHDOG.watching(control)
 

@@ -18,6 +18,7 @@ from ranvier.graph.errors import (
     ShapeError,
     printable,
 )
+from ranvier.graph.forks import unforked
 from ranvier.graph.interruptions import is_interruption
 from ranvier.graph.origin import Origin
 from ranvier.runtime.guard import out_of_memory
@@ -83,6 +84,7 @@ def is_device_fault(error: Error, is_host: bool) -> bool:
 
 def log_fallback(action: str, error: Error) -> None:
     # Importing logging takes milliseconds, which a run that goes well should not pay.
-    import logging
+    with unforked:
+        import logging
 
     logging.getLogger("ranvier").warning(printable(f"{action}: {error.where}: {error.cause}"))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ranvier.graph.deferred import LEAST_DEFERRED_BYTES, Deferred, array_of, key_of
 from ranvier.graph.types import Array, u8
 from ranvier.native.frame import SLACK
 from ranvier.schedule.statements import Block, Branch, Buffer, Storage, blocks_of, buffers_of
@@ -22,18 +23,21 @@ Lifetimes = dict[Buffer, tuple[int, int]]
 
 class Layout(NamedTuple):
     constants: Array
+    # The constants that are left to a store, by their keys, in the order of their places.
+    weights: dict[str, Array | Deferred]
     arena_bytes: int
     # The most that is ever live in the arena, which no plan could go under.
     peak_bytes: int
     growing_buffers: int
 
 
-def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
+def lay_out(block: Block, outputs: Sequence[Buffer], has_store: bool = False) -> Layout:
     """Set every buffer's `place`."""
     lifetimes: Lifetimes = {}
     end = _trace(block, 0, lifetimes)
     for buffer in outputs:
         lifetimes[buffer] = lifetimes.get(buffer, (0, 0))[0], end
+    weights = _set_weights_apart(lifetimes) if has_store else {}
     kinds: dict[Storage, Lifetimes] = {storage: {} for storage in Storage}
     for buffer, span in lifetimes.items():
         kinds[buffer.storage][buffer] = span
@@ -48,6 +52,7 @@ def lay_out(block: Block, outputs: Sequence[Buffer]) -> Layout:
         live[[first, last + 1]] += buffer.nbytes, -buffer.nbytes
     return Layout(
         _gather_constants([*kinds[Storage.CONSTANT]]),
+        weights,
         _pack(kinds[Storage.ARENA]),
         int(live.cumsum().max()),
         temporaries + len(returned),
@@ -78,6 +83,16 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def _set_weights_apart(buffers: Iterable[Buffer]) -> dict[str, Array | Deferred]:
+    weights: dict[str, Array | Deferred] = {}
+    places: dict[str, int] = {}
+    for buffer in buffers:
+        if buffer.data is not None and buffer.nbytes >= LEAST_DEFERRED_BYTES:
+            weights.setdefault(key := key_of(buffer.data), buffer.data)
+            buffer.storage, buffer.place = Storage.WEIGHT, places.setdefault(key, len(places))
+    return weights
+
+
 def _gather_constants(buffers: Sequence[Buffer]) -> Array:
     total = 0
     for buffer in buffers:
@@ -86,7 +101,8 @@ def _gather_constants(buffers: Sequence[Buffer]) -> Array:
     constants = spare[-spare.ctypes.data % ALIGNMENT :][: total + SLACK]
     for buffer in buffers:
         assert buffer.data is not None
-        np.ndarray(buffer.data.shape, buffer.data.dtype, constants, buffer.place)[...] = buffer.data
+        data = array_of(buffer.data)
+        np.ndarray(data.shape, data.dtype, constants, buffer.place)[...] = data
     return constants
 
 

@@ -41,3 +41,5 @@ class Backend(NamedTuple):
     tasks: Callable[[Operands], Tasks]
     # How many threads share a pipeline. Zero if the back end runs none.
     pipeline_threads: int = 0
+    # Whether it keeps large constants in a store of its own, apart from the step's.
+    has_store: bool = False

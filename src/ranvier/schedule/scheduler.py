@@ -56,7 +56,7 @@ def schedule(backend: Backend, graph: Graph) -> Schedule:
     block = scheduler.run([*map(Address, inputs)], [*map(Address, outputs)])
     if backend.pipeline_threads:
         form_pipelines(block, backend.pipeline_threads)
-    return Schedule(block, outputs, lay_out(block, outputs), scheduler.in_place)
+    return Schedule(block, outputs, lay_out(block, outputs, backend.has_store), scheduler.in_place)
 
 
 class _Shared(NamedTuple):
@@ -320,8 +320,8 @@ class _Scheduler:
         return Operands(self._fusion, self._locate).start(view)
 
     def _locate(self, value: Value) -> Address:
-        if value.constant is not None:
-            buffer = Buffer(Storage.CONSTANT, value.constant.nbytes, data=value.constant)
+        if value.data is not None:
+            buffer = Buffer(Storage.CONSTANT, value.data.nbytes, data=value.data)
             return self._shared.constants.setdefault(value, Address(buffer))
         while value in self._successors:
             value = self._successors[value]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.dims import Condition, Dim, Expr, Shape
 from ranvier.graph.errors import Error
 from ranvier.graph.facts import Requirement
@@ -18,6 +19,8 @@ class Storage(Enum):
     # An input or output whose address the caller gives.
     CALLER = "caller"
     CONSTANT = "constant"
+    # A large constant that the layout has left to a store, which gives its address.
+    WEIGHT = "weight"
     ARENA = "arena"
     # Its size is symbolic, so it is allocated as the step runs.
     GROWING = "growing"
@@ -29,7 +32,7 @@ class Buffer:
     nbytes: int = 0
     # An offset among the constants or in the arena; for the other kinds, a number.
     place: int = 0
-    data: Array | None = None
+    data: Array | Deferred | None = None
     # What a temporary holds, for listings.
     type: TensorType | None = None
 

@@ -23,10 +23,12 @@ from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.objects import compile_step
 from ranvier.backends.llvm.parallel import SHARE_OUT, WORKER
 from ranvier.backends.llvm.rules import FusionRules
+from ranvier.graph.deferred import array_of
 from ranvier.graph.ir import Graph
 from ranvier.native.frame import MOST_KEPT_BYTES
 from ranvier.native.image import HeapFunctions, Image, Output, Probe
 from ranvier.native.linker import link
+from ranvier.native.weights import weight
 from ranvier.schedule.backend import Backend
 from ranvier.schedule.scheduler import Schedule, schedule
 from ranvier.schedule.statements import Storage
@@ -48,7 +50,7 @@ def emit_listing(
     target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
 ) -> Listing:
     tasks = partial(Launcher, target, options.threads)
-    backend = Backend(FusionRules(), tasks, options.threads if pipelines else 0)
+    backend = Backend(FusionRules(), tasks, options.threads if pipelines else 0, options.has_store)
     scheduled = schedule(backend, lower_for(target, graph))
     entry = generate_entry(target, graph, scheduled, options)
     layout = scheduled.layout
@@ -85,6 +87,10 @@ def emit_image(
         worker_offset=offsets.get(WORKER.name),
         heap=HeapFunctions(*borrowing) if heap.RUN.name in offsets else None,
         constants=scheduled.layout.constants,
+        weights=tuple(
+            weight(key, data.nbytes, partial(array_of, data))
+            for key, data in scheduled.layout.weights.items()
+        ),
         arena_bytes=scheduled.layout.arena_bytes,
         growing_buffers=scheduled.layout.growing_buffers,
         free_symbols=graph.free_symbols,

@@ -42,6 +42,8 @@ class EntryOptions(NamedTuple):
     profile: bool = False
     # Without a host there is no control block, clock or poll, so nothing stops a run.
     hosted: bool = True
+    # Whether large constants are in the store of weights, and not among the step's own.
+    has_store: bool = False
 
 
 class Entry(NamedTuple):
@@ -298,5 +300,8 @@ class _Writer:
             return self._slot(Slot.FIRST_TENSOR + buffer.place) + offset
         if buffer.storage is Storage.GROWING:
             return self._table_row(buffer.place).load_pointer(u8) + offset
+        if buffer.storage is Storage.WEIGHT:
+            addresses = self._slot(Slot.WEIGHTS).of(self.k.word)
+            return (addresses + buffer.place).load_pointer(u8) + offset
         start = self._slot(Slot.ARENA if buffer.storage is Storage.ARENA else Slot.CONSTANTS)
         return start + (buffer.place + offset)

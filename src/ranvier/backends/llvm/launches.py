@@ -350,7 +350,7 @@ class Launcher:
 def _along_line(value: Value, shape: Shape) -> Value | None:
     """A constant for a few channels, repeated along a line of pixels so that vectors span them."""
     line = dims.static_shape(shape[-2:])
-    if value.constant is None or line is None or value.shape[-1:] != (value.constant.size,):
+    if line is None or value.shape[-1:] != (value.type.size,) or value.constant is None:
         return None
     if (
         line[-1] != value.constant.size
@@ -358,4 +358,4 @@ def _along_line(value: Value, shape: Shape) -> Value | None:
     ):
         return None
     repeated = np.broadcast_to(value.constant.ravel(), line)
-    return Value(value.type.with_shape(*line), constant=repeated)
+    return Value(value.type.with_shape(*line), data=repeated)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ranvier.devices.protocol import Executable, Options, Refusal
-from ranvier.native.forks import unforked
+from ranvier.graph.forks import unforked
 from ranvier.native.host import architecture, host_targets
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class CpuDevice:
     """`target` names an instruction set other than the best that this processor has."""
 
     name = "cpu"
-    is_host = True
+    is_host = defers_weights = True
 
     def __init__(self, target: str | None = None) -> None:
         self.target = target or host_targets()[0]

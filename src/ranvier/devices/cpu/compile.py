@@ -22,7 +22,7 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):
         graph = per_item(graph) or graph
     try:
-        image, _ = emit_image(target, graph, EntryOptions(threads, options.profile))
+        image, _ = emit_image(target, graph, EntryOptions(threads, options.profile, has_store=True))
     except LinkError as error:
         raise DeviceError(str(error), remedy="report this, and use the reference device") from None
     return CpuExecutable(image)

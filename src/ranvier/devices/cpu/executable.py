@@ -44,6 +44,7 @@ class CpuExecutable:
 
     def __init__(self, image: Image) -> None:
         self.image, self.in_place, self.constants = image, image.in_place, image.constants
+        self.weights = image.weights
 
     def __reduce__(self) -> tuple[type[CpuExecutable], tuple[Image]]:
         return CpuExecutable, (self.image,)
@@ -57,6 +58,12 @@ class CpuExecutable:
             # There may be no later run to find that this one's memory is no longer wanted.
             weakref.finalize(self, _on_heap, code, image.heap.settle, [True]).atexit = False
         return code
+
+    @cached_property
+    def weight_addresses(self) -> Array:
+        # The store may move a weight to the cache later, so the arrays are kept too.
+        self._weight_arrays = [weight.array for weight in self.weights]
+        return np.array(list(map(data_address, self._weight_arrays)), np.int64)
 
     def workspace(self, control: Control) -> CpuWorkspace:
         return CpuWorkspace(self, control)
@@ -82,6 +89,7 @@ class CpuWorkspace:
         words[Slot.STEP] = start + (image.heap.run if image.heap else image.entry_offset)
         words[Slot.PYTHON] = API
         words[Slot.CONSTANTS] = data_address(image.constants)
+        words[Slot.WEIGHTS] = data_address(executable.weight_addresses)
         words[Slot.CONTROL] = ctypes.addressof(control)
         words[Slot.CLOCK], words[Slot.POLL] = _CLOCK, function_address(self._poll)
         words[Slot.POOL], words[Slot.HEAP] = POOL, HEAP

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import ModelError
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, DType
@@ -54,7 +55,7 @@ class Body:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    constants: Mapping[str, Array]
+    constants: Mapping[str, Array | Deferred]
     operators: tuple[Operator, ...]
     # The inputs that are declared with one axis.
     vectors: frozenset[str] = frozenset()

@@ -16,7 +16,7 @@ _ARITHMETIC = (elementwise.__name__, reductions.__name__)
 def _is_arithmetic(op: OnnxOperator) -> bool:
     """A layer's weights stay narrow; attention's products have none."""
     if op.name == "MatMul":
-        return not any(x.value.is_constant for x in op)
+        return not any(x.is_constant for x in op)
     if op.name in ("IsInf", "Clip"):
         # Their results depend on the range of the type.
         return False

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ranvier.formats.onnx import external
 from ranvier.formats.onnx.document import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -19,8 +20,10 @@ from ranvier.formats.onnx.document import (
     Operator,
     Reference,
 )
-from ranvier.formats.onnx.external import ExternalData
+from ranvier.formats.onnx.skeleton import skeleton
+from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
+from ranvier.graph.files import File
 from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK, check_tensor_size
 from ranvier.graph.types import Array, DType
 
@@ -33,8 +36,21 @@ except ImportError as error:
         remedy="pip install onnx",
     ) from None
 
+# The types that a file packs several to a byte.
+_BITS = {
+    "int2": 2,
+    "uint2": 2,
+    "int4": 4,
+    "uint4": 4,
+    "float4e2m1": 4,
+    "float6e2m3": 6,
+    "float6e3m2": 6,
+}
 
-def read_document(data: bytes, path: Path | None) -> Document:
+
+def read_document(file: File) -> Document:
+    with file.skimmed() as whole:
+        data = skeleton(whole)
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -44,7 +60,7 @@ def read_document(data: bytes, path: Path | None) -> Document:
         missing = "list of opsets" if model.HasField("graph") else "graph"
         raise ModelError(f"the file is damaged or truncated: it has no {missing}")
     _check_opset(opsets, model.graph.node)
-    reader = Reader(path)
+    reader = Reader(file)
     graph = reader.body(model.graph)
     functions = {_function_name(f.domain, f.name, f.overload): f for f in model.functions}
     for function in functions.values():
@@ -56,7 +72,7 @@ def read_document(data: bytes, path: Path | None) -> Document:
         opsets,
         {name: reader.function(function) for name, function in functions.items()},
         _properties(model),
-        tuple(reader.external.files),
+        tuple(other.path for other in file.neighbours.values() if other.path),
     )
 
 
@@ -96,8 +112,8 @@ def element_type(code: int) -> DType:
 
 
 class Reader:
-    def __init__(self, path: Path | None = None) -> None:
-        self.external = ExternalData(path)
+    def __init__(self, file: File | None = None) -> None:
+        self._file = file
         self._operator_count = 0
 
     def body(self, graph: onnx.GraphProto) -> Body:
@@ -119,8 +135,11 @@ class Reader:
         defaults = self.attributes(function.attribute_proto)
         return Function(body, _opsets(function.opset_import), defaults)
 
-    def attributes(self, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
-        return {_text(attribute.name): self._attribute(attribute) for attribute in attributes}
+    def attributes(
+        self, attributes: Iterable[onnx.AttributeProto], may_defer: bool = False
+    ) -> dict[str, Any]:
+        found = {_text(attribute.name): self._attribute(attribute) for attribute in attributes}
+        return found if may_defer else {name: array_of(value) for name, value in found.items()}
 
     def _operators(self, nodes: Sequence[onnx.NodeProto]) -> tuple[Operator, ...]:
         self._operator_count += len(nodes)
@@ -134,7 +153,7 @@ class Reader:
                 _text(node.name),
                 tuple(map(_text, node.input)),
                 tuple(map(_text, node.output)),
-                self.attributes(node.attribute),
+                self.attributes(node.attribute, may_defer=node.op_type == "Constant"),
             )
             operators.append(operator)
         return tuple(operators)
@@ -157,23 +176,22 @@ class Reader:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
 
-    def _tensor(self, tensor: onnx.TensorProto) -> Array:
-        most = _checked_size(tensor.dims, element_type(tensor.data_type))
-        name = _text(tensor.name)
-        if tensor.data_location == tensor.EXTERNAL:
-            entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
-            data = self.external.read(entries, most)
-            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-        try:
-            return onnx.numpy_helper.to_array(tensor)
-        except ValueError:
-            raise ModelError(
-                f"the tensor {name!r} is damaged: its data does not fit its shape "
-                f"{list(tensor.dims)}"
-            ) from None
+    def _tensor(self, tensor: onnx.TensorProto) -> Array | Deferred:
+        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        most = _checked_size(shape, dtype)
+        if tensor.data_location != tensor.EXTERNAL:
+            return _decoded(tensor)
+        entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
+        span = external.find(self._file, entries, most)
+        bits = _BITS.get(type_name(dtype), 8 * dtype.itemsize)
+        if span.length < (math.prod(shape) * bits + 7) // 8 or span.length > most:
+            raise _misfit(tensor)
+        if bits >= 8:
+            return span.tensor(dtype, shape)
+        return span.decoded("packed", dtype, shape, partial(_unpacked, shape, tensor.data_type))
 
     def _sparse(self, tensor: onnx.SparseTensorProto) -> Array:
-        values, indices = self._tensor(tensor.values), self._tensor(tensor.indices)
+        values, indices = (array_of(self._tensor(part)) for part in (tensor.values, tensor.indices))
         _checked_size(tensor.dims, values.dtype)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         # The indices are positions in the flattened tensor, or a row of coordinates for each value.
@@ -185,6 +203,22 @@ class Reader:
             raise ModelError(f"the sparse tensor {_text(tensor.values.name)!r} has wrong indices")
         target[tuple(rows.T)] = values
         return dense
+
+
+def _decoded(tensor: onnx.TensorProto) -> Array:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError:
+        raise _misfit(tensor) from None
+
+
+def _unpacked(shape: tuple[int, ...], code: int, data: memoryview) -> Array:
+    return _decoded(onnx.TensorProto(dims=shape, data_type=code, raw_data=bytes(data)))
+
+
+def _misfit(tensor: onnx.TensorProto) -> ModelError:
+    name, shape = _text(tensor.name), list(tensor.dims)
+    return ModelError(f"the tensor {name!r} is damaged: its data does not fit its shape {shape}")
 
 
 def _checked_size(shape: Iterable[int], dtype: DType) -> int:

@@ -11,6 +11,7 @@ import onnx
 
 from ranvier.formats.onnx.document import Body, Function, Operator
 from ranvier.formats.onnx.reader import Reader, type_name
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.types import DType, TensorType
 
@@ -53,9 +54,9 @@ class _Input(NamedTuple):
 
 
 _ATTRIBUTE = onnx.AttributeProto
-_KINDS: dict[int, type] = {
+_KINDS: dict[int, Any] = {
     _ATTRIBUTE.FLOAT: float, _ATTRIBUTE.INT: int, _ATTRIBUTE.STRING: str, _ATTRIBUTE.GRAPH: Body,
-    _ATTRIBUTE.TENSOR: np.ndarray, _ATTRIBUTE.SPARSE_TENSOR: np.ndarray,
+    _ATTRIBUTE.TENSOR: np.ndarray | Deferred, _ATTRIBUTE.SPARSE_TENSOR: np.ndarray,
 }  # fmt: skip
 _LISTS: dict[int, type] = {_ATTRIBUTE.FLOATS: float, _ATTRIBUTE.INTS: int, _ATTRIBUTE.STRINGS: str}
 

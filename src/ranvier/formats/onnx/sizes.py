@@ -60,7 +60,7 @@ def read_one(x: Tensor, low: int = 0, *, saturate: bool = False) -> Dim:
 
 def known(x: Tensor) -> list[Dim] | None:
     """The elements of an integer tensor, if that takes no reading at run time."""
-    small = x.constant is not None and x.constant.size <= MOST_NUMBERS
+    small = x.is_constant and x.type.size <= MOST_NUMBERS
     return read(x) if is_integer(x.dtype) and (small or x.value.produced_by(ops.Sizes)) else None
 
 

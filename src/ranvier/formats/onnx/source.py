@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ranvier.formats.onnx.document import RANDOM_OPERATORS, Declaration, Document
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, ModelError
+from ranvier.graph.files import File
+from ranvier.graph.forks import unforked
 from ranvier.graph.ir import Graph
-from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Port
 
@@ -20,15 +19,15 @@ from ranvier.graph.source import Argument, Port
 _PLACEHOLDERS = ("?", "*", "-1", "N/A", "None", "none", "unk", "dynamic")
 
 
-def open_source(data: bytes, name: str, path: Path | None) -> OnnxSource:
+def open_source(file: File, name: str) -> OnnxSource:
     try:
-        from ranvier.formats.onnx.reader import read_document
+        with unforked:
+            from ranvier.formats.onnx.reader import read_document
 
-        data = bytes(data)
-        document = read_document(data, path)
+        document = read_document(file)
         if len(document.outputs) < len(document.graph.outputs):
             document = _with_output_types(name, document)
-        return OnnxSource(name, document, data)
+        return OnnxSource(name, document, file.fingerprint)
     except Error as error:
         error.where = error.where or name
         raise
@@ -36,7 +35,8 @@ def open_source(data: bytes, name: str, path: Path | None) -> OnnxSource:
 
 def _with_output_types(name: str, document: Document) -> Document:
     """The usual way to look inside a model is to add outputs by their names alone."""
-    from ranvier.formats.onnx.taps import every_tensor
+    with unforked:
+        from ranvier.formats.onnx.taps import every_tensor
 
     known = every_tensor(name, document, tuple(map(_port, document.inputs)))
     known |= {declared.name: declared for declared in document.outputs}
@@ -46,9 +46,8 @@ def _with_output_types(name: str, document: Document) -> Document:
 
 
 class OnnxSource:
-    def __init__(self, name: str, document: Document, data: bytes) -> None:
-        """`data` is read only for the fingerprint."""
-        self.name, self.document = name, document
+    def __init__(self, name: str, document: Document, fingerprint: str) -> None:
+        self.name, self.document, self.fingerprint = name, document, fingerprint
         self.external_files = document.external_files
         self.inputs = tuple(map(_port, document.inputs))
         self.outputs = tuple(map(_port, document.outputs))
@@ -56,15 +55,6 @@ class OnnxSource:
             Origin(name, position, operator.type, operator.label)
             for position, operator in enumerate(document.graph.operators)
         )
-        self._data = data
-
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self._data)
-        for path in self.external_files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -77,13 +67,15 @@ class OnnxSource:
         }
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
-        from ranvier.formats.onnx.translate import translate
+        with unforked:
+            from ranvier.formats.onnx.translate import translate
 
         return translate(self.name, self.document, arguments)
 
     def tapped(self) -> tuple[OnnxSource, tuple[int, ...]]:
         """The model with every operator's results as outputs, and the operator that makes each."""
-        from ranvier.formats.onnx.taps import every_tensor
+        with unforked:
+            from ranvier.formats.onnx.taps import every_tensor
 
         tensors = every_tensor(self.name, self.document, self.inputs)
         makers = {
@@ -93,7 +85,7 @@ class OnnxSource:
             if output in tensors
         }
         document = self.document._replace(outputs=tuple(tensors[output] for output in makers))
-        source = OnnxSource(self.name, document, f"tapped {self.fingerprint}".encode())
+        source = OnnxSource(self.name, document, f"tapped {self.fingerprint}")
         return source, tuple(makers.values())
 
 
@@ -112,7 +104,8 @@ def _port(declared: Declaration) -> Port:
 
 
 def _described(declared: Declaration) -> dict[str, Any]:
-    from ranvier.formats.onnx.reader import type_name
+    with unforked:
+        from ranvier.formats.onnx.reader import type_name
 
     tensor = f"tensor({type_name(declared.dtype)})"
     type = f"optional({tensor})" if declared.optional else tensor

@@ -18,7 +18,7 @@ from ranvier.formats.recipes.movement import stack
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.ir import State
+from ranvier.graph.state import State
 from ranvier.graph.types import TensorType, f32, f64, i32, u32, u64
 from ranvier.ops.tensor import Tensor
 

@@ -243,7 +243,7 @@ def _batched(cell: Cell, state: Sequence[Tensor], batch: Dim) -> list[Tensor]:
 
 def _variables(part: Any) -> Iterator[Tensor]:
     """The tensors inside tuples and dictionaries that are not constants."""
-    if isinstance(part, Tensor) and part.constant is None:
+    if isinstance(part, Tensor) and not part.is_constant:
         yield part
     elif isinstance(part, tuple | dict):
         for member in part.values() if isinstance(part, dict) else part:
@@ -253,7 +253,7 @@ def _variables(part: Any) -> Iterator[Tensor]:
 def _moved(part: Any, builder: Builder, variables: Iterator[Tensor]) -> Any:
     """A copy that belongs to another builder, with these in place of what `_variables` finds."""
     if isinstance(part, Tensor):
-        is_variable = part.constant is None
+        is_variable = not part.is_constant
         return next(variables) if is_variable else Tensor(builder, part.value, part.quantization)
     if isinstance(part, dict):
         return {key: _moved(member, builder, variables) for key, member in part.items()}

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
 from ranvier.formats.tflite.reader import PACKED_TYPES, Sparsity, TensorInfo
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import ModelError
 from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, boolean, i64, u8
 
 
-def contents(tensor: TensorInfo) -> Array:
-    """The dense elements. Where the file holds them as they are, this is a view of it."""
+def contents(tensor: TensorInfo) -> Array | Deferred:
+    """The dense elements."""
     check_size(tensor)
     if tensor.sparsity is None:
-        return _elements(tensor, math.prod(tensor.shape)).reshape(tensor.shape)
+        count = math.prod(tensor.shape)
+        _expect_elements(tensor, count)
+        decode = partial(_elements, tensor, count)
+        return tensor.data.decoded(tensor.type, tensor.dtype, tensor.shape, decode)
     places = _places(tensor, tensor.sparsity)
+    _expect_elements(tensor, len(places))
     dense = np.zeros(math.prod(tensor.shape), tensor.dtype)
-    dense[places] = _elements(tensor, len(places))
+    dense[places] = _elements(tensor, len(places), tensor.data.read())
     return dense.reshape(tensor.shape)
 
 
@@ -27,20 +33,28 @@ def check_size(tensor: TensorInfo) -> None:
     check_tensor_size(tensor.shape, tensor.dtype.itemsize, f"tensor {tensor.name!r}")
 
 
-def _elements(tensor: TensorInfo, count: int) -> Array:
-    dtype = tensor.dtype
-    bits, _ = PACKED_TYPES.get(tensor.type, (8 * dtype.itemsize, dtype))
-    needed = (count * bits + 7) // 8
-    if len(tensor.data) < needed:
+def _bits(tensor: TensorInfo) -> int:
+    return (
+        PACKED_TYPES[tensor.type][0] if tensor.type in PACKED_TYPES else 8 * tensor.dtype.itemsize
+    )
+
+
+def _expect_elements(tensor: TensorInfo, count: int) -> None:
+    needed = (count * _bits(tensor) + 7) // 8
+    if tensor.data.length < needed:
         raise ModelError(
-            f"tensor {tensor.name!r} needs {needed:,} bytes, but has {len(tensor.data):,}"
+            f"tensor {tensor.name!r} needs {needed:,} bytes, but has {tensor.data.length:,}"
         )
+
+
+def _elements(tensor: TensorInfo, count: int, data: memoryview) -> Array:
+    dtype, bits = tensor.dtype, _bits(tensor)
     if dtype == boolean:
-        return np.asarray(np.frombuffer(tensor.data, u8, count) != 0)
+        return np.asarray(np.frombuffer(data, u8, count) != 0)
     if bits >= 8:
-        return np.frombuffer(tensor.data, dtype, count)
+        return np.frombuffer(data, dtype, count)
     # The first element is in the low bits. Shifting it to the top and back extends its sign.
-    packed = np.frombuffer(tensor.data, u8, needed)
+    packed = np.frombuffer(data, u8, (count * bits + 7) // 8)
     raised = np.stack([packed << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
     return np.asarray(raised.view(dtype).ravel()[:count] >> 8 - bits)
 
@@ -65,7 +79,7 @@ def _places(tensor: TensorInfo, sparsity: Sparsity) -> Array:
         strides[axis] *= size
 
     # Each place has an element or a segment in the file, so a small one cannot claim billions.
-    most_places = max(4 * len(tensor.data), *(len(level.segments) for level in levels), 1)
+    most_places = max(4 * tensor.data.length, *(len(level.segments) for level in levels), 1)
     places = np.zeros(1, i64)
     for dimension, level in zip(order, levels, strict=True):
         extent, stride = extents[dimension], strides[dimension]

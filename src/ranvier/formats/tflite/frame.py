@@ -12,7 +12,8 @@ from ranvier.formats.tflite import constants
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import ModelError
-from ranvier.graph.ir import State, Value
+from ranvier.graph.ir import Value
+from ranvier.graph.state import State
 from ranvier.graph.types import Array, TensorType, i8
 from ranvier.ops.tensor import Tensor
 
@@ -88,7 +89,7 @@ class Frame:
         tensor = self.graph.tensors[index]
         if tensor.is_variable:
             value = self.variable(variable_name(self.index, index), tensor).value
-        elif len(tensor.data) or tensor.sparsity or 0 in tensor.shape:
+        elif tensor.data.length or tensor.sparsity or 0 in tensor.shape:
             if (self.index, index) not in self.translation.constants:
                 constant = self.builder.constant(constants.contents(tensor), name=tensor.name)
                 self.translation.constants[self.index, index] = constant

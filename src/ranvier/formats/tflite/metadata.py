@@ -36,7 +36,8 @@ class Metadata(NamedTuple):
 
 def read_metadata(file: ModelFile) -> Metadata:
     """Without a description, a `labels.txt` in the archive belongs to the first output."""
-    data = file.metadata.get("TFLITE_METADATA")
+    span = file.metadata.get("TFLITE_METADATA")
+    data = span and span.read()
     graphs = Buffer(data, f"the metadata of {file.name}").root().tables(3) if data else []
     inputs, outputs = (graphs[0].tables(2), graphs[0].tables(3)) if graphs else ([], [])
     found = Metadata({}, {}, {})
@@ -69,7 +70,7 @@ def _archived(file: ModelFile, names: set[str]) -> dict[str, list[str]]:
     """The lines of those of these files that the archive has."""
     if not names:
         return {}
-    stream = io.BytesIO(file.data)
+    stream = io.BytesIO(file.contents.read(0, file.contents.size))
     try:
         if not zipfile.is_zipfile(stream):
             return {}

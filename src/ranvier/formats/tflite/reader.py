@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +10,9 @@ import numpy as np
 from ranvier.formats.flatbuffer import Buffer, Table
 from ranvier.formats.tflite import schema
 from ranvier.graph import types
+from ranvier.graph.deferred import LEAST_DEFERRED_BYTES
 from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
-from ranvier.graph.lazy import cached_property
+from ranvier.graph.files import File, Span
 from ranvier.graph.limits import MAX_OPERATORS, MAX_RANK
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, DType, Quantization, boolean, f32, i8, i32, i64, u8, u32, u64
@@ -79,7 +79,7 @@ class TensorInfo(NamedTuple):
     details: Blocks | str | None
     sparsity: Sparsity | None
     is_variable: bool
-    data: memoryview
+    data: Span
 
     @property
     def blocks(self) -> Blocks | None:
@@ -145,14 +145,15 @@ class Signature(NamedTuple):
 
 
 class ModelFile:
-    """A whole file. `metadata` maps the name of each entry to its bytes."""
+    """A whole file. `metadata` maps the name of each entry to where its bytes are."""
 
-    def __init__(self, data: Any, name: str) -> None:
-        self.name = name
-        self._buffer = Buffer(data, name)
-        self.data = self._buffer.data
-        if self._buffer.identifier != schema.IDENTIFIER:
-            raise ModelError("the file is not a TFLite model", where=name)
+    def __init__(self, file: File, name: str) -> None:
+        self.name, self.contents = name, file
+        with file.skimmed() as data:
+            self._buffers = _find_buffers(Buffer(data, name), file)
+        # The tables are decoded as they are needed, by when the file may have changed.
+        large = (span for span in self._buffers if span.length >= LEAST_DEFERRED_BYTES)
+        self._buffer = Buffer(file.without(large), name)
         root = self._buffer.root()
         if (version := root.scalar(0, u32)) != schema.VERSION:
             raise ModelError(
@@ -164,7 +165,6 @@ class ModelFile:
         if sum(len(table.array(3, u32)) for table in subgraphs) > MAX_OPERATORS:
             raise LimitError(f"the model has over {MAX_OPERATORS:,} operators", where=name)
         self._codes = [_read_code(table) for table in root.tables(1)]
-        self._buffers = [self._bytes(table, inline=0, outside=1) for table in root.tables(4)]
         self.subgraphs = tuple(map(self._read_subgraph, subgraphs))
         if not self.subgraphs:
             raise ModelError("the model has no graph", where=name)
@@ -175,14 +175,10 @@ class ModelFile:
         self.signatures = {table.text(2): self._read_signature(table) for table in root.tables(7)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelFile, (bytes(self.data), self.name)
+        return ModelFile, (self.contents, self.name)
 
     def subgraph(self, index: int) -> Subgraph:
         return self._pick(self.subgraphs, index, "subgraph")
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()
 
     def origins(self, index: int, is_main: bool) -> tuple[Origin, ...]:
         """A subgraph's operators, each labelled with the name of its first result."""
@@ -198,13 +194,6 @@ class ModelFile:
         if not 0 <= index < len(items):
             raise self._buffer.damaged(f"it refers to {what} {index}, but has {len(items)}")
         return items[index]
-
-    def _bytes(self, table: Table, inline: int, outside: int) -> memoryview:
-        """Bytes in a vector or, as large models have them, at an offset past the flatbuffer."""
-        # The converter writes an offset of 1 for a buffer that it left empty.
-        if (offset := table.scalar(outside, u64)) > 1:
-            return self._buffer.span(offset, table.scalar(outside + 1, u64))
-        return table.bytes(inline)
 
     def _read_subgraph(self, table: Table) -> Subgraph:
         tensors = tuple(map(self._read_tensor, table.tables(0)))
@@ -245,7 +234,9 @@ class ModelFile:
             details=_read_details(parameters) if parameters else None,
             sparsity=_read_sparsity(sparsity) if sparsity else None,
             is_variable=bool(table.scalar(5, boolean)),
-            data=self._pick(self._buffers, buffer, "buffer") if buffer else self.data[:0],
+            data=self._pick(self._buffers, buffer, "buffer")
+            if buffer
+            else Span(self.contents, 0, 0),
         )
 
     def _read_quantization(
@@ -275,7 +266,7 @@ class ModelFile:
         tag, options = table.scalar(3, u8), table.table(4)
         if second_tag := table.scalar(11, u8):
             tag, options = schema.SECOND_UNION + second_tag, table.table(12)
-        custom_options = self._bytes(table, inline=5, outside=9)
+        custom_options = _bytes(table, inline=5, outside=9)
         # Options are decoded later, once for each operator, however many share them.
         vectors = [options.bytes(slot) for slot in _VECTOR_SLOTS.get(tag, ())] if options else []
         self._buffer.charge(sum(map(len, (custom_options, *vectors))))
@@ -300,6 +291,24 @@ class ModelFile:
         for tensor in (*inputs.values(), *outputs.values()):
             self._pick(tensors, tensor, "tensor")
         return Signature(index, inputs, outputs)
+
+
+def _find_buffers(whole: Buffer, file: File) -> list[Span]:
+    if whole.identifier != schema.IDENTIFIER:
+        raise ModelError("the file is not a TFLite model", where=whole.name)
+    return [Span(file, *_place(table, inline=0, outside=1)) for table in whole.root().tables(4)]
+
+
+def _place(table: Table, inline: int, outside: int) -> tuple[int, int]:
+    """The start and length of bytes in a vector or, in a large model, past the flatbuffer."""
+    # The converter writes an offset of 1 for a buffer that it left empty.
+    if (offset := table.scalar(outside, u64)) > 1:
+        return offset, len(table.buffer.span(offset, table.scalar(outside + 1, u64)))
+    return table.start(inline), len(table.bytes(inline))
+
+
+def _bytes(table: Table, inline: int, outside: int) -> memoryview:
+    return table.buffer.span(*_place(table, inline, outside))
 
 
 def _read_code(table: Table) -> tuple[str, bool, int]:

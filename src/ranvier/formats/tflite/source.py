@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
@@ -11,6 +10,7 @@ from ranvier.formats.tflite.reader import OPAQUE_TYPES, ModelFile, Subgraph, Ten
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, InputError
+from ranvier.graph.forks import unforked
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, Conventions, Port
@@ -37,17 +37,19 @@ class TfliteSource:
     signature: str | None = None
     extra_outputs: tuple[int, ...] = ()
     has_own_outputs: bool = True
-    is_on_disk: bool = False
     conventions: ClassVar = Conventions(reduces_batches=True)
 
     @property
     def name(self) -> str:
         return self.file.name
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self.file.contents.path is not None
+
     @cached_property
     def fingerprint(self) -> str:
-        variant = repr((self.file.digest, self.signature, self.output_indices))
-        return hashlib.sha256(variant.encode()).hexdigest()
+        return repr((self.file.contents.digest, self.signature, self.output_indices))
 
     @property
     def signatures(self) -> tuple[str, ...]:
@@ -61,7 +63,7 @@ class TfliteSource:
                 where=self.name,
                 remedy=f"name one of {known}" if known else "name none: it has no signatures",
             )
-        return TfliteSource(self.file, key, is_on_disk=self.is_on_disk)
+        return TfliteSource(self.file, key)
 
     def with_extra_outputs(self, indices: Sequence[int]) -> TfliteSource:
         count = len(self.subgraph.tensors)
@@ -133,7 +135,8 @@ class TfliteSource:
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
         # A start from the compile cache lowers nothing, so it need not import the operators.
-        from ranvier.formats.tflite.translate import lower_graph
+        with unforked:
+            from ranvier.formats.tflite.translate import lower_graph
 
         return lower_graph(self.file, self.subgraph_index, arguments, self.output_indices)
 

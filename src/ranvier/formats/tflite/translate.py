@@ -15,10 +15,11 @@ from ranvier.formats.tflite.walk import lower_subgraph
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.evaluate import evaluate
-from ranvier.graph.ir import Graph, State, Value
+from ranvier.graph.ir import Graph, Value
 from ranvier.graph.op import Context
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import Argument, NeedsValues
+from ranvier.graph.state import State
 from ranvier.graph.types import Array, TensorType
 from ranvier.ops.tensor import Tensor
 

@@ -14,6 +14,7 @@ from ranvier.graph.dims import Expr
 from ranvier.graph.origin import Origin
 from ranvier.graph.state import State
 from ranvier.graph.types import TensorType
+from ranvier.native.weights import Weight
 from ranvier.runtime.plans.variants import Admission
 
 
@@ -99,6 +100,15 @@ class Plan:
         """Where each state tensor goes in, and where it comes out."""
         count = len(self.state)
         return [(self.inputs[n - count], self.outputs[n - count]) for n in range(count)]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [
+            w
+            for step in self.steps
+            for w in getattr(step.executable, "weights", ())
+            if isinstance(w, Weight)
+        ]
 
     def users(self, *slots: int) -> set[str]:
         """The devices that read or write any of these tensors."""

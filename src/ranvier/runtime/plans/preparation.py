@@ -111,6 +111,8 @@ def _updates(graph: Graph) -> dict[int, int]:
 
 def _prepare(graph: Graph, part: Part, piece: Piece, options: Options) -> Step:
     origins, device = origins_of(graph, part.nodes), part.device
+    if not getattr(device, "defers_weights", False):
+        _read_constants(piece.graph)
     with blaming(device.name, is_host(device), origins):
         executable = device.prepare(piece.graph, options)
     positions: dict[int, list[int]] = {}
@@ -129,6 +131,15 @@ def _prepare(graph: Graph, part: Part, piece: Piece, options: Options) -> Step:
         binds=tuple(symbol for node in piece.graph.nodes for symbol in node.op.binds),
         nodes=part.nodes,
     )
+
+
+def _read_constants(graph: Graph) -> None:
+    """For a device that may keep the graph, which must then outlive the model's files."""
+    for value in (*graph.outputs, *(value for node in graph.nodes for value in node.inputs)):
+        value.data = value.constant
+    for node in graph.nodes:
+        for subgraph in node.op.subgraphs:
+            _read_constants(subgraph)
 
 
 def _placement(

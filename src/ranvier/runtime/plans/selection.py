@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from ranvier.devices.protocol import Device, Options, Refusal, is_host
 from ranvier.graph import dims
 from ranvier.graph.errors import Error, ExpressionError, InputError, InternalError, ShapeError
+from ranvier.graph.forks import unforked
 from ranvier.graph.source import Argument, NeedsValues, Port, Source
 from ranvier.graph.types import show_shape
-from ranvier.native import cache
+from ranvier.native import cache, weights
 from ranvier.runtime.failures import log_fallback
+from ranvier.runtime.guard import guarded
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.plans.plan import Plan
 from ranvier.runtime.plans.variants import Admission, Arguments, Arrays, Variant, contents, patterns
@@ -139,7 +141,8 @@ class Plans:
 
     def step_on_hosts(self, plan: Plan, step: int) -> Plan:
         """The plan, made once, that runs one step of another without accelerators."""
-        from ranvier.runtime.plans.preparation import make_plan, step_graphs
+        with unforked:
+            from ranvier.runtime.plans.preparation import make_plan, step_graphs
 
         with self._lock:
             if plan not in self._pieces:
@@ -182,7 +185,8 @@ class Plans:
         if not isinstance(found, Fails):
             return found if isinstance(found, Plan) else None
 
-        from ranvier.runtime.plans.lowering import may_depend_on_sizes
+        with unforked:
+            from ranvier.runtime.plans.lowering import may_depend_on_sizes
 
         if not may_depend_on_sizes(self.source, arguments, found.error):
             raise _blamed(found.error, [a.shape for a in arguments], self.source.inputs)
@@ -256,7 +260,8 @@ class Plans:
         if isinstance(known, Plan | WaitsForValues | Fails):
             return known
 
-        from ranvier.runtime.plans import lowering, preparation
+        with unforked:
+            from ranvier.runtime.plans import lowering, preparation
 
         try:
             lowered = lowering.lower(self.source, variant)
@@ -277,7 +282,9 @@ class Plans:
             )
         except ExpressionError as error:
             return Fails(error)
-        self._keep(key, devices, plan, stores=is_settled)
+        with guarded(self.name):
+            are_stored = weights.settle(plan.weights, self.name, self.policy.on_disk)
+        self._keep(key, devices, plan, stores=is_settled and are_stored)
         _admit(plan.admission, inputs)
         return plan
 
@@ -308,12 +315,15 @@ class Plans:
             del self._outcomes[next(evictable)]
             self._choices.clear()
         if stores and self.policy.on_disk:
-            cache.store(self._cache_key(key, devices), "plan", self.name, outcome)
+            reducers: dict[type, Any] = {weights.Weight: weights.by_reference}
+            cache.store(self._cache_key(key, devices), "plan", self.name, outcome, reducers)
 
     def _cache_key(self, key: Hashable, devices: Sequence[Device]) -> str:
         versions = [(device.name, device.version) for device in devices]
         model = self.source.fingerprint, self.name
-        return cache.key(model, key, versions, self.policy.options, self.policy.fallback)
+        name = cache.key(model, key, versions, self.policy.options, self.policy.fallback)
+        cache.hold(name, "plan", self)
+        return name
 
 
 class _NotAdmitted(Exception):

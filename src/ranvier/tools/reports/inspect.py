@@ -10,10 +10,12 @@ from typing import NamedTuple
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.files import File
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_EXTENT
 from ranvier.model import Model, internals
-from ranvier.model.files import FileSource, read
+from ranvier.model.files import read
+from ranvier.model.summaries import FileSource
 from ranvier.ops import If, While
 from ranvier.runtime.guard import guarded
 from ranvier.tools.counting import multiply_accumulates
@@ -29,7 +31,7 @@ class Piped(Subject):
 
     @cached_property
     def model(self) -> Model:
-        return Model(FileSource(self.data, str(self.path), None, self.signature))
+        return Model(FileSource(File(self.data), str(self.path), self.signature))
 
 
 class Condition(NamedTuple):
@@ -157,7 +159,8 @@ def emit_mlir(subject: Subject) -> bytes:
             text = tosa.emit_mlir(internals.source(subject.model), _named_shapes(subject))
         else:
             # Any module may pass down a pipeline, even one with nothing that could be loaded.
-            data = subject.data if isinstance(subject, Piped) else read(subject.path)[0]
+            file = File(subject.data) if isinstance(subject, Piped) else read(subject.path)[0]
+            data = bytes(file.read(0, file.size))
             if format_of(data, subject.path.name) != "tosa":
                 raise tosa.not_tosa()
             text = tosa.emit_file(data, subject.path.name)

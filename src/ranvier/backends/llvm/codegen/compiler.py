@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import binding
 
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.native.forks import unforked
+from ranvier.graph.forks import unforked
 
 
 def _free_llvmlite() -> None:

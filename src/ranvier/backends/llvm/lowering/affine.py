@@ -70,7 +70,7 @@ def _function_of_two_bytes(
     for node in nodes:
         for value in node.inputs:
             producer = graph.private(value, ops.Elementwise)
-            if value.constant is not None and value.constant.size == 1:
+            if value.type.size == 1 and value.constant is not None:
                 continue
             if is_integer(value.dtype) and value.dtype.itemsize == 1:
                 leaves.append(value)

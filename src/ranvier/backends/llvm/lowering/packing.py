@@ -22,7 +22,7 @@ class Packer(Builder):
         self._folded: dict[Hashable, tuple[tuple[Value, ...], tuple[Value, ...]]] = {}
 
     def add_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
-        arrays = [value.constant for value in inputs if value.constant is not None]
+        arrays = [value.data for value in inputs if value.data is not None]
         if not self.is_sharing or not arrays or len(arrays) < len(inputs):
             return super().add_many(op, *inputs)
         key = op, *map(constant_key, arrays)

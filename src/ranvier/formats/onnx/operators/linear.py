@@ -40,7 +40,7 @@ def multiply_integers(
     if a.rank == 1:
         return multiply_integers(a.unsqueeze(0), b, a_zero, b_zero).squeeze(-2)
     b, weight_zero = centred(b, b_zero)
-    if isinstance(a_zero, Tensor) and a_zero.constant is None and b.value.is_constant:
+    if isinstance(a_zero, Tensor) and not a_zero.is_constant and b.is_constant:
         # Taking the zero point out of the sums keeps the operands at 8 bits.
         sums = multiply(a, b, ops.MatMul(weight_zero_point=weight_zero))
         totals = (b.cast(i32) - weight_zero).reduce("add", [-2], keep=b.rank > 2)

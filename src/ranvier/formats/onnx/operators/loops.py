@@ -15,6 +15,7 @@ from ranvier.formats.recipes import control
 from ranvier.formats.recipes.movement import stack
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
+from ranvier.graph.deferred import array_of
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import Error, LimitError, ModelError
 from ranvier.graph.limits import MAX_OPERATORS, MAX_SEQUENCE
@@ -64,10 +65,12 @@ def _never_stops_early(body: Body, outer: Mapping[str, Item]) -> bool:
         if name not in operator.outputs:
             continue
         if operator.name not in ("Identity", "Cast"):
-            return operator.name == "Constant" and bool(np.all(operator.attributes.get("value", 0)))
+            return operator.name == "Constant" and bool(
+                np.all(array_of(operator.attributes.get("value", 0)))
+            )
         name = operator.inputs[0]
     if name in body.constants:
-        return bool(body.constants[name].all())
+        return bool(array_of(body.constants[name]).all())
     flag = outer.get(name)
     return name == body.inputs[1] or (isinstance(flag, Tensor) and _is_true(flag))
 

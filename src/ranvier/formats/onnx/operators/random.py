@@ -9,7 +9,8 @@ from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.movement import stack
 from ranvier.formats.recipes.random import COUNTER_TYPE, Generator, counter_state
 from ranvier.graph.builder import Builder
-from ranvier.graph.ir import State, Value
+from ranvier.graph.ir import Value
+from ranvier.graph.state import State
 from ranvier.graph.types import f32, i32, u32, u64
 from ranvier.ops.tensor import Tensor
 

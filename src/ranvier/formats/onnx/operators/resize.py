@@ -51,7 +51,7 @@ def resize(op: OnnxOperator) -> Tensor:
     inside = op.constant(True)
     for axis, change in sorted(changes.items(), reverse=True):
         place, sources = order.index(axis), _sources(op, change)
-        if not change.crop and change.scale.constant is None:
+        if not change.crop and not change.scale.is_constant:
             # An axis may turn out to keep its size, as the batch does. Its items must not meet.
             sources = sources.where(change.scale.compare("!=", 1), x.iota(change.new).cast(f32))
         if mode == "nearest" and (repeats := _repeats(op, change)):

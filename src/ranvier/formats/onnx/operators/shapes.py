@@ -12,6 +12,7 @@ from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.indexing import check
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
+from ranvier.graph.deferred import Deferred
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
 from ranvier.graph.limits import MAX_EXTENT
@@ -30,7 +31,7 @@ def constant(op: OnnxOperator) -> Tensor:
         raise UnsupportedError("tensors of type string are not supported")
     if name.startswith(("value_float", "value_int")):
         return op.constant(value, f32 if "float" in name else i64)
-    return op.constant(op.attribute(name, np.ndarray))
+    return op.constant(value if isinstance(value, Deferred) else op.attribute(name, np.ndarray))
 
 
 @lowers("Identity")

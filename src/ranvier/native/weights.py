@@ -1,0 +1,102 @@
+"""The store of packed weights, which all plans and signatures of a model share.
+
+A weight goes by the recipe that makes it, so each is packed once, a tensor at a time. Those of a
+model in a file are entries of the cache, mapped in. Any others stay in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ranvier.graph.types import Array, u8
+from ranvier.native import cache
+from ranvier.native.arrays import aligned_bytes
+from ranvier.native.frame import SLACK
+from ranvier.native.mapping import trim_heap
+
+_KIND = "weights"
+_LIVE: WeakValueDictionary[str, Weight] = WeakValueDictionary()
+
+
+class Weight:
+    """Bytes that are worked out when they are first wanted, unless the cache has them."""
+
+    def __init__(self, key: str, nbytes: int, contents: Array | Callable[[], Array]) -> None:
+        self.key, self.nbytes, self._contents = key, nbytes, contents
+        cache.hold(key, _KIND, self)
+
+    @property
+    def array(self) -> Array:
+        """Aligned, and followed by `SLACK` bytes that may be read."""
+        contents = self._contents
+        if callable(contents):
+            found = cache.load_bytes(self.key, _KIND)
+            contents = self._contents = _with_slack(contents()) if found is None else found
+        return contents
+
+    def store(self, model: str) -> bool:
+        """Write it to the cache and use it from there. False if it had to stay in memory."""
+        contents, stored = self._contents, cache.load_bytes(self.key, _KIND)
+        if stored is None:
+            array = contents() if callable(contents) else contents
+            cache.store_bytes(self.key, _KIND, model, _bytes_of(array))
+            stored = cache.load_bytes(self.key, _KIND)
+        if stored is not None:
+            self._contents = stored
+        return stored is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.key, self.array)
+
+
+def weight(recipe: str, nbytes: int, compute: Callable[[], Array]) -> Weight:
+    key = cache.key(recipe)
+    return _LIVE.get(key) or _LIVE.setdefault(key, Weight(key, nbytes, compute))
+
+
+def settle(weights: Sequence[Weight], model: str, on_disk: bool) -> bool:
+    """Pack whatever is not packed yet. True if all of them are now in the cache."""
+    missing = sum(w.nbytes for w in weights if not cache.has(w.key, _KIND)) if on_disk else 0
+    # The largest go first, while the fewest others take up memory.
+    in_order = sorted(weights, key=lambda w: -w.nbytes)
+    is_stored = (
+        on_disk and cache.make_room(missing, model) and all(w.store(model) for w in in_order)
+    )
+    for weight in in_order:
+        weight.array  # noqa: B018
+    trim_heap()
+    return is_stored
+
+
+def by_reference(weight: Weight) -> tuple[Any, ...]:
+    """How to pickle a weight that is in the cache. Unpickling fails if it no longer is."""
+    return _stored, (weight.key,)
+
+
+def _stored(key: str) -> Weight:
+    if (live := _LIVE.get(key)) and not callable(live._contents):
+        return live
+    array = cache.load_bytes(key, _KIND)
+    if array is None:
+        raise LookupError(key)
+    _LIVE[key] = found = Weight(key, array.nbytes, array)
+    return found
+
+
+def _received(key: str, array: Array) -> Weight:
+    return Weight(key, array.nbytes, _with_slack(array))
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(u8)
+
+
+def _with_slack(array: Array) -> Array:
+    roomy = aligned_bytes(array.nbytes + SLACK)
+    roomy[array.nbytes :] = 0
+    np.ndarray(array.shape, array.dtype, roomy)[...] = array
+    return roomy[: array.nbytes]
