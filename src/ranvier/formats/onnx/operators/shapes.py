@@ -124,7 +124,7 @@ def reshape(op: OnnxOperator) -> Tensor:
     x, builder = op[0], op.builder
     wanted = sizes.read(op[1], -1)
     if wanted.count(-1) > 1:
-        raise ModelError("a new shape may have only one -1")
+        raise ShapeError("a new shape may have only one -1")
     extents: list[Dim] = []
     inferred: list[Dim] = []
     allows_zero = op.flag("allowzero")
