@@ -70,6 +70,48 @@ def test_a_squeeze_inside_a_loop():
     compare(parse(text, **CONSTANTS), np.stack(SCORES))
 
 
+def test_a_loop_may_carry_what_it_squeezes_while_that_keeps_its_rank():
+    text = f"""(float[n] start, int64 count) => (float[?] y) {{
+        y = Loop(count, , start) <body = b (int64 i, bool go, float[?] x)
+                => (bool more, float[] new) {{
+            {SQUEEZES["all"]}  kept = Gather(x, found)  new = Sub(kept, step)  more = Identity(go)
+        }}>
+    }}"""
+    model, start = parse(text, **CONSTANTS, step=np.float32(1)), np.float32([1, 2, 3])
+    compare(model, (start, 2))
+    with pytest.raises(ranvier.DataError, match="must stay 1"):
+        compiled_on(model).run(start, np.array(3))
+
+
+def test_a_loop_stacks_items_whose_extent_comes_from_data():
+    text = f"""(float[3] x, int64 count) => (int64[] y) {{
+        y = Loop(count, true) <body = b (int64 i, bool go) => (bool more, int64[?, 1] item) {{
+            {FOUND}  item = Add(column, i)  more = Identity(go)
+        }}>
+    }}"""
+    assert compare(parse(text, **CONSTANTS, true=True), *((x, 40) for x in SCORES)) == 1
+
+
+def test_a_sequence_takes_a_squeezed_tensor_that_keeps_its_rank():
+    text = f"""(float[3] x) => (int64[?] y) {{
+        {SQUEEZES["all"]}  both = SequenceConstruct(found, found)
+        y = ConcatFromSequence<axis = 0>(both)
+    }}"""
+    compare(parse(text, **CONSTANTS), SCORES[0], SCORES[3], SCORES[7])
+
+
+def test_branches_on_data_may_give_different_ranks():
+    text = """(float[n, 2] x) => (float[] y) {
+        total = ReduceSum<keepdims = 0>(x)  flag = Less(total, zero)
+        either = If(flag) <
+            then_branch = a () => (float[] sum) { sum = Identity(total) },
+            else_branch = b () => (float[] same) { same = Identity(x) }>
+        y = Abs(either)
+    }"""
+    feeds = [sign * abs(floats(n, 2)) for sign in (1, -1) for n in (1, 3)]
+    assert compare(parse(text, **CONSTANTS), *feeds) == 1
+
+
 def test_the_graph_grows_in_step_with_the_number_of_squeezes():
     def model(count):
         steps = (

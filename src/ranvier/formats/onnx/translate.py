@@ -196,7 +196,14 @@ class Scope:
             results = zip(operator.outputs, scope._lowered(operator), strict=False)
             return only_ranked([item for name, item in results if name])
 
-        results = iter(ranks.in_each_case(unsettled, lower))
+        try:
+            results = iter(ranks.in_each_case(unsettled, lower))
+        except UnsupportedError:
+            # A sequence cannot come out of a branch, so its items must have one rank.
+            for name in operator.reads:
+                if isinstance(item := self.find(name), Alternatives):
+                    self.names[name] = ranks.one_rank(item, "an item of a sequence")
+            return list(self._lowered(operator))
         return [next(results) if name else None for name in operator.outputs]
 
     def _lowered(self, operator: Operator) -> Sequence[Item]:

@@ -20,7 +20,7 @@ from ranvier.formats.recipes.indexing import check
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr
-from ranvier.graph.errors import Error, LimitError, ShapeError, UnsupportedError
+from ranvier.graph.errors import Error, LimitError, ShapeError
 from ranvier.graph.ir import Graph, State, Value
 from ranvier.graph.limits import MAX_RANK
 from ranvier.graph.types import DType, boolean, i64, is_integer
@@ -173,13 +173,13 @@ def guess_is_not_one(builder: Builder, extent: Dim) -> bool:
 
 
 def one_rank(x: Ranked, what: str) -> Tensor:
-    """The tensor, where no alternatives can pass."""
+    """The tensor, where no alternatives can pass. A run that squeezes it further fails."""
     x = _by_rank(x)
-    if isinstance(x, Alternatives):
-        raise UnsupportedError(
-            f"the rank of {what} depends on data", remedy="name the axes that are squeezed"
-        )
-    return x
+    if isinstance(x, Tensor):
+        return x
+    when, tensor = max(x.options, key=lambda option: option.tensor.rank)
+    check(when, f"the rank of {what} must stay {tensor.rank}, but the data lowered it")
+    return tensor
 
 
 def finish(
@@ -257,8 +257,8 @@ def _joined(options: Sequence[Option]) -> Ranked:
 def _contents(x: Tensor) -> object:
     if sizes := x.value.produced_by(ops.Sizes):
         return sizes.op.contents
-    is_small = x.constant is not None and x.constant.size <= 2 * MAX_RANK
-    return x.constant.tobytes() if x.constant is not None and is_small else None
+    is_small = dims.range_of(x.type.size)[1] <= 2 * MAX_RANK
+    return x.constant.tobytes() if is_small and x.constant is not None else None
 
 
 def _by_rank(x: Ranked) -> Ranked:
