@@ -21,8 +21,9 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import Error, LimitError, ShapeError
-from ranvier.graph.ir import Graph, State, Value
+from ranvier.graph.ir import Graph, Value
 from ranvier.graph.limits import MAX_RANK
+from ranvier.graph.state import State
 from ranvier.graph.types import DType, boolean, i64, is_integer
 from ranvier.ops.tensor import Tensor
 

@@ -19,8 +19,9 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Shape
 from ranvier.graph.errors import ShapeError, UnsupportedError
-from ranvier.graph.ir import Graph, State
+from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
+from ranvier.graph.state import State
 from ranvier.graph.types import Array, TensorType, boolean
 from ranvier.ops.tensor import Tensor
 
