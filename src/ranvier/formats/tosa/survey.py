@@ -96,7 +96,7 @@ class Survey(Lowering):
 
     def condition(self, flag: Tensor) -> Tensor:
         """Never a constant, so that both branches and every body are looked at."""
-        if super().condition(flag).constant is None:
+        if not super().condition(flag).is_constant:
             return flag
         self._has_stand_ins = True
         return flag.like(flag.builder.fresh(0, 1), boolean).reshape(*flag.shape)

@@ -143,7 +143,7 @@ def mul(op: TosaOperator, a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
         return a.cast(op.result_dtype) * b.cast(op.result_dtype)
     product, count = a.cast(i64) * b.cast(i64), shift.cast(i64)
     rounded = (product >> count - 1) + 1 >> 1
-    if shift.constant is None:
+    if not shift.is_constant:
         rounded = rounded.where(count.compare(">", 0), product)
     return rounded.cast(i32)
 
