@@ -91,6 +91,17 @@ def test_a_yolo_of_poses_gives_points_too():
     assert [(p.x, p.y) for p in found.points] == [(32, 16)] * 17
 
 
+def test_a_yolo_may_have_fewer_boxes_than_classes():
+    rows = np.pad(candidates(10), ((0, 0), (0, 77))) / ([64] * 4 + [1] * 80)
+    assert [d.number for d in answer(rows.T[None]).detections] == [1, 2]
+
+
+def test_six_people_are_not_taken_for_boxes():
+    people = np.tile(np.r_[[0.375, 0.25, 0.5] * 17, 0, 0, 1, 1, 0], (1, 6, 1))
+    people[0, :2, -1] = 0.5
+    assert [(p.item, p.x, p.y) for p in answer(people).points[::17]] == [(0, 32, 16), (1, 32, 16)]
+
+
 def test_heatmaps_give_points():
     heat = np.zeros((1, 17, 16, 16), np.float32)
     heat[0, :, 6, 3] = 0.75

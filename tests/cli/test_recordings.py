@@ -131,3 +131,8 @@ def test_a_model_of_features_takes_no_sound(shape):
     soundfile.write("x.wav", SAMPLES, 1000)
     model = identity_model("m.onnx", shape)
     assert "holds no waveform" in failure("run", model, "x.wav", "--rate", 1000)
+
+
+def test_quantization_shows_that_a_flat_input_takes_features():
+    soundfile.write("x.wav", SAMPLES, 1000)
+    assert "too coarse" in failure("run", tflite("mlperf_ad_int8"), "x.wav", "--rate", 1000)

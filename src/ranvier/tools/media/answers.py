@@ -161,8 +161,9 @@ class Answerer(NamedTuple):
         elif self.labels and (highest := found.numbers.max(initial=0)) >= len(names):
             raise self._unusable(f"the model found class {highest}")
         found = found.above(least).taken(np.s_[: self.top if self.is_top_given else None])
-        frame = frame or Frame.whole(1, 1)
-        joints = None if found.points is None else points.placed(found.points, (), frame)
+        joints = (
+            points.placed(found.points, (), frame) if frame and found.points is not None else None
+        )
         return Answer("detect", detections=boxes.placed(found, names, frame), points=joints)
 
     def _pose(self, real: list[Array], frame: Frame | None, sure: bool) -> Answer | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from ranvier.graph.types import Array
 from ranvier.tools.media.findings import Detection, label_of
 from ranvier.tools.media.geometry import Frame
+from ranvier.tools.media.points import SIX_PEOPLE
 
 _MOST_OVERLAP = 0.45
 _MOST_CANDIDATES, _MOST_BOXES = 10_000, 300
@@ -75,14 +77,24 @@ def yolo(
     # A segmenting model adds a weight for each of the masks in its second output.
     masks = [min(x.shape[1:]) if 32 not in x.shape else 32 for x in outputs if x.ndim == 4]
     weights = masks[0] if len(masks) == 1 else 0
-    # The longer axis is tried first as the one that counts the boxes.
-    for rows, is_turned in sorted([(x.T, True), (x, False)], key=lambda pair: -len(pair[0])):
+
+    def fits_classes(rows: Array) -> bool:
+        return rows.shape[1] - 4 - (classes or _COCO_CLASSES) in (0, 1)
+
+    def likelihood(rows: Array) -> tuple[bool, bool, int]:
+        """That these are the boxes, and not their parts."""
+        cells = len(_cells(frame.input))
+        return len(rows) in (cells, 3 * cells), fits_classes(rows), len(rows)
+
+    for rows in sorted([x.T, x], key=likelihood, reverse=True):
+        is_turned = rows is not x
         count, width = rows.shape
         rows = rows[np.isfinite(rows).all(axis=1)]
         if width < 5 or not len(rows):
             continue
         is_pixels = rows[:, :4].max() > _LARGEST_FRACTION
-        if not (is_certain or is_pixels or count > 4 * width):
+        is_likely = fits_classes(rows) or (count > 4 * width and (1, *x.shape) != SIX_PEOPLE)
+        if not (is_certain or is_pixels or is_likely):
             continue
         size = np.array(frame.input) if is_pixels else np.ones(2)
         if not is_turned and _is_finished(rows):
@@ -92,7 +104,7 @@ def yolo(
         end = width - weights - math.prod(layout)
         if end < 5 or not _are_scores(rows[:, 4:end]):
             continue
-        is_on_grid = len(rows) == len(_cells(frame)) and rows[:, 2:4].min() < -_SLACK
+        is_on_grid = len(rows) == len(_cells(frame.input)) and rows[:, 2:4].min() < -_SLACK
         if is_on_grid and not is_turned:
             rows, size = _from_grid(rows, frame), np.array(frame.input)
         elif rows[:, 2:4].min() < -_SLACK * size.max():
@@ -108,14 +120,17 @@ def yolo(
     return None
 
 
-def placed(found: Boxes, labels: Sequence[str], frame: Frame) -> list[Detection]:
+def placed(found: Boxes, labels: Sequence[str], frame: Frame | None) -> list[Detection]:
+    """With no picture, the places are the model's own numbers."""
+    ends = (0, frame.picture * 2) if frame else (-np.inf, np.inf)
+    frame = frame or Frame.whole(1, 1)
     width, height = frame.picture
     detections = []
     rows = found.corners.tolist(), found.scores.tolist(), found.numbers.tolist()
     for corners, score, number in zip(*rows, strict=True):
         edges = left, top, right, bottom = *frame.place(*corners[:2]), *frame.place(*corners[2:])
         box = [top / height, left / width, bottom / height, right / width]
-        pixels = np.clip(edges, 0, frame.picture * 2).round(2).tolist()
+        pixels = np.clip(edges, *ends).round(2).tolist()
         detections.append(Detection(number, label_of(labels, number), score, box, pixels))
     return detections
 
@@ -129,7 +144,7 @@ def _is_finished(rows: Array) -> bool:
 
 def _has_objectness(count: int, width: int, is_turned: bool, classes: int, frame: Frame) -> bool:
     """Up to YOLOv7, a box has a score of its own, and a row, and each cell has three boxes."""
-    cells = len(_cells(frame))
+    cells = len(_cells(frame.input))
     if count == 3 * cells or (count == cells and is_turned):
         return count > cells
     if classes in (width - 4, width - 5):
@@ -139,9 +154,10 @@ def _has_objectness(count: int, width: int, is_turned: bool, classes: int, frame
     return not is_turned and count > 3 * cells
 
 
-def _cells(frame: Frame) -> Array:
+@functools.lru_cache(maxsize=1)
+def _cells(size: tuple[int, int]) -> Array:
     """The column, row and stride of each cell of the usual three grids."""
-    width, height = frame.input
+    width, height = size
     grids = []
     for stride in _STRIDES:
         row, column = np.indices((-(-height // stride), -(-width // stride))).reshape(2, -1)
@@ -151,7 +167,7 @@ def _cells(frame: Frame) -> Array:
 
 def _from_grid(rows: Array, frame: Frame) -> Array:
     """YOLOX gives each centre from its cell, and the logarithm of each size, in strides."""
-    cells = _cells(frame)
+    cells = _cells(frame.input)
     centres, sizes = rows[:, :2] + cells[:, :2], np.exp(np.minimum(rows[:, 2:4], 20))
     return np.hstack([centres * cells[:, 2:], sizes * cells[:, 2:], rows[:, 4:]])
 

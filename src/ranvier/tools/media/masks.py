@@ -46,7 +46,8 @@ def looks_like_classes(scores: Array, frame: Frame, *, is_whole: bool, ending: s
     if scores.min() >= 0 and np.allclose(scores.sum(axis=2), 1, atol=0.05):
         return True
     is_fine = height * _COARSEST_STRIDE >= frame.input[1]
-    is_features = channels % 16 == 0 or channels > _MOST_UNNAMED_CLASSES
+    is_round = channels % 16 == 0 and height < frame.input[1]
+    is_features = is_round or channels > _MOST_UNNAMED_CLASSES
     return is_fine and channels not in (3, 4) and not is_features
 
 

@@ -19,6 +19,7 @@ LIMBS = (
     (0, 1), (0, 2), (1, 3), (2, 4), (5, 6), (5, 7), (7, 9), (6, 8), (8, 10), (5, 11), (6, 12),
     (11, 12), (11, 13), (13, 15), (12, 14), (14, 16),
 )  # fmt: skip
+SIX_PEOPLE = (1, 6, 3 * len(BODY) + 5)
 # The values for each point, by the length of the vector, in the usual meshes of a face, a hand,
 # an eye and a body.
 _MESHES = {1404: 3, 1434: 3, 63: 3, 213: 3, 195: 5, 136: 2, 196: 2, 212: 2}
@@ -30,7 +31,7 @@ def pose(
     outputs: Sequence[Array], frame: Frame, threshold: float, is_certain: bool
 ) -> Array | None:
     for x in outputs:
-        if x.shape == (1, 6, 3 * len(BODY) + 5):
+        if x.shape == SIX_PEOPLE:
             # MoveNet's six people each have their points, and then a box and its score.
             people = x[0][x[0, :, -1] >= threshold]
             return np.asarray(people[:, :-5].reshape(-1, len(BODY), 3)[..., [1, 0, 2]])

@@ -16,6 +16,7 @@ from ranvier.tools.media.streaming import waveform_shape
 from ranvier.tools.quantized import is_quantized, to_stored
 
 _USUAL_RATES = (16000, 22050, 32000, 44100, 48000)
+_COARSEST_STEP = 1 / 16
 _BLOCK_SAMPLES = 1 << 18
 
 
@@ -42,6 +43,7 @@ def windows(file: IO[bytes], port: Port, how: Preparation) -> Iterator[Window]:
             f"input {port.name!r} has the shape {show_shape(port.shape)}, which holds no waveform",
             remedy="compute the features that the model takes, and give them in a .npy file",
         )
+    _expect_fine_steps(port, how)
     length = None if -1 in shape else max(shape)
     try:
         with _Stream(file) as sound:
@@ -59,6 +61,15 @@ def windows(file: IO[bytes], port: Port, how: Preparation) -> Iterator[Window]:
     except soundfile.LibsndfileError as error:
         cause = f"the sound cannot be decoded: {error.error_string}"
         raise InputError(cause, remedy="save it again, as WAV or FLAC") from None
+
+
+def _expect_fine_steps(port: Port, how: Preparation) -> None:
+    step = port.quantization.scale if port.quantization and is_quantized(port) else 0
+    if step > _COARSEST_STEP and not how.samples:
+        raise InputError(
+            f"input {port.name!r} has steps of {step:.3g}, too coarse for samples in -1..1",
+            remedy="give its features in a .npy file, or scale the samples with --std",
+        )
 
 
 def _no_samples() -> InputError:
