@@ -5,7 +5,7 @@ import pytest
 
 from ranvier.devices import reference
 from tests.support import needs
-from tests.support.commands import onnx_model, ranvier, report
+from tests.support.commands import SEVEN, onnx_model, ranvier, report
 
 
 def case(name):
@@ -80,3 +80,11 @@ def test_profile_times_a_device_that_has_no_samples(picky, monkeypatch):
     assert all(row["cost"] > 0 for row in rows)
     assert sum(row["share"] for row in rows) == pytest.approx(1)
     assert picky in ranvier(*arguments).stdout
+
+
+@pytest.mark.parametrize("command", [("compare",), ("profile", "--seconds", 0)])
+def test_a_report_may_assume_and_says_so(command):
+    model = onnx_model("m.onnx", [("Sin", ["x"], "y")], {"x": [1, 8, 8, 3]}, {"y": [1, 8, 8, 3]})
+    assert "assumed" in ranvier(*command, model, SEVEN).stderr
+    assert "127.5" in report(*command, model, SEVEN)["assumptions"][0]
+    assert report(*command, model, SEVEN, "--std", 255)["assumptions"] == []

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
-from ranvier.tools import units
+from ranvier.tools import notices, units
 from ranvier.tools.batch import job
 
 
@@ -30,8 +30,16 @@ from ranvier.tools.batch import job
     help="How to list the top classes.",
 )
 @click.option("--arrays/--no-arrays", default=True, help="Whether to save the outputs themselves.")
+@click.option("--retry", is_flag=True, help="Run every input that failed again.")
 @click.option("--jobs", type=options.POSITIVE, metavar="N", help="Inputs at once. [default: cores]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option(
+    "--wait",
+    type=options.amount,
+    default="30",
+    metavar="S",
+    help="How long a cluster may be without workers. [default: 30]",
+)
 @options.labelling
 @options.preparing
 @options.compiling
@@ -42,23 +50,25 @@ def batch(
     output: Path,
     form: str,
     arrays: bool,
+    retry: bool,
     jobs: int | None,
     scheduler: str | None,
+    wait: float,
     labels: Path | None,
-    top: int,
+    top: int | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
     """Run a model over many inputs, here or on a cluster.
 
-    INPUTS are folders, files or patterns, or one .npy file of rows. The same command resumes
-    an interrupted batch. The exit status is 1 if any input failed.
+    INPUTS are folders, files or patterns, or one .npy file of rows. The same command does only
+    what is left, new or changed. The exit status is 1 if any input failed.
     """
     subject = options.subject_of(model, **settings)
-    with_csv = form == "csv"
-    how = job.Settings(inputs, output, with_csv, arrays, jobs, scheduler)
+    how = job.Settings(inputs, output, form == "csv", arrays, retry, jobs, scheduler, wait)
     with _progress_bar() as progress:
-        summary = job.batch(subject, subject.answerer(labels, top), how, progress)
+        watcher = job.Watcher(progress, notices.say)
+        summary = job.batch(subject, subject.answerer(labels, top), how, watcher)
     terminal.report(summary, as_json, _show)
     if summary.failed:
         raise SystemExit(1)
@@ -81,11 +91,19 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 def _show(summary: job.Summary) -> None:
     if summary.note:
         terminal.line(f"first input: {summary.note}")
-    text = units.several(summary.inputs - summary.resumed, "input")
+    text = units.several(summary.ran, "input")
     text += f" in {units.seconds(summary.seconds)}, {summary.inputs_per_second:,.0f} a second"
     if summary.resumed:
         text += f"; {summary.resumed:,} were finished before"
     terminal.line(text)
+    reasons = {
+        "Redone, having changed, been lost or failed": summary.redone,
+        "Dropped, being gone": summary.dropped,
+        "Run again, as version 1 of the folder did not record what they were": summary.rechecked,
+    }
+    for reason, count in reasons.items():
+        if count:
+            terminal.line(f"{reason}: {units.several(count, 'input')}.")
     if first := summary.first_failure:
         terminal.line(f"The first that failed is {first.input!r}: {first.error}")
     failures = f", with the reasons why {summary.failed:,} failed" if summary.failed else ""

@@ -14,7 +14,7 @@ from ranvier.graph.op import Context, Op
 from ranvier.graph.types import is_integer
 from ranvier.ops.control import If, Scan, While
 
-MOST_PASSES = 10_000
+_MOST_PASSES = 10_000
 
 
 class Course(NamedTuple):
@@ -39,7 +39,7 @@ def course_of(loop: While, operands: Sequence[Value]) -> Course | None:
     arrays: list[Any] = [operand.constant for operand in operands]
     seen: dict[int, list[int]] = {i: [] for i in carried if is_integer(operands[i].dtype)}
     try:
-        for passes in range(MOST_PASSES + 1):
+        for passes in range(_MOST_PASSES + 1):
             if not condition.run(arrays)[0].item():
                 return Course(passes, {i: (min(v), max(v)) for i, v in seen.items() if v})
             for i, values in seen.items():

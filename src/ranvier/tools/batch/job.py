@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.graph.source import Port
-from ranvier.model import internals
 from ranvier.runtime.threads import default_threads
 from ranvier.tools.batch import items, work
-from ranvier.tools.batch.store import JOURNAL, TABLE, Failure, Store
+from ranvier.tools.batch.cluster import cluster
+from ranvier.tools.batch.journal import JOURNAL, THE_INPUT
+from ranvier.tools.batch.record import inherited_preparations, terms_of
+from ranvier.tools.batch.store import Failure, claim
+from ranvier.tools.batch.table import TABLE
 from ranvier.tools.media.answers import Answerer
+from ranvier.tools.media.preparation import UnpreparedError
 from ranvier.tools.subject import Subject
 
 # A chunk is large enough to hide the cost of handing it over, and small enough to bound memory.
@@ -27,19 +31,37 @@ _RECOUNT_SECONDS = 2
 
 
 class Settings(NamedTuple):
+    """`wait` is how many seconds a cluster may be without workers."""
+
     inputs: Sequence[str]
     output: Path
-    csv: bool = True
-    arrays: bool = True
-    jobs: int | None = None
-    scheduler: str | None = None
+    csv: bool
+    arrays: bool
+    retry: bool
+    jobs: int | None
+    scheduler: str | None
+    wait: float
+
+
+class Watcher(NamedTuple):
+    """`progress` is told how many inputs are finished, and of how many."""
+
+    progress: Callable[[int, int], None]
+    say: Callable[[str], None]
 
 
 class Summary(NamedTuple):
-    """`resumed` inputs were finished before this run. `note` is about the first that ran."""
+    """`resumed` inputs had their results before this run. `redone` ones had changed, lost their
+    results or failed by no fault of their own, and `dropped` ones are gone. `rechecked` ones are of
+    a version 1 folder, and count as resumed if they came out the same. `note` is about the first
+    that ran."""
 
     inputs: int
     resumed: int
+    redone: int
+    dropped: int
+    rechecked: int
+    ran: int
     failed: int
     seconds: float
     inputs_per_second: float
@@ -48,62 +70,58 @@ class Summary(NamedTuple):
     first_failure: Failure | None
 
 
-def batch(
-    subject: Subject, answerer: Answerer, settings: Settings, progress: Callable[[int, int], None]
-) -> Summary:
-    """`progress` is told how many inputs are finished, and of how many."""
+def batch(subject: Subject, answerer: Answerer, settings: Settings, watcher: Watcher) -> Summary:
     found = items.find(settings.inputs, settings.output)
-    is_rows = isinstance(found, items.Rows)
     # Separate inputs on separate cores never wait for each other, as one input's threads do.
     compiled = replace(subject, threads=subject.threads or 1).compile(subject.model)
-    task = work.Task(compiled, subject.reader(), answerer, settings.arrays)
-    names = [port.name for port in compiled.outputs]
-    store = Store(settings.output, names, len(found) if is_rows else None)
-    jobs = settings.jobs or max(default_threads() // compiled.threads, 1)
+    with claim(settings.output, found, len(compiled.outputs)) as store:
+        inherited = None
+        if store.earlier and not store.holds_only_failures:
+            inherited = inherited_preparations(subject, store.earlier)
+        if inherited:
+            # Version 1 ranked any vector, and cut a list of boxes short.
+            answerer = answerer._replace(is_top_given=True)
+        scratch = None if settings.scheduler else settings.output
+        task = work.Task(compiled, subject.reader(inherited), answerer, settings.arrays, scratch)
+        lasting = [] if settings.retry else [THE_INPUT, settings.scheduler or ""]
+        with _workers(task, settings, watcher) as workers:
+            done = store.resume(terms_of(subject, task), lasting, inherited is not None)
+            started, note = time.perf_counter(), ""
+            watcher.progress(store.finished, len(found.names))
+            most = _CHUNK_ROWS if isinstance(found, items.Rows) else _CHUNK_FILES
+            chunks = _chunks(found.remaining(done), most, compiled.outputs)
+            try:
+                for outcomes in _in_order(workers, chunks):
+                    store.add(outcomes)
+                    note = note or next((outcome.note for outcome in outcomes if outcome.note), "")
+                    watcher.progress(store.finished, len(found.names))
+            except UnpreparedError:
+                store.stop_unprepared()
+                raise
+        store.finish(with_table=settings.csv)
+        seconds, ran = time.perf_counter() - started, store.finished - len(done)
+        return Summary(
+            inputs=store.finished,
+            resumed=len(done) + store.confirmed,
+            redone=store.redone,
+            dropped=store.dropped,
+            rechecked=store.rechecked,
+            ran=ran,
+            failed=store.failed,
+            seconds=seconds,
+            inputs_per_second=ran / seconds,
+            results=settings.output / (TABLE if settings.csv else JOURNAL),
+            note=note,
+            first_failure=store.first_failure,
+        )
+
+
+def _workers(
+    task: work.Task, settings: Settings, watcher: Watcher
+) -> AbstractContextManager[work.Workers]:
     if settings.scheduler:
-        pool = work.cluster(task, settings.scheduler)
-    else:
-        pool = work.threads(task, jobs)
-    with pool as workers, store.claim(_identity(subject, task, found.identity)):
-        remaining = found.remaining(store.resume())
-        resumed, started, note = store.finished, time.perf_counter(), ""
-        progress(resumed, len(found))
-        chunks = _chunks(remaining, _CHUNK_ROWS if is_rows else _CHUNK_FILES, compiled.outputs)
-        for outcomes in _in_order(workers, chunks):
-            store.add(outcomes)
-            note = note or next((outcome.note for outcome in outcomes if outcome.note), "")
-            progress(store.finished, len(found))
-        if settings.csv:
-            store.write_table()
-    seconds = time.perf_counter() - started
-    return Summary(
-        inputs=store.finished,
-        resumed=resumed,
-        failed=store.failed,
-        seconds=seconds,
-        inputs_per_second=(store.finished - resumed) / seconds,
-        results=settings.output / (TABLE if settings.csv else JOURNAL),
-        note=note,
-        first_failure=store.first_failure,
-    )
-
-
-def _identity(subject: Subject, task: work.Task, inputs: str) -> dict[str, object]:
-    """Whatever decides the results. A folder never mixes those of two jobs."""
-    weights = getattr(internals.source(subject.model), "external_files", ())
-    return {
-        "model": [_digest(subject.path), subject.signature, *map(_digest, sorted(weights))],
-        "source of inputs": inputs,
-        "preparation": [subject.shapes, [p.plain() for p in task.reader.preparations]],
-        "list of labels": hashlib.sha256(repr(task.answerer.labels).encode()).hexdigest(),
-        "--top": task.answerer.top,
-        "--arrays": task.keep_arrays,
-    }
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return cluster(task, settings.scheduler, settings.wait, watcher.say)
+    return work.threads(task, settings.jobs or max(default_threads() // task.compiled.threads, 1))
 
 
 def _chunks(

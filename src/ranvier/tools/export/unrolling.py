@@ -15,7 +15,7 @@ from ranvier.graph.op import Op
 from ranvier.ops.passes import course_of
 
 # Each size takes kernels of its own, so the time to compile grows with the passes.
-MOST_UNROLLED = 256
+_MOST_UNROLLED = 256
 
 
 def unrolled(graph: Graph) -> Graph:
@@ -56,7 +56,7 @@ class _Unroller:
         op = node.op.substitute(sizes)
         if isinstance(op, ops.While) and not _has_fixed_sizes([node]):
             course = course_of(op, inputs)
-            if course and course.passes <= MOST_UNROLLED:
+            if course and course.passes <= _MOST_UNROLLED:
                 return self._repeat(op, course.passes, inputs, sizes)
         return self.builder.add_many(op, *inputs)
 

@@ -36,6 +36,7 @@ class Benchmark(NamedTuple):
     warm: Start
     runtimes: list[Runtime]
     left_out: dict[str, str]
+    assumptions: list[str]
 
 
 def bench(subject: Subject, against: Sequence[str], seconds: float) -> Benchmark:
@@ -71,4 +72,5 @@ def bench(subject: Subject, against: Sequence[str], seconds: float) -> Benchmark
             for name, latency in latencies.items()
         ],
         left_out=left_out,
+        assumptions=subject.assumptions(),
     )

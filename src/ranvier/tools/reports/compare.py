@@ -47,6 +47,7 @@ class Comparison(NamedTuple):
     first_divergence: Row | None
     layers: list[Row]
     outputs: list[Row]
+    assumptions: list[str]
 
 
 class Seen(NamedTuple):
@@ -74,17 +75,18 @@ class Meeting(NamedTuple):
     ours: Side
     layers: Pairs
     outputs: Pairs
+    assumptions: list[str]
 
 
 def compare(subject: Subject, against: str, tolerance: float | None) -> Comparison:
     """`against` is a peer's name, a device's name or the path of another model."""
     devices, is_twin = [device.name for device in registry.survey()], False
     if against in peers.PEERS:
-        ours, layers, outputs = _against_peer(subject, against)
+        met = _against_peer(subject, against)
     elif against in devices:
-        ours, layers, outputs = _against_device(subject, against)
+        met = _against_device(subject, against)
     elif Path(against).is_file():
-        ours, layers, outputs = _against_twin(subject, Path(against))
+        met = _against_twin(subject, Path(against))
         is_twin = True
         tolerance = TWIN_TOLERANCE if tolerance is None else tolerance
     else:
@@ -98,12 +100,12 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
         found = difference(seen.array, theirs)
         return Row(seen.position, seen.operator, seen.port.name, found, found.within(tolerance))
 
-    inner, final = [row(*pair) for pair in layers], [row(*pair) for pair in outputs]
-    inner = _excusing_noise(inner, ours, tolerance)
+    inner, final = [row(*pair) for pair in met.layers], [row(*pair) for pair in met.outputs]
+    inner = _excusing_noise(inner, met.ours, tolerance)
     first = next((row for row in inner + final if not row.within), None)
     # Two models only promise like outputs, but one model must be the same throughout.
     agree = all(row.within for row in (final if is_twin else inner + final))
-    return Comparison(subject.model.name, against, tolerance, agree, first, inner, final)
+    return Comparison(subject.model.name, against, tolerance, agree, first, inner, final, met.assumptions)
 
 
 def _excusing_noise(rows: list[Row], ours: Side, tolerance: float | None) -> list[Row]:
@@ -168,7 +170,8 @@ def _against_device(subject: Subject, device: str) -> Meeting:
     inputs = subject.arrays()
     ours, theirs = _run(subject, inputs), _run(replace(subject, devices=[device]), inputs)
     layers = _pairs(ours.layers, [seen.array for seen in theirs.layers])
-    return Meeting(ours, layers, _pairs(ours.outputs, [seen.array for seen in theirs.outputs]))
+    outputs = _pairs(ours.outputs, [seen.array for seen in theirs.outputs])
+    return Meeting(ours, layers, outputs, subject.assumptions())
 
 
 def _against_peer(subject: Subject, peer: str) -> Meeting:
@@ -183,9 +186,9 @@ def _against_peer(subject: Subject, peer: str) -> Meeting:
         by_name.setdefault(seen.port.name, []).append(seen)
     named = [found[0] for name, found in by_name.items() if name and len(found) == 1]
     if not named:
-        return Meeting(ours, [], outputs)
+        return Meeting(ours, [], outputs, subject.assumptions())
     job = job._replace(outputs=[seen.port.name for seen in named], is_inner=True)
-    return Meeting(ours, _pairs(named, peers.start(peer, job)[1]), outputs)
+    return Meeting(ours, _pairs(named, peers.start(peer, job)[1]), outputs, subject.assumptions())
 
 
 def _against_twin(subject: Subject, path: Path) -> Meeting:
@@ -202,7 +205,7 @@ def _against_twin(subject: Subject, path: Path) -> Meeting:
     layers = [_on_one_scale(*pair) for pair in _like_layers(ours.layers, theirs.layers)]
     wanted = [seen.port._replace(shape=seen.array.shape) for seen in ours.outputs]
     outputs = list(map(_on_one_scale, ours.outputs, _in_order_of(wanted, theirs.outputs)))
-    return Meeting(ours, layers, outputs)
+    return Meeting(ours, layers, outputs, lead.assumptions())
 
 
 def _inputs_for(ports: Sequence[Port], inputs: Sequence[Seen]) -> list[Array]:

@@ -61,6 +61,7 @@ class Profile(NamedTuple):
     seconds: float
     rows: list[Row]
     operators: list[Operator]
+    assumptions: list[str]
 
     @property
     def summary(self) -> str:
@@ -170,6 +171,7 @@ def profile(subject: Subject, seconds: float) -> Profile:
         seconds=median(wholes),
         rows=rows,
         operators=listed,
+        assumptions=subject.assumptions(),
     )
 
 
