@@ -19,7 +19,7 @@ from ranvier.tools.files import replacing, storable
 from ranvier.tools.media.inputs import damage_to_arrays
 
 ARRAYS = "arrays"
-_LONGEST_NAME = 255
+_LONGEST_NAME, _PARTIAL = 255, ".partial"
 
 
 class MisfitError(Exception):
@@ -30,7 +30,7 @@ class ArrayFiles:
     def __init__(self, folder: Path, outputs: int) -> None:
         self._prefix = os.path.join(folder, ARRAYS, "")
         self._suffix = ".npy" if outputs == 1 else ".npz"
-        self._made: set[Path] = set()
+        self._made: set[str] = set()
 
     def renewed(self, name: Name, seal: Seal) -> Seal | None:
         """The seal as of now, or None if the arrays are lost or altered."""
@@ -39,17 +39,21 @@ class ArrayFiles:
 
     def save(self, name: Name, contents: IO[bytes] | Sequence[Array]) -> Seal:
         assert not isinstance(contents, Sequence)
-        path = Path(self._path(name))
-        if len(os.fsencode(path.name)) > _LONGEST_NAME:
+        path = self._path(name)
+        folder, own_name = os.path.split(path)
+        if len(os.fsencode(own_name)) > _LONGEST_NAME:
             raise MisfitError("the name is too long to save arrays under")
-        with suppress(FileExistsError, NotADirectoryError):
-            if path.parent not in self._made:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._made.add(path.parent)
-        if path.parent not in self._made or path.is_dir():
-            raise MisfitError("another input's arrays are in the way of this one's")
-        with replacing(path) as file:
-            digest = digest_of(contents, copy=file)
+        # Each call to the system hands the GIL to a worker, so this makes fewer than `replacing`.
+        partial = os.path.join(folder, _PARTIAL)
+        try:
+            if folder not in self._made:
+                os.makedirs(folder, exist_ok=True)
+                self._made.add(folder)
+            with open(partial, "wb", BLOCK_BYTES) as file:
+                digest = digest_of(contents, copy=file)
+            os.replace(partial, path)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError):
+            raise MisfitError("another input's arrays are in the way of this one's") from None
         return Seal(stamp_of(path, is_ours=True), digest)
 
     def drop(self, names: Iterable[Name]) -> None:
@@ -64,6 +68,9 @@ class ArrayFiles:
 
     def clear(self) -> None:
         """Each file stands alone, so none constrains those to come."""
+
+    def flush(self) -> None:
+        """Nothing waits to be written."""
 
     def close(self) -> None:
         """No file stays open."""
@@ -119,7 +126,6 @@ class ArrayStacks:
                 raise MisfitError(f"output {position} is {ours}, but other rows' are {others}")
             stored.append(row.tobytes())
             stack.at(int(name)).write(stored[-1])
-            stack.file.flush()
         return Seal(digest=digest_in(b"".join(stored)))
 
     def drop(self, names: Iterable[Name]) -> None:
@@ -130,13 +136,16 @@ class ArrayStacks:
         for row in (name for name in names if isinstance(name, int) and name < self._rows):
             for stack in self._stacks.values():
                 stack.at(row).write(bytes(stack.row_bytes))
-                stack.file.flush()
 
     def clear(self) -> None:
         """The next row decides the shape of all."""
         self.close()
         for path in self._paths:
             path.unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        for stack in self._stacks.values():
+            stack.file.flush()
 
     def close(self) -> None:
         while self._stacks:

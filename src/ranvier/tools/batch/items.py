@@ -13,7 +13,7 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
-from ranvier.tools.batch.seals import Seal, digest_at, digest_in, stamp_of
+from ranvier.tools.batch.seals import Seal, digest_at, digest_in, stamp_from, stamp_of, status_of
 from ranvier.tools.media.inputs import damage_to_arrays, reading
 
 _WINDOW_BYTES = 1 << 23
@@ -81,8 +81,8 @@ class Files:
         for name in self.names:
             if name not in done:
                 path = self._prefix + name
-                nbytes = os.path.getsize(path) if os.path.isfile(path) else 0
-                yield Item(name, Path(path), stamp_of(path), nbytes)
+                status = status_of(path)
+                yield Item(name, Path(path), stamp_from(status), status.st_size if status else 0)
 
     def _is_there(self, name: str) -> bool:
         try:

@@ -32,9 +32,18 @@ class Seal(NamedTuple):
 def stamp_of(path: str | Path, *, is_ours: bool = False) -> str:
     """Take it before reading the file. No program can set the time of the last change of status,
     so a copy that keeps the size and the date has another stamp."""
+    return stamp_from(status_of(path), is_ours=is_ours)
+
+
+def status_of(path: str | Path) -> os.stat_result | None:
     try:
-        status = os.stat(path)
+        return os.stat(path)
     except OSError:
+        return None
+
+
+def stamp_from(status: os.stat_result | None, *, is_ours: bool = False) -> str:
+    if status is None:
         return ""
     if not is_ours and abs(time.time_ns() - status.st_ctime_ns) < _TICK_NS:
         return ""

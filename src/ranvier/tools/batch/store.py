@@ -108,6 +108,7 @@ class Store:
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         results = list(map(self._saved, outcomes))
+        self._arrays.flush()
         for (name, lines, entry), checksum in zip(
             results, self._journal.append(results), strict=True
         ):

@@ -24,7 +24,7 @@ from ranvier.tools.media.preparation import UnpreparedError
 from ranvier.tools.media.running import Run, runs
 from ranvier.tools.plain import to_json
 
-# The lines of a long recording go to disk past this size.
+# Past this size an input is read bit by bit, and the results of a recording wait on disk.
 _MOST_BYTES_HELD = 1 << 20
 
 
@@ -86,6 +86,8 @@ class Task(NamedTuple):
         return list(map(self._one, items))
 
     def _one(self, item: Item) -> Outcome:
+        # A small file is read once, for its digest and its decoder both.
+        item = item.portable() if item.nbytes <= _MOST_BYTES_HELD else item
         source = seal_of(item)
         try:
             with closing(self._runs(item)) as found:

@@ -20,7 +20,6 @@ from ranvier.runtime.guard import guarded
 from ranvier.runtime.ports import Ports, Shapes
 from ranvier.tools.export.machines import Machine
 from ranvier.tools.files import replacing
-from ranvier.tools.notices import compiling
 
 
 class Export(NamedTuple):
@@ -38,7 +37,7 @@ def export(model: Model, shapes: Shapes, machine: Machine, folder: Path, name: s
     from ranvier.tools.export.header import header_text
     from ranvier.tools.export.library import build_library
 
-    with guarded(model.name), compiling(model.name):
+    with guarded(model.name):
         graph = fixed_graph(model, shapes)
         library = build_library(machine, graph, f"{name}_run")
     inputs, outputs = _ports(model.inputs, graph.inputs), _ports(model.outputs, graph.outputs)

@@ -105,7 +105,9 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
     first = next((row for row in inner + final if not row.within), None)
     # Two models only promise like outputs, but one model must be the same throughout.
     agree = all(row.within for row in (final if is_twin else inner + final))
-    return Comparison(subject.model.name, against, tolerance, agree, first, inner, final, met.assumptions)
+    return Comparison(
+        subject.model.name, against, tolerance, agree, first, inner, final, met.assumptions
+    )
 
 
 def _excusing_noise(rows: list[Row], ours: Side, tolerance: float | None) -> list[Row]:

@@ -13,7 +13,7 @@ from ranvier.graph.origin import Origin
 from ranvier.model import internals
 from ranvier.runtime.execution import Execution
 from ranvier.runtime.plans.plan import Step
-from ranvier.tools import units
+from ranvier.tools import notices, units
 from ranvier.tools.measuring import machine
 from ranvier.tools.measuring.timing import turn
 from ranvier.tools.operators import Operator, main_positions, operators, shapes_of
@@ -124,7 +124,8 @@ class _Meter:
 def profile(subject: Subject, seconds: float) -> Profile:
     inputs = subject.arrays()
     compiled = subject.compile()
-    plain, probed = compiled.execution(), internals.profiled(compiled).execution()
+    with notices.compiling(subject.model.name):
+        plain, probed = compiled.execution(), internals.profiled(compiled).execution()
     for position, array in enumerate(inputs):
         plain.set_input(position, array)
         probed.set_input(position, array)
