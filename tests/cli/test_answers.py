@@ -28,11 +28,11 @@ ANCHORS = 8 * 8 + 4 * 4 + 2 * 2
 OBJECTS = [(20, 30, 10, 8, 1, 0.9), (21, 30, 10, 8, 1, 0.8), (20, 30, 10, 8, 2, 0.7)]
 
 
-def answer(*outputs, labels=(), ending="", **settings):
+def answer(*outputs, labels=(), ending="", frame=FRAME, **settings):
     ports = [Port(f"y{i}", x.dtype, x.shape) for i, x in enumerate(outputs)]
     inputs, count = [Port("x", np.dtype("f4"), (1, 3, 64, 64))], len(ports)
     answerer = Answerer(inputs, ports, Labels(labels), [Labels()] * count, [ending] * count)
-    return answerer._replace(**settings).answer(outputs, FRAME)
+    return answerer._replace(**settings).answer(outputs, frame)
 
 
 def candidates(count, objectness=False):
@@ -93,7 +93,8 @@ def test_a_yolo_of_poses_gives_points_too():
 
 def test_a_yolo_may_have_fewer_boxes_than_classes():
     rows = np.pad(candidates(10), ((0, 0), (0, 77))) / ([64] * 4 + [1] * 80)
-    assert [d.number for d in answer(rows.T[None]).detections] == [1, 2]
+    found = answer(rows.T[None], frame=Frame.whole(640, 640))
+    assert [d.number for d in found.detections] == [1, 2]
 
 
 def test_six_people_are_not_taken_for_boxes():
