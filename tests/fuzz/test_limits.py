@@ -163,7 +163,7 @@ def test_a_size_that_nests_too_deep_is_compiled_for_its_value(excess):
 def test_code_grows_no_faster_than_a_chain_of_nested_sizes():
     def code_bytes(count):
         (step,) = internals.plan(compiled(joining(count, nested=True))).steps
-        return len(step.executable.code)
+        return len(step.executable.image.code)
 
     assert code_bytes(40) < 2.2 * code_bytes(20)
 
