@@ -89,7 +89,7 @@ class Interpreter:
         )
         self._subgraphs = [Subgraph(self._shared, i) for i in range(len(self._file.subgraphs))]
         self._main, self._arrays = self._subgraphs[0], self._subgraphs[0].arrays
-        self._overwritten = self._main.overwritten
+        self._inputs, self._overwritten = self._main.allocated_inputs, self._main.overwritten
         self._loans: dict[int, Loan] = {}
         # The loans that have given a view since they were last checked.
         self._lent: set[Loan] = set()
@@ -114,13 +114,12 @@ class Interpreter:
         """Copy in a value of exactly the tensor's type and shape."""
         # On a small model, the calls here and in the next two methods are most of a run's time.
         try:
-            target = self._arrays[tensor_index]
-            if type(value) is ndarray and value.dtype is target.dtype:  # noqa: SIM102
-                if value.shape == target.shape:
-                    if tensor_index not in self._overwritten:
-                        self._overwritten[tensor_index] = target.tobytes()
-                    target[...] = value
-                    return
+            target, dtype, shape = self._inputs[tensor_index]
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                if tensor_index not in self._overwritten:
+                    self._overwritten[tensor_index] = target.tobytes()
+                target[...] = value
+                return
         except (KeyError, TypeError):
             pass
         self._main.assign(tensor_index, value)

@@ -15,7 +15,7 @@ from ranvier.graph import dims
 from ranvier.graph.deferred import array_of
 from ranvier.graph.errors import Error
 from ranvier.graph.limits import MAX_RANK
-from ranvier.graph.types import Array, i32
+from ranvier.graph.types import Array, DType, i32
 from ranvier.litert.details import Details, shape_signature, tensor_details
 from ranvier.litert.errors import (
     InterpreterRuntimeError,
@@ -70,6 +70,8 @@ class Subgraph:
         self._shapes = {i: self.graph.tensors[i].shape for i in self.graph.inputs}
         self._variables = [i for i, tensor in enumerate(self.graph.tensors) if tensor.is_variable]
         self.overwritten: dict[int, bytes] = {}
+        # With their types and shapes, which are quicker to compare than to ask an array for.
+        self.allocated_inputs: dict[int, tuple[Array, DType, tuple[int, ...]]] = {}
         self._inputs: dict[int, Array] = {}
         self._unwritten: dict[int, Array] = {}
         self._session: Session | None = None
@@ -103,6 +105,7 @@ class Subgraph:
         if shape != self._shapes[index]:
             self._shapes[index], self._ready = shape, None
             self.arrays.clear()
+            self.allocated_inputs.clear()
             self._unwritten = {}
             self._shared.latest.pop(self._index, None)
 
@@ -232,6 +235,7 @@ class Subgraph:
         self._unwritten = session.bind(self._inputs)
         self._session = self._ready = session
         self.arrays.update(self._inputs)
+        self.allocated_inputs.update({i: (x, x.dtype, x.shape) for i, x in self._inputs.items()})
         if self._index in self._shared.latest:
             self._shared.latest[self._index] = None
 

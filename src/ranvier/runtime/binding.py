@@ -145,7 +145,8 @@ class Binding:
             self._edges[position][...] = given
 
     def _stage_and_launch(self) -> int:
-        self._stage()
+        for position, given in self.staged.items():
+            self._edges[position][...] = given
         return self._calls[0].launch()
 
     def _launch_and_commit(self) -> int:
