@@ -37,7 +37,7 @@ class ModelBuilder:
         self._operations: list[Operation] = []
         self._inputs: tuple[int, ...] = ()
         self._outputs: tuple[int, ...] = ()
-        self._finished = False
+        self._finished = self._is_relaxed = False
 
     def add_operand(
         self,
@@ -83,8 +83,9 @@ class ModelBuilder:
             self._operands[index] = operands.with_channels(self._operand(index), axis, scales)
 
     def relax_float32_to_float16(self, allow: bool) -> None:
-        """Allow float32 to be computed as float16. It is a permission that no device uses."""
+        """Allow float32 to be computed as float16. The default precision is then "fast"."""
         self._expect_building()
+        self._is_relaxed = bool(allow)
 
     def add_operation(
         self, type: OperationType | int, inputs: Iterable[int], outputs: Iterable[int]
@@ -116,7 +117,7 @@ class ModelBuilder:
         with self._changing(NAME):
             self._finished = True
             whole = finishing.finish(self._operands, self._operations, self._inputs, self._outputs)
-        return Model(NnapiSource(whole))
+        return Model(NnapiSource(whole, self._is_relaxed))
 
     def _expect_building(self) -> None:
         if self._finished:

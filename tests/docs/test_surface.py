@@ -56,6 +56,7 @@ def test_parameters():
 
     assert parameters(ranvier.load) == ["model", "signature=None"]
     expected = ["self", "devices=None", "threads=None", "fallback=True", "shapes=None"]
+    expected.append("precision=None")
     assert parameters(ranvier.Model.compile) == expected
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ranvier.runtime.precision import PRECISIONS
 from ranvier.tools.media.findings import TASKS
 from ranvier.tools.media.preparation import FITS, Normalization, Preparation
 from ranvier.tools.subject import Subject
@@ -99,6 +100,11 @@ compiling = _together(
         "--device", "devices", multiple=True, metavar="NAMES", help="Devices, the preferred first."
     ),
     click.option("--threads", type=POSITIVE, metavar="N", help="Threads for one run."),
+    click.option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        help="fast does float products in 16 bits. [default: RANVIER_PRECISION, or full]",
+    ),
     click.option("--no-fallback", is_flag=True, help="Fail rather than use any other device."),
 )
 preparing = _together(
@@ -140,6 +146,7 @@ def subject_of(
     shapes: Sequence[tuple[str, tuple[Extent, ...]]] = (),
     devices: Sequence[str] = (),
     threads: int | None = None,
+    precision: str | None = None,
     no_fallback: bool = False,
     mean: tuple[float, ...] | None = None,
     std: tuple[float, ...] | None = None,
@@ -157,6 +164,7 @@ def subject_of(
         signature=signature,
         devices=names(devices) or None,
         threads=threads,
+        precision=precision,
         fallback=not no_fallback,
         shapes=shapes,
         files=files,

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from ranvier.graph.errors import DeadlineError, Error
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ranvier.graph.op import Op
     from ranvier.graph.origin import Origin
     from ranvier.graph.types import Array, DType
+
+Precision = Literal["full", "fast"]
 
 
 class Refusal(NamedTuple):
@@ -30,10 +32,14 @@ class Refusal(NamedTuple):
 
 
 class Options(NamedTuple):
-    """How to prepare a graph. With `profile`, each call records the time of its kernels."""
+    """How to prepare a graph. With `profile`, each call records the time of its kernels.
+
+    A `precision` of "fast" allows float32 products an error up to that of bfloat16.
+    """
 
     threads: int = 1
     profile: bool = False
+    precision: Precision = "full"
 
 
 class Sample(NamedTuple):

@@ -48,6 +48,8 @@ class Conventions(NamedTuple):
     reduces_batches: bool = False
     # The seconds that a while loop may take unless the caller says otherwise.
     loop_timeout: float | None = None
+    # The model allows its float32 to be computed as coarsely as float16.
+    is_relaxed: bool = False
 
 
 def conventions_of(source: Source) -> Conventions:

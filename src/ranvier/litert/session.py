@@ -13,6 +13,7 @@ from ranvier.graph.types import Array
 from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.execution import prepare, use_state
 from ranvier.runtime.locks import ForkSafeLock
+from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.state import State
 
 # Interpreters of one model, such as one for each thread, compile it once and share it.
@@ -29,7 +30,7 @@ class Session:
         shapes = [inputs[index].shape for index in source.input_indices]
         self.source, self._ranks = source, list(map(len, shapes))
         ports = tuple(map(_resized, source.inputs, shapes))
-        key = source.fingerprint, source.name, source.is_on_disk, ports, threads
+        key = source.fingerprint, source.name, source.is_on_disk, ports, threads, resolve_precision()
         with _LOCK:
             self._compiled = _COMPILED.get(key) or CompiledModel(
                 source, Settings(ports, None, threads)

@@ -49,13 +49,17 @@ class Model:
         threads: int | None = None,
         fallback: bool = True,
         shapes: Shapes | None = None,
+        precision: str | None = None,
     ) -> CompiledModel:
         """Prepare the model to run on `devices`, in that order of preference.
 
         With `fallback`, the CPU takes whatever they refuse or fail at. `shapes` maps inputs to
-        shapes, in which a string names a symbol. Other shapes can still be run.
+        shapes, in which a string names a symbol. Other shapes can still be run. A `precision`
+        of "fast" rounds the operands of float products to 16 bits; the default is "full".
         """
-        return self._compile(Settings(self._reshaped(shapes), devices, threads, bool(fallback)))
+        inputs = self._reshaped(shapes)
+        settings = Settings(inputs, devices, threads, bool(fallback), precision=precision)
+        return self._compile(settings)
 
     def _compile(self, settings: Settings) -> CompiledModel:
         compiled = CompiledModel(self._source, settings)

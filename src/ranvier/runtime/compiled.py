@@ -19,6 +19,7 @@ from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.plan import Placement, Plan
 from ranvier.runtime.plans.selection import Plans, Policy
 from ranvier.runtime.ports import Key, Ports, expect_seconds
+from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.threads import default_threads
 
 _MOST_THREADS = 1024
@@ -38,20 +39,24 @@ class Settings(NamedTuple):
     profile: bool = False
     # Whether a batch that the graph does not take is run item by item.
     batches: bool = True
+    precision: str | None = None
 
 
 class CompiledModel:
     """Made by `Model.compile`. Any number of threads may use it at once."""
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+        is_relaxed = conventions_of(source).is_relaxed
+        self.precision = resolve_precision(settings.precision, is_relaxed=is_relaxed)
+        # Results depend on the precision, so the receiver of a pickle does not choose it again.
+        self._source, self._settings = source, settings._replace(precision=self.precision)
         self.name, self.inputs = source.name, settings.inputs
         self.threads = _thread_count(settings.threads)
         devices = _resolve_devices(settings.devices, settings.fallback)
         self.devices = tuple(device.name for device in devices)
         # Weights that came from memory, as decrypted ones do, must not reach the disk.
         on_disk = getattr(source, "is_on_disk", False)
-        options = Options(self.threads, settings.profile)
+        options = Options(self.threads, settings.profile, self.precision)
         policy = Policy(options, settings.fallback, settings.batches, on_disk)
         self._plans = Plans(source, self.inputs, devices, policy)
         self._inputs = Ports(self.inputs, "input", self.name)

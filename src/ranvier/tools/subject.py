@@ -48,6 +48,7 @@ class Subject:
     flags: Preparation = field(default_factory=Preparation)
     task: str | None = None
     threshold: float | None = None
+    precision: str | None = None
 
     @cached_property
     def model(self) -> Model:
@@ -87,6 +88,7 @@ class Subject:
                 threads=self.threads,
                 fallback=self.fallback,
                 shapes=self.given_shapes or None,
+                precision=self.precision,
             )
 
     @cached_property

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ranvier.formats.nnapi.network import NAME, Network
 from ranvier.formats.nnapi.operator import signature_of
@@ -23,8 +22,12 @@ from ranvier.ops.tensor import Tensor
 @dataclass(frozen=True)
 class NnapiSource:
     network: Network
-    # NNAPI's contract gives every loop this long by default.
-    conventions: ClassVar = Conventions(loop_timeout=2.0)
+    is_relaxed: bool = False
+
+    @property
+    def conventions(self) -> Conventions:
+        # NNAPI's contract gives every loop this long by default.
+        return Conventions(loop_timeout=2.0, is_relaxed=self.is_relaxed)
 
     @property
     def name(self) -> str:
