@@ -30,7 +30,14 @@ class Session:
         shapes = [inputs[index].shape for index in source.input_indices]
         self.source, self._ranks = source, list(map(len, shapes))
         ports = tuple(map(_resized, source.inputs, shapes))
-        key = source.fingerprint, source.name, source.is_on_disk, ports, threads, resolve_precision()
+        key = (
+            source.fingerprint,
+            source.name,
+            source.is_on_disk,
+            ports,
+            threads,
+            resolve_precision(),
+        )
         with _LOCK:
             self._compiled = _COMPILED.get(key) or CompiledModel(
                 source, Settings(ports, None, threads)
