@@ -1,6 +1,7 @@
 """The core operators: each has its shape rule beside its NumPy reference."""
 
 from ranvier.graph.op import ReadSizes, Sizes
+from ranvier.ops.attention import Attention
 from ranvier.ops.blocks import BlockMatMul
 from ranvier.ops.control import If, Scan, While
 from ranvier.ops.detection import Suppress
@@ -23,9 +24,10 @@ from ranvier.ops.requantize import Requantize, Rounding
 from ranvier.ops.signal import Fourier
 
 __all__ = [
-    "Accumulate", "ArgReduce", "Binary", "Bitcast", "BlockMatMul", "BroadcastTo", "Cast", "Check",
-    "Clamp", "Compare", "Concat", "Conv2d", "DepthwiseConv2d", "Elementwise", "Fourier", "Gather",
-    "If", "Iota", "MatMul", "NonZero", "Normalize", "Pad", "Pool2d", "Product", "ReadSizes",
-    "Reduce", "Requantize", "Reshape", "Rounding", "Scan", "Scatter", "Select", "Sizes", "Slice",
-    "Softmax", "Suppress", "Table", "TopK", "Transpose", "Unary", "UpdateSlice", "While", "Window",
+    "Accumulate", "ArgReduce", "Attention", "Binary", "Bitcast", "BlockMatMul", "BroadcastTo",
+    "Cast", "Check", "Clamp", "Compare", "Concat", "Conv2d", "DepthwiseConv2d", "Elementwise",
+    "Fourier", "Gather", "If", "Iota", "MatMul", "NonZero", "Normalize", "Pad", "Pool2d", "Product",
+    "ReadSizes", "Reduce", "Requantize", "Reshape", "Rounding", "Scan", "Scatter", "Select",
+    "Sizes", "Slice", "Softmax", "Suppress", "Table", "TopK", "Transpose", "Unary", "UpdateSlice",
+    "While", "Window",
 ]  # fmt: skip

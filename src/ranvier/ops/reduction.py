@@ -141,15 +141,19 @@ class Softmax(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """`(x - mean) / sqrt(variance + epsilon)` along the last axis."""
+    """`(x - mean) / sqrt(variance + epsilon)` along the last axis.
+
+    Unless it `centres`, the mean is taken as zero, which leaves `x` over its root mean square.
+    """
 
     epsilon: float
+    centres: bool = True
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
         return _expect_float_rows(facts, x)
 
     def reference(self, x: Array) -> Array:
         wide, count = precise(x), x.shape[-1]
-        centred = wide - wide.sum(-1, keepdims=True) / count
+        centred = wide - wide.sum(-1, keepdims=True) / count if self.centres else wide
         variance = (centred * centred).sum(-1, keepdims=True) / count
         return np.asarray(centred / np.sqrt(variance + self.epsilon)).astype(x.dtype)

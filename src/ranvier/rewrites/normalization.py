@@ -35,13 +35,14 @@ class _Rows(NamedTuple):
 
 
 class _Spread(NamedTuple):
-    """`sqrt(variance(rows) + epsilon)`."""
+    """`sqrt(variance(rows) + epsilon)`. Unless it `centres`, the variance is about zero."""
 
     rows: _Rows
     epsilon: float
+    centres: bool = True
 
     def normalize(self, graph: Rewriter, gain: Value | None) -> Tensor:
-        result = self.rows.apply(graph, ops.Normalize(self.epsilon))
+        result = self.rows.apply(graph, ops.Normalize(self.epsilon, self.centres))
         return result if gain is None else result * graph.tensor(gain)
 
 
@@ -141,6 +142,30 @@ def fuse_centred_normalization(graph: Rewriter, node: Node[ops.Binary]) -> Tenso
         if (rows := _centred(centred)) and (found := _factor(factor)):
             spread, gain = found
             return spread.normalize(graph, gain) if spread.rows.is_same(rows) else None
+    return None
+
+
+def _root_mean_square(value: Value | None) -> _Spread | None:
+    if value is None or (radicand := unary_operand(value, "sqrt")) is None:
+        return None
+    power, epsilon = with_number(radicand, "add") or (radicand, 0.0)
+    squares = _mean(power)
+    root = _root_of_square(squares.x) if squares else None
+    if squares is None or root is None or root.shape != squares.x.shape:
+        return None
+    return _Spread(_Rows(root, squares.start), float(epsilon), centres=False)
+
+
+@rewrite(ops.Binary, only=("div", "mul"))
+def fuse_root_mean_square(graph: Rewriter, node: Node[ops.Binary]) -> Tensor | None:
+    """x / sqrt(mean(x * x) + epsilon), or x times the inverse of that root."""
+    quotients: list[tuple[Value, Value | None]] = list(operand_pairs(node.output, "div"))
+    quotients += ((a, _reciprocal(b)) for a, b in operand_pairs(node.output, "mul"))
+    for top, bottom in quotients:
+        if spread := _root_mean_square(bottom):
+            for x, gain in _gained(top):
+                if spread.rows.is_same(_Rows(x, spread.rows.start)):
+                    return spread.normalize(graph, gain)
     return None
 
 

@@ -21,7 +21,8 @@ def find_aliases(fusion: Fusion) -> Aliases:
     graph, last_reads = fusion.graph, _last_reads(fusion)
     successors: dict[Value, Value] = {}
     for position, node in enumerate(graph.nodes):
-        old = fusion.stored(node.inputs[0]) if isinstance(node.op, ops.UpdateSlice) else None
+        is_update = isinstance(node.op, ops.UpdateSlice | ops.Scatter)
+        old = fusion.stored(node.inputs[0]) if is_update else None
         if old is not None and last_reads[old] == (position, 0):
             successors[old] = node.output
     outputs = {fusion.stored(value): position for position, value in enumerate(graph.outputs)}

@@ -150,10 +150,13 @@ class _Scheduler:
     def _lone(self, node: Node[Op]) -> None:
         results, scratch = [self._result(value) for value in node.outputs], []
         if isinstance(node.op, ops.Scatter):
-            self._move(self._dense(node.inputs[0]), results[0], node.output.type, node.origin)
+            old = self._dense(node.inputs[0])
+            self._move(old, results[0], node.output.type, node.origin, overwrites=True)
         elif isinstance(node.op, ops.Suppress):
             scratch = [self._result(Value(TensorType(i32, node.inputs[0].shape[:1])))]
-        self._add(self._tasks().lone(node, scratch))
+        task = self._tasks().lone(node, scratch)
+        task.overwrites = isinstance(node.op, ops.Scatter)
+        self._add(task)
 
     def _update(self, node: Node[Op]) -> None:
         (x, whole), (part, block) = self._fusion.parts(node)

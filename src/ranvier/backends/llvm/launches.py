@@ -11,6 +11,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows, sequential
+from ranvier.backends.llvm.families.attention.kernel import AttentionKernel
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.backends.llvm.families.pipeline import (
@@ -173,10 +174,12 @@ class Launcher:
             return self._layer(anchor, group, destination)
         if isinstance(op, Winograd):
             return self._winograd(anchor, op, group, destination)
+        if attention := anchor.output.produced_by(ops.Attention):
+            return self._attention(attention, group, destination)
         if isinstance(op, ops.Normalize):
             slot = self._access(self._fusion.view(x), x.dtype).slot
             epilogue = self._expression(group, shape, destination)
-            normalize = rows.Normalize.over(shape, x.dtype, op.epsilon, slot, epilogue)
+            normalize = rows.Normalize.over(shape, x.dtype, op, slot, epilogue)
             return self._launch(normalize, shape, _NORMALIZE_STEPS)
         assert isinstance(op, ops.Reduce | ops.ArgReduce)
         prologue = self._expression(self._fusion.prologues[anchor], (1, *x.shape))
@@ -275,6 +278,18 @@ class Launcher:
         launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
         launch.picoseconds += launch.multiply_accumulates * (_PER_PRODUCT // 2)
+        return launch
+
+    def _attention(self, anchor: Node[ops.Attention], group: Group, destination: View) -> Launch:
+        shape, views = group.result.shape, [self._fusion.view(value) for value in anchor.inputs]
+        scores = *views[0].shape[:3], views[1].shape[2]
+        views[3:] = (extra.broadcast_to(scores) for extra in views[3:])
+        accesses = [*map(self._access, views, (value.dtype for value in anchor.inputs))]
+        epilogue = self._expression(group, shape, destination)
+        kernel = AttentionKernel.over(self._target, anchor, accesses, epilogue)
+        launch = self._launch(kernel, shape, epilogue.effort)
+        launch.multiply_accumulates = anchor.multiply_accumulates
+        launch.picoseconds += anchor.multiply_accumulates * _PER_PRODUCT
         return launch
 
     def _expression(

@@ -15,7 +15,7 @@ class FusionRules:
         return self.reads_rows(op) or isinstance(op, ops.Reduce | ops.ArgReduce | ops.Normalize)
 
     def reads_rows(self, op: Op) -> bool:
-        return isinstance(op, Gemm | Stencil | Winograd)
+        return isinstance(op, Gemm | Stencil | Winograd | ops.Attention)
 
     def is_free(self, op: Op) -> bool:
         return isinstance(op, Rebias)

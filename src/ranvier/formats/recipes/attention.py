@@ -1,15 +1,20 @@
-"""Scaled dot-product attention, on floats of shape (batch, heads, length, width)."""
+"""What surrounds attention: heads, windows, rotary positions and a cache."""
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ranvier import ops
+from ranvier.formats.recipes.elementary import rsqrt, widened
+from ranvier.formats.recipes.movement import pad_axis
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import DType, boolean, i64
+from ranvier.graph.dims import Dim
+from ranvier.graph.errors import ShapeError
+from ranvier.graph.limits import MAX_EXTENT
+from ranvier.graph.types import i32, i64
 from ranvier.ops.tensor import Tensor
 
 
@@ -19,113 +24,84 @@ class Band(NamedTuple):
     before: int | None = None
     after: int | None = None
 
+    def spans(
+        self, positions: Tensor, lengths: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The first key and the end for queries at these positions, in items of these lengths."""
+        first, end, wide = None, lengths and lengths.cast(i64), positions.cast(i64)
+        if self.before is not None:
+            first = wide - min(self.before, MAX_EXTENT)
+        if self.after is not None:
+            reach = wide + (min(self.after, MAX_EXTENT) + 1)
+            end = reach.binary("min", end) if end else reach
+        return first and _as_bound(first), end and _as_bound(end)
 
-class Masking(NamedTuple):
-    """What hides keys from queries.
 
-    `mask` broadcasts against the scores: a boolean one is true for the keys that count, and a
-    float one is added. `past` keys come before the first query. With `lengths`, each item has only
-    that many keys, and its queries are the last of them.
+def _as_bound(x: Tensor) -> Tensor:
+    return x.clamp(0, MAX_EXTENT).cast(i32)
+
+
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
+    """(batch, length, features) as (batch, length, heads, width)."""
+    batch, length, features = x.type.expect_rank(3)
+    x.builder.facts.require(heads >= 1, because="there must be a head")
+    because = f"{heads} heads must divide {features} features"
+    x.builder.facts.equal(features % heads, 0, because=because)
+    return x.reshape(batch, length, heads, features // heads)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, length, heads, width = x.shape
+    return x.reshape(batch, length, heads * width)
+
+
+def with_scale(query: Tensor, scale: float) -> tuple[Tensor, float]:
+    """A scale of zero stands for one over the root of the width, which may not be known yet."""
+    width = query.shape[3]
+    if scale or isinstance(width, int):
+        return query, scale or 1 / math.sqrt(max(dims.typical(width), 1))
+    return query * rsqrt(query.like(width)), 1.0
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    """Turn pairs of the leading features by angles that broadcast against the other axes.
+
+    A pair is two neighbours, or else one from each half of those features.
     """
-
-    mask: Tensor | None = None
-    band: Band = Band()
-    past: Dim = 0
-    lengths: Tensor | None = None
-
-
-class Stages(NamedTuple):
-    """The result, and the (batch, heads, queries, keys) on the way to it."""
-
-    context: Tensor
-    scores: Tensor
-    capped: Tensor
-    masked: Tensor
-    weights: Tensor
+    *rows, width = x.shape
+    pairs, facts = cos.shape[-1], x.builder.facts
+    facts.same_shape(cos.shape, sin.shape, because="each cosine needs a sine")
+    facts.require(2 * pairs <= width, because=f"{width} features have no {pairs} pairs to turn")
+    axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
+    paired = widened(x.slice(-1, 0, 2 * pairs)).reshape(*rows, *shape)
+    cos, sin = (part.cast(paired.dtype).unsqueeze(axis) for part in (cos, sin))
+    signs = np.array([-1, 1]).reshape(2, *[1] * (-1 - axis))
+    turned = paired * cos + paired.flip(axis) * (sin * signs)
+    turned = turned.cast(x.dtype).reshape(*rows, 2 * pairs)
+    if 2 * pairs == width:
+        return turned
+    return turned.concat([x.slice(-1, 2 * pairs, width - 2 * pairs)], -1)
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: Tensor | float,
-    cap: float,
-    masking: Masking,
-    softmax_type: DType,
-) -> Stages:
-    """Neighbouring heads may share their keys and values. A query that sees no key gives zeros.
+def write_cache(cache: Tensor, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
+    """A cache of (batch, heads, length, width), lengthened, with new entries from each start on.
 
-    A positive `cap` bounds the scores smoothly, before they are masked.
+    They are (batch, count, heads, width). A cache that has the capacity is updated in place.
     """
-    facts, (batch, heads, _, _) = query.builder.facts, query.shape
-    shared = key.shape[1]
-    facts.same_shape(key.shape[:3], value.shape[:3], because="each key needs a value")
-    facts.equal(batch, key.shape[0], because="queries and keys must have one batch")
-    facts.require(shared >= 1, because="there must be a head")
-    facts.equal(heads % shared, 0, because="the keys' heads must divide the queries'")
-
-    scores = _by_shared_head(query, key.move_axis(2, 3)) * scale
-    capped = (scores / cap).unary("tanh") * cap if cap > 0 else scores
-    bias = _bias(masking, scores)
-    masked = capped + bias if bias else capped
-    weights = masked.cast(softmax_type).apply(ops.Softmax()).cast(query.dtype)
-    context = _by_shared_head(weights, value)
-    if bias and _may_hide_every_key(masking):
-        # The softmax of such a row is NaN, which stays within that row of the context.
-        sees_key = bias.compare("!=", -math.inf).reduce("max", [-1] if bias.rank else [])
-        context, weights = context.where(sees_key, 0), weights.where(sees_key, 0)
-    return Stages(context, scores, capped, masked, weights)
-
-
-def _by_shared_head(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`. The heads of `a` that share one of `b` are more rows, so `b` is not repeated."""
-    batch, heads, rows, depth = a.shape
-    if heads == b.shape[1]:
-        return a.apply(ops.MatMul(), b)
-    stacked = a.reshape(batch, b.shape[1], dims.floor_divide(heads, b.shape[1]) * rows, depth)
-    return stacked.apply(ops.MatMul(), b).reshape(batch, heads, rows, b.shape[3])
-
-
-def _may_hide_every_key(masking: Masking) -> bool:
-    return bool(masking.mask or masking.lengths) or masking.band.before is not None
-
-
-def _bias(masking: Masking, scores: Tensor) -> Tensor | None:
-    """What is added to the scores: minus infinity for a hidden key."""
-    mask, added, conditions = masking.mask, scores.like(0), _conditions(masking, scores)
-    if mask:
-        _check_broadcasts(mask, scores.shape)
-        if mask.dtype == boolean:
-            conditions.append(mask)
-        else:
-            added = mask
-    if not conditions:
-        return mask
-    return added.where(functools.reduce(Tensor.__and__, conditions), -math.inf)
-
-
-def _check_broadcasts(mask: Tensor, shape: Shape) -> None:
-    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    mask.builder.facts.require(
-        mask.rank <= len(shape),
-        *(dims.one_or_equals(have, want) for have, want in pairs),
-        because=f"a mask of type {mask.type} must broadcast to the scores",
+    if cache.rank != 4:
+        raise ShapeError(f"a cache must have 4 dimensions, but is {cache.type}")
+    batch, count, heads, width = new.shape
+    cache.builder.facts.same_shape(
+        cache.type.with_extent(2, 0).shape,
+        (batch, heads, 0, width),
+        because="a cache must have the batch and the heads of what is added to it",
     )
-
-
-def _conditions(masking: Masking, scores: Tensor) -> list[Tensor]:
-    """What a key's position must meet, for each query."""
-    batch, _, queries, keys = scores.shape
-    places, first = scores.iota(keys, i64), scores.like(masking.past, i64)
-    conditions = []
-    if masking.lengths:
-        lengths = masking.lengths.cast(i64).reshape(batch, 1, 1, 1)
-        conditions.append(places.compare("<", lengths))
-        first = lengths - queries
-    ahead = places - (first + scores.iota(queries, i64).unsqueeze(1))
-    if masking.band.before is not None:
-        conditions.append(ahead.compare(">=", -masking.band.before))
-    if masking.band.after is not None:
-        conditions.append(ahead.compare("<=", masking.band.after))
-    return conditions
+    roomy = pad_axis(cache, 2, 0, capacity - cache.shape[2])
+    places = starts.cast(i64).reshape(batch, 1, 1) + new.iota(count, i64).unsqueeze(1)
+    rows = new.iota(batch * heads, i64).reshape(batch, 1, heads) * capacity + places
+    # Otherwise a place past the capacity would be one of the next head's.
+    rows = rows.where(places.compare(">=", 0) & places.compare("<", capacity), -1)
+    added = batch * count * heads
+    table = roomy.reshape(batch * heads * capacity, width)
+    table = table.apply(ops.Scatter(), rows.reshape(added), new.reshape(added, width))
+    return table.reshape(batch, heads, capacity, width)

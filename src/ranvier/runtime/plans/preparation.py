@@ -20,6 +20,8 @@ from ranvier.runtime.plans import lowering
 from ranvier.runtime.plans.plan import Placement, Plan, Step, Tensor
 from ranvier.runtime.plans.variants import Admission, Variant
 
+_UPDATES = ops.UpdateSlice, ops.Scatter
+
 
 def compile_variant(
     source: Source,
@@ -102,8 +104,8 @@ def _updates(graph: Graph) -> dict[int, int]:
     inputs, found = {value: slot for slot, value in enumerate(graph.inputs)}, {}
     for slot, output in enumerate(graph.outputs, len(graph.inputs)):
         value, is_updated = output, False
-        while (node := value.producer) and isinstance(node.op, ops.UpdateSlice | ops.Reshape):
-            value, is_updated = node.inputs[0], is_updated or isinstance(node.op, ops.UpdateSlice)
+        while (node := value.producer) and isinstance(node.op, (*_UPDATES, ops.Reshape)):
+            value, is_updated = node.inputs[0], is_updated or isinstance(node.op, _UPDATES)
         if is_updated and value in inputs and value.type == output.type:
             found[slot] = inputs.pop(value)
     return found

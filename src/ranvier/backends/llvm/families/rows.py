@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ranvier import ops
 from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen import elementary
-from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.families.reduce import fill_lanes, fold_lanes
 from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
@@ -78,17 +79,17 @@ class Normalize(Family):
 
     shape: Shape
     dtype: DType
-    epsilon: float
+    op: ops.Normalize
     slot: int
     epilogue: Expression
 
     @classmethod
     def over(
-        cls, shape: Shape, dtype: DType, epsilon: float, slot: int, epilogue: Expression
+        cls, shape: Shape, dtype: DType, op: ops.Normalize, slot: int, epilogue: Expression
     ) -> Normalize:
         rows = coalesce(shape, epilogue.layouts, range(len(shape) - 1))
         epilogue = epilogue.along([*rows, len(shape) - 1])
-        return cls((*rows.values(), shape[-1]), dtype, epsilon, slot, epilogue)
+        return cls((*rows.values(), shape[-1]), dtype, op, slot, epilogue)
 
     @property
     def work(self) -> Dim:
@@ -96,22 +97,33 @@ class Normalize(Family):
 
     def emit(self, body: Body) -> None:
         k, columns = body.k, self.shape[-1]
-        share = 1 / k.index(columns).cast(self.dtype)
         with k.loop(body.begin, body.end, runs=True) as row:
             x = body.pointer(self.slot, self.dtype) + row * columns
-            (total,) = _totals(body, columns, self.dtype, 1, lambda i, n: [(x + i).load(n)])
-            rough = total * share
-
-            def moments(start: Dim, lanes: int) -> list[Vec]:
-                centred = (x + start).load(lanes) - rough
-                return [centred, centred * centred]
-
-            # That mean is off by roundings, which are all that it would leave of a flat row.
-            sums = _totals(body, columns, self.dtype, 2, moments)
-            error, squares = (total * share for total in sums)
-            variance = (squares - error * error).maximum(0)
-            mean, scale = rough + error, 1 / (variance + self.epsilon).generic("sqrt")
+            mean, variance = self._moments(body, x)
+            scale = 1 / (variance + self.op.epsilon).generic("sqrt")
             place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
             for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
-                result = ((x + start).load(lanes) - mean) * scale
+                element = (x + start).load(lanes)
+                result = (element if mean is None else element - mean) * scale
                 body.write(self.epilogue, [*place, start], len(place), lanes, result)
+
+    def _moments(self, body: Body, x: Ptr) -> tuple[Vec | None, Vec]:
+        """The mean, if the row is to be centred on it, and the mean square about that."""
+        columns = self.shape[-1]
+        share = 1 / body.k.index(columns).cast(self.dtype)
+
+        def first_terms(start: Dim, lanes: int) -> list[Vec]:
+            element = (x + start).load(lanes)
+            return [element if self.op.centres else element * element]
+
+        rough = _totals(body, columns, self.dtype, 1, first_terms)[0] * share
+        if not self.op.centres:
+            return None, rough
+
+        def moments(start: Dim, lanes: int) -> list[Vec]:
+            centred = (x + start).load(lanes) - rough
+            return [centred, centred * centred]
+
+        # That mean is off by roundings, which are all that it would leave of a flat row.
+        error, squares = (total * share for total in _totals(body, columns, self.dtype, 2, moments))
+        return rough + error, (squares - error * error).maximum(0)

@@ -65,12 +65,12 @@ class Turn(Sweep):
         *place, row, column = corner
         if height == width:
             columns = (body.at(self.x, [*place, row, column + i]) for i in range(width))
-            return _turned([start.load(height) for start in columns])
+            return turned([start.load(height) for start in columns])
         last = len(corner) - 1
         return [body.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
 
 
-def _turned(lines: list[Vec]) -> list[Vec]:
+def turned(lines: list[Vec]) -> list[Vec]:
     """Transpose by swapping the off-diagonal blocks of ever smaller squares."""
     side = len(lines)
     block = side // 2

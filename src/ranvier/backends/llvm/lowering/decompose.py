@@ -8,12 +8,14 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
+from ranvier.backends.llvm.families.attention.kernel import takes
 from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import f32, i32
+from ranvier.ops.attending import spell_out
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
 
@@ -37,6 +39,15 @@ def compute_narrow_floats_as_float32(graph: Rewriter, node: Node[Op]) -> tuple[V
     first, *others = (graph.tensor(value).cast(f32) for value in node.inputs)
     results = first.apply_many(node.op, *others)
     return tuple(new.cast(old.dtype).value for new, old in zip(results, node.outputs, strict=True))
+
+
+@rewrite(ops.Attention)
+def fit_attention_to_its_kernel(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+    operands = [graph.tensor(value) for value in node.inputs]
+    if is_narrow(dtype := node.output.dtype):
+        first, *others = (x.cast(f32) if x.dtype == dtype else x for x in operands)
+        return first.apply(node.op, *others).cast(dtype)
+    return None if takes(node) else spell_out(node.op, node.op.named(operands)).context
 
 
 @rewrite(ops.Scatter)

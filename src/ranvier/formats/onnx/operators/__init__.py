@@ -8,6 +8,8 @@ from ranvier.formats.onnx.operators import (  # noqa: F401
     control,
     detection,
     elementwise,
+    fused_attention,
+    grouped_attention,
     indexing,
     linear,
     loops,

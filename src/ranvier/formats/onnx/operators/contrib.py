@@ -6,7 +6,6 @@ import math
 
 from ranvier import ops
 from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
-from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply, multiply_integers
 from ranvier.formats.onnx.operators.pools import Pooling
 from ranvier.formats.onnx.operators.quantized import (
@@ -16,11 +15,8 @@ from ranvier.formats.onnx.operators.quantized import (
     quantize_dynamically,
 )
 from ranvier.formats.onnx.operators.reductions import merge_from
-from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.formats.onnx.operators.windows import channels_first, channels_last
-from ranvier.formats.recipes.elementary import gelu, rsqrt, widened
-from ranvier.graph.dims import Dim
-from ranvier.graph.errors import UnsupportedError
+from ranvier.formats.recipes.elementary import gelu
 from ranvier.graph.types import DType, f32, i32
 from ranvier.ops.tensor import Tensor
 
@@ -166,68 +162,6 @@ def embedding(op: OnnxOperator) -> list[Tensor]:
     result = op.lower_as("LayerNormalization", total, op[5], op[6], epsilon=epsilon)
     kept = mask.compare("==", 1).cast(i32) if mask else tokens.like(0).broadcast_to(batch, 1)
     return [result, kept.reduce("add", [1], keep=False), total]
-
-
-@lowers(_DOMAIN + "Attention", ranks=[3, 2])
-@widening
-def self_attention(op: OnnxOperator, x: Tensor) -> Tensor:
-    projected = _plus(multiply(x, widened(op[1])), widened(op[2]) if op.optional(2) else None)
-    # This is the length of a past, and there is none.
-    op.no_effect(6)
-    return _encode(op, projected, mask=op.optional(3), past=op.optional(4), bias=op.optional(5))
-
-
-@lowers(_DOMAIN + "QAttention", ranks=[3, 2])
-def quantized_self_attention(op: OnnxOperator) -> Tensor:
-    sums = op.lower_as("MatMulInteger", op[0], op[1], op.optional(6), op.optional(7))
-    projected = sums.cast(f32) * (op[3].cast(f32) * op[4].cast(f32)) + op[2].cast(f32)
-    return _encode(op, projected, mask=op.optional(5), past=op.optional(8)).cast(op[2].dtype)
-
-
-def _encode(
-    op: OnnxOperator,
-    x: Tensor,
-    mask: Tensor | None,
-    past: Tensor | None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Attention among queries, keys and values that lie side by side."""
-    if past or op.flag("unidirectional") or op.flag("do_rotary"):
-        raise UnsupportedError(
-            f"{op.name} is supported only as an encoder's",
-            remedy="use the model as it was before ONNX Runtime optimized it",
-        )
-    # These describe a past or a rotation, and there is neither.
-    op.no_effect("past_present_share_buffer", "rotary_embedding_dim")
-    penalty = x.like(op.real("mask_filter_value", -10000))
-    (batch, length, features), heads = x.type.expect_rank(3), op.integer("num_heads")
-    widths: list[Dim] = [*op.several("qkv_hidden_sizes", int, [])] or [features // 3] * 3
-    op.require(heads >= 1 and len(widths) == 3, because="attention needs a head and three widths")
-    query, key, value = (
-        part.reshape(batch, length, heads, part.shape[2] // heads).move_axis(2, 1)
-        for part in pieces(x, 2, widths)
-    )
-    scale = op.real("scale", 0) or rsqrt(x.like(query.shape[3]))
-    scores = multiply(query, key.move_axis(2, 3)) * scale
-    if mask:
-        scores = scores + penalty.where(_hidden_keys(mask, batch, length), 0)
-    scores = scores + widened(bias) if bias else scores
-    context = multiply(scores.apply(ops.Softmax()), value)
-    return context.move_axis(1, 2).reshape(batch, length, widths[2])
-
-
-def _hidden_keys(mask: Tensor, batch: Dim, length: Dim) -> Tensor:
-    """The mask has a flag for each key, or for each query and key.
-
-    A vector has each item's end, and then perhaps each one's start.
-    """
-    if mask.rank != 1:
-        return (mask.unsqueeze(1) if mask.rank == 2 else mask).unsqueeze(1).compare("<=", 0)
-    places = mask.iota(length)
-    if mask.shape[0] != 2 * batch:
-        return places.compare(">=", mask.reshape(batch, 1, 1, 1))
-    ends, starts = (half.reshape(batch, 1, 1, 1) for half in pieces(mask, 0, [batch, batch]))
-    return places.compare(">=", ends) | places.compare("<", starts)
 
 
 @lowers(*_names("BiasGelu", "FastGelu"))

@@ -81,8 +81,8 @@ def layer_normalization(op: OnnxOperator) -> list[Tensor]:
 @lowers("RMSNormalization", "SimplifiedLayerNormalization", no_effect=_STASH)
 def root_mean_square_normalization(op: OnnxOperator) -> Tensor:
     x = widened(op[0])
-    power = plain_mean(x * x, range(x.axis(op.integer("axis", -1)), x.rank))
-    result = x * rsqrt(power + op.real("epsilon", _EPSILON))
+    normalize = ops.Normalize(op.real("epsilon", _EPSILON), centres=False)
+    result = merge_from(x, op.integer("axis", -1)).apply(normalize).reshape(*x.shape)
     return (result * op[1].cast(x.dtype)).cast(op[1].dtype)
 
 
