@@ -179,6 +179,27 @@ def matrix_product(seed):
     return make.case(make.product(ops.MatMul, x, (depth, columns)))
 
 
+def block_product(seed):
+    make = Maker(seed)
+    bits, block = make.pick(2, 4, 4, 8), make.pick(4, 16, 32, 32, 32, 48, 128)
+    depth, columns = make.pick(1, 2, 3) * block - make.pick(0, 0, 3), make.pick(*CHANNELS, 96)
+    rows, dtype = make.pick(*EXTENTS, 64, 70), make.pick(f32, f32, f32, i8)
+    x = make.input(dtype, *make.pick((), (2,)), rows, depth, free=(-2,))
+    grid = columns, -(-depth // block)
+    shape = *grid, block * bits // 8
+    is_given = make.pick(*range(10)) == 0
+    codes = make.input(u8, *shape) if is_given else x.like(make.array(u8, *shape), u8)
+    scales = make.array(f32, *grid) / 2**bits
+    # Scales that fit 16 bits are stored in them.
+    upper_halves = (scales.view(i32) & ~0xFFFF).view(f32)
+    tables = [x.like(make.pick(scales, upper_halves, scales.astype(np.float16)), f32)]
+    if (kind := make.pick(None, None, u8, u8, f32)) is not None:
+        tables.append(x.like(make.random.uniform(0, 2**bits, grid), kind))
+    op = ops.BlockMatMul(bits, block, narrows=dtype == f32 and make.pick(True, True, False))
+    y = x.apply(op, codes, *tables)
+    return make.case(make.pick(y, y + make.array(f32, columns), y * (y / 64).unary("sigmoid")))
+
+
 def bottleneck(seed):
     """Layers large enough to run as a pipeline, with a residual sum."""
     make = Maker(seed)
@@ -300,6 +321,7 @@ CASES = {
         depthwise,
         pool,
         matrix_product,
+        block_product,
         bottleneck,
         attention,
         quantized_sum,

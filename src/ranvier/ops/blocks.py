@@ -10,18 +10,19 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.facts import Facts
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, TensorType, f32, f64, u8
+from ranvier.graph.types import Array, TensorType, f32, f64, i8, u8
 
 # The largest magnitude of a narrowed input.
-MOST_STEPS = 127
+PEAK_STEPS = 127
 # A smaller largest magnitude counts as this one, so that the inverse of its step is finite.
 LEAST_PEAK = 2.0**-119
 
 
 @dataclass(frozen=True)
 class BlockMatMul(Op):
-    """float32 (..., depth) times a matrix whose elements are `(code - zero_point) * scale`.
+    """(..., depth) times a matrix whose elements are `(code - zero_point) * scale`, in float32.
 
+    - The input is float32 or int8.
     - The codes are uint8 (columns, blocks, bytes): `block` unsigned fields of `bits` bits for each
       run of depth, lowest bits first. The last block may reach past the depth.
     - The scales are float32 (columns, blocks).
@@ -46,7 +47,7 @@ class BlockMatMul(Op):
         is_whole = self.block >= 1 and self.block * self.bits % 8 == 0
         facts.require(is_whole, because="a block must be a whole number of bytes")
         facts.require(x.rank >= 1, len(tables) in (1, 2), because=f"cannot multiply {x} by blocks")
-        x.expect_dtype(f32)
+        x.expect_dtype(*([f32] if self.narrows else [f32, i8]))
         codes.expect_dtype(u8)
         columns = codes.expect_rank(3)[0]
         grid = columns, dims.ceil_divide(x.shape[-1], self.block)
@@ -55,7 +56,7 @@ class BlockMatMul(Op):
         for table, dtypes in zip(tables, ([f32], [f32, u8]), strict=False):
             table.expect_dtype(*dtypes)
             facts.same_shape(table.shape, grid, because="each block needs a scale")
-        return x.with_extent(x.rank - 1, columns)
+        return TensorType(f32, (*x.shape[:-1], columns))
 
     def reference(self, x: Array, codes: Array, scales: Array, zeros: Array | None = None) -> Array:
         (columns, blocks, _), depth = codes.shape, x.shape[-1]
@@ -72,7 +73,7 @@ class BlockMatMul(Op):
         padded = np.pad(x, [*[(0, 0)] * len(outer), (0, blocks * self.block - depth)])
         runs = padded.reshape(*outer, blocks, self.block)
         peaks = np.maximum(np.abs(runs).max(-1, keepdims=True), np.float32(LEAST_PEAK))
-        rounded = np.rint(runs * (MOST_STEPS / peaks)).astype(f64) * (peaks / MOST_STEPS)
+        rounded = np.rint(runs * (PEAK_STEPS / peaks)).astype(f64) * (peaks / PEAK_STEPS)
         return np.asarray(rounded.reshape(padded.shape)[..., :depth])
 
     def multiply_accumulates(self, *operands: TensorType, result: TensorType) -> Dim:

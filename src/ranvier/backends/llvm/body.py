@@ -29,7 +29,7 @@ Place = Sequence[Dim]
 class Tile(NamedTuple):
     """Rows of an anchor's results. Each runs along the last axis from its `place`."""
 
-    rows: int
+    rows: Dim
     columns: Dim
     dtype: DType
     place: Callable[[Dim], Place]

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.block_ops import BlockGemm, StageRows
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows, sequential
 from ranvier.backends.llvm.families.attention.kernel import AttentionKernel
+from ranvier.backends.llvm.families.blocks import BlockProduct, Staging
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.backends.llvm.families.pipeline import (
@@ -55,6 +57,7 @@ from ranvier.schedule.views import View
 
 # Rough picoseconds, which decide only how work is shared between threads and cut into bands.
 _PER_PRODUCT = 25
+_PER_BLOCK_PRODUCT = 6
 _PER_STEP = 83
 _PER_BYTE = 42
 _NORMALIZE_STEPS = 8
@@ -176,6 +179,8 @@ class Launcher:
             return self._winograd(anchor, op, group, destination)
         if attention := anchor.output.produced_by(ops.Attention):
             return self._attention(attention, group, destination)
+        if isinstance(op, BlockGemm):
+            return self._block_product(anchor, op, group, destination)
         if isinstance(op, ops.Normalize):
             slot = self._access(self._fusion.view(x), x.dtype).slot
             epilogue = self._expression(group, shape, destination)
@@ -205,6 +210,8 @@ class Launcher:
         match node.op:
             case ops.Softmax():
                 kernel = rows.Softmax(outer, last, x.dtype)
+            case StageRows():
+                kernel = Staging(node.op, x.dtype, outer, last)
             case ops.TopK(k):
                 kernel = sequential.TopK(x.dtype, outer, last, k)
             case ops.Accumulate(combine, axis):
@@ -290,6 +297,17 @@ class Launcher:
         launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = anchor.multiply_accumulates
         launch.picoseconds += anchor.multiply_accumulates * _PER_PRODUCT
+        return launch
+
+    def _block_product(
+        self, anchor: Node[Op], op: BlockGemm, group: Group, destination: View
+    ) -> Launch:
+        for value in anchor.inputs:
+            self._access(self._fusion.view(value), u8)
+        epilogue, blocks = self._expression(group, op.shape, destination), anchor.inputs[1].shape[1]
+        launch = self._launch(BlockProduct.over(op, blocks, epilogue), op.shape, epilogue.effort)
+        launch.multiply_accumulates = dims.product(op.shape) * blocks * op.rows.block
+        launch.picoseconds += launch.multiply_accumulates * _PER_BLOCK_PRODUCT
         return launch
 
     def _expression(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ranvier import ops
+from ranvier.backends.llvm.block_ops import BlockGemm
 from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Stencil, Winograd
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
@@ -15,7 +16,7 @@ class FusionRules:
         return self.reads_rows(op) or isinstance(op, ops.Reduce | ops.ArgReduce | ops.Normalize)
 
     def reads_rows(self, op: Op) -> bool:
-        return isinstance(op, Gemm | Stencil | Winograd | ops.Attention)
+        return isinstance(op, Gemm | Stencil | Winograd | BlockGemm | ops.Attention)
 
     def is_free(self, op: Op) -> bool:
         return isinstance(op, Rebias)

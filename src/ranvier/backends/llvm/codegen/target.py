@@ -88,6 +88,10 @@ class Target:
             total = total + products.shuffle(range(member, a.lanes, group))
         return total
 
+    def multiply_pairs(self, a: Vec, b: Vec) -> Vec:
+        """The int16 sums of neighbouring products of uint8 and int8, which must fit."""
+        return self.dot(a.k.constant(0, i16, a.lanes // 2), a, b)
+
     def repeat_group(self, first: Ptr, group: int, lanes: int) -> Vec:
         """An operand of `dot` with the same group of neighbours in every lane."""
         word = np.dtype(f"i{group * first.dtype.itemsize}")

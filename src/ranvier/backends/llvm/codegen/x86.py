@@ -54,9 +54,12 @@ class Avx2(Target):
         if not self._has_dot(total, a):
             return super().dot(total, a, b)
         if a.dtype == u8:
-            a = total.k.intrinsic(_MULTIPLY_BYTES[total.lanes], i16, 2 * total.lanes, a, b)
+            a = self.multiply_pairs(a, b)
             b = a.like(1)
         return total + total.k.intrinsic(_MULTIPLY_HALVES[total.lanes], i32, total.lanes, a, b)
+
+    def multiply_pairs(self, a: Vec, b: Vec) -> Vec:
+        return a.k.intrinsic(_MULTIPLY_BYTES[a.lanes // 4], i16, a.lanes // 2, a, b)
 
     def pair_order(self, lanes: int) -> list[int]:
         # Packing and unpacking work inside each 128 bits.

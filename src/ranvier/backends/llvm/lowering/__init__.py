@@ -38,7 +38,9 @@ _PRODUCT_LAYERS: tuple[type[ProductLayer], ...] = (
 def lower_for(target: Target, graph: Graph) -> Graph:
     if not target.has_vectors_of([f64]):
         graph = apply_rules(graph, rules_of(integral))
-    return _lower_layers(target, apply_rules(graph, rules_of(affine, blocks, decompose)))
+    return _lower_layers(
+        target, apply_rules(graph, (blocks.block_rule(target), *rules_of(affine, decompose)))
+    )
 
 
 def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:

@@ -2,29 +2,99 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 import numpy as np
 
 from ranvier import ops
-from ranvier.graph.builder import Builder
-from ranvier.graph.ir import Node, Value
-from ranvier.graph.types import f32
+from ranvier.backends.llvm.block_ops import BlockGemm, PackBlocks, Panels, StageRows
+from ranvier.backends.llvm.codegen.block_dots import MOST_STEPS, WORD_BITS, block_dot
+from ranvier.backends.llvm.codegen.target import Target
+from ranvier.graph.dims import Dim
+from ranvier.graph.ir import Node
+from ranvier.graph.types import Array, DType, f16, f32, u8, u16, u32
+from ranvier.ops.blocks import LEAST_PEAK, PEAK_STEPS
 from ranvier.ops.tensor import Tensor
-from ranvier.rewrites.engine import rewrite
+from ranvier.rewrites.engine import Rewriter, Rule
+
+# A block is padded to a multiple of this, which is whole words at any number of bits.
+_GRAIN = 16
 
 
-@rewrite(ops.BlockMatMul)
-def expand_blocks(graph: Builder, node: Node[ops.BlockMatMul]) -> Value:
-    x, codes, scales, *zeros = (Tensor(graph, value) for value in node.inputs)
-    (columns, blocks), op = scales.shape, node.op
+def block_rule(target: Target) -> Rule:
+    return Rule("pack_blocks", (ops.BlockMatMul,), partial(_lower, target))
+
+
+def _lower(target: Target, graph: Rewriter, node: Node[ops.BlockMatMul]) -> Tensor:
+    x, *weights = map(graph.tensor, node.inputs)
+    is_packable = all(w.value.is_constant and w.type.size != 0 for w in weights)
+    packed = _packed(target, node.op, x, *weights) if is_packable else None
+    return packed or _expanded(node.op, x, *weights)
+
+
+def _packed(
+    target: Target, op: ops.BlockMatMul, x: Tensor, codes: Tensor, scales: Tensor, *zeros: Tensor
+) -> Tensor | None:
+    is_integral = not zeros or zeros[0].dtype == u8
+    dot = block_dot(target, op.bits, in_integers=is_integral and (op.narrows or x.dtype != f32))
+    block = op.block + -op.block % _GRAIN
+    run = max(math.gcd(block, MOST_STEPS * dot.group), WORD_BITS // op.bits)
+    # A run's weights wait in half of the registers while the rows go past.
+    vectors = max(target.registers // 2 // max(run // dot.group, MOST_STEPS), 1)
+    assert scales.constant is not None
+    panels = Panels(
+        width=vectors * target.lanes(f32),
+        words=block * op.bits // WORD_BITS,
+        scales=_narrowest(target, scales.constant),
+        zero_points=zeros[0].dtype if zeros else None,
+    )
+    codes = _padded(codes, block * op.bits // 8)
+    weights = codes.apply(PackBlocks(panels), scales, *zeros)
+    if not weights.value.is_constant:
+        return None
+    columns, count = scales.shape
+    if dot.inputs == f32:
+        x = _as_floats(op, x, count)
+    if (block, count * block) != (op.block, x.shape[-1]):
+        x = _padded(_in_blocks(op, x, count), block).reshape(*x.shape[:-1], count * block)
+    stage = StageRows(dot, block, run, centre=1 if zeros else op.midpoint - dot.lowering)
+    return x.apply(stage).apply(BlockGemm(stage, panels, (*x.shape[:-1], columns)), weights)
+
+
+def _narrowest(target: Target, scales: Array) -> DType:
+    """A type that holds the scales exactly. Those of a model trained in 16 bits often fit 16."""
+    if not (scales.view(u32) & 0xFFFF).any():
+        return u16
+    with np.errstate(over="ignore"):
+        return f16 if target.converts_halves and (scales.astype(f16) == scales).all() else f32
+
+
+def _expanded(
+    op: ops.BlockMatMul, x: Tensor, codes: Tensor, scales: Tensor, *zeros: Tensor
+) -> Tensor:
+    """Weights that arrive as the model runs are made floats each time."""
+    (columns, count), depth = scales.shape, x.shape[-1]
     fields = (codes.unsqueeze(3) >> np.arange(0, 8, op.bits)) & (1 << op.bits) - 1
     centres = zeros[0].cast(f32).unsqueeze(2) if zeros else op.midpoint
-    weights = (fields.reshape(columns, blocks, op.block).cast(f32) - centres) * scales.unsqueeze(2)
-    weights = weights.reshape(columns, -1).slice(1, 0, x.shape[-1]).transpose(1, 0)
-    if op.narrows:
-        depth = x.shape[-1]
-        whole = x.pad([*[(0, 0)] * (x.rank - 1), (0, blocks * op.block - depth)])
-        runs = whole.reshape(*x.shape[:-1], blocks, op.block)
-        peaks = runs.unary("abs").reduce("max", [-1]).clamp(low=2.0**-119)
-        runs = (runs * (127 / peaks)).unary("round_even") * (peaks / 127)
-        x = runs.reshape(*whole.shape).slice(-1, 0, depth)
-    return x.unsqueeze(0).apply(ops.MatMul(), weights).squeeze(0).value
+    weights = (fields.reshape(columns, count, op.block).cast(f32) - centres) * scales.unsqueeze(2)
+    matrix = weights.reshape(columns, count * op.block).slice(1, 0, depth).transpose(1, 0)
+    return _as_floats(op, x, count).unsqueeze(0).apply(ops.MatMul(), matrix).squeeze(0)
+
+
+def _in_blocks(op: ops.BlockMatMul, x: Tensor, count: Dim) -> Tensor:
+    return _padded(x, count * op.block).reshape(*x.shape[:-1], count, op.block)
+
+
+def _padded(x: Tensor, length: Dim) -> Tensor:
+    return x.pad([*[(0, 0)] * (x.rank - 1), (0, length - x.shape[-1])])
+
+
+def _as_floats(op: ops.BlockMatMul, x: Tensor, count: Dim) -> Tensor:
+    """The input for a product in floats, which does no narrowing of its own."""
+    if not op.narrows:
+        return x.cast(f32)
+    runs = _in_blocks(op, x, count)
+    peaks = runs.unary("abs").reduce("max", [-1]).clamp(low=LEAST_PEAK)
+    rounded = (runs * (PEAK_STEPS / peaks)).unary("round_even") * (peaks / PEAK_STEPS)
+    return rounded.reshape(*x.shape[:-1], count * op.block).slice(-1, 0, x.shape[-1])
