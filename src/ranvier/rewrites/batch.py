@@ -171,6 +171,8 @@ class _Items:
             case ops.MatMul():
                 rows_apart = first == -2 and others_shared
                 return rows_apart or (first < -2 and _broadcast_alike(node.inputs, axes))
+            case ops.BlockMatMul():
+                return first != -1 and others_shared
             case ops.Conv2d() | ops.DepthwiseConv2d() | ops.Pool2d():
                 return axis == 0 and others_shared and self.name not in node.op.symbols
             case ops.Softmax() | ops.Normalize() | ops.TopK() | ops.Fourier():
