@@ -205,6 +205,7 @@ def test_version_1_keeps_its_guess_for_new_files_and_refuses_another():
     arguments, _ = released("guessed")
     before = contents("out")
     assert "another preparation" in failure(*arguments, "--std", 255)
+    assert "another --precision" in failure(*arguments, "--precision", "fast")
     assert contents("out") == before
     ranvier(*arguments, status=1)
     shutil.copy("pictures/a.png", "pictures/z.png")

@@ -71,7 +71,8 @@ def _from_version_1(fields: dict[str, Any]) -> Record:
     shapes, options = fields[PREPARATION]
     source = re.sub(r", \d+ bytes, changed -?\d+$", "", fields["source of inputs"])
     terms = {key: fields[key] for key in ("model", _LABELS, "--top", "--arrays")}
-    return Record(source, terms | {"--shape": shapes}, dict(options), upgrading=True)
+    terms |= {"--shape": shapes, "--precision": "full"}
+    return Record(source, terms, dict(options), upgrading=True)
 
 
 def inherited_preparations(subject: Subject, record: Record) -> Sequence[Preparation] | None:
@@ -98,6 +99,7 @@ def terms_of(subject: Subject, task: Task) -> dict[str, Any]:
         "use of --top": task.answerer.is_top_given,
         "--task": subject.task,
         "--threshold": subject.threshold,
+        "--precision": task.compiled.precision,
         "--arrays": task.keep_arrays,
     }
     return dict(json.loads(to_json(terms)))
