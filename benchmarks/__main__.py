@@ -12,7 +12,18 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import batch, cases, chart, hexagon, overhead, scaling, speed, tables, tosa
+from benchmarks import (
+    batch,
+    cases,
+    chart,
+    hexagon,
+    operators,
+    overhead,
+    scaling,
+    speed,
+    tables,
+    tosa,
+)
 from ranvier.tools.measuring import machine
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -33,6 +44,7 @@ def peak_suite(settings):
 SUITES = {
     "tflite": partial(speed_suite, "TFLite models", cases.tflite_cases, ["litert", "openvino"]),
     "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
+    "operators": lambda settings: (operators.TABLE, operators.measure(settings)),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
     "tosa": lambda settings: (tables.TOSA, tosa.measure(settings)),
     "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),
@@ -115,7 +127,12 @@ def main():
     for name in settings.suite:
         table, rows = SUITES[name](settings)
         results[name] = show(table, rows)
-        sections.append((table, results[name]))
+        if name == "operators":
+            # There are too many cases for a page, which has only their medians and the worst.
+            summary = show(operators.SUMMARY, operators.summarize(results[name]))
+            sections.append((operators.SUMMARY, summary))
+        else:
+            sections.append((table, results[name]))
     every_row = [row for rows in results.values() for row in rows]
     if settings.filter and not any("model" in row for row in every_row):
         raise SystemExit(f"no model's name matches {settings.filter!r}")

@@ -103,6 +103,8 @@ class Case:
         for operand in self.operands:
             if not isinstance(operand, Operand):
                 indices.append(None if operand is None else model.constant(operand))
+            elif operand.spec.is_variable:
+                indices.append(model.tensor(operand.spec))
             elif operand.is_constant:
                 indices.append(model.constant(operand.draw(random), operand.spec))
             else:

@@ -41,7 +41,7 @@ def _import(module: str, package: str) -> Any:
 
 
 @contextmanager
-def _quiet_native_log() -> Iterator[None]:
+def quiet_native_log() -> Iterator[None]:
     """LiteRT announces its delegate on standard error, and has no setting against it."""
     sys.stderr.flush()
     saved = os.dup(2)
@@ -56,7 +56,7 @@ def _quiet_native_log() -> Iterator[None]:
 
 def _litert(job: Job, resolver: str = "AUTO") -> Runner:
     litert = _import("ai_edge_litert.interpreter", "ai-edge-litert")
-    with _quiet_native_log():
+    with quiet_native_log():
         interpreter = litert.Interpreter(
             str(job.path),
             num_threads=job.threads,

@@ -1,0 +1,97 @@
+"""Every operator of ONNX and TFLite alone, through the drop-ins, against the runtime they mirror.
+
+A call passes the inputs, runs the model and gives new arrays, as a program's does.
+"""
+
+import gc
+import re
+import statistics
+
+import numpy as np
+
+from benchmarks.operators.sizes import SIZES
+from benchmarks.tables import CHECK, Column, Table, duration, ratio, text
+from ranvier import Error
+from ranvier.tools.measuring.timing import turn
+
+_ROUNDS = 3
+# A round of one runtime takes this part of `--seconds`.
+_TURN = 0.001
+
+TABLE = Table(
+    "Single operators, worst first",
+    [text("Case", 90, "model"), duration("Ranvier", "ranvier"), duration("Peer", "peer"),
+     ratio("Ratio", "ratio"), CHECK],
+)  # fmt: skip
+SUMMARY = Table(
+    "Single operators",
+    [text("Format", 12, "format"), text("Cases", 5, "cases"), ratio("Median", "median"),
+     ratio("Worst", "worst"), Column("Under 1.0×", 10, lambda row: row["slower"])],
+)  # fmt: skip
+
+
+def tables():
+    """Each format's module of cases. Importing one imports its peer."""
+    from benchmarks.operators import onnx_table, tflite_table
+
+    return {"onnx": onnx_table, "tflite": tflite_table}
+
+
+def all_cases():
+    """Each case by its label: the format, the kind, the size, the operator and its operands."""
+    found = {}
+    for format, table in tables().items():
+        for kind, size in ((kind, size) for kind in table.KINDS for size in SIZES):
+            for case in kind(size):
+                label = f"{format} {kind.__name__} {size.name} {case}"
+                while label in found:
+                    label += "'"
+                found[label] = case
+    return found
+
+
+def measure(settings):
+    chosen = {k: case for k, case in all_cases().items() if re.search(settings.filter, k)}
+    rows = [compare(*item, settings.threads[0], settings.seconds) for item in chosen.items()]
+    return sorted(rows, key=lambda row: row.get("ratio", 0))
+
+
+def compare(label, case, threads, seconds):
+    try:
+        ours, theirs, oracles = case.start(threads)
+        found = ours()
+    except Error as error:
+        return {"model": label, "error": str(error)}
+    correct = any(_agree(found, oracle(), case.tolerance) for oracle in oracles)
+    gc.disable()
+    try:
+        turns = [[turn(call, seconds * _TURN) for call in (ours, theirs)] for _ in range(_ROUNDS)]
+    finally:
+        gc.enable()
+    # The best round is the one that the rest of the machine disturbed least.
+    own, peer = (min(map(statistics.median, rounds)) for rounds in zip(*turns, strict=True))
+    return {"model": label, "ranvier": own, "peer": peer, "ratio": peer / own, "correct": correct}
+
+
+def summarize(rows):
+    for format in ("onnx", "tflite"):
+        ratios = [r["ratio"] for r in rows if "ratio" in r and r["model"].startswith(f"{format} ")]
+        if ratios:
+            figures = {"median": statistics.median(ratios), "worst": min(ratios)}
+            slower = sum(each < 1 for each in ratios)
+            yield {"format": format, "cases": len(ratios), "slower": slower, **figures}
+
+
+def _agree(found, expected, tolerance):
+    """Integers must be equal, unless the tolerance reaches a whole step of a byte."""
+    for have, want in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        if (have.dtype, have.shape) != (want.dtype, want.shape):
+            return False
+        if tolerance is None:
+            continue
+        is_inexact = want.dtype.kind in "fc" or want.dtype.itemsize == 1
+        have, want = (a.astype(np.result_type(a, float)) if is_inexact else a for a in (have, want))
+        allowed = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0) * is_inexact
+        if not np.allclose(have, want, rtol=0, atol=allowed, equal_nan=True):
+            return False
+    return True
