@@ -12,15 +12,12 @@ from onnx import TensorProto
 from benchmarks.operators import detections
 from benchmarks.operators.onnx_models import case, contrib, given, subgraph, weights, x
 
-_NOT_A_TENSOR = "it takes or gives a sequence or an optional, which leaves no work in a plan"
+_CONTAINERS = """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
+SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SplitToSequence"""
 UNTIMED = {
     "Constant": "it leaves no work in a plan",
-    "Expm1": "ONNX Runtime does not have it",
-    "Log1p": "ONNX Runtime does not have it",
-    **dict.fromkeys(
-        ["ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence"],
-        _NOT_A_TENSOR,
-    ),
+    **dict.fromkeys(["Expm1", "Log1p"], "ONNX Runtime does not have it"),
+    **dict.fromkeys(_CONTAINERS.split(), "it only puts tensors in a container, or takes them out"),
 }
 _UNARY = """Abs Asinh Atan Ceil Celu Cos Cosh Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish
 Identity IsInf IsNaN LeakyRelu Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
@@ -29,7 +26,7 @@ _DOMAINS = {"Acos Asin Atanh": (-0.99, 0.99), "Acosh Log Sqrt": (1, 9)}
 _BINARY = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Sub Sum"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare Sum"
 # A scale and a zero point. ONNX Runtime's integer kernels may be a step off its definitions.
-_BYTES, _WEIGHTS, _SUMS, _STEP = (0.05, u8(128)), (0.002, i8(0)), (0.3, u8(128)), 0.01
+_BYTES, _WEIGHTS, _SUMS, _STEP = (0.05, u8(128)), (0.002, i8(0)), (0.3, u8(128)), 0.012
 
 
 def elementwise(s):
@@ -220,6 +217,9 @@ def indexing(s):
 
     text, rows = x(*s.text), x(s.boxes, s.classes)
     yield case("Gather", weights(s.boxes, s.width), places(s.boxes, 1, s.tokens))
+    table = weights(s.boxes, s.width // 2, dtype=u8), places(s.boxes, 1, s.tokens)
+    scales = weights(s.boxes, s.width // 32)
+    yield contrib("GatherBlockQuantized", *table, scales, block_size=32, bits=4)
     yield case("Gather", rows, places(s.boxes, 300))
     yield case("Gather", text, places(s.width, s.width // 2), axis=2)
     yield case("Gather", text, 0, axis=1)
@@ -306,7 +306,7 @@ def integer_products(s):
         ("LeakyRelu", (*one, *_BYTES), {"alpha": 0.1}),
         ("Sigmoid", (*one, 1 / 256, u8(0)), {}),
         ("Softmax", (text, *_BYTES, 1 / 4096, u8(0)), {"opset": 13}),
-        ("AveragePool", (*one, *_BYTES), {"kernel_shape": [2, 2], "strides": [2, 2]}),
+        ("AveragePool", (*one, 0.021, u8(128)), {"kernel_shape": [2, 2], "strides": [2, 2]}),
         ("GlobalAveragePool", (*one, *_BYTES), {}),
         ("Concat", (*_SUMS, *one, *one), {"axis": 1}),
         ("Where", (x(*s.nchw, dtype=bool), *one, *one, *_SUMS), {}),
@@ -318,6 +318,12 @@ def attention(s):
     heads, table = x(1, 12, s.tokens, 64, span=(-1, 1)), weights(s.tokens, 32, span=(-1, 1))
     yield from (case("Attention", *[heads] * 3, is_causal=flag, opset=23) for flag in (0, 1))
     yield case("RotaryEmbedding", heads, table, table, given([range(s.tokens)]), opset=23)
+    merged, start = x(1, s.tokens, 12 * 64, span=(-1, 1)), given([0])
+    yield contrib("RotaryEmbedding", merged, start, table, table)
+    yield contrib("MultiHeadAttention", merged, merged, merged, num_heads=12)
+    shared, lengths = x(1, s.tokens, 4 * 64), (given(i32([s.tokens - 1])), given(i32(s.tokens)))
+    operands = merged, shared, shared, None, None, *lengths
+    yield contrib("GroupQueryAttention", *operands, num_heads=12, kv_num_heads=4, outputs=3)
     shape, bias, count = (s.width, 3 * s.width), weights(3 * s.width), max(s.width // 64, 1)
     yield contrib("Attention", x(*s.text, span=(-1, 1)), weights(*shape), bias, num_heads=count)
     operands = x(*s.text, dtype=u8), weights(*shape, dtype=i8), bias, 0.01, 0.002, None, u8(50)
