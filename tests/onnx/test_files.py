@@ -164,3 +164,12 @@ def test_a_warm_start_imports_neither_onnx_nor_llvm(saved):
         for rows in ("2", "7")
     ]
     assert imported == [["llvmlite", "onnx"], []]
+
+
+def test_a_large_tensor_that_says_it_is_not_external():
+    """As `onnx.load` leaves the tensors that it has read from other files."""
+    weights = floats(256, 256)
+    model = parse("(float[256] x) => (float[] y) { y = Add(x, w) }", w=weights)
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT
+    (found,) = ranvier.load(model.SerializeToString()).compile(["reference"]).run(weights[0])
+    np.testing.assert_array_equal(found, weights[0] + weights)

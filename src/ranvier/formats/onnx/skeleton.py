@@ -39,6 +39,8 @@ def skeleton(data: memoryview) -> bytes:
 def _message(data: memoryview, start: int, end: int, kind: str, depth: int) -> bytes:
     pieces: list[bytes | memoryview] = []
     position = copied = start
+    # It goes last, where it overrides a `data_location` that the tensor states after its data.
+    reference = b""
     try:
         while position < end and depth < _MOST_DEPTH:
             field_start = position
@@ -46,7 +48,7 @@ def _message(data: memoryview, start: int, end: int, kind: str, depth: int) -> b
             if position - contents < LEAST_DEFERRED_BYTES:
                 continue
             if (kind, number) == ("tensor", _RAW_DATA):
-                replacement = _reference(contents, position - contents)
+                replacement, reference = b"", _reference(contents, position - contents)
             elif inner := _INNER[kind].get(number):
                 replacement = _field(number, _message(data, contents, position, inner, depth + 1))
             else:
@@ -55,7 +57,7 @@ def _message(data: memoryview, start: int, end: int, kind: str, depth: int) -> b
             copied = position
     except _Malformed:
         pass
-    return b"".join([*pieces, data[copied:end]])
+    return b"".join([*pieces, data[copied:end], reference])
 
 
 def _next_field(data: memoryview, position: int, end: int) -> tuple[int, int, int]:
