@@ -50,6 +50,7 @@ class Binding:
         self.outputs: list[Array] = []
         self._cells: list[Cell] = []
         self._version, self._all_bits, self._turned_bits = -1, 0, 0
+        self._longest: dict[Cell, int] = {}
         self._sizes = choice.sizes
         # By the sides that the cells are on.
         self._steps: dict[int, Steps] = {}
@@ -116,8 +117,7 @@ class Binding:
 
         With nothing to copy and no state to keep, this is the device's own function.
         """
-        is_plain = not self._late and not self.choice.reads_values and not self._redrawn()
-        if not is_plain or any(cell.declared.growth for cell in self._cells):
+        if self._late or self.choice.reads_values or self._redrawn():
             return None
         calls = {sides: steps.direct_call() for sides, steps in self._steps.items()}
         self._calls = {sides: call for sides, call in calls.items() if call is not None}
@@ -155,12 +155,20 @@ class Binding:
             call = self._calls.get(state.sides & self._all_bits)
             if call is None or self._version != state.version:
                 return NOT_LAUNCHED
+            if self._longest and not self._has_room():
+                return NOT_LAUNCHED
             if self.staged:
                 self._stage()
             if status := call.launch():
                 return status
             state.sides ^= self._turned_bits
             return 0
+
+    def _has_room(self) -> bool:
+        for length, most in self._longest.items():
+            if residence.read(length.buffer(self._state.sides)).item() > most:
+                return False
+        return True
 
     def _place(self, slot: int, array: Array | None) -> None:
         if self._edges[slot] is not array:
@@ -195,9 +203,12 @@ class Binding:
         state = self._state
         if self._version != state.version:
             self._cells = streams.declare(state, self._plans, self.plan, self.choice.sizes)
+        elif self._has_room():
+            return
         capacities = streams.make_room(state, self.plan, self._cells, self.choice.sizes)
         if self._version != state.version:
             self._sizes, self._steps, self._calls = self.choice.sizes | capacities, {}, {}
+            self._longest = streams.longest_lengths(state, self.plan, self.choice.sizes)
             self._all_bits = sum(cell.bit for cell in self._cells)
             turned = (cell.bit for cell in self._cells if not cell.declared.growth)
             self._version, self._turned_bits = state.version, sum(turned) * self._keeps_state

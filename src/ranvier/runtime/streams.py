@@ -61,6 +61,17 @@ def make_room(
     return capacities
 
 
+def longest_lengths(state: State, plan: Plan, sizes: Mapping[str, int]) -> dict[Cell, int]:
+    """For each cell that holds a length, the most at which one more run still has room."""
+    longest: dict[Cell, int] = {}
+    for declared in plan.state:
+        if growth := declared.growth:
+            (added,) = dims.evaluate([growth.added], sizes) or (0,)
+            length, most = state.cells[growth.length], state.capacity(state.cells[declared.name])
+            longest[length] = min(longest.get(length, most), most - added)
+    return longest
+
+
 def expect_same_shape(cell: Cell, shape: tuple[int, ...], model: str) -> None:
     if shape != cell.initial.shape:
         cause = f"a state tensor would change from {list(cell.initial.shape)} to {list(shape)}"
