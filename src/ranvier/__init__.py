@@ -19,6 +19,7 @@ from ranvier.graph.errors import (
 )
 
 if TYPE_CHECKING:
+    from ranvier.language import LanguageModel
     from ranvier.model import Model, load
     from ranvier.runtime.compiled import CompiledModel
     from ranvier.runtime.execution import Execution
@@ -33,6 +34,7 @@ __all__ = [
     "Execution",
     "InputError",
     "InternalError",
+    "LanguageModel",
     "LimitError",
     "Model",
     "ModelError",
@@ -47,6 +49,7 @@ __all__ = [
 # These need NumPy, and are imported on first use. Until then the command has not begun, and
 # could not answer Ctrl-C without a traceback.
 _HOMES = {
+    "LanguageModel": "ranvier.language",
     "Model": "ranvier.model",
     "load": "ranvier.model",
     "CompiledModel": "ranvier.runtime.compiled",

@@ -11,8 +11,8 @@ from ranvier import nnapi
 MODULES = {
     "ranvier": """
         CompiledModel DataError DeadlineError DeviceError Error Execution InputError
-        InternalError LimitError Model ModelError OutputSizeError ResultCode ShapeError StateError
-        UnsupportedError load
+        InternalError LanguageModel LimitError Model ModelError OutputSizeError ResultCode
+        ShapeError StateError UnsupportedError load
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
     "ranvier.nnapi": "ModelBuilder OperandType OperationType",
@@ -23,6 +23,7 @@ MODULES = {
     """,
 }
 MEMBERS = {
+    ranvier.LanguageModel: "chat complete tokens",
     ranvier.Model: "compile outputs",
     ranvier.CompiledModel: "allocate execution outputs placement run",
     ranvier.Execution: """

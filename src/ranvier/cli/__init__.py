@@ -14,7 +14,7 @@ try:
 except KeyboardInterrupt:  # From here on, click answers Ctrl-C.
     sys.exit("Aborted!")
 
-COMMANDS = "run inspect explain bench profile compare batch export devices cache".split()  # noqa: SIM905
+COMMANDS = "run generate inspect explain bench profile compare batch export devices cache".split()  # noqa: SIM905
 
 
 class _Commands(click.Group):

@@ -94,8 +94,7 @@ loading = _together(
         help="An input's shape, in sizes or names: image=batch,224,224,3.",
     ),
 )
-compiling = _together(
-    loading,
+placing = _together(
     click.option(
         "--device", "devices", multiple=True, metavar="NAMES", help="Devices, the preferred first."
     ),
@@ -105,6 +104,10 @@ compiling = _together(
         type=click.Choice(PRECISIONS),
         help="fast does float products in 16 bits. [default: RANVIER_PRECISION, or full]",
     ),
+)
+compiling = _together(
+    loading,
+    placing,
     click.option("--no-fallback", is_flag=True, help="Fail rather than use any other device."),
 )
 preparing = _together(

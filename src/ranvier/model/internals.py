@@ -27,6 +27,11 @@ def source(model: Model) -> Source:
     return model._file.opened if model._file else model._source
 
 
+def unopened_source(model: Model) -> Source:
+    """What to build another model on. After a warm load, it is parsed only if it is lowered."""
+    return model._source
+
+
 def metadata(model: Model) -> dict[str, Any]:
     """What the file says about itself. After a warm load, this does not parse it."""
     return model._file.summary.metadata if model._file else getattr(model._source, "metadata", {})

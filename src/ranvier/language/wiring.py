@@ -1,0 +1,104 @@
+"""Turns a folder's graph into a model that takes new tokens, and gives the logits of the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.source import Argument, Port, Source, conventions_of
+from ranvier.graph.types import Array
+from ranvier.language.folder import Folder
+from ranvier.model import Model, internals, load
+from ranvier.model.caching import CachedDecoder
+from ranvier.model.derived import SomeOutputs
+
+if TYPE_CHECKING:
+    from ranvier.graph.ir import Graph
+
+# Inputs that only choose what the graph does.
+_SWITCHES = {"use_cache_branch": 1, "num_logits_to_keep": 1, "logits_to_keep": 1}
+_LAYER_ROLES = (
+    ("past_key_names", "present_key_names"),
+    ("past_value_names", "present_value_names"),
+    ("past_names", "present_names"),
+)
+
+
+class Wiring(NamedTuple):
+    model: Model
+    has_cache: bool
+    takes_one_token: bool
+
+
+def wire(folder: Folder) -> Wiring:
+    source = internals.unopened_source(load(folder.graph))
+    inputs = {port.name: port for port in source.inputs}
+    outputs = [port.name for port in source.outputs]
+    ids, mask, positions, logits = map(
+        folder.tensor_name, ("input_ids", "attention_mask", "position_ids", "logits")
+    )
+    pairs = _cache_pairs(folder, list(inputs), outputs)
+    switches = {name: _switch(inputs[name]) for name in _SWITCHES if name in inputs}
+    unknown = [name for name in inputs if name not in {ids, mask, positions, *pairs, *switches}]
+    if unknown or ids not in inputs or logits not in outputs:
+        has = f"takes {unknown[0]!r}" if unknown else f"lacks {ids!r} or {logits!r}"
+        raise UnsupportedError(
+            f"the graph {has}, so it is not a decoder from tokens to logits",
+            where=folder.graph,
+            remedy="export it for text-generation-with-past, or run it with ranvier.load",
+        )
+    cached = CachedDecoder(
+        source,
+        pairs=pairs,
+        mask=mask if mask in inputs else None,
+        positions=positions if positions in inputs else None,
+        constants=switches,
+    )
+    only_logits = SomeOutputs(cached, [[port.name for port in cached.outputs].index(logits)])
+    # Where an exporter wrote one graph for the prompt and one for the steps, it traced the second
+    # with a single token. That one may accept more, but has no causal mask for them.
+    is_for_steps = "use_cache_branch" in inputs or (inputs[ids].shape or ())[1:] == (1,)
+    return Wiring(Model(LastLogits(only_logits)), bool(pairs), bool(pairs) and is_for_steps)
+
+
+class LastLogits:
+    """A `Source` whose one output, of (batch, tokens, vocabulary), keeps only its last token."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.name, self.inputs, self.operators = source.name, source.inputs, source.operators
+        self.outputs = (source.outputs[0]._replace(shape=None),)
+        self.fingerprint = f"{source.fingerprint} last logits"
+        self.conventions = conventions_of(source)
+        self.is_on_disk = getattr(source, "is_on_disk", False)
+
+    def lower(self, arguments: Sequence[Argument | None]) -> Graph:
+        from ranvier.rewrites.last_row import last_row
+
+        graph = self._source.lower(arguments)
+        return last_row(graph, 0, -2) if len(graph.outputs[0].shape) > 1 else graph
+
+
+def _cache_pairs(folder: Folder, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
+    """For each input that holds keys or values, the output that continues it."""
+    stated = {
+        folder.tensor_name(past).replace("%d", layer): folder.tensor_name(now).replace("%d", layer)
+        for past, now in _LAYER_ROLES
+        for layer in map(str, range(len(inputs)))
+    }
+    pairs: dict[str, str] = {}
+    for name in inputs:
+        usual = name.replace("past_key_values", "present"), name.replace("past", "present")
+        # Other state, as of a convolution, does not grow and so could not be wound back.
+        guesses = usual if "key" in name or "value" in name else ()
+        for output in stated.get(name), *guesses:
+            if output in outputs and output != name:
+                pairs.setdefault(name, output)
+    return pairs
+
+
+def _switch(port: Port) -> Array:
+    return np.full([1] * len(port.shape or ()), _SWITCHES[port.name], port.dtype)
