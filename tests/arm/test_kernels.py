@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier import ops
 from ranvier.backends.llvm.codegen.compiler import assembly
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.stencil import StencilKernel
+from ranvier.graph.types import i8
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on
 from tests.support.commands import DIGITS, tflite
-from tests.support.kernel_cases import CASES
+from tests.support.kernel_cases import CASES, Maker
 from tests.support.random_graphs import assert_same, random_graph, run
 
 SEEDS = {"convolution": 12, "depthwise": 9, "matrix_product": 9, "bottleneck": 2, "winograd": 1}
@@ -50,6 +52,20 @@ def test_kernels_equal_the_reference(processor, first_seed):
         assert_same(found, run(graph, inputs, sizes))
 
 
+def test_the_matrix_instruction_equals_the_reference():
+    graphs = []
+    # Odd and single rows, depths that end inside a group, and rows counted as the step runs.
+    for seed, shape in enumerate([(1, 64, 9), (7, 37, 21), (16, 8, 8), (33, 100, 50), (3, 5, 2)]):
+        make, (rows, depth, columns) = Maker(seed), shape
+        x = make.input(i8, rows, depth, free=(0,) if seed > 2 else ())
+        sums = x.apply(ops.MatMul(input_zero_point=seed), make.array(i8, depth, columns))
+        graphs.append(make.case(make.finish_layer(sums, i8, depth)))
+    graphs += (CASES["convolution"](seed) for seed in range(60, 69))
+    jobs = [(compile_for("max", graph, threads=2), x, sizes) for graph, sizes, x in graphs]
+    for (graph, sizes, inputs), found in zip(graphs, run_on("max", jobs), strict=True):
+        assert_same(found, run(graph, inputs, sizes))
+
+
 @pytest.fixture(scope="module")
 def models():
     """Each model's graph, inputs, and outputs on this machine."""
@@ -79,6 +95,7 @@ def inner_loops(text):
     [
         ("neon", "mlperf_kws_int8", r"smlal\t.*\.h\[3\]"),
         ("neon-dot", "mobilenet_v2_224_int8", r"sdot\t.*\.4b\[3\]"),
+        ("neon-i8mm", "mobilenet_v2_224_int8", "smmla"),
         ("neon", "mlperf_resnet8_f32", r"fmla\t.*\.s\[3\]"),
     ],
 )
@@ -117,6 +134,8 @@ def test_the_emulator_gives_the_page_size_that_the_tests_ask_for():
     assert int(arm_python("cortex-a76", "-c", script, page_bytes=65536)) == 65536
 
 
-def test_a_processor_without_dot_product_is_not_given_it():
+@pytest.mark.parametrize(("processor", "count"), [("cortex-a53", 2), ("cortex-a76", 3), ("max", 4)])
+def test_a_processor_is_given_only_the_targets_that_it_has(processor, count):
     script = "from ranvier.native.host import host_targets; print(*host_targets())"
-    assert arm_python("cortex-a53", "-c", script).split() == [b"neon", b"portable"]
+    every = ["neon-i8mm", "neon-dot", "neon", "portable"]
+    assert arm_python(processor, "-c", script).decode().split() == every[-count:]

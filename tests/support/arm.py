@@ -12,7 +12,8 @@ from tests.support import needs
 
 ROOT = Path(__file__).resolve().parents[2]
 SYSTEM = ROOT / "build" / "arm-python"
-TARGETS = {"cortex-a53": "neon", "cortex-a76": "neon-dot"}
+# QEMU has `i8mm` only in the processor that has everything.
+TARGETS = {"cortex-a53": "neon", "cortex-a76": "neon-dot", "max": "neon-i8mm"}
 
 
 def arm_python(processor, *arguments, given=b"", page_bytes=4096):

@@ -14,12 +14,13 @@ _NEEDS = {
     "avx-vnni": _AVX2 | {"avx_vnni"},
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon-i8mm": {"asimd", "asimddp", "i8mm"},
     "neon-dot": {"asimd", "asimddp"},
     "neon": {"asimd"},
     "portable": set(),
 }
-_AT_HWCAP = 16
-_ARM_FEATURE_BITS = {"asimd": 1, "asimddp": 20}
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_FEATURE_BITS = {"asimd": (_AT_HWCAP, 1), "asimddp": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
 
 def architecture() -> str:
@@ -36,8 +37,8 @@ def host_targets() -> tuple[str, ...]:
 def _features() -> set[str]:
     if architecture() == "aarch64":
         # Unlike /proc/cpuinfo, which LLVM reads, this is also right under an emulator.
-        bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
-        return {name for name, bit in _ARM_FEATURE_BITS.items() if bits >> bit & 1}
+        read, places = ctypes.CDLL(None).getauxval, _ARM_FEATURE_BITS.items()
+        return {name for name, (word, bit) in places if read(ctypes.c_ulong(word)) >> bit & 1}
     # The kernel lists only the features whose registers it also saves.
     try:
         with open("/proc/cpuinfo") as lines:

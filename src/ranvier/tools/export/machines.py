@@ -24,6 +24,7 @@ PROCESSORS = {
         "cortex-a55": "neon-dot",
         "cortex-a76": "neon-dot",
         "neoverse-n1": "neon-dot",
+        "neoverse-v1": "neon-i8mm",
     },
     "hexagon": {"hexagonv66": "hvx"},
 }

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.dots import Accumulators, Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
-from ranvier.graph.types import i8, i16, i32, u8
+from ranvier.graph.types import i8, i16, i32, i64, u8
 
 _WORDS = 4
 # For the weights that stream past a tile's rows, and the epilogue's constants.
@@ -101,12 +102,73 @@ class NeonDot(Neon):
     processor = "generic"
     features = "+dotprod"
     # The second is for weights that take nine bits once their zero point is gone.
-    matrix_dots = (Dot(i8, i8, i32, group=4), Dot(i16, i16, i32))
+    matrix_dots: tuple[Dot, ...] = (Dot(i8, i8, i32, group=4), Dot(i16, i16, i32))
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
         if (a.dtype, a.lanes, total.lanes) != (i8, self.vector_bytes, _WORDS):
             return super().dot(total, a, b)
         return _instruction("sdot.v4i32.v16i8", total, total, b, a)
+
+
+@dataclass(frozen=True)
+class MatrixDot(Dot):
+    """`smmla`: two rows of eight bytes by two columns of eight, into a 2×2 block of sums."""
+
+    def registers(self, rows: int, vectors: int) -> int:
+        pairs = -(-rows // 2)
+        # A load of each row makes the operands of two steps.
+        return 2 * pairs * vectors + 2 * pairs + _SPARE_REGISTERS
+
+    def read(self, rows: Sequence[Ptr], lanes: int, steps: int) -> list[Iterator[Vec]]:
+        """An operand for each two rows. A last odd row is paired with itself."""
+
+        def operands(pair: Sequence[Ptr]) -> Iterator[Vec]:
+            for start in range(0, steps, 2):
+                count = min(steps - start, 2)
+                loaded = [(row + start * self.group).load(count * self.group) for row in pair]
+                upper, lower = loaded[0].bitcast(i64), loaded[-1].bitcast(i64)
+                for step in range(count):
+                    yield upper.shuffle([step, count + step], lower).bitcast(self.inputs)
+
+        return [operands(rows[first : first + 2]) for first in range(0, len(rows), 2)]
+
+    def accumulators(self, start: Sequence[Vec], rows: int) -> Accumulators:
+        return _Blocks(start, rows)
+
+
+class _Blocks(Accumulators):
+    """Each register holds two columns of one row, and then those of the next."""
+
+    def __init__(self, start: Sequence[Vec], rows: int) -> None:
+        blocks = [vector.shuffle([c, c + 1] * 2) for vector in start for c in (0, 2)]
+        super().__init__(blocks, -(-rows // 2))
+
+    def step(self, inputs: Sequence[Iterator[Vec]], weights: Callable[[int], Vec]) -> None:
+        held = [next(pair) for pair in inputs]
+        for v in range(self._vectors // 2):
+            for block, w in enumerate(weights(v).split(Neon.vector_bytes), 2 * v):
+                for totals, x in zip(self._rows, held, strict=True):
+                    total = totals[block].value
+                    totals[block].value = _instruction("smmla.v4i32.v16i8", total, total, x, w)
+
+    def total(self, row: int, vector: int) -> Vec:
+        left, right = (block.value for block in self._rows[row // 2][2 * vector : 2 * vector + 2])
+        return left.shuffle([2 * (row % 2) + lane for lane in (0, 1, 4, 5)], right)
+
+
+class NeonMatrix(NeonDot):
+    """Adds `i8mm`, which does twice the products of `sdot` in an instruction."""
+
+    name = "neon-i8mm"
+    features = "+dotprod,+i8mm"
+    matrix_dots = (MatrixDot(i8, i8, i32, group=8), *NeonDot.matrix_dots)
+
+    def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
+        if not isinstance(dot, MatrixDot):
+            return super().tile_cost(dot, rows, vectors, steps)
+        pairs = -(-rows // 2)
+        step = 2 * pairs * vectors + vectors + 2 * pairs + 1
+        return steps * step + rows * (4 * vectors + 4 * (vectors % 2)) + 16
 
 
 def _instruction(name: str, model: Vec, *operands: Vec) -> Vec:

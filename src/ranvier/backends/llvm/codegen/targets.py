@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import cache
 
-from ranvier.backends.llvm.codegen.arm import Neon, NeonDot
+from ranvier.backends.llvm.codegen.arm import Neon, NeonDot, NeonMatrix
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.x86 import Avx2, Avx512, Avx512Vnni, AvxVnni
 
-TARGETS = {kind.name: kind for kind in (Target, Avx2, AvxVnni, Avx512, Avx512Vnni, Neon, NeonDot)}
+_KINDS = Target, Avx2, AvxVnni, Avx512, Avx512Vnni, Neon, NeonDot, NeonMatrix
+TARGETS = {kind.name: kind for kind in _KINDS}
 
 
 @cache
