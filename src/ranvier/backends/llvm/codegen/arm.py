@@ -15,7 +15,7 @@ from ranvier.graph.types import i8, i16, i32, i64, u8
 
 _WORDS = 4
 # For the weights that stream past a tile's rows, and the epilogue's constants.
-_SPARE_REGISTERS = 8
+_SPARE_REGISTERS = 4
 # A lane of 16 bits must be in the first 16 registers, and more rows than this spill from those.
 _MOST_ROWS = 8
 # One instruction looks in a table of four registers.
@@ -117,7 +117,7 @@ class MatrixDot(Dot):
     def registers(self, rows: int, vectors: int) -> int:
         pairs = -(-rows // 2)
         # A load of each row makes the operands of two steps.
-        return 2 * pairs * vectors + 2 * pairs + _SPARE_REGISTERS
+        return 2 * pairs * vectors + 2 * pairs + 2 * _SPARE_REGISTERS
 
     def read(self, rows: Sequence[Ptr], lanes: int, steps: int) -> list[Iterator[Vec]]:
         """An operand for each two rows. A last odd row is paired with itself."""
