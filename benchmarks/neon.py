@@ -67,7 +67,9 @@ def inner_loop(product, tile):
     with mock.patch.object(products, "choose_tile", return_value=tile):
         kernel = kernel_of(product, 4 * tile[0], 8 * tile[1])
     target = target_named(product.target, "aarch64")
-    blocks = re.findall(r"(\.LBB\w+):.*\n((?:\t.*\n)+)", assembly(target, [kernel.generate(target)]))
+    blocks = re.findall(
+        r"(\.LBB\w+):.*\n((?:\t.*\n)+)", assembly(target, [kernel.generate(target)])
+    )
     loops = [body.partition(label + "\n")[0] for label, body in blocks if label + "\n" in body]
     return max(loops, key=lambda loop: loop.count(product.instruction)) + "loop\n"
 

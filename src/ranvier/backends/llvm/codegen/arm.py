@@ -14,8 +14,9 @@ from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import i8, i16, i32, i64, u8
 
 _WORDS = 4
-# For the weights that stream past a tile's rows, and the epilogue's constants.
-_SPARE_REGISTERS = 4
+# For the weights that stream past a tile's rows. Where the depth is too short for a loop, LLVM
+# mixes the epilogue into the products, and needs more.
+_SPARE_REGISTERS, _SPARE_WITHOUT_LOOP = 4, 8
 # A lane of 16 bits must be in the first 16 registers, and more rows than this spill from those.
 _MOST_ROWS = 8
 # One instruction looks in a table of four registers.
@@ -39,11 +40,17 @@ class Neon(Target):
     shuffles_freely = True
 
     def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
-        """In instructions, because the smaller cores overlap few loads with products."""
-        if rows > _MOST_ROWS or rows * vectors + rows + _SPARE_REGISTERS > self.registers:
+        """In instructions, because the smaller cores overlap few loads with products.
+
+        That ranks tiles as llvm-mca's models of the cores do: see `benchmarks/neon.py`.
+        """
+        if rows > _MOST_ROWS or rows * vectors + rows + self._spare(dot, steps) > self.registers:
             return math.inf
         step = rows * vectors + vectors + (rows + 3) / self.steps_per_load
         return steps * step + rows * (3 * vectors + 4 * (vectors % 2)) + 16
+
+    def _spare(self, dot: Dot, steps: int) -> int:
+        return _SPARE_REGISTERS if steps > dot.steps_per_load(self) else _SPARE_WITHOUT_LOOP
 
     def repeat_groups(self, first: Ptr, group: int, lanes: int, count: int) -> Iterator[Vec]:
         """A product can take one operand from a lane, so that one load serves several steps."""
@@ -115,9 +122,11 @@ class MatrixDot(Dot):
     """`smmla`: two rows of eight bytes by two columns of eight, into a 2×2 block of sums."""
 
     def registers(self, rows: int, vectors: int) -> int:
-        pairs = -(-rows // 2)
-        # A load of each row makes the operands of two steps.
-        return 2 * pairs * vectors + 2 * pairs + 2 * _SPARE_REGISTERS
+        # Two rows have two blocks for each vector, and wait as loaded and as one step's operand.
+        return -(-rows // 2) * (2 * vectors + 3) + 3
+
+    def steps_per_load(self, target: Target) -> int:
+        return 2
 
     def read(self, rows: Sequence[Ptr], lanes: int, steps: int) -> list[Iterator[Vec]]:
         """An operand for each two rows. A last odd row is paired with itself."""
@@ -166,6 +175,8 @@ class NeonMatrix(NeonDot):
     def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
         if not isinstance(dot, MatrixDot):
             return super().tile_cost(dot, rows, vectors, steps)
+        if dot.registers(rows, vectors) + self._spare(dot, steps) > self.registers:
+            return math.inf
         pairs = -(-rows // 2)
         step = 2 * pairs * vectors + vectors + 2 * pairs + 1
         return steps * step + rows * (4 * vectors + 4 * (vectors % 2)) + 16

@@ -15,6 +15,7 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.types import DType
 
 if TYPE_CHECKING:
+    from ranvier.backends.llvm.codegen.target import Target
     from ranvier.backends.llvm.codegen.values import Ptr, Vec
     from ranvier.ops.tensor import Tensor
 
@@ -48,6 +49,10 @@ class Dot:
         products, loads = rows * vectors, rows + vectors
         latency = 4.4 if self.is_slow_to_sum and products > 4 else 0
         return max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25
+
+    def steps_per_load(self, target: Target) -> int:
+        """How many steps `read` serves with one load of each row."""
+        return target.steps_per_load
 
     def packed(self, weights: Tensor, width: int) -> Tensor:
         """(..., runs, run, columns) as (..., panels, runs, steps, width * group)."""

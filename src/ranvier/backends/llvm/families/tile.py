@@ -228,7 +228,7 @@ class TiledProduct(Family):
 
     def _unrolling(self, target: Target, products: int, chains: int) -> int:
         """The steps in one turn of the innermost loop, if possible with none left over."""
-        if (loaded := target.steps_per_load) > 1:
+        if (loaded := self.op.dot.steps_per_load(target)) > 1:
             # One turn and a rest would make no loop, and LLVM would then hold too much at once.
             is_short = self._steps in range(loaded + 1, 2 * loaded)
             return max(chains, loaded // 2 if is_short else loaded)
