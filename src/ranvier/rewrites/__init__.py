@@ -8,9 +8,11 @@ from ranvier.rewrites import (
     clamps,
     gelu,
     identities,
+    masks,
     matrices,
     movement,
     normalization,
+    progressions,
     reshapes,
     scaling,
     siblings,
@@ -36,6 +38,8 @@ RULES = rules_of(
     gelu,
     scaling,
     attention,
+    masks,
+    progressions,
     siblings,
 )
 

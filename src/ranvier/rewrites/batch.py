@@ -177,6 +177,8 @@ class _Items:
                 return axis == 0 and others_shared and self.name not in node.op.symbols
             case ops.Softmax() | ops.Normalize() | ops.TopK() | ops.Fourier():
                 return first != -1 and all_alike and self.name not in node.op.symbols
+            case ops.Attention():
+                return axis == 0 and _broadcast_alike(node.inputs, axes)
             case ops.Reduce(axes=reduced):
                 return axis not in reduced
             case ops.ArgReduce(axis=along) | ops.Accumulate(axis=along) | ops.Concat(axis=along):

@@ -1,0 +1,185 @@
+"""A mask that a graph works out for every query and key becomes spans and a bias for each key.
+
+Such a mask depends on the query only through tests of its distance to the key. Between the
+distances at which a test turns, it is the same for all queries. If it is one constant in all but
+one of those ranges, that one is each query's span, and the constant is what lies outside.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.graph import dims
+from ranvier.graph.dims import Dim
+from ranvier.graph.ir import Node, Value
+from ranvier.graph.limits import MAX_EXTENT
+from ranvier.graph.op import Op
+from ranvier.graph.types import i32, i64
+from ranvier.ops.attending import attend
+from ranvier.ops.tensor import Tensor
+from ranvier.rewrites.engine import Rewriter, rewrite
+from ranvier.rewrites.matching import at_rank, uniform
+from ranvier.rewrites.progressions import progression
+
+_MOST_NODES = 64
+_MOST_TURNS = 4
+
+
+class _DependsOnQuery(Exception):
+    """The mask depends on the query in some other way."""
+
+
+class _Row:
+    """A mask as one row, as if every key were `distance` positions after its query.
+
+    It notes in `turns` each distance from which on some test gives another answer.
+    """
+
+    def __init__(self, graph: Rewriter, distance: Dim) -> None:
+        self._graph, self._distance = graph, distance
+        self._known: dict[tuple[Value, Dim], Tensor] = {}
+        self._nodes_left = _MOST_NODES
+        self.turns: set[Dim] = set()
+
+    def of(self, value: Value, shift: Dim = 0) -> Tensor:
+        """In the value, which may be cut from a larger one, distances are longer by `shift`."""
+        if at_rank(value.shape, 2)[-2] == 1:
+            return self._graph.tensor(value)
+        if (value, shift) not in self._known:
+            self._nodes_left -= 1
+            if value.is_constant:
+                row = self._diagonal(value, shift)
+            elif value.producer and self._nodes_left > 0:
+                row = self._computed(value.producer, shift)
+            else:
+                raise _DependsOnQuery
+            self._known[value, shift] = row
+        return self._known[value, shift]
+
+    def _computed(self, node: Node[Op], shift: Dim) -> Tensor:
+        op, shape = node.op, node.outputs[0].shape
+        if isinstance(op, ops.Compare) and (answer := self._test(node, op, shift)):
+            return answer
+        if isinstance(op, ops.Elementwise | ops.BroadcastTo) and not isinstance(op, ops.Table):
+            rows = [self.of(operand, shift) for operand in node.inputs]
+            return rows[0] if isinstance(op, ops.BroadcastTo) else _applied(op, rows)
+        if isinstance(op, ops.Gather) and op == ops.Gather(0) and len(node.inputs[0].shape) == 1:
+            return self._graph.tensor(node.inputs[0]).apply(op, self.of(node.inputs[1], shift))
+        if isinstance(op, ops.Reshape) and node.inputs[0].shape[-2:] == shape[-2:]:
+            row = self._whole(node.inputs[0], shift)
+            return row if row.rank == 0 else row.reshape(*shape[:-2], 1, shape[-1])
+        if isinstance(op, ops.Slice) and op.steps[-2:] == (1, 1):
+            row = self._whole(node.inputs[0], shift + op.starts[-1] - op.starts[-2])
+            starts, sizes = (*op.starts[:-2], 0, op.starts[-1]), (*shape[:-2], 1, shape[-1])
+            return row if row.rank == 0 else row.apply(ops.Slice(starts, sizes, op.steps))
+        raise _DependsOnQuery
+
+    def _whole(self, value: Value, shift: Dim) -> Tensor:
+        """The row with all of the value's other extents, or else as one number."""
+        row = self.of(value, shift)
+        if (number := uniform(row.value)) is not None:
+            return row.like(number)
+        return row.broadcast_to(*value.shape[:-2], 1, value.shape[-1])
+
+    def _test(self, node: Node[Op], op: ops.Compare, shift: Dim) -> Tensor | None:
+        left, right = (progression(operand, node.output.shape) for operand in node.inputs)
+        if left is None or right is None or op.relation in ("==", "!="):
+            return None
+        start, (*others, per_query, per_key) = left.plus(right, -1)
+        if any(step != 0 for step in others) or (per_query, per_key) not in ((-1, 1), (1, -1)):
+            return None
+        holds_beyond = (op.relation in (">", ">=")) == (per_key == 1)
+        holds_when_equal = op.relation in ("<=", ">=")
+        turn = -start * per_key - shift + int(holds_beyond != holds_when_equal)
+        return self._constant(np.array(self._is_beyond(turn) == holds_beyond))
+
+    def _diagonal(self, value: Value, shift: Dim) -> Tensor:
+        """Where shapes are fixed, the tests have been folded into a constant."""
+        assert value.constant is not None
+        data = value.constant
+        if not data.size or data.size != dims.product(data.shape[-2:]) or data.shape[-1] == 1:
+            raise _DependsOnQuery
+        matrix = data.reshape(data.shape[-2:])
+        diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
+        changes = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
+        if len(changes) > _MOST_TURNS or (matrix[1:, 1:] != matrix[:-1, :-1]).any():
+            raise _DependsOnQuery
+        passed = [at for at in changes.tolist() if self._is_beyond(at + 1 - len(matrix) - shift)]
+        return self._constant(diagonals[max(passed, default=0)])
+
+    def _is_beyond(self, turn: Dim) -> bool:
+        self.turns.add(turn)
+        return (self._distance >= turn) is True
+
+    def _constant(self, number: object) -> Tensor:
+        return self._graph.tensor(self._graph.constant(number))
+
+
+def _applied(op: Op, operands: list[Tensor]) -> Tensor:
+    """The elementwise operator's result, as a constant if some of the operands decide it."""
+    numbers = [uniform(x.value) for x in operands]
+    if op == ops.Select() and numbers[0] is not None:
+        return operands[1 if numbers[0] else 2]
+    if op == ops.Select() and numbers[1] is not None and numbers[1] == numbers[2]:
+        return operands[1]
+    for x, number in zip(operands, numbers, strict=True):
+        if isinstance(number, bool) and op == ops.Binary("or" if number else "and"):
+            return x
+    return operands[0].apply(op, *operands[1:])
+
+
+@rewrite(ops.Attention)
+def turn_mask_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+    given = node.op.named([graph.tensor(value) for value in node.inputs])
+    if given.bias is None or given.bias.shape[2] == 1:
+        return None
+    try:
+        turns, rows = _ranges(graph, given.bias.value)
+    except _DependsOnQuery:
+        return None
+    numbers = [uniform(row.value) for row in rows]
+    inside = numbers.index(None) if None in numbers else numbers.index(max(numbers))
+    outside = set(numbers[:inside] + numbers[inside + 1 :])
+    given = given._replace(bias=None if numbers[inside] == 0 else rows[inside])
+    if not turns:
+        return attend(node.op, given)
+    scores = given.query.shape[2], given.key.shape[2]
+    is_broadcast = node.op.named(node.inputs).extras["bias"].shape[2:] != scores
+    if is_broadcast or given.first or given.end or len(outside) != 1 or None in outside:
+        return None
+    positions = given.query.iota(scores[0], i64).unsqueeze(1)
+    first, end = (
+        None if turn is None else (positions + turn).clamp(0, MAX_EXTENT).cast(i32)
+        for turn in [None, *turns, None][inside : inside + 2]
+    )
+    op = replace(node.op, outside=float(outside.pop()))
+    return attend(op, given._replace(first=first, end=end))
+
+
+@rewrite(ops.Attention)
+def keep_one_row_of_mask(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+    given = node.op.named([graph.tensor(value) for value in node.inputs])
+    if given.mask is None or given.mask.shape[2] == 1:
+        return None
+    try:
+        turns, rows = _ranges(graph, given.mask.value)
+    except _DependsOnQuery:
+        return None
+    return None if turns else attend(node.op, given._replace(mask=rows[0]))
+
+
+def _ranges(graph: Rewriter, mask: Value) -> tuple[list[Dim], list[Tensor]]:
+    """The turns in order, and the mask's row before, between and after them."""
+    survey = _Row(graph, 0)
+    row = survey.of(mask)
+    if not survey.turns:
+        return [], [row]
+    some = next(iter(survey.turns))
+    offsets = dims.static_shape(turn - some for turn in survey.turns)
+    if offsets is None or len(offsets) > _MOST_TURNS:
+        raise _DependsOnQuery
+    turns = [some + offset for offset in sorted(offsets)]
+    return turns, [_Row(graph, distance).of(mask) for distance in (turns[0] - 1, *turns)]
