@@ -73,7 +73,7 @@ def test_what_only_looks_like_gelu_keeps_its_meaning():
         "qs = Mul(q, quarter_root) ks = Mul(k, quarter_root) scores = MatMul(qs, ks)",
     ],
 )
-def test_attention_is_two_products_and_a_softmax(scores):
+def test_attention_is_one_operator(scores):
     text = f"""(float[b, t, 64] x, float[b, 1, 1, t] mask) => (float[b, 8, t, 8] y) {{
         q0 = MatMul(x, wq) q1 = Reshape(q0, heads) q = Transpose<perm = [0, 2, 1, 3]>(q1)
         k0 = MatMul(x, wk) k1 = Reshape(k0, heads) k = Transpose<perm = [0, 2, 3, 1]>(k1)
@@ -82,19 +82,20 @@ def test_attention_is_two_products_and_a_softmax(scores):
     }}"""
     weights = {name: floats(64, 64, seed=i) / 8 for i, name in enumerate(["wq", "wk", "wv"])}
     model = model_of(text, **weights, heads=[0, 0, 8, 8])
-    assert operators(model).keys() <= {"MatMul", "add", "Softmax", "Reshape", "Transpose", "Slice"}
+    assert operators(model).keys() == {"MatMul", "Attention", "Reshape", "Transpose"}
     compare(model, (floats(2, 5, 64), floats(2, 1, 1, 5)))
 
 
-def test_the_scales_of_a_joint_projection_move_to_the_scores():
-    text = """(float[b, t, 32] x) => (float[b, 4, t, t] y) {
+def test_the_scales_of_a_joint_projection_join_the_attention():
+    text = """(float[b, t, 32] x) => (float[b, 4, t, 8] y) {
         p = MatMul(x, w) r = Reshape(p, heads) u = Transpose<perm = [2, 0, 3, 1, 4]>(r)
         q0, k0, v0 = Split<num_outputs = 3>(u) q = Squeeze(q0, first) k1 = Squeeze(k0, first)
         k = Transpose<perm = [0, 1, 3, 2]>(k1)
-        qs = Mul(q, quarter_root) ks = Mul(k, quarter_root) y = MatMul(qs, ks)
+        qs = Mul(q, quarter_root) ks = Mul(k, quarter_root) s = MatMul(qs, ks)
+        weights = Softmax(s) v = Squeeze(v0, first) y = MatMul(weights, v)
     }"""
     model = model_of(text, w=floats(32, 96), heads=[0, 0, 3, 4, 8], first=[0])
-    assert operators(model)["mul"] == 1
+    assert (operators(model)["mul"], operators(model)["Attention"]) == (0, 1)
     compare(model, floats(2, 5, 32))
 
 

@@ -59,7 +59,7 @@ def test_a_cache_grows_in_place_and_can_be_wound_back(name, batch):
     execution.state["length"] = 10
     np.testing.assert_array_equal(advance(execution, tokens[:, 10:11]), parts[2])
     execution.reset_state()
-    assert_agree([advance(execution, tokens)], [np.hstack(parts)])
+    np.testing.assert_array_equal(advance(execution, tokens), np.hstack(parts))
     (step,) = internals.plan(compiled).steps
     assert len(step.in_place) == 4
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ranvier import ops
 from ranvier.graph import dims
+from ranvier.graph.dims import Atom, Dim, Expr
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.types import f32
@@ -20,6 +21,7 @@ from ranvier.ops.attending import attend
 from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import factors
+from ranvier.rewrites.axes import permuted
 from ranvier.rewrites.engine import Rewriter, rewrite
 from ranvier.rewrites.factors import Factor, Layout, arranged, leaves, new_axis
 from ranvier.rewrites.matching import REACH, uniform, with_number
@@ -46,6 +48,7 @@ class _Findings:
     """What has been learnt on the way from the first product to the second."""
 
     layout: Layout
+    known: dict[Atom, Dim]
     op: ops.Attention = field(default_factory=lambda: ops.Attention(1.0))
     keys: Sequence[Factor] = ()
     mask: _Laid | None = None
@@ -64,7 +67,9 @@ def fuse_attention(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
 def _is_between_activations(product: Node[ops.MatMul]) -> bool:
     tensors = *product.inputs, product.output
     is_plain = product.op == ops.MatMul(may_flush=product.op.may_flush)
-    return is_plain and all(x.dtype == f32 and x.type.size != 0 and not x.is_constant for x in tensors)
+    return is_plain and all(
+        x.dtype == f32 and x.type.size != 0 and not x.is_constant for x in tensors
+    )
 
 
 def _steps_to_weights(graph: Rewriter, value: Value) -> list[_Step] | None:
@@ -96,8 +101,7 @@ def _steps_to_scores(graph: Rewriter, value: Value, reach: int) -> list[_Step] |
     if node is None or not reach or not isinstance(node.op, (ops.Elementwise, *_MOVES)):
         return None
     for position, operand in enumerate(node.inputs):
-        fills = isinstance(node.op, _MOVES) or operand.type == value.type
-        if fills and (earlier := _steps_to_scores(graph, operand, reach - 1)):
+        if earlier := _steps_to_scores(graph, operand, reach - 1):
             return [*earlier, _Step(node, position)]
     return None
 
@@ -105,7 +109,11 @@ def _steps_to_scores(graph: Rewriter, value: Value, reach: int) -> list[_Step] |
 def _fuse(graph: Rewriter, steps: list[_Step]) -> Tensor | None:
     (first, _), *between, (second, position) = steps
     scores = [new_axis(extent) for extent in first.output.shape]
-    found = _Findings(scores)
+    # Scores and a mask may broadcast to some number of keys, but the values have just so many.
+    keys_found, keys_had = second.inputs[0].shape[-1], second.inputs[1].shape[-2]
+    keys_found, keys_had = (keys_had, keys_found) if position else (keys_found, keys_had)
+    atom = keys_found.atom if isinstance(keys_found, Expr) else None
+    found = _Findings(scores, {atom: keys_had} if atom and atom.function == "broadcast" else {})
     if not all(_follow(graph, step, found) for step in between):
         return None
     depth, width = new_axis(first.inputs[0].shape[-1]), new_axis(second.output.shape[-1 - position])
@@ -142,13 +150,18 @@ def _fuse(graph: Rewriter, steps: list[_Step]) -> Tensor | None:
     def extra(operand: _Laid) -> Tensor:
         return arranged(graph.tensor(operand.value), operand.layout, [batch, heads, rows, keys])
 
-    heads, biases = [*shared, *group], [*found.biases]
+    heads = [*shared, *group]
+    biases = [extra(bias) for bias in found.biases]
+    bias = sum(biases[1:], biases[0]) if biases else None
+    # The sum of a bias for each head and one for each query would be as large as the scores.
+    if bias and all(bias.shape != part.shape for part in biases) and 1 not in bias.shape[1:]:
+        return None
     given = Operands(
         whole(query, batch, heads, rows, depth),
         whole(key, batch, shared, keys, depth),
         whole(value, batch, shared, keys, width),
         mask=found.mask and extra(found.mask),
-        bias=sum(map(extra, biases[1:]), extra(biases[0])) if biases else None,
+        bias=bias,
     )
     context = attend(replace(found.op, scale=found.op.scale * query_scale * key_scale), given)
     return arranged(context, [batch, rows, heads, width], result.layout)
@@ -165,7 +178,8 @@ def _heads(
     """The batch, the heads that keys and values are `stored` for, and those that share them."""
     rest = [factor for factor in leaves(*scores) if factor not in leaves(others)]
     outermost = leaves(scores[0]) if len(scores) > 2 else []
-    batch = outermost if len(scores) > 3 else outermost[:-1]
+    # A stack of matrices may have the batch and the heads in one axis.
+    batch = outermost if len(scores) > 3 else outermost[: len(outermost) > 1]
     rest = [factor for factor in rest if factor not in batch]
     group = [f for f in rest if f not in stored and isinstance(f.extent, int)]
     return batch, [factor for factor in rest if factor not in group], group
@@ -174,17 +188,24 @@ def _heads(
 def _follow(graph: Rewriter, step: _Step, found: _Findings) -> bool:
     """Take the step into the findings, if the operator can do it at this point."""
     (node, position), op = step, found.op
-    if isinstance(node.op, _MOVES):
-        moved = factors.after(node, found.layout)
-        found.layout = moved or ()
-        return moved is not None
+    shape = tuple(dims.with_atoms(extent, found.known) for extent in node.output.shape)
+    if isinstance(node.op, ops.Transpose):
+        found.layout = permuted(found.layout, node.op.permutation)
+        return True
+    if isinstance(node.op, ops.Reshape):
+        found.layout = factors.reshaped(found.layout, shape) or ()
+        return bool(found.layout)
+    if shape != tuple(map(factors.extent_of, found.layout)):
+        return False
     is_masked = bool(found.mask or found.biases)
     match node.op:
         case ops.Softmax():
             found.keys = found.layout[-1]
         case ops.Select() if node.inputs[position].produced_by(ops.Softmax):
             found.op = replace(op, zeroes="undefined")
-        case ops.Select() if not is_masked and (fill := uniform(node.inputs[3 - position])):
+        case ops.Select() if (
+            position and not is_masked and (fill := uniform(node.inputs[3 - position]))
+        ):
             condition = graph.tensor(node.inputs[0])
             found.mask = _spread(condition if position == 1 else ~condition, found.layout)
             found.op = replace(op, fill=float(fill))

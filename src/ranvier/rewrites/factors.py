@@ -63,13 +63,6 @@ def _quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient if quotient * b == a else None
 
 
-def after(move: Node[Op], layout: Layout) -> Layout | None:
-    """The layout of a reshape's or a transpose's result."""
-    if isinstance(move.op, ops.Transpose):
-        return permuted(layout, move.op.permutation)
-    return reshaped(layout, move.output.shape)
-
-
 def before(move: Node[Op], layout: Layout) -> Layout | None:
     """The layout of the operand of a reshape, a transpose or a broadcast."""
     shape = move.inputs[0].shape

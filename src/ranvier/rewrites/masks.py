@@ -8,20 +8,22 @@ one of those ranges, that one is each query's span, and the constant is what lie
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.op import Op
 from ranvier.graph.types import i32, i64
 from ranvier.ops.attending import attend
+from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
-from ranvier.rewrites.matching import at_rank, uniform
+from ranvier.rewrites.matching import REACH, at_rank, surely_at_least, uniform
 from ranvier.rewrites.progressions import progression
 
 _MOST_NODES = 64
@@ -32,6 +34,15 @@ class _DependsOnQuery(Exception):
     """The mask depends on the query in some other way."""
 
 
+class _Frame(NamedTuple):
+    """The queries and keys of a tensor that the mask may be cut from, and how much longer the
+    distances in it are.
+    """
+
+    shape: Shape
+    shift: Dim = 0
+
+
 class _Row:
     """A mask as one row, as if every key were `distance` positions after its query.
 
@@ -40,51 +51,53 @@ class _Row:
 
     def __init__(self, graph: Rewriter, distance: Dim) -> None:
         self._graph, self._distance = graph, distance
-        self._known: dict[tuple[Value, Dim], Tensor] = {}
+        self._known: dict[tuple[Value, _Frame], Tensor] = {}
         self._nodes_left = _MOST_NODES
         self.turns: set[Dim] = set()
 
-    def of(self, value: Value, shift: Dim = 0) -> Tensor:
-        """In the value, which may be cut from a larger one, distances are longer by `shift`."""
+    def of(self, value: Value, frame: _Frame) -> Tensor:
         if at_rank(value.shape, 2)[-2] == 1:
             return self._graph.tensor(value)
-        if (value, shift) not in self._known:
+        if (value, frame) not in self._known:
             self._nodes_left -= 1
             if value.is_constant:
-                row = self._diagonal(value, shift)
+                row = self._diagonal(value, frame)
             elif value.producer and self._nodes_left > 0:
-                row = self._computed(value.producer, shift)
+                row = self._computed(value.producer, frame)
             else:
                 raise _DependsOnQuery
-            self._known[value, shift] = row
-        return self._known[value, shift]
+            self._known[value, frame] = row
+        return self._known[value, frame]
 
-    def _computed(self, node: Node[Op], shift: Dim) -> Tensor:
+    def _computed(self, node: Node[Op], frame: _Frame) -> Tensor:
         op, shape = node.op, node.outputs[0].shape
-        if isinstance(op, ops.Compare) and (answer := self._test(node, op, shift)):
+        if isinstance(op, ops.Compare) and (answer := self._test(node, op, frame)):
             return answer
         if isinstance(op, ops.Elementwise | ops.BroadcastTo) and not isinstance(op, ops.Table):
-            rows = [self.of(operand, shift) for operand in node.inputs]
+            rows = [self.of(operand, frame) for operand in node.inputs]
             return rows[0] if isinstance(op, ops.BroadcastTo) else _applied(op, rows)
         if isinstance(op, ops.Gather) and op == ops.Gather(0) and len(node.inputs[0].shape) == 1:
-            return self._graph.tensor(node.inputs[0]).apply(op, self.of(node.inputs[1], shift))
+            return self._graph.tensor(node.inputs[0]).apply(op, self.of(node.inputs[1], frame))
         if isinstance(op, ops.Reshape) and node.inputs[0].shape[-2:] == shape[-2:]:
-            row = self._whole(node.inputs[0], shift)
+            row = self._whole(node.inputs[0], frame)
             return row if row.rank == 0 else row.reshape(*shape[:-2], 1, shape[-1])
-        if isinstance(op, ops.Slice) and op.steps[-2:] == (1, 1):
-            row = self._whole(node.inputs[0], shift + op.starts[-1] - op.starts[-2])
+        if isinstance(op, ops.Slice) and op.steps[-2:] == (1, 1) and shape[-2:] == frame.shape:
+            (x,) = node.inputs
+            row = self._whole(x, _Frame(x.shape[-2:], frame.shift + op.starts[-1] - op.starts[-2]))
             starts, sizes = (*op.starts[:-2], 0, op.starts[-1]), (*shape[:-2], 1, shape[-1])
             return row if row.rank == 0 else row.apply(ops.Slice(starts, sizes, op.steps))
         raise _DependsOnQuery
 
-    def _whole(self, value: Value, shift: Dim) -> Tensor:
+    def _whole(self, value: Value, frame: _Frame) -> Tensor:
         """The row with all of the value's other extents, or else as one number."""
-        row = self.of(value, shift)
+        row = self.of(value, frame)
         if (number := uniform(row.value)) is not None:
             return row.like(number)
         return row.broadcast_to(*value.shape[:-2], 1, value.shape[-1])
 
-    def _test(self, node: Node[Op], op: ops.Compare, shift: Dim) -> Tensor | None:
+    def _test(self, node: Node[Op], op: ops.Compare, frame: _Frame) -> Tensor | None:
+        if node.output.shape[-2:] != frame.shape:
+            return None
         left, right = (progression(operand, node.output.shape) for operand in node.inputs)
         if left is None or right is None or op.relation in ("==", "!="):
             return None
@@ -93,21 +106,27 @@ class _Row:
             return None
         holds_beyond = (op.relation in (">", ">=")) == (per_key == 1)
         holds_when_equal = op.relation in ("<=", ">=")
-        turn = -start * per_key - shift + int(holds_beyond != holds_when_equal)
+        turn = -start * per_key - frame.shift + int(holds_beyond != holds_when_equal)
         return self._constant(np.array(self._is_beyond(turn) == holds_beyond))
 
-    def _diagonal(self, value: Value, shift: Dim) -> Tensor:
+    def _diagonal(self, value: Value, frame: _Frame) -> Tensor:
         """Where shapes are fixed, the tests have been folded into a constant."""
         assert value.constant is not None
         data = value.constant
-        if not data.size or data.size != dims.product(data.shape[-2:]) or data.shape[-1] == 1:
+        if (
+            not data.size
+            or data.size != dims.product(data.shape[-2:])
+            or data.shape[-2:] != frame.shape
+        ):
             raise _DependsOnQuery
         matrix = data.reshape(data.shape[-2:])
         diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
         changes = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
         if len(changes) > _MOST_TURNS or (matrix[1:, 1:] != matrix[:-1, :-1]).any():
             raise _DependsOnQuery
-        passed = [at for at in changes.tolist() if self._is_beyond(at + 1 - len(matrix) - shift)]
+        passed = [
+            at for at in changes.tolist() if self._is_beyond(at + 1 - len(matrix) - frame.shift)
+        ]
         return self._constant(diagonals[max(passed, default=0)])
 
     def _is_beyond(self, turn: Dim) -> bool:
@@ -132,13 +151,10 @@ def _applied(op: Op, operands: list[Tensor]) -> Tensor:
 
 
 @rewrite(ops.Attention)
-def turn_mask_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+def turn_bias_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
     given = node.op.named([graph.tensor(value) for value in node.inputs])
-    if given.bias is None or given.bias.shape[2] == 1:
-        return None
-    try:
-        turns, rows = _ranges(graph, given.bias.value)
-    except _DependsOnQuery:
+    turns, rows = _ranges(graph, given, given.bias)
+    if not rows:
         return None
     numbers = [uniform(row.value) for row in rows]
     inside = numbers.index(None) if None in numbers else numbers.index(max(numbers))
@@ -146,11 +162,9 @@ def turn_mask_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor |
     given = given._replace(bias=None if numbers[inside] == 0 else rows[inside])
     if not turns:
         return attend(node.op, given)
-    scores = given.query.shape[2], given.key.shape[2]
-    is_broadcast = node.op.named(node.inputs).extras["bias"].shape[2:] != scores
-    if is_broadcast or given.first or given.end or len(outside) != 1 or None in outside:
+    if given.first or given.end or len(outside) != 1 or None in outside:
         return None
-    positions = given.query.iota(scores[0], i64).unsqueeze(1)
+    positions = given.query.iota(given.query.shape[2], i64).unsqueeze(1)
     first, end = (
         None if turn is None else (positions + turn).clamp(0, MAX_EXTENT).cast(i32)
         for turn in [None, *turns, None][inside : inside + 2]
@@ -162,24 +176,40 @@ def turn_mask_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor |
 @rewrite(ops.Attention)
 def keep_one_row_of_mask(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
     given = node.op.named([graph.tensor(value) for value in node.inputs])
-    if given.mask is None or given.mask.shape[2] == 1:
-        return None
+    _, rows = _ranges(graph, given, given.mask)
+    return attend(node.op, given._replace(mask=rows[0])) if len(rows) == 1 else None
+
+
+def _ranges(
+    graph: Rewriter, given: Operands[Tensor], mask: Tensor | None
+) -> tuple[list[Dim], list[Tensor]]:
+    """The distances at which the mask's row changes, and that row before, between and after them.
+
+    There are no rows if the mask is not of this kind, or has only one already.
+    """
+    if mask is None or mask.shape[2] == 1:
+        return [], []
+    frame, survey = _Frame((given.query.shape[2], given.key.shape[2])), _Row(graph, 0)
     try:
-        turns, rows = _ranges(graph, given.mask.value)
+        survey.of(mask.value, frame)
     except _DependsOnQuery:
-        return None
-    return None if turns else attend(node.op, given._replace(mask=rows[0]))
+        return [], []
+    tested = sorted(survey.turns, key=lambda t: sum(surely_at_least(t, u) for u in survey.turns))
+    if len(tested) > _MOST_TURNS or not all(map(surely_at_least, tested[1:], tested)):
+        return [], []
+    turns, rows = [], [_Row(graph, tested[0] - 1 if tested else 0).of(mask.value, frame)]
+    for turn in tested:
+        if not _are_alike(rows[-1].value, (row := _Row(graph, turn).of(mask.value, frame)).value):
+            turns.append(turn)
+            rows.append(row)
+    return turns, rows
 
 
-def _ranges(graph: Rewriter, mask: Value) -> tuple[list[Dim], list[Tensor]]:
-    """The turns in order, and the mask's row before, between and after them."""
-    survey = _Row(graph, 0)
-    row = survey.of(mask)
-    if not survey.turns:
-        return [], [row]
-    some = next(iter(survey.turns))
-    offsets = dims.static_shape(turn - some for turn in survey.turns)
-    if offsets is None or len(offsets) > _MOST_TURNS:
-        raise _DependsOnQuery
-    turns = [some + offset for offset in sorted(offsets)]
-    return turns, [_Row(graph, distance).of(mask) for distance in (turns[0] - 1, *turns)]
+def _are_alike(a: Value, b: Value, reach: int = REACH) -> bool:
+    if a is b or a.type != b.type or not reach:
+        return a is b
+    if a.producer is None or b.producer is None:
+        return uniform(a) is not None and uniform(a) == uniform(b)
+    pairs = zip(a.producer.inputs, b.producer.inputs, strict=True)
+    is_same_op = a.producer.op == b.producer.op and len(a.producer.outputs) == 1
+    return is_same_op and all(_are_alike(x, y, reach - 1) for x, y in pairs)

@@ -110,7 +110,9 @@ def is_approximate(value: Value) -> bool:
         if node is None or not node.outputs or not is_float(node.outputs[0].dtype):
             continue
         summing = isinstance(node.op, ops.Reduce) and node.op.combine == "add"
-        if summing or isinstance(node.op, ops.Product | ops.Attention | ops.Normalize | ops.Softmax):
+        if summing or isinstance(
+            node.op, ops.Product | ops.Attention | ops.Normalize | ops.Softmax
+        ):
             return True
         pending += (operand for operand in node.inputs if not operand.is_constant)
     return False

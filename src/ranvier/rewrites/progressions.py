@@ -27,7 +27,9 @@ class Progression(NamedTuple):
 
     def plus(self, other: Progression, factor: int = 1) -> Progression:
         pairs = zip(self.steps, other.steps, strict=True)
-        return Progression(self.start + other.start * factor, tuple(a + b * factor for a, b in pairs))
+        return Progression(
+            self.start + other.start * factor, tuple(a + b * factor for a, b in pairs)
+        )
 
     def times(self, factor: Dim) -> Progression:
         return Progression(self.start * factor, tuple(step * factor for step in self.steps))

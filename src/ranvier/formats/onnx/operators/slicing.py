@@ -67,6 +67,8 @@ class _Bounds(NamedTuple):
 
     def _from_front(self, index: Dim, farthest: Dim) -> Dim:
         if isinstance(index, Expr):
+            if index == -self.extent:
+                return 0
             if index.range[1] <= 0:
                 return index + self.extent * self._at_most(1, -index)
             return index + self.extent * dims.minimum(self._at_least(0, -index), 1)
