@@ -108,7 +108,7 @@ def _steps_to_scores(graph: Rewriter, value: Value, reach: int) -> list[_Step] |
 
 def _fuse(graph: Rewriter, steps: list[_Step]) -> Tensor | None:
     (first, _), *between, (second, position) = steps
-    scores = [new_axis(extent) for extent in first.output.shape]
+    scores: Layout = [new_axis(extent) for extent in first.output.shape]
     # Scores and a mask may broadcast to some number of keys, but the values have just so many.
     keys_found, keys_had = second.inputs[0].shape[-1], second.inputs[1].shape[-2]
     keys_found, keys_had = (keys_had, keys_found) if position else (keys_found, keys_had)

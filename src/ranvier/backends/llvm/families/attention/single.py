@@ -17,6 +17,7 @@ from ranvier.backends.llvm.families.attention.problem import BLOCK, Rows, weight
 from ranvier.backends.llvm.loops import cover, sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import f32, i32
 
 # Processors shuffle cheaply within this many lanes.
@@ -46,6 +47,8 @@ class Single:
 
     def run(self) -> None:
         k, rows, width = self.k, self.rows, self.problem.width
+        with k.loop(self.low, dims.minimum(self.low + BLOCK, self.high)) as key:
+            self._prefetch(rows.key(key), self.problem.depth)
         with k.loop(0, self.problem.group, self.heads) as done:
             head = rows.first_head + done
             with k.loop(0, self.heads) as i:
@@ -131,8 +134,7 @@ class Single:
             totals = [k.variable(k.constant(0, f32)) for _ in heads if not column]
             with k.loop(start, stop, runs=True) as key:
                 if not column:
-                    ahead = k.let(dims.minimum(key + BLOCK, self.high - 1))
-                    self._prefetch(rows.key(ahead), self.problem.depth)
+                    self._prefetch(self._a_block_after(key), self.problem.depth)
                 values = [(rows.value(key) + c).load(n) for c, n in parts]
                 for i in heads:
                     share = (self._scores + (i * self._pitch + key - block)).load()
@@ -146,6 +148,15 @@ class Single:
                     _accumulate(self._sums + (i * width + c), shrink, total.value)
                 if totals:
                     _accumulate(self._totals + i, shrink, totals[i].value)
+
+    def _a_block_after(self, key: Dim) -> Ptr:
+        """The key that far on, which past the last one is among the next head's first."""
+        k, ahead = self.k, self.rows.key(key + BLOCK)
+        _, head_pitch, key_pitch, _ = self.problem.operands.key.strides
+        wrap = head_pitch - (self.high - self.low) * key_pitch
+        return ahead + k.symbol(
+            k.holds(key + BLOCK < self.high).select(0, k.index(wrap)), -MAX_TENSOR_BYTES
+        )
 
     def _with_no_weights(self, sums: Ptr) -> None:
         """Zero times each value, which is NaN for one that is not finite."""
