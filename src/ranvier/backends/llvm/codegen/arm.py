@@ -19,6 +19,8 @@ _WORDS = 4
 _SPARE_REGISTERS, _SPARE_WITHOUT_LOOP = 4, 8
 # A lane of 16 bits must be in the first 16 registers, and more rows than this spill from those.
 _MOST_ROWS = 8
+# LLVM loads a matrix product's operands early, and leaves this many registers for all else.
+_MOST_BLOCKS = 20
 # One instruction looks in a table of four registers.
 _TABLE_BYTES = 64
 _FULL_SYSTEM = 15
@@ -123,7 +125,7 @@ class MatrixDot(Dot):
 
     def registers(self, rows: int, vectors: int) -> int:
         # Two rows have two blocks for each vector, and wait as loaded and as one step's operand.
-        return -(-rows // 2) * (2 * vectors + 3) + 3
+        return -(-rows // 2) * (2 * vectors + 3)
 
     def steps_per_load(self, target: Target) -> int:
         return 2
@@ -175,9 +177,9 @@ class NeonMatrix(NeonDot):
     def tile_cost(self, dot: Dot, rows: int, vectors: int, steps: int) -> float:
         if not isinstance(dot, MatrixDot):
             return super().tile_cost(dot, rows, vectors, steps)
-        if dot.registers(rows, vectors) + self._spare(dot, steps) > self.registers:
-            return math.inf
         pairs = -(-rows // 2)
+        if 2 * pairs * vectors + self._spare(dot, steps) > _MOST_BLOCKS:
+            return math.inf
         step = 2 * pairs * vectors + vectors + 2 * pairs + 1
         return steps * step + rows * (4 * vectors + 4 * (vectors % 2)) + 16
 
