@@ -24,10 +24,19 @@ from benchmarks import (
     tables,
     tosa,
 )
+from benchmarks.language import suite as language
 from ranvier.tools.measuring import machine
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-PACKAGES = ("ranvier", "llvmlite", "ai-edge-litert", "openvino", "onnxruntime")
+PACKAGES = (
+    "ranvier",
+    "llvmlite",
+    "ai-edge-litert",
+    "openvino",
+    "onnxruntime",
+    "onnxruntime-genai",
+    "llama_cpp_python",
+)
 
 
 def speed_suite(title, find_cases, peers, settings):
@@ -45,6 +54,7 @@ SUITES = {
     "tflite": partial(speed_suite, "TFLite models", cases.tflite_cases, ["litert", "openvino"]),
     "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
     "operators": lambda settings: (operators.TABLE, operators.measure(settings)),
+    "language": lambda settings: (language.TABLE, language.measure(settings)),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
     "tosa": lambda settings: (tables.TOSA, tosa.measure(settings)),
     "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),
@@ -71,6 +81,7 @@ def parse_settings():
     add("--threads", type=lambda text: [int(n) for n in names(text)], default=[1], help="as 1,2")
     add("--against", type=names, default=list(tables.PEER_TITLES), help="peers, as litert,openvino")
     add("--seconds", type=float, default=1.0, help="how long to time each runtime on each model")
+    add("--zoo", type=Path, metavar="FOLDER", help="the models of the suite `language`")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     add("--write-docs", action="store_true", help="put tables and chart in docs/performance.md")
     settings = parser.parse_args()
@@ -108,6 +119,7 @@ def write_docs(sentence, sections, speeds):
     """Replace what stands between the page's two markers, and leave its prose alone."""
     page = DOCS / "performance.md"
     options = re.sub(r" --json[ =]\S+", "", " ".join(["", *sys.argv[1:]])).strip()
+    options = re.sub(r"--zoo[ =]\S+", "--zoo FOLDER", options)
     parts = [f"Measured with `python -m benchmarks {options}` on {sentence}"]
     if timed := [row for row in speeds if "runtimes" in row]:
         first = [row for row in timed if row["threads"] == timed[0]["threads"]]

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from ranvier.tools.units import count, seconds, size
 
-PEER_TITLES = {"litert": "LiteRT", "openvino": "OpenVINO", "onnxruntime": "ONNX Runtime"}
+PEER_TITLES = {
+    "litert": "LiteRT",
+    "openvino": "OpenVINO",
+    "onnxruntime": "ONNX Runtime",
+    "genai": "GenAI",
+    "llama": "llama.cpp",
+}
 
 
 class Column(NamedTuple):

@@ -94,7 +94,7 @@ def _cache_pairs(folder: Folder, inputs: Sequence[str], outputs: Sequence[str]) 
         usual = name.replace("past_key_values", "present"), name.replace("past", "present")
         # Other state, as of a convolution, does not grow and so could not be wound back.
         guesses = usual if "key" in name or "value" in name else ()
-        for output in stated.get(name), *guesses:
+        for output in stated.get(name, ""), *guesses:
             if output in outputs and output != name:
                 pairs.setdefault(name, output)
     return pairs
