@@ -37,9 +37,9 @@ def guarded(array, *, at_end=True):
 
 
 class Native:
-    def __init__(self, graph, target=None, threads=1, profile=False):
+    def __init__(self, graph, target=None, threads=1, profile=False, precision="full"):
         self.graph, self.control = graph, Control()
-        self.executable = CpuDevice(target).prepare(graph, Options(threads, profile))
+        self.executable = CpuDevice(target).prepare(graph, Options(threads, profile, precision))
         self.workspace = self.executable.workspace(self.control)
 
     def __call__(self, *inputs, sizes=(), at_end=True):

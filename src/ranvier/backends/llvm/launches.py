@@ -16,6 +16,7 @@ from ranvier.backends.llvm.families.attention.kernel import AttentionKernel
 from ranvier.backends.llvm.families.blocks import BlockProduct, Staging
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
+from ranvier.backends.llvm.families.normed import NormedKernel
 from ranvier.backends.llvm.families.pipeline import (
     FIRST_STAGE,
     ROWS,
@@ -29,7 +30,7 @@ from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
 from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.backends.llvm.family import Family, generalised
-from ranvier.backends.llvm.machine_ops import Gemm, Stencil, Winograd
+from ranvier.backends.llvm.machine_ops import Gemm, NormedGemm, Stencil, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import DataError
@@ -252,11 +253,15 @@ class Launcher:
             operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
         accesses = [*map(self._access, operands, (value.dtype for value in anchor.inputs))]
         epilogue = self._expression(group, shape, destination)
-        kernel = (
-            GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
-            if isinstance(op, Gemm)
-            else StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
-        )
+        kernel: Family
+        if isinstance(op, NormedGemm):
+            normed = NormedKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+            assert isinstance(normed, NormedKernel)
+            kernel, cost = replace(normed, scratch_slot=self._scratch(normed.scratch)), cost // 2
+        elif isinstance(op, Gemm):
+            kernel = GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+        else:
+            kernel = StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
         launch = self._launch(kernel, shape, epilogue.effort)
         products = dims.product(shape) * dims.product(depth)
         launch.multiply_accumulates = products if len(operands) > 1 else 0
@@ -281,7 +286,7 @@ class Launcher:
         kernel = WinogradKernel(
             op, lanes, shape, channels, x, weights, parameters, epilogue, slot, *taps
         )
-        self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
+        self._scratch(kernel.scratch)
         launch = self._launch(kernel, shape, epilogue.effort)
         launch.multiply_accumulates = dims.product(shape) * 9 * channels
         launch.picoseconds += launch.multiply_accumulates * (_PER_PRODUCT // 2)
@@ -309,6 +314,11 @@ class Launcher:
         launch.multiply_accumulates = dims.product(op.shape) * blocks * op.rows.block
         launch.picoseconds += launch.multiply_accumulates * _PER_BLOCK_PRODUCT
         return launch
+
+    def _scratch(self, nbytes: int) -> int:
+        """The slot of memory in which each thread has this many bytes."""
+        self._addresses.append(temporary(TensorType(u8, (self._threads, nbytes))))
+        return len(self._addresses)
 
     def _expression(
         self, group: Group, shape: Shape, destination: View | None = None

@@ -9,6 +9,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.normed_weights import Layout
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.facts import Facts
 from ranvier.graph.types import Array, DType, TensorType
@@ -66,6 +67,8 @@ class Gemm(MachineOp):
     rescale: Rescale | None = None
     # Whether some weights are `FILLER`.
     has_fillers: bool = False
+    # The cache that its blocks should fit.
+    cache_bytes: int = 512 << 10
 
     def infer(self, facts: Facts, x: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
         shape = facts.broadcast(x.shape[: -self.depth_axes], weights.shape[:-4])
@@ -73,9 +76,17 @@ class Gemm(MachineOp):
         return TensorType(dtype, (*shape, self.columns))
 
 
+@dataclass(frozen=True, kw_only=True)
+class NormedGemm(Gemm):
+    """A float `Gemm` that multiplies `integers`: see `families.normed`. Its weights are words."""
+
+    integers: Dot
+    layout: Layout
+
+
 @dataclass(frozen=True)
 class Winograd(MachineOp):
-    """A 3×3 convolution of an image that is padded to give whole 2×2 patches.
+    """A 3×3 convolution of an image that is padded to give whole patches.
 
     The other operands are the transformed weights, packed for `product`, and rows of the bias and
     the parameters of `rescale`. Floats have their plain weights last. It takes `block` patches at a
@@ -83,6 +94,8 @@ class Winograd(MachineOp):
     """
 
     product: Gemm
+    # The height and width of a patch.
+    side: int
     block: int
     # The result's height, width and channels.
     size: Shape

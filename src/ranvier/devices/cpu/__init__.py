@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ranvier.devices.protocol import Executable, Options, Refusal
 from ranvier.graph.forks import unforked
 from ranvier.native.host import architecture, host_targets
+from ranvier.native.processor import processor_for
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph, Node
@@ -38,7 +39,9 @@ class CpuDevice:
 
     @property
     def version(self) -> str:
-        return f"{architecture()} {self.target}"
+        cache_bytes, favours_halves = processor_for(self.target)
+        traits = f"{cache_bytes >> 10} KiB L2{', quick int16' if favours_halves else ''}"
+        return f"{architecture()} {self.target} ({traits})"
 
     def unavailable(self) -> str | None:
         if architecture() not in ("x86_64", "aarch64"):

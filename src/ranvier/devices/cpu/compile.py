@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from ranvier import ops
+from ranvier.backends.llvm.codegen.target import Target, Tuning
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.emit import emit_image
 from ranvier.backends.llvm.entry import EntryOptions
@@ -13,11 +16,14 @@ from ranvier.graph.ir import Graph
 from ranvier.native.host import architecture
 from ranvier.native.linker import LinkError
 from ranvier.native.pool import MOST_THREADS
+from ranvier.native.processor import processor_for
 from ranvier.rewrites.batch import per_item
 
 
 def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecutable:
-    target, threads = target_named(target_name, architecture()), min(options.threads, MOST_THREADS)
+    processor, threads = processor_for(target_name), min(options.threads, MOST_THREADS)
+    rounds_products = options.precision == "fast" and processor.favours_halves
+    target = _tuned(target_name, Tuning(processor.cache_bytes, rounds_products))
     # An image is work enough, and taken alone it has fixed sizes and stays in cache.
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):
         graph = per_item(graph) or graph
@@ -26,3 +32,9 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
     except LinkError as error:
         raise DeviceError(str(error), remedy="report this, and use the reference device") from None
     return CpuExecutable(image)
+
+
+@cache
+def _tuned(name: str, tuning: Tuning) -> Target:
+    plain = target_named(name, architecture())
+    return type(plain)(plain.triple, tuning)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,15 @@ from ranvier.graph.types import DType, i16, i32, i64
 
 if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.kernel import Kernel
+
+
+class Tuning(NamedTuple):
+    """What guides lowering. No kernel may read it, as they are kept by their target's name."""
+
+    # One core's second-level cache.
+    cache_bytes: int = 512 << 10
+    # Whether float products may be done in 16-bit integers.
+    rounds_products: bool = False
 
 
 class Target:
@@ -56,8 +65,8 @@ class Target:
     matrix_dots: tuple[Dot, ...] = (Dot(i16, i16, i32),)
     depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32),)
 
-    def __init__(self, triple: str) -> None:
-        self.triple = triple
+    def __init__(self, triple: str, tuning: Tuning = Tuning()) -> None:  # noqa: B008
+        self.triple, self.tuning = triple, tuning
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

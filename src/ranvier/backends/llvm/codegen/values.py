@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 
 from ranvier.backends.llvm.codegen.instructions import POINTER, Splat, vector_type
@@ -145,6 +146,12 @@ class Vec:
 
     def is_nan(self) -> Vec:
         return self.compare("!=", self)
+
+    def count(self) -> Vec:
+        """How many lanes of a boolean vector are true, as an int32. They are 8, 16 or 32."""
+        word = np.dtype(f"u{self.lanes // 8}")
+        bits = Vec(self.k, self.k.llvm.bitcast(self.llvm, llvm_type(word)), word)
+        return bits.cast(i32).generic("ctpop")
 
     def select(self, yes: Operand, no: Operand) -> Vec:
         """For a boolean vector: `yes` where it is true, else `no`. One of them is a vector."""

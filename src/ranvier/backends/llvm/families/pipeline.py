@@ -114,7 +114,8 @@ class Pipeline(Family):
                 stage, (begin, end) = chain.stage(i), chain.wanted(i)
                 with k.when(begin < end):
                     part = begin * stage.work, end * stage.work
-                    k.call(chain.pointer(stage.function), chain.slots + stage.words, *part, 0)
+                    function, words = chain.pointer(stage.function), chain.slots + stage.words
+                    k.call(function, words, *part, body.share)
 
 
 class _Chain:

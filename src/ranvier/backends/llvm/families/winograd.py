@@ -1,9 +1,9 @@
-"""3×3 convolutions by Winograd's F(2×2, 3×3): 16 products for four pixels, not 36.
+"""3×3 convolutions by Winograd's method: 16 products for four pixels, or 36 for sixteen.
 
-A block of 4×4 patches is transformed, multiplied as 16 matrix products by the ordinary kernel,
-and transformed back, all while it is in cache. The transforms only add, so floats lose little
-accuracy. Integers lose none: their weights are made four times too large, which clears the
-transform's fractions, and 16 bits still hold both operands.
+A block of patches is transformed, multiplied as one matrix product for each point by the ordinary
+kernel, and transformed back, all while it is in cache. Integers lose nothing in the small patch:
+their weights are made four times too large, which clears the transform's fractions, and 16 bits
+still hold both operands.
 
 The transforms turn an infinity into NaN, and can overflow where the plain sum would not. So a patch
 with a result that is not finite is done again, directly, from the plain weights.
@@ -11,52 +11,32 @@ with a result that is not finite is done again, directly, from the plain weights
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from ranvier.backends.llvm.body import Body, Tile
-from ranvier.backends.llvm.codegen.kernel import Variable
+from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.families.gemm import GemmKernel
+from ranvier.backends.llvm.families.normed import NormedKernel
 from ranvier.backends.llvm.families.reduce import fold_lanes
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
+from ranvier.backends.llvm.families.winograd_transforms import BY_SIDE, SMALL, Line, Transforms
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
-from ranvier.backends.llvm.machine_ops import Winograd
+from ranvier.backends.llvm.machine_ops import NormedGemm, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.lazy import cached_property
-from ranvier.graph.types import f64, i16, u8
+from ranvier.graph.types import DType, f64, i16, u8
 from ranvier.ops.movement import concrete
 from ranvier.schedule.expression import Access, AnchorResult, Expression
 
-POINTS = 16
-# Keeps the rows of a block from falling in the same sets of the cache.
-_STAGGER = 16
-_ONE_WAY = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
-# Takes a filter's nine taps to its points.
-WEIGHT_TRANSFORM = np.kron(_ONE_WAY, _ONE_WAY)
 # How far integer sums are shifted up.
 SCALE_BITS = 2
-# The most that the transforms multiply a magnitude by.
+# The most that the small transforms multiply a magnitude by.
 INPUT_GAIN, WEIGHT_GAIN = 4, 9
-
-Line = Sequence[Vec]
-
-
-def _transform_input(d: Line) -> Line:
-    return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]
-
-
-def _transform_output(m: Line) -> Line:
-    return m[0] + m[1] + m[2], m[1] - m[2] - m[3]
-
-
-def _both_ways(transform: Callable[[Line], Line], load: Callable[[int, int], Vec]) -> list[Line]:
-    columns = [transform([load(y, x) for y in range(4)]) for x in range(4)]
-    return [transform(row) for row in zip(*columns, strict=True)]
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -76,8 +56,12 @@ class WinogradKernel(Family):
     plain_weights: Access | None = None
 
     @property
+    def transforms(self) -> Transforms:
+        return BY_SIDE[self.op.side]
+
+    @property
     def patches(self) -> Shape:
-        return self.shape[0], *(dims.ceil_divide(extent, 2) for extent in self.shape[1:3])
+        return self.shape[0], *(dims.ceil_divide(n, self.op.side) for n in self.shape[1:3])
 
     @property
     def work(self) -> Dim:
@@ -94,75 +78,152 @@ class WinogradKernel(Family):
         return columns
 
     @property
-    def pitches(self) -> tuple[int, int]:
-        """The elements that one patch takes before and after the products."""
-        return POINTS * self.channels + 2 * _STAGGER, POINTS * self.columns + _STAGGER
-
-    @property
     def scratch(self) -> int:
-        dot, (before, after) = self.op.product.dot, self.pitches
-        return self.op.block * (before * dot.inputs.itemsize + after * dot.sums.itemsize)
+        return sum(self._scratch_parts)
 
     @cached_property
     def callees(self) -> tuple[Family, ...]:
-        dot = self.op.product.dot
-        x = Access(1, dot.inputs, (self.channels, self.pitches[0], 1))
-        weights = Access(2, dot.weights, self.weights.strides[:-1])
-        stored = Access(3, dot.sums, (self.columns, self.pitches[1], 1))
-        sums = Expression((AnchorResult(dot.sums),), stored)
-        shapes = (POINTS,), (self.op.block,), (self.channels,)
-        return (GemmKernel(self.op.product, self.lanes, *shapes, x, weights, None, sums, "rows"),)
+        product, (before, after) = self.op.product, self._pitches
+        x = Access(1, product.dot.inputs, (before, self.channels, 1))
+        weights = Access(2, self.weights.dtype, self.weights.strides[:-1])
+        stored = Access(3, product.dot.sums, (after, self.columns, 1))
+        sums = Expression((AnchorResult(product.dot.sums),), stored)
+        shapes = (self.transforms.points,), (self.op.block,), (self.channels,)
+        operands = *shapes, x, weights, None, sums
+        if isinstance(product, NormedGemm):
+            normed = NormedKernel(product, self.lanes, *operands, "rows")
+            return (replace(normed, ragged=True, scratch_slot=4),)
+        return (GemmKernel(product, self.lanes, *operands, "rows"),)
 
     def emit(self, body: Body) -> None:
-        k, block, dot = body.k, self.op.block, self.op.product.dot
-        inputs = (body.pointer(self.scratch_slot, u8) + body.share * self.scratch).of(dot.inputs)
-        sums, words = (inputs + block * self.pitches[0]).of(dot.sums), k.stack(k.word, 4)
-        for slot, address in enumerate((inputs, body.pointer(self.weights.slot, u8), sums), 1):
-            (words + slot).store_pointer(address)
+        k, dot, (product,) = body.k, self.op.product.dot, self.callees
+        start = body.pointer(self.scratch_slot, u8) + body.share * self.scratch
+        inputs, sums, results, spare = (start + sum(self._scratch_parts[:i]) for i in range(4))
+        words = k.stack(k.word, 5)
+        for slot, address in enumerate((inputs, body.pointer(self.weights.slot, u8), sums, spare)):
+            (words + (1 + slot)).store_pointer(address)
+        inputs, sums = inputs.of(dot.inputs), sums.of(dot.sums)
+        results = results.of(i16 if self.op.rescale else dot.sums)
+        # Each block reads all the weights, so none should be much smaller than the others.
+        blocks = dims.maximum(dims.ceil_divide(body.end - body.begin, self.op.block), 1)
+        block = k.let(self._in_tiles(dims.ceil_divide(body.end - body.begin, blocks)), low=1)
         mode = arithmetic_mode(k, dot, self.op.rescale)
         with mode, k.loop(body.begin, body.end, block, runs=True) as first:
             count = k.let(dims.minimum(body.end - first, block))
             with k.loop(0, count, runs=True) as i:
-                self._gather(body, self._corner(body, first + i), inputs + i * self.pitches[0])
-            rows = dims.ceil_divide(count, self.granule) * self.granule
-            k.call(k.function(self.callees[0].name), words, 0, rows, 0)
+                self._gather(body, self._corner(body, first + i), inputs + i * self.channels)
+            rows = count if isinstance(product, NormedKernel) else self._in_tiles(count)
+            k.call(k.function(product.name), words, 0, rows, 0)
             with k.loop(0, count, runs=True) as i:
-                self._finish(body, self._corner(body, first + i), sums + i * self.pitches[1])
+                self._finish(body, self._corner(body, first + i), sums + i * self.columns, results)
+
+    @property
+    def _pitches(self) -> tuple[int, int]:
+        """The elements that one point takes before and after the products."""
+        dot, block = self.op.product.dot, self.op.block
+        return _staggered(block * self.channels, dot.inputs), _staggered(
+            block * self.columns, dot.sums
+        )
+
+    @property
+    def _scratch_parts(self) -> list[int]:
+        """The bytes of the points, their sums, one patch's results, and the product's own."""
+        dot, points, (product,) = self.op.product.dot, self.transforms.points, self.callees
+        before, after = self._pitches
+        return [
+            points * before * dot.inputs.itemsize,
+            points * after * dot.sums.itemsize,
+            _staggered(self.op.side**2 * self.columns * dot.sums.itemsize, u8),
+            product.scratch if isinstance(product, NormedKernel) else 0,
+        ]
+
+    def _in_tiles(self, patches: Dim) -> Dim:
+        return dims.ceil_divide(patches, self.granule) * self.granule
 
     def _corner(self, body: Body, patch: Dim) -> Shape:
         image, row, column = (body.k.let(i) for i in unflatten(patch, self.patches))
-        return image, 2 * row, 2 * column
+        return image, self.op.side * row, self.op.side * column
+
+    def _both_ways(
+        self, k: Kernel, transform: Callable[[Line], Line], load: Callable[[Dim, Dim], Vec]
+    ) -> Iterator[tuple[Dim, Line]]:
+        """Each row of a transformed square. A large one does not fit in registers."""
+        span = range(self.transforms.span)
+        if self.transforms is SMALL:
+            columns = [transform([load(y, x) for y in span]) for x in span]
+            yield from enumerate(transform(row) for row in zip(*columns, strict=True))
+            return
+        with k.loop(0, len(span)) as x:
+            column = transform([load(y, x) for y in span])
+            lanes = column[0].lanes
+            halfway = k.stack(column[0].dtype, len(column) * len(span) * lanes)
+            for y, value in enumerate(column):
+                (halfway + (y * len(span) + x) * lanes).store(value)
+        with k.loop(0, len(column)) as row:
+            line = [(halfway + (row * len(span) + x) * lanes).load(lanes) for x in span]
+            yield row, transform(line)
 
     def _gather(self, body: Body, corner: Shape, points: Ptr) -> None:
-        image, row, column = corner
-        for channel, lanes in sweep(body.k, self.channels, body.k.target.lanes(points.dtype)):
+        k, (image, row, column), transforms = body.k, corner, self.transforms
+        for channel, lanes in sweep(k, self.channels, k.target.lanes(points.dtype)):
 
-            def load(y: int, x: int, channel: Dim = channel, lanes: int = lanes) -> Vec:
+            def load(y: Dim, x: Dim, channel: Dim = channel, lanes: int = lanes) -> Vec:
                 return body.at(self.x, [image, row + y, column + x, channel]).load(lanes)
 
-            for y, line in enumerate(_both_ways(_transform_input, load)):
+            for y, line in self._both_ways(k, transforms.to_points, load):
                 for x, value in enumerate(line):
-                    (points + ((4 * y + x) * self.channels + channel)).store(value)
+                    (points + ((transforms.span * y + x) * self._pitches[0] + channel)).store(value)
 
-    def _finish(self, body: Body, corner: Shape, points: Ptr) -> None:
-        k = body.k
-        if self.plain_weights is None:
-            self._scatter(body, corner, points, None)
+    def _finish(self, body: Body, corner: Shape, points: Ptr, results: Ptr) -> None:
+        k, (image, row, column), side = body.k, corner, self.op.side
+        _, height, width, outputs = self.shape
+        # It becomes NaN in some lane unless all results are finite.
+        spoiled = k.variable(k.constant(0, points.dtype, self.lanes))
+        for channel, lanes in sweep(k, self.columns, self.lanes * (2 if self.op.rescale else 1)):
+            for y, line in self._results(body, points, channel, lanes):
+                if self.plain_weights:
+                    spoiled.value = sum(line[1:], line[0]).multiply_add(0, spoiled.value)
+                for x, result in enumerate(line):
+                    (results + ((side * y + x) * self.columns + channel)).store(result)
+        if self.plain_weights:
+            with k.when(k.target.any(spoiled.value.is_nan())):
+                self._convolve_directly(body, corner, results, self.plain_weights)
+        high, wide = (
+            side if extent % side == 0 else dims.minimum(extent - start, side)
+            for extent, start in ((height, row), (width, column))
+        )
+        with nest(k, [(0, high), (0, wide)]) as (down, across):
+            start = results + (side * down + across) * self.columns
+            first = [image, row + down, column + across, 0]
+            body.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
+
+    def _results(
+        self, body: Body, points: Ptr, channel: Dim, lanes: int
+    ) -> Iterator[tuple[Dim, Line]]:
+        """Each row of the patch's pixels, in one vector of channels or a rescaled pair."""
+        parameters, transforms = body.at(self.parameters, [0, channel]), self.transforms
+
+        def biased(done: int) -> Iterator[tuple[Dim, Line]]:
+            def load(y: Dim, x: Dim) -> Vec:
+                point = (transforms.span * y + x) * self._pitches[1]
+                return (points + (point + channel + done)).load(self.lanes)
+
+            bias = (parameters + done).load(self.lanes)
+            for y, line in self._both_ways(body.k, transforms.from_points, load):
+                yield y, [(s if s.is_float else s >> SCALE_BITS) + bias for s in line]
+
+        if not (plan := self.op.rescale):
+            yield from biased(0)
             return
-        is_direct = k.variable(k.holds(False))
-        with k.forever() as leave_if:
-            spoiled = k.variable(k.constant(0, points.dtype, self.lanes))
-            self._scatter(body, corner, points, spoiled)
-            leave_if(is_direct.value | ~k.target.any(spoiled.value.is_nan()))
-            self._convolve_directly(body, corner, points, self.plain_weights)
-            is_direct.value = True
+        vectors = [[line for _, line in biased(done)] for done in range(0, lanes, self.lanes)]
+        for y, lines in enumerate(zip(*vectors, strict=True)):
+            pixels = zip(*lines, strict=True)
+            yield y, [rescale(plan, p, parameters, self.columns).part(0, lanes) for p in pixels]
 
-    def _convolve_directly(self, body: Body, corner: Shape, points: Ptr, weights: Access) -> None:
-        """Leave points that transform to the plain sums: each corner reaches only one pixel."""
+    def _convolve_directly(self, body: Body, corner: Shape, results: Ptr, weights: Access) -> None:
         k, (image, row, column), lanes = body.k, corner, body.k.target.lanes(f64)
-        with k.loop(0, POINTS * self.columns, self.lanes) as start:
-            (points + start).store(k.constant(0, points.dtype, self.lanes))
-        with nest(k, [(0, self.shape[3]), (0, 2), (0, 2)]) as (output, y, x):
+        side = self.op.side
+        with nest(k, [(0, self.shape[3]), (0, side), (0, side)]) as (output, y, x):
             total = k.variable(k.constant(0, f64, lanes))
             with nest(k, [(0, 3), (0, 3)]) as (down, across):
                 pixel = body.at(self.x, [image, row + y + down, column + x + across, 0])
@@ -170,50 +231,12 @@ class WinogradKernel(Family):
                 for channel, count in sweep(k, self.channels, lanes):
                     a, b = ((p + channel).load(count).cast(f64).padded(lanes) for p in (pixel, tap))
                     total.value = a.multiply_add(b, total.value)
-            result = fold_lanes("add", total.value).cast(points.dtype)
-            signed = k.holds(dims.equals(x, y)).select(result, -result)
-            (points + ((12 * y + 3 * x) * self.columns + output)).store(signed)
+            result = fold_lanes("add", total.value).cast(results.dtype)
+            bias = body.at(self.parameters, [0, output]).load()
+            (results + ((side * y + x) * self.columns + output)).store(result + bias)
 
-    def _scatter(self, body: Body, corner: Shape, points: Ptr, spoiled: Variable | None) -> None:
-        """`spoiled` becomes NaN in some lane unless all results are finite."""
-        k, (image, row, column), (_, height, width, outputs) = body.k, corner, self.shape
-        # Results that wait for the epilogue take the place of sums that have been read.
-        waiting = points.of(i16) if self.op.rescale else points
-        pitch = self.columns * points.dtype.itemsize // waiting.dtype.itemsize
-        for channel, lanes in sweep(k, outputs, self.lanes * (2 if self.op.rescale else 1)):
-            results = self._results(body, points, channel, lanes)
-            if spoiled:
-                a, b, c, d = floats = [*results]
-                spoiled.value = (a + b + (c + d)).multiply_add(0, spoiled.value)
-                results = iter(floats)
-            for pixel, result in enumerate(results):
-                y, x = divmod(pixel, 2)
-                if body.defers(self.epilogue):
-                    (waiting + (pixel * pitch + channel)).store(result)
-                    continue
-                has_row = y == 0 or height % 2 == 0 or row + y < height
-                has_column = x == 0 or width % 2 == 0 or column + x < width
-                with k.when(has_row), k.when(has_column):
-                    place = [image, row + y, column + x, channel]
-                    body.write(self.epilogue, place, 3, lanes, result.part(0, lanes))
-        if body.defers(self.epilogue):
-            inside = [(0, dims.minimum(height - row, 2)), (0, dims.minimum(width - column, 2))]
-            with nest(k, inside) as (down, across):
-                start = waiting + (2 * down + across) * pitch
-                first = [image, row + down, column + across, 0]
-                body.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
 
-    def _results(self, body: Body, points: Ptr, channel: Dim, lanes: int) -> Iterator[Vec]:
-        """The patch's four pixels, in the whole vectors that hold these channels."""
-        parameters, vectors = body.at(self.parameters, [0, channel]), []
-        for done in range(0, lanes, self.lanes):
-
-            def load(y: int, x: int, first: Dim = channel + done) -> Vec:
-                return (points + ((4 * y + x) * self.columns + first)).load(self.lanes)
-
-            sums = [total for line in _both_ways(_transform_output, load) for total in line]
-            bias = (parameters + done).load(self.lanes)
-            vectors.append([(s if s.is_float else s >> SCALE_BITS) + bias for s in sums])
-        for pixel in zip(*vectors, strict=True):
-            plan = self.op.rescale
-            yield rescale(plan, pixel, parameters, self.columns) if plan else pixel[0]
+def _staggered(elements: int, dtype: DType) -> int:
+    """An odd number of cache lines, so that parts this far apart fall in different sets."""
+    per_line = _LINE_BYTES // dtype.itemsize
+    return (-(-elements // per_line) | 1) * per_line

@@ -14,6 +14,7 @@ from ranvier.backends.llvm.lowering import affine, blocks, decompose, integral
 from ranvier.backends.llvm.lowering.arithmetics import choose_arithmetic
 from ranvier.backends.llvm.lowering.folding import FoldedConvolution
 from ranvier.backends.llvm.lowering.layers import Layer, ProductLayer
+from ranvier.backends.llvm.lowering.normed import NormedFloats
 from ranvier.backends.llvm.lowering.packing import Packer
 from ranvier.backends.llvm.lowering.products import Convolution, MatrixProduct
 from ranvier.backends.llvm.lowering.staging import Stager
@@ -48,6 +49,8 @@ def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:
         return Pool(target, pool)
     if product := anchor.produced_by(ops.Product):
         arithmetic = choose_arithmetic(target, graph, product)
+        if target.tuning.rounds_products:
+            arithmetic = NormedFloats.improve(arithmetic) or arithmetic
         return next(layer for kind in _PRODUCT_LAYERS if (layer := kind.offer(arithmetic)))
     return None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ranvier import ops
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
+from ranvier.backends.llvm.lowering.normed import NormedFloats
 from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
 from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
@@ -72,6 +73,11 @@ def multiply(
     """Weights are (..., runs, run, columns). Rows are evenly spaced in runs of `line`."""
     target, dot, rescale = arithmetic.target, arithmetic.dot, arithmetic.rescale
     *_, runs, run, columns = weights.shape
+    if isinstance(arithmetic, NormedFloats):
+        normed, words = arithmetic.product(
+            weights.reshape(1, runs * run, columns), rows, depth_axes
+        )
+        return x.apply(normed, words, *_parameters(arithmetic, x, normed))
     steps = runs * dims.ceil_divide(run, dot.group)
     is_open = depth_axes == 1 and isinstance(rows, Expr)
     size = Size(rows, line, columns, steps, most_rows=_MOST_OPEN_ROWS if is_open else None)
@@ -80,13 +86,20 @@ def multiply(
     is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
     weights = arithmetic.stored_narrow(weights) if is_few else arithmetic.stored(weights)
     product = Gemm(dot, columns, depth_axes, height, vectors, rescale, fillers)
+    if arithmetic.parameters is not None:
+        assert isinstance(columns, int)
+        weights = in_order(weights, arithmetic.column_order(columns, vectors))
+    return x.apply(product, dot.packed(weights, width), *_parameters(arithmetic, x, product))
+
+
+def _parameters(arithmetic: Arithmetic, x: Tensor, product: Gemm) -> list[Tensor]:
+    """The product's third operand, if it has one."""
     if arithmetic.parameters is None:
-        return x.apply(product, dot.packed(weights, width))
-    assert isinstance(columns, int)
-    order = arithmetic.column_order(columns, vectors)
+        return []
+    assert isinstance(product.columns, int)
+    order = arithmetic.column_order(product.columns, product.vectors)
     parameters = in_order(x.like(arithmetic.parameters, arithmetic.parameters.dtype), order)
-    by_panel = parameters.reshape(parameters.shape[0], *order.shape).transpose(1, 0, 2)
-    return x.apply(product, dot.packed(in_order(weights, order), width), by_panel)
+    return [parameters.reshape(parameters.shape[0], *order.shape).transpose(1, 0, 2)]
 
 
 def _convolution_operands(op: ops.Conv2d, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, int]:

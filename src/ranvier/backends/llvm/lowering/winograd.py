@@ -8,26 +8,61 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.families import winograd
-from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, constant_channels
+from ranvier.backends.llvm.families.winograd_transforms import BY_SIDE, LARGE, SMALL, Transforms
+from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats, constant_channels
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
+from ranvier.backends.llvm.lowering.normed import NormedFloats, in_floats, row_cycles
 from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
 from ranvier.backends.llvm.machine_ops import Gemm, Winograd
 from ranvier.graph import dims
-from ranvier.graph.types import f32, i8, is_float
+from ranvier.graph.dims import Dim
+from ranvier.graph.facts import Facts
+from ranvier.graph.op import Op
+from ranvier.graph.types import Array, DType, TensorType, f32, is_float
 from ranvier.ops.linear import Padding
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
 _LEAST_CHANNELS = 16
 _LEAST_PIXELS = 64
-_WEIGHT_BYTES_PER_TILE = 64 << 10
-# Filters are transformed this many at a time, which is little enough work to be folded.
-_FILTERS_AT_ONCE = 1 << 16
+# The cycles that it takes to transform one vector of a point, either way.
+_PER_POINT = {SMALL.side: 2.0, LARGE.side: 3.0}
+_MEMORY_BYTES_PER_CYCLE = 6
+# An image of open size is taken to have so many patches that their edges and weights cost nothing.
+_MANY_PIXELS = 1 << 10
+# Weights that stream past this many tiles arrive in time.
+_LEAST_STREAMING_TILES = 5
+_FILTERS_AT_ONCE = 1 << 13
+
+
+@dataclass(frozen=True)
+class TransformFilters(Op):
+    """(outputs, 3, 3, inputs) as (points, inputs, outputs). Integers are not divided."""
+
+    side: int
+    dtype: DType
+    zero_point: int
+
+    def infer(self, facts: Facts, weights: TensorType) -> TensorType:
+        outputs, _, _, inputs = weights.shape
+        return TensorType(self.dtype, (BY_SIDE[self.side].points, inputs, outputs))
+
+    def reference(self, weights: Array) -> Array:
+        transforms, (outputs, _, _, inputs) = BY_SIDE[self.side], weights.shape
+        taps = transforms.taps / (transforms.divisor if is_float(self.dtype) else 1)
+        both_ways, step = np.kron(taps, taps), max(_FILTERS_AT_ONCE // outputs, 1)
+        points = np.empty((transforms.points, inputs, outputs), self.dtype)
+        for first in range(0, inputs, step):
+            some = weights[..., first : first + step].transpose(1, 2, 3, 0)
+            by_tap = some.astype(float, order="C").reshape(9, -1) - self.zero_point
+            points[:, first : first + step] = (both_ways @ by_tap).reshape(len(points), -1, outputs)
+        return points
 
 
 @dataclass(frozen=True)
 class WinogradConvolution(ProductLayer):
     op: ops.Conv2d
+    transforms: Transforms
 
     @classmethod
     def offer(cls, arithmetic: Arithmetic) -> WinogradConvolution | None:
@@ -42,46 +77,72 @@ class WinogradConvolution(ProductLayer):
         is_plain = (height, width) == (3, 3) and op.window.stride == op.window.dilation == (1, 1)
         has_pixels = (dims.product(conv.output.shape[1:3]) < _LEAST_PIXELS) is not True
         has_channels = min(outputs, depth) >= max(_LEAST_CHANNELS, target.lanes(f32))
-        pays = is_plain and has_pixels and has_channels and depth <= _FILTERS_AT_ONCE
         gains = winograd.INPUT_GAIN, winograd.WEIGHT_GAIN, 1 << winograd.SCALE_BITS
-        return cls(arithmetic, op) if pays and arithmetic.has_room(*gains) else None
+        if not (is_plain and has_pixels and has_channels and arithmetic.has_room(*gains)):
+            return None
+        if not isinstance(arithmetic, Floats):
+            return cls(arithmetic, op, SMALL)
+        ways = [cls(in_floats(arithmetic), op, transforms) for transforms in (SMALL, LARGE)]
+        if isinstance(arithmetic, NormedFloats) and arithmetic.pays(depth, outputs):
+            ways.append(cls(arithmetic, op, SMALL))
+        return min(ways, key=cls._cycles)
 
     @property
     def padding(self) -> Padding:
         (top, bottom), (left, right) = self.op.window.padding
-        _, height, width, _ = self.nodes[0].output.shape
-        return (top, bottom + height % 2), (left, right + width % 2)
+        (_, height, width, _), side = self.nodes[0].output.shape, self.transforms.side
+        return (top, bottom + -height % side), (left, right + -width % side)
 
     def lower(self, x: Tensor, *weights: Tensor) -> Tensor:
         arithmetic, (_, height, width, _) = self.arithmetic, self.nodes[0].output.shape
-        target, dot, points = arithmetic.target, arithmetic.dot, self._transformed(*weights)
-        (_, depth, channels), lanes = concrete(points.shape), target.lanes(dot.sums)
+        dot, side, (filters,) = arithmetic.dot, self.transforms.side, weights
+        points = filters.apply(TransformFilters(side, dot.weights, self.op.weight_zero_point))
+        (channels,), lanes = concrete(points.shape[2:]), arithmetic.target.lanes(dot.sums)
         # To the pairing of columns, all of them are one panel.
         order = arithmetic.column_order(channels, -(-channels // lanes))
-        patches = dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
-        steps = -(-depth // dot.group)
-        size = Size(patches, patches, order.size, steps)
-        rows, vectors = choose_tile(target, dot, size, paired=False)
-        # Each block reads all the weights, so heavier weights want more patches to a block.
-        weight_bytes = winograd.POINTS * depth * order.size * dot.weights.itemsize
-        block = rows * min(max(weight_bytes // _WEIGHT_BYTES_PER_TILE, 2), 8)
-        product = Gemm(dot, order.size, 1, rows, vectors)
-        op = Winograd(product, block, (height, width, channels), arithmetic.rescale)
-        packed = dot.packed(in_order(points, order).unsqueeze(1), vectors * lanes)
+        patches = dims.ceil_divide(height, side) * dims.ceil_divide(width, side)
+        product, packed = self._product(in_order(points, order), patches)
+        block = self._block(product, points, patches)
+        op = Winograd(product, side, block, (height, width, channels), arithmetic.rescale)
         given = arithmetic.parameters
         parameters = np.zeros((1, channels), dot.sums) if given is None else given
         ordered = in_order(x.like(parameters, parameters.dtype), order)
         return x.apply(op, packed, ordered, *(weights if is_float(dot.sums) else ()))
 
-    def _transformed(self, weights: Tensor) -> Tensor:
-        """(outputs, 3, 3, inputs) as (points, inputs, outputs)."""
-        (outputs, _, _, depth), dtype = concrete(weights.shape), self.arithmetic.dot.weights
-        transform = weights.like(winograd.WEIGHT_TRANSFORM, i8)
-        if is_float(dtype):
-            transform = transform.cast(dtype) / (1 << winograd.SCALE_BITS)
-        product = ops.MatMul(weight_zero_point=self.op.weight_zero_point)
-        by_tap, step, parts = weights.reshape(outputs, 9, depth), _FILTERS_AT_ONCE // depth, []
-        for first in range(0, outputs, step):
-            some = by_tap.slice(0, first, min(step, outputs - first))
-            parts.append(transform.apply(product, some).cast(dtype))
-        return parts[0].concat(parts[1:], 0).transpose(1, 2, 0)
+    def _cycles(self) -> float:
+        """For floats. The weights are read from memory once, while the products go on."""
+        arithmetic, transforms, conv = self.arithmetic, self.transforms, self.nodes[0]
+        outputs, _, _, depth = concrete(conv.inputs[1].shape)
+        rows = transforms.points
+        for extent in conv.output.shape[1:3]:
+            rows *= -(-(extent if isinstance(extent, int) else _MANY_PIXELS) // transforms.side)
+        vectors = (depth + outputs) / arithmetic.target.lanes(f32)
+        weight_bytes = transforms.points * depth * outputs * self._weight_size
+        waiting = weight_bytes / _MEMORY_BYTES_PER_CYCLE
+        products = max(rows * row_cycles(arithmetic, depth, outputs), waiting)
+        return products + rows * vectors * _PER_POINT[transforms.side]
+
+    @property
+    def _weight_size(self) -> int:
+        arithmetic = self.arithmetic
+        dot = arithmetic.integers if isinstance(arithmetic, NormedFloats) else arithmetic.dot
+        return dot.weights.itemsize
+
+    def _product(self, points: Tensor, patches: Dim) -> tuple[Gemm, Tensor]:
+        if isinstance(self.arithmetic, NormedFloats):
+            return self.arithmetic.product(points, patches, 1)
+        target, dot, (_, depth, columns) = self.arithmetic.target, self.arithmetic.dot, points.shape
+        size = Size(patches, patches, columns, dims.ceil_divide(depth, dot.group))
+        rows, vectors = choose_tile(target, dot, size, paired=False)
+        product = Gemm(dot, columns, 1, rows, vectors, cache_bytes=target.tuning.cache_bytes)
+        return product, dot.packed(points.unsqueeze(1), vectors * target.lanes(dot.sums))
+
+    def _block(self, product: Gemm, points: Tensor, patches: Dim) -> int:
+        """The most patches at a time: few if the weights stay in cache, or else all that fit."""
+        (count, depth, columns), dot = concrete(points.shape), product.dot
+        tiles = 2
+        if count * depth * columns * self._weight_size > product.cache_bytes // 2:
+            patch_bytes = count * (depth * dot.inputs.itemsize + columns * dot.sums.itemsize)
+            tiles = max(product.cache_bytes // (patch_bytes * product.rows), _LEAST_STREAMING_TILES)
+        needed = dims.range_of(dims.ceil_divide(patches, product.rows))[1]
+        return product.rows * max(min(tiles, needed), 1)

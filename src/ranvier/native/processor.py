@@ -1,0 +1,45 @@
+"""What this machine's processor is good at, beyond what it can execute."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ranvier.native.host import _features
+
+USUAL_CACHE_BYTES = 512 << 10
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+# A larger cache is shared by a cluster of cores, and a smaller one is backed by a quick third.
+_LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 256 << 10, 2 << 20
+
+
+class Processor(NamedTuple):
+    # One core's second-level cache.
+    cache_bytes: int
+    # Whether it multiplies 16-bit integers much faster than floats.
+    favours_halves: bool
+
+
+@cache
+def processor_for(target: str) -> Processor:
+    return Processor(_cache_bytes(), _favours_halves(target, _features()))
+
+
+def _favours_halves(target: str, features: set[str]) -> bool:
+    if target != "avx2":
+        # Without VNNI, AVX-512 has two ports for the multiply and the add together.
+        return target in ("avx-vnni", "avx512-vnni")
+    # Skylake and Zen 3 were the first with two integer multipliers of 256 bits.
+    is_amd = "sse4a" in features
+    return ("vaes" if is_amd else "clflushopt") in features
+
+
+def _cache_bytes() -> int:
+    for folder in sorted(_CACHES.glob("index*")):
+        with suppress(OSError, ValueError):
+            if int((folder / "level").read_text()) == 2:
+                size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
+                return min(max(size, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
+    return USUAL_CACHE_BYTES
