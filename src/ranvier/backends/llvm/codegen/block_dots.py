@@ -109,10 +109,10 @@ class FloatDot(BlockDot):
         return total
 
 
-def block_dot(target: Target, bits: int, *, in_integers: bool) -> BlockDot:
-    """The target's fastest way."""
-    if not in_integers:
-        return FloatDot(bits, f32, f32)
+def block_dot(target: Target, bits: int, inputs: DType) -> BlockDot:
+    """The target's fastest way for inputs that fit this type."""
+    if inputs != i8:
+        return (FloatDot if inputs == f32 else BlockDot)(bits, inputs, inputs)
     fastest = target.matrix_dots[0]
     has_bytes = fastest.inputs.itemsize == 1
     if has_bytes and fastest.weight_range is None:

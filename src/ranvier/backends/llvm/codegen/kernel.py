@@ -250,8 +250,9 @@ class Kernel:
         """An intrinsic without a result."""
         self._call_named(name, ir.VoidType(), arguments)
 
-    def prefetch(self, address: Ptr) -> None:
-        read, keep, data = (self.constant(flag, i32) for flag in (0, 2, 1))
+    def prefetch(self, address: Ptr, *, soon: bool = False) -> None:
+        """Into the second cache, or into the first if it is wanted `soon`."""
+        read, keep, data = (self.constant(flag, i32) for flag in (0, 3 if soon else 2, 1))
         self.effect("llvm.prefetch.p0", address, read, keep, data)
 
     def _call_named(self, name: str, result: Any, arguments: tuple[Vec | Ptr, ...]) -> Any:

@@ -29,7 +29,8 @@ from ranvier.schedule.views import coalesce
 
 # This many rows go side by side, so that no product waits for the one before.
 _ROWS_TOGETHER = 2
-_PREFETCH_BYTES = 2048
+# About what memory delivers while it answers one request, when the machine is busy.
+_PREFETCH_BYTES = 6144
 _LINE_BYTES = 64
 _MAGNITUDE = (1 << 31) - 1
 
@@ -122,6 +123,8 @@ class BlockProduct(Family):
         k, stage, layout = body.k, self.op.rows, self.op.panels
         lanes, runs = k.target.lanes(f32), stage.block // stage.run_length
         totals = k.stack(f32, BAND * layout.width)
+        if k.target.prefetches:
+            self._prefetch_start(body)
         with k.loop(body.begin, body.end, runs=True) as unit:
             band = k.let(unit // self._panels)
             panel, first = k.let(unit - band * self._panels), band * BAND
@@ -130,8 +133,9 @@ class BlockProduct(Family):
             with k.loop(0, height, runs=True) as row:
                 (totals + row * layout.width).store(k.constant(0, f32, layout.width))
             with k.loop(0, self.blocks) as block, k.loop(0, runs) as run:
-                weights = body.pointer(2, u8) + (panel * self.blocks + block) * layout.block_bytes
-                self._prefetch(weights, run, runs)
+                position = (panel * self.blocks + block) * layout.block_bytes
+                self._prefetch(body, position, run, runs)
+                weights = body.pointer(2, u8) + position
                 strips = [self._strip(weights, run, at) for at in range(0, layout.width, lanes)]
                 line = records + (block * runs + run) * height * stage.record_bytes
                 for top, count in sweep(k, height, _ROWS_TOGETHER):
@@ -139,11 +143,31 @@ class BlockProduct(Family):
                     self._add(totals + top * layout.width, inputs, strips)
             self._finish(body, totals, first, height, panel)
 
-    def _prefetch(self, weights: Ptr, run: Dim, runs: int) -> None:
-        if weights.k.target.prefetches:
-            share = -(-self.op.panels.block_bytes // runs)
-            for offset in range(0, share, _LINE_BYTES):
-                weights.k.prefetch(weights + (run * share + _PREFETCH_BYTES + offset))
+    def _prefetch_start(self, body: Body) -> None:
+        """One row's product takes microseconds, so its first misses must not come one by one.
+
+        The records may be in the cache of the thread that staged them.
+        """
+        k, stage = body.k, self.op.rows
+        row_bytes = self.blocks * (stage.block // stage.run_length) * stage.record_bytes
+        panel_bytes = self.blocks * self.op.panels.block_bytes
+        for start, nbytes in (
+            (body.pointer(1, u8), row_bytes),
+            (body.pointer(2, u8) + body.begin % self._panels * panel_bytes, _PREFETCH_BYTES),
+        ):
+            with k.loop(0, dims.minimum(nbytes, _PREFETCH_BYTES), _LINE_BYTES) as offset:
+                k.prefetch(start + offset, soon=True)
+
+    def _prefetch(self, body: Body, position: Dim, run: Dim, runs: int) -> None:
+        """The weights are one stream, which memory delivers faster than several short ones."""
+        k, block_bytes = body.k, self.op.panels.block_bytes
+        if not k.target.prefetches:
+            return
+        share = -(-block_bytes // runs)
+        end = k.let(dims.minimum(body.end, self._panels)) * self.blocks * block_bytes
+        ahead = k.let(dims.minimum(position + run * share + _PREFETCH_BYTES, end))
+        for offset in range(0, share, _LINE_BYTES):
+            k.prefetch(body.pointer(2, u8) + (ahead + offset), soon=True)
 
     def _strip(self, block: Ptr, run: Dim, column: int) -> _Strip:
         layout, dot, lanes = self.op.panels, self.op.rows.dot, block.k.target.lanes(f32)

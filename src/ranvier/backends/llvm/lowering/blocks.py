@@ -13,7 +13,7 @@ from ranvier.backends.llvm.codegen.block_dots import MOST_STEPS, WORD_BITS, bloc
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node
-from ranvier.graph.types import Array, DType, f16, f32, u8, u16, u32
+from ranvier.graph.types import Array, DType, f16, f32, i8, u16, u32
 from ranvier.ops.blocks import LEAST_PEAK, PEAK_STEPS
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, Rule
@@ -28,7 +28,7 @@ def block_rule(target: Target) -> Rule:
 
 def _lower(target: Target, graph: Rewriter, node: Node[ops.BlockMatMul]) -> Tensor:
     x, *weights = map(graph.tensor, node.inputs)
-    is_packable = all(w.value.is_constant and w.type.size != 0 for w in weights)
+    is_packable = all(w.is_constant and w.type.size != 0 for w in weights)
     packed = _packed(target, node.op, x, *weights) if is_packable else None
     return packed or _expanded(node.op, x, *weights)
 
@@ -36,8 +36,8 @@ def _lower(target: Target, graph: Rewriter, node: Node[ops.BlockMatMul]) -> Tens
 def _packed(
     target: Target, op: ops.BlockMatMul, x: Tensor, codes: Tensor, scales: Tensor, *zeros: Tensor
 ) -> Tensor | None:
-    is_integral = not zeros or zeros[0].dtype == u8
-    dot = block_dot(target, op.bits, in_integers=is_integral and (op.narrows or x.dtype != f32))
+    has_fractions = any(table.dtype == f32 for table in zeros)
+    dot = block_dot(target, op.bits, f32 if has_fractions else i8 if op.narrows else x.dtype)
     block = op.block + -op.block % _GRAIN
     run = max(math.gcd(block, MOST_STEPS * dot.group), WORD_BITS // op.bits)
     # A run's weights wait in half of the registers while the rows go past.
@@ -51,7 +51,7 @@ def _packed(
     )
     codes = _padded(codes, block * op.bits // 8)
     weights = codes.apply(PackBlocks(panels), scales, *zeros)
-    if not weights.value.is_constant:
+    if not weights.is_constant:
         return None
     columns, count = scales.shape
     if dot.inputs == f32:
