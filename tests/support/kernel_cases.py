@@ -183,7 +183,7 @@ def block_product(seed):
     make = Maker(seed)
     bits, block = make.pick(2, 4, 4, 8), make.pick(4, 16, 32, 32, 32, 48, 128)
     depth, columns = make.pick(1, 2, 3) * block - make.pick(0, 0, 3), make.pick(*CHANNELS, 96)
-    rows, dtype = make.pick(*EXTENTS, 64, 70), make.pick(f32, f32, f32, i8)
+    rows, dtype = make.pick(*EXTENTS, 64, 70), make.pick(f32, f32, f32, f32, i8, i16)
     x = make.input(dtype, *make.pick((), (2,)), rows, depth, free=(-2,))
     grid = columns, -(-depth // block)
     shape = *grid, block * bits // 8

@@ -10,7 +10,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.facts import Facts
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, TensorType, f32, f64, i8, u8
+from ranvier.graph.types import Array, TensorType, f32, f64, i8, i16, u8
 
 # The largest magnitude of a narrowed input.
 PEAK_STEPS = 127
@@ -22,7 +22,7 @@ LEAST_PEAK = 2.0**-119
 class BlockMatMul(Op):
     """(..., depth) times a matrix whose elements are `(code - zero_point) * scale`, in float32.
 
-    - The input is float32 or int8.
+    - The input is float32, int8 or int16.
     - The codes are uint8 (columns, blocks, bytes): `block` unsigned fields of `bits` bits for each
       run of depth, lowest bits first. The last block may reach past the depth.
     - The scales are float32 (columns, blocks).
@@ -47,7 +47,7 @@ class BlockMatMul(Op):
         is_whole = self.block >= 1 and self.block * self.bits % 8 == 0
         facts.require(is_whole, because="a block must be a whole number of bytes")
         facts.require(x.rank >= 1, len(tables) in (1, 2), because=f"cannot multiply {x} by blocks")
-        x.expect_dtype(*([f32] if self.narrows else [f32, i8]))
+        x.expect_dtype(*([f32] if self.narrows else [f32, i8, i16]))
         codes.expect_dtype(u8)
         columns = codes.expect_rank(3)[0]
         grid = columns, dims.ceil_divide(x.shape[-1], self.block)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.formats.recipes import linear
+from ranvier.formats.recipes.packed import exact_product, stays_packed
 from ranvier.formats.recipes.quantization import UNBOUNDED, Bounds, activate
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import f32, f64, i8, i16, integer_range, is_float, is_integer, u8
@@ -88,9 +89,13 @@ def fully_connected(
     bias: Tensor | None,
     activation: Bounds = UNBOUNDED,
     asymmetric: bool = False,
+    bits: int = 8,
 ) -> Tensor:
     rows = quantize_rows(linear.as_rows(x, weights), asymmetric)
-    sums = scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))
+    if stays_packed(weights, bits):
+        sums = scale_sums(exact_product(rows.steps, signed(weights), bits), rows, weights)
+    else:
+        sums = scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))
     return activate(linear.add_bias(sums, bias), activation)
 
 

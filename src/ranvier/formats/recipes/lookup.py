@@ -9,6 +9,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.indexing import segment_reduce, strides, vector
+from ranvier.formats.recipes.packed import gather_packed
 from ranvier.formats.recipes.quantization import dequantize
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
@@ -20,11 +21,11 @@ from ranvier.ops.tensor import Tensor
 _SIGNATURE_BITS = 32
 
 
-def embed(rows: Tensor, table: Tensor, dtype: DType) -> Tensor:
+def embed(rows: Tensor, table: Tensor, dtype: DType, bits: int = 8) -> Tensor:
     """Rows of a table. A quantized one stays so in memory, and gives floats if asked to."""
     rows.type.expect_rank(1)
     table.builder.facts.require(table.rank >= 2, because="a table has at least two dimensions")
-    found, quantization = table.gather(rows, 0), table.quantization
+    found, quantization = gather_packed(table, bits, rows, 0), table.quantization
     if not is_float(dtype) or table.dtype == dtype:
         return found
     if quantization is None or quantization.axis != 0:

@@ -34,9 +34,13 @@ def quantize(op: TfliteOperator) -> Tensor:
 
 @builtin("DEQUANTIZE", types="float16, bfloat16, int2, int4, int8, uint8, int16")
 def dequantize(op: TfliteOperator) -> Tensor:
-    if blocks := weights.blocks_of(op, 0):
-        return blocks.dequantize(op.input(0)).cast(op.output.dtype)
-    return quantization.dequantize(op.input(0), op.output.dtype)
+    if matrix := weights.in_blocks(op, 0):
+        result = matrix.blocks.dequantize(matrix.steps).cast(op.output.dtype)
+    else:
+        result = quantization.dequantize(op.input(0), op.output.dtype)
+    if matrix := matrix or weights.in_rows(op, 0):
+        op.frame.dequantized[result.value] = matrix
+    return result
 
 
 @builtin("DENSIFY", types="float32, float16, int8")

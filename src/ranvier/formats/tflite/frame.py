@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ranvier import ops
+from ranvier.formats.recipes.blockwise import BlockedMatrix
 from ranvier.formats.recipes.ranks import Alternatives, Option
 from ranvier.formats.tflite import constants
 from ranvier.formats.tflite.reader import ModelFile, TensorInfo
@@ -81,6 +82,8 @@ class Frame:
         self.translation, self.index, self.builder = translation, index, builder
         self.variables, self.is_main = variables, is_main
         self.graph = translation.file.subgraph(index)
+        # The packed matrices behind floats, which a layer or a lookup can use as they are.
+        self.dequantized: dict[Value, BlockedMatrix] = {}
         self._values: dict[int, Held] = {}
 
     def read(self, index: int) -> Held:

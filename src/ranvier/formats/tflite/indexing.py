@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from ranvier import ops
 from ranvier.formats.recipes import indexing, movement
+from ranvier.formats.recipes.packed import gather_packed
 from ranvier.formats.tflite.operator import ANY, NUMBERS, TfliteOperator, builtin
+from ranvier.formats.tflite.weights import bits_of
 from ranvier.graph import dims
 from ranvier.graph.types import boolean
 from ranvier.ops.tensor import Tensor
@@ -14,7 +16,12 @@ from ranvier.ops.tensor import Tensor
 def gather(op: TfliteOperator) -> Tensor:
     indices, shared = op.input(1), op.options.batch_dims
     shared += indices.rank if shared < 0 else 0
-    return op.input(0).gather(indices, op.options.axis, shared)
+    table, axis = op.input(0), op.options.axis
+    if shared:
+        return table.gather(indices, axis, shared)
+    if (matrix := op.frame.dequantized.get(table.value)) and table.axis(axis) == 0:
+        return matrix.look_up(indices).cast(table.dtype)
+    return gather_packed(table, bits_of(op, 0), indices, axis)
 
 
 @builtin("GATHER_ND", types=ANY, partwise=True)

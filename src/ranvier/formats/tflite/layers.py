@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from ranvier import ops
 from ranvier.formats.recipes import blockwise, hybrid, linear, pooling, resize, volume, windows
-from ranvier.formats.recipes.quantization import Bounds, activate
+from ranvier.formats.recipes.packed import exact_product, stays_packed
+from ranvier.formats.recipes.quantization import Bounds, activate, affine
 from ranvier.formats.recipes.transposed import convolve_transposed
 from ranvier.formats.recipes.volume import Slide
 from ranvier.formats.tflite import schema
 from ranvier.formats.tflite.operator import FLOAT, QUANTIZED, TfliteOperator, builtin, details_of
-from ranvier.formats.tflite.weights import activation_dilation, blocks_of, weights_of
+from ranvier.formats.tflite.weights import activation_dilation, bits_of, in_blocks, weights_of
 from ranvier.graph.dims import Dim
-from ranvier.graph.types import i16, i32
+from ranvier.graph.types import i8, i16, i32, is_float
 from ranvier.ops import Rounding, Window
 from ranvier.ops.tensor import Tensor
 
@@ -22,6 +23,8 @@ LAYER = f"{QUANTIZED}, hybrid"
 _HYBRID_ONLY = ["asymmetric_quantize_inputs"]
 # Shuffled weights lie in blocks of this many outputs and inputs.
 _SHUFFLED_BLOCK = 4, 16
+# Fewer stay in cache as bytes, which multiply faster and on more devices.
+_LEAST_PACKED_WEIGHTS = 1 << 18
 
 
 def _bias(op: TfliteOperator, position: int, outputs: Dim) -> Tensor | None:
@@ -102,21 +105,37 @@ def fully_connected(op: TfliteOperator) -> Tensor | list[Tensor]:
         rows, dilation = linear.as_rows(x, weights), activation_dilation(op)
         sums = blockwise.product_of_four_and_two_bits(rows, weights, dilation)
         result = activate(linear.add_bias(sums, bias), op.activation)
-    elif blocks := blocks_of(op, 1):
+    elif matrix := in_blocks(op, 1):
         # The older form, which has no block shape, always quantizes its input asymmetrically.
         asymmetric = options.asymmetric_quantize_inputs or not op.attributes[details_of(1)].shape
-        result = blockwise.fully_connected(
-            x, weights, blocks, bias, op.output, op.activation, asymmetric
-        )
+        result = blockwise.fully_connected(x, matrix, bias, op.output, op.activation, asymmetric)
+    elif is_float(x.dtype) and (matrix := op.frame.dequantized.get(weights.value)):
+        sums = matrix.multiply(linear.as_rows(x, weights))
+        result = linear.finish(sums, x, weights, bias, op.output, op.activation)
     elif hybrid.applies(x, weights):
         asymmetric = options.asymmetric_quantize_inputs
-        result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric)
+        result = hybrid.fully_connected(x, weights, bias, op.activation, asymmetric, bits_of(op, 1))
     else:
         # Only the reference kernel for dense bytes rounds the real product.
         is_real = weights.dtype != i16 and not op.declared(1).sparsity
         rounding = Rounding.REAL if is_real else Rounding.DOUBLE
-        result = linear.fully_connected(x, weights, bias, op.output, op.activation, rounding)
+        ending = bias, op.output, op.activation, rounding
+        if packed := _packed_sums(x, weights, bits_of(op, 1)):
+            result = linear.finish(packed, x, weights, *ending)
+        else:
+            result = linear.fully_connected(x, weights, *ending)
     return result.reshape(*x.shape[:-1], result.shape[-1]) if options.keep_num_dims else result
+
+
+def _packed_sums(x: Tensor, weights: Tensor, bits: int) -> Tensor | None:
+    """The sums of an int8 layer whose weights are many enough to be worth keeping packed."""
+    is_large = (weights.type.size >= _LEAST_PACKED_WEIGHTS) is True
+    if not (is_large and x.dtype == i8 and stays_packed(weights, bits)):
+        return None
+    if linear.weight_zero_point(weights):
+        return None
+    totals = weights.cast(i32).reduce("add", [1], keep=False)
+    return exact_product(linear.as_rows(x, weights), weights, bits) - totals * affine(x)[1]
 
 
 def _unshuffled(weights: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ranvier.formats.recipes import hybrid, lookup, normalization
 from ranvier.formats.tflite.operator import ANY, FLOAT, TfliteOperator, builtin
-from ranvier.formats.tflite.weights import blocks_of
+from ranvier.formats.tflite.weights import bits_of, in_blocks
 from ranvier.graph.errors import ModelError
 from ranvier.graph.types import is_float, u8
 from ranvier.ops.tensor import Tensor
@@ -18,12 +18,13 @@ _SPARSE, _DENSE = 1, 2
 @builtin("EMBEDDING_LOOKUP", types=ANY)
 def embedding_lookup(op: TfliteOperator) -> Tensor:
     rows, table = op.input(0), op.input(1)
-    if blocks := blocks_of(op, 1):
-        steps = lookup.embed(rows, table, table.dtype)
-        return blocks.of_rows(rows).dequantize(steps).cast(op.output.dtype)
+    if matrix := in_blocks(op, 1) or op.frame.dequantized.get(table.value):
+        rows.type.expect_rank(1)
+        return matrix.look_up(rows).cast(op.output.dtype)
+    bits = bits_of(op, 1)
     if is_float(op.output.dtype) and table.quantization and not any(table.quantization.zero_points):
         table = hybrid.signed(table).quantized_as(table.quantization)
-    return lookup.embed(rows, table, op.output.dtype)
+    return lookup.embed(rows, table, op.output.dtype, bits)
 
 
 @builtin("EMBEDDING_LOOKUP_SPARSE", options="EmbeddingLookupSparse", types=FLOAT)

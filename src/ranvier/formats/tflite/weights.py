@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 
-from ranvier.formats.recipes.blockwise import Blocks
+from ranvier.formats.recipes.blockwise import BlockedMatrix, Blocks
+from ranvier.formats.recipes.packed import stays_packed
+from ranvier.formats.recipes.quantization import channel_parameters
 from ranvier.formats.tflite.operator import TfliteOperator, details_of
-from ranvier.formats.tflite.reader import OMITTED
+from ranvier.formats.tflite.reader import OMITTED, PACKED_TYPES
 from ranvier.graph.errors import ModelError, UnsupportedError
+from ranvier.graph.types import f32
 from ranvier.ops.tensor import Tensor
 
 _FOUR_AND_TWO_BITS = "cint2_fp32_int4_e8m0_drq"
@@ -25,8 +28,30 @@ def weights_of(op: TfliteOperator, position: int, output_axis: int) -> Tensor:
     return weights
 
 
-def blocks_of(op: TfliteOperator, position: int) -> Blocks | None:
-    """The blocks of an operand that is a matrix quantized in blocks."""
+def bits_of(op: TfliteOperator, position: int) -> int:
+    """How wide an operand of bytes is in the file."""
+    declared = op.declared(position).type
+    return PACKED_TYPES[declared][0] if declared in PACKED_TYPES else 8
+
+
+def in_blocks(op: TfliteOperator, position: int) -> BlockedMatrix | None:
+    """An operand that is a matrix quantized in blocks."""
+    blocks = _blocks_of(op, position)
+    return blocks and BlockedMatrix(op.input(position), bits_of(op, position), blocks)
+
+
+def in_rows(op: TfliteOperator, position: int) -> BlockedMatrix | None:
+    """An operand that is a packed constant matrix, with a scale for each row or for all."""
+    matrix, bits = op.input(position), bits_of(op, position)
+    quantization = matrix.quantization
+    if matrix.rank != 2 or not stays_packed(matrix, bits) or not quantization or quantization.axis:
+        return None
+    scales, zero_points = (matrix.like(x, f32) for x in channel_parameters(matrix, 2))
+    given = zero_points if any(quantization.zero_points) else None
+    return BlockedMatrix(matrix, bits, Blocks.by_row(matrix, scales, given))
+
+
+def _blocks_of(op: TfliteOperator, position: int) -> Blocks | None:
     declared = op.declared(position).blocks
     if declared is None:
         return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier.formats.onnx.operator import OnnxOperator, at_least, lowers
-from ranvier.formats.onnx.operators.casts import unpacked
+from ranvier.formats.onnx.operators.casts import bits_of, unpacked
 from ranvier.formats.onnx.operators.linear import multiply
 from ranvier.formats.recipes.indexing import wrap_negative
-from ranvier.formats.recipes.packed import PackedMatrix, unpack
+from ranvier.formats.recipes.packed import PackedMatrix, gather_packed, unpack
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import UnsupportedError
@@ -116,7 +116,8 @@ def block_quantized_gather(op: OnnxOperator) -> Tensor:
         along = blocked + (indices.rank - 1) * (blocked > axis)
         return _repeated(found.cast(f32), along, block).slice(along, 0, shape[blocked])
 
-    steps = unpack(unpacked(table.gather(indices, axis)), bits).cast(f32)
+    rows = gather_packed(unpacked(table), min(bits_of(table.dtype), 8), indices, axis)
+    steps = unpack(rows, bits).cast(f32)
     centres = picked(zeros, bits) if zeros else (1 << bits - 1) * (table.dtype == u8)
     is_inside = is_inside.reshape(*indices.shape, *[1] * (table.rank - 1 - axis))
     return ((steps - centres) * picked(scales)).where(is_inside, 0).cast(scales.dtype)

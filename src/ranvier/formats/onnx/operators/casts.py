@@ -13,12 +13,19 @@ from ranvier.ops.tensor import Tensor
 NARROW_INTEGERS = {"int2": (-2, 1), "uint2": (0, 3), "int4": (-8, 7), "uint4": (0, 15)}
 
 
+def bits_of(dtype: DType) -> int:
+    """How wide an element is in a file."""
+    if dtype.name not in NARROW_INTEGERS:
+        return 8 * dtype.itemsize
+    low, high = NARROW_INTEGERS[dtype.name]
+    return (high - low).bit_length()
+
+
 def unpacked(x: Tensor) -> Tensor:
     """An integer narrower than a byte as an 8-bit one; anything else as it is."""
     if x.dtype.name not in NARROW_INTEGERS:
         return x
-    low, high = NARROW_INTEGERS[x.dtype.name]
-    spare = 8 - (high - low).bit_length()
+    (low, _), spare = NARROW_INTEGERS[x.dtype.name], 8 - bits_of(x.dtype)
     return (x.apply(ops.Bitcast(i8 if low else u8)) << spare) >> spare
 
 
