@@ -25,15 +25,17 @@ def test_a_cluster_with_no_workers_says_so_and_gives_up():
     assert "Waiting up to 1.5 s" in message and "dask worker" in message
 
 
-def test_an_input_that_kills_its_worker_fails_alone():
+def test_an_input_that_kills_its_worker_fails_alone(monkeypatch):
     distributed = needs.module("distributed", "dask[distributed]")
     pictures(*(f"in/{number:02}.png" for number in range(20)))
+    # A local cluster retires a worker that is slow to come back, as on a busy machine.
+    deployment = needs.module("dask", "dask[distributed]").config.config["distributed"]["deploy"]
+    monkeypatch.setitem(deployment, "lost-worker-timeout", "10 minutes")
     Path("dies.py").write_text(DIES_OF_ONE_INPUT)
     with distributed.LocalCluster(
         n_workers=1,
         threads_per_worker=1,
         preload=[str(Path("dies.py").resolve())],
-        scheduler_kwargs={"allowed_failures": 0},
         **LOOPBACK,
     ) as cluster:
         arguments = *BATCH, "--scheduler", cluster.scheduler_address

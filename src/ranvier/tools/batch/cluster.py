@@ -19,6 +19,8 @@ _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1
 # A worker that has died is usually back within this time.
 _RESTART_SECONDS = 5
+# One death makes a chunk suspect. An input alone gets a second chance.
+_DEATHS_TOGETHER, _DEATHS_ALONE = 1, 2
 _KILLS = "it killed each worker that took it, probably for want of memory"
 
 
@@ -57,7 +59,9 @@ class _Cluster:
         self._client, self._task, self._address = client, task, address
         self._patience, self._say = patience, say
         self._shared: Any = None
-        self._under_way: set[Any] = set()
+        # With the number of workers that each may kill.
+        self._under_way: dict[Any, int] = {}
+        self._withdrawn: set[str] = set()
         self._has_worked = False
 
     def size(self) -> int:
@@ -66,13 +70,13 @@ class _Cluster:
 
     def submit(self, items: Sequence[Item]) -> Callable[[], list[Outcome]]:
         with self._explaining():
-            future = self._start(items)
-        self._under_way.add(future)
-        return partial(self._outcomes, future, items)
+            return partial(self._outcomes, self._start(items, _DEATHS_TOGETHER), items)
 
-    def _start(self, items: Sequence[Item]) -> Any:
+    def _start(self, items: Sequence[Item], deaths: int) -> Any:
         pickled = pickle.dumps([item.portable() for item in items])
-        return self._client.submit(_run_pickled, self._model(), pickled, pure=False)
+        future = self._client.submit(_run_pickled, self._model(), pickled, pure=False)
+        self._under_way[future] = deaths
+        return future
 
     def _model(self) -> Any:
         # Scattered data would be lost with its worker. The result of a task is made again.
@@ -81,29 +85,48 @@ class _Cluster:
         return self._shared
 
     def _outcomes(self, future: Any, items: Sequence[Item]) -> list[Outcome]:
-        from distributed import KilledWorker
-
-        self._under_way.remove(future)
         with self._explaining():
-            with suppress(KilledWorker):
-                return list(self._awaited(future).result())
-            # Dask blames all that a dead worker held. The culprit shows once each input runs alone.
+            if (outcomes := self._unless_deadly(future)) is not None:
+                return outcomes
+            # All that a dead worker held is suspect. The chunk runs alone, then its inputs do.
             for other in self._under_way:
                 self._awaited(other)
-            return list(map(self._alone, items))
+            self._awaited(self._model())
+            outcomes = self._unless_deadly(self._start(items, _DEATHS_TOGETHER))
+            return outcomes or list(map(self._alone, items))
 
     def _alone(self, item: Item) -> Outcome:
+        self._awaited(self._model())
+        if outcomes := self._unless_deadly(self._start([item], _DEATHS_ALONE)):
+            return outcomes[0]
+        return failed(item.name, seal_of(item), _KILLS, self._address)
+
+    def _unless_deadly(self, future: Any) -> list[Outcome] | None:
         from distributed import KilledWorker
 
-        self._awaited(self._model())
-        future = self._start([item])
+        self._awaited(future)
+        deaths = self._under_way.pop(future)
+        if future.key in self._withdrawn:
+            return None
         try:
-            outcome: Outcome = self._awaited(future).result()[0]
+            return list(future.result())
         except KilledWorker as error:
-            if error.task != future.key:
+            if error.task != future.key and deaths == _DEATHS_ALONE:
                 raise  # It is the model that kills them.
-            return failed(item.name, seal_of(item), _KILLS, self._address)
-        return outcome
+            return None
+
+    def _withdraw_suspects(self) -> None:
+        """Dask itself would let each kill four workers, and some clusters do not survive that."""
+        running = {future.key: future for future in self._under_way if not future.done()}
+
+        def deaths(keys: list[str], dask_scheduler: Any) -> dict[str, int]:
+            tasks = dask_scheduler.tasks
+            return {key: tasks[key].suspicious for key in keys if key in tasks}
+
+        for key, count in self._client.run_on_scheduler(deaths, list(running)).items():
+            if count >= self._under_way[running[key]]:
+                self._withdrawn.add(key)
+                running[key].cancel()
 
     def _awaited(self, future: Any) -> Any:
         """The future, once it is done. An adaptive cluster starts workers only for waiting work."""
@@ -112,6 +135,8 @@ class _Cluster:
         while not future.done():
             with suppress(TimeoutError):
                 future.exception(_POLL_SECONDS)
+            if not future.done():
+                self._withdraw_suspects()
             if future.done() or self.size():
                 staffed = time.monotonic()
             elif time.monotonic() - staffed > self._patience:
