@@ -159,6 +159,12 @@ class InferenceSession:
         )
         self._input_names = [described.name for described in self._inputs]
         self._output_places = {x["name"]: i for i, x in enumerate(self._metadata["outputs"])}
+        self._fixed_extents = [
+            (position, axis, extent)
+            for position, described in enumerate(self._inputs)
+            for axis, extent in enumerate(described.shape)
+            if isinstance(extent, int)
+        ]
         self._accepted_shapes: list[object] = []
         # Random numbers must go on from one run to the next, which takes an execution's state.
         self._execution = compiled.execution() if self._metadata["is_random"] else None
@@ -249,9 +255,10 @@ class InferenceSession:
 
     def _check_shapes(self, shapes: list[Any]) -> None:
         """Ranvier would resize a fixed extent, but programs count on ONNX Runtime's refusal."""
-        for described, shape in zip(self._inputs, shapes, strict=True):
-            pairs = zip(described.shape, shape or (), strict=False)
-            if any(isinstance(want, int) and have != want for want, have in pairs):
+        for position, axis, extent in self._fixed_extents:
+            shape = shapes[position] or ()
+            if axis < len(shape) and shape[axis] != extent:
+                described = self._inputs[position]
                 raise InputError(
                     f"its shape must be {described.shape}, not {list(shape)}",
                     where=f"{self._name}, input {described.name!r}",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier.model import internals
 from tests.support.onnx_text import assert_agree, compiled_on, floats, onnx, oracle
 
 GROUPED = "q k v past_k past_v last total cos sin positions bias sink - - - - valid"
@@ -106,6 +107,20 @@ def test_a_sliding_cache_keeps_its_size(capacity):
         kept = length - stride * -(-max(length - capacity, 0) // stride)
         assert_valid_parts_agree(found, session.run(None, feed), [count], [kept])
         past = {"past_k": found[1], "past_v": found[2]}
+
+
+def test_a_buffer_that_is_both_past_and_present_is_updated_in_place():
+    feed = step([10, 5], 1, 40)
+    compiled = compiled_on(model := grouped(feed))
+    expected, execution = oracle(model).run(None, feed), compiled.execution()
+    for name, x in feed.items():
+        execution.set_input(name, x)
+    execution.set_output(1, feed["past_k"])
+    execution.set_output(2, feed["past_v"])
+    execution.compute()
+    found = [execution.output(0), feed["past_k"], feed["past_v"]]
+    assert_valid_parts_agree(found, expected, [1, 1], [10, 5])
+    assert internals.plan(compiled).steps[0].in_place == ((3, 1), (4, 2))
 
 
 def test_a_length_past_the_cache_is_an_error():

@@ -376,7 +376,14 @@ def with_atoms(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
 
 def evaluate(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...] | None:
     """The concrete shape, or None while a symbol in it is unbound."""
-    return static_shape(substitute(dim, sizes) for dim in shape)
+    extents = []
+    for dim in shape:
+        if isinstance(dim, Expr):
+            dim = _substituted(dim, sizes, {})
+            if isinstance(dim, Expr):
+                return None
+        extents.append(dim)
+    return tuple(extents)
 
 
 def divisor(dim: Dim) -> int:

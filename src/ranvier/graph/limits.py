@@ -21,5 +21,5 @@ MAX_EXPRESSION_DEPTH = 64
 
 def check_tensor_size(shape: Sequence[int], itemsize: int, what: str = "a tensor") -> None:
     """An extent of zero counts as one, because the other extents still make strides."""
-    if math.prod(max(extent, 1) for extent in shape) * itemsize > MAX_TENSOR_BYTES:
+    if math.prod(filter(None, shape)) * itemsize > MAX_TENSOR_BYTES:
         raise LimitError(f"{what} of shape {list(shape)} is over {MAX_TENSOR_BYTES:,} bytes")

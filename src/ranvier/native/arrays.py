@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier.graph.types import Array
+from ranvier.native.memory import data_address
 
 ALIGNMENT = 64
 
@@ -19,5 +20,5 @@ def address(array: Array) -> int:
 
 def aligned_bytes(nbytes: int) -> Array:
     spare = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -address(spare) % ALIGNMENT
+    start = -data_address(spare) % ALIGNMENT
     return spare[start : start + nbytes]

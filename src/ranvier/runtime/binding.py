@@ -20,6 +20,8 @@ from ranvier.runtime.steps import Steps, StepTiming, Workspaces, timing_of
 
 # Cells that are shared with other executions can be found on any combination of sides.
 _MOST_SIDES = 8
+# More arrays than this are bound afresh sooner than they are replaced one by one.
+_MOST_REPLACED = 32
 # From a quick launch that finds the state changed under it. No device's status is this.
 NOT_LAUNCHED = -(1 << 62)
 
@@ -83,6 +85,8 @@ class Binding:
         self.staged, self._buffers, self.outputs = {}, (), []
         for slot in self._output_slots if gives_outputs_away else ():
             self._own.pop(slot, None)
+        if len(self._edges) > _MOST_REPLACED and not self.plan.state and not self.plan.accelerators:
+            self._steps, self._calls = {}, {}
         for slot, array in enumerate(self._edges):
             if array is not self._own.get(slot):
                 self._place(slot, None)
@@ -227,7 +231,7 @@ class Binding:
         slot, shape = self._output_slots[position], self._shapes[position]
         if shape is not None and (view := self._view(position, shape)) is not None:
             updated = self._edges[self.plan.updates[slot]] if slot in self.plan.updates else None
-            if updated is None or not memory.is_same(view, updated):
+            if updated is None or updated.shape != shape or not memory.is_same(view, updated):
                 if memory.is_bindable(view):
                     return view
             elif len(self.plan.steps) == 1 and not self.plan.accelerators:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ranvier import ops
-from ranvier.graph.ir import Value
+from ranvier.graph.dims import Expr
+from ranvier.graph.ir import Node, Value
+from ranvier.graph.op import Op
 from ranvier.schedule.fusion import Fusion
 from ranvier.schedule.views import VIEW_OPS
 
@@ -21,7 +23,9 @@ def find_aliases(fusion: Fusion) -> Aliases:
     graph, last_reads = fusion.graph, _last_reads(fusion)
     successors: dict[Value, Value] = {}
     for position, node in enumerate(graph.nodes):
-        is_update = isinstance(node.op, ops.UpdateSlice | ops.Scatter)
+        is_update = isinstance(node.op, ops.UpdateSlice | ops.Scatter) or may_add_nothing(
+            fusion, node
+        )
         old = fusion.stored(node.inputs[0]) if is_update else None
         if old is not None and last_reads[old] == (position, 0):
             successors[old] = node.output
@@ -34,6 +38,15 @@ def find_aliases(fusion: Fusion) -> Aliases:
         if last is not None and last in outputs:
             in_place.append((position, outputs[last]))
     return Aliases(successors, tuple(in_place))
+
+
+def may_add_nothing(fusion: Fusion, node: Node[Op]) -> bool:
+    """Whether the node lengthens an input, unless that is long enough, as a cache may be."""
+    if not isinstance(node.op, ops.Pad) or node.output in fusion.places:
+        return False
+    (x, _), widths = node.inputs, node.op.widths
+    is_open = any(isinstance(after, Expr) for _, after in widths)
+    return is_open and x in fusion.graph.inputs and all(before == 0 for before, _ in widths)
 
 
 def _last_reads(fusion: Fusion) -> dict[Value, tuple[int, int]]:

@@ -17,7 +17,7 @@ from ranvier.graph.origin import NO_ORIGIN, Origin
 from ranvier.graph.types import TensorType, i32, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.schedule import statements
-from ranvier.schedule.aliasing import find_aliases
+from ranvier.schedule.aliasing import find_aliases, may_add_nothing
 from ranvier.schedule.arena import Layout, lay_out
 from ranvier.schedule.backend import Backend, Operands, Tasks
 from ranvier.schedule.fusion import ASSEMBLIES, Fusion
@@ -120,6 +120,8 @@ class _Scheduler:
                 self._add(self._tasks().group(fusion.groups[node.output], destination))
         elif isinstance(op, ops.UpdateSlice):
             self._update(node)
+        elif may_add_nothing(fusion, node):
+            self._lengthen(node)
         elif isinstance(op, ASSEMBLIES):
             self._assemble(node)
         elif isinstance(op, ops.If):
@@ -163,6 +165,19 @@ class _Scheduler:
         self._writable(whole)
         self._copy(self._fusion.view(x), whole, node.origin, overwrites=True)
         self._copy(self._fusion.view(part), block, node.origin, overwrites=True)
+
+    def _lengthen(self, node: Node[Op]) -> None:
+        """If there is nothing to add, the result may be the operand's own memory."""
+        x, result, outer = node.inputs[0], self._result(node.output), self._block
+        longer, same = list[statements.Statement](), list[statements.Statement]()
+        self._block = longer
+        self._assemble(node)
+        self._block = same
+        self._move(self._dense(x), result, x.type, node.origin, overwrites=True)
+        grows = node.output.type.size > x.type.size
+        if isinstance(grows, dims.Condition):
+            longer = [statements.Branch(grows, longer, same)]
+        self._block = outer + longer
 
     def _assemble(self, node: Node[Op]) -> None:
         fusion = self._fusion

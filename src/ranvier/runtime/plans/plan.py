@@ -5,12 +5,14 @@ This is what the cache stores and a warm start reads, so it holds no graph. It n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ranvier.devices.protocol import Executable, Refusal
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
+from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.state import State
 from ranvier.graph.types import TensorType
@@ -34,8 +36,10 @@ class Tensor(NamedTuple):
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...] | None:
         """None while any symbol lacks a value, even one that would make no difference."""
-        is_known = all(name in sizes for name in dims.symbols_of(self.type.shape))
-        return dims.evaluate(self.type.shape, sizes) if is_known else None
+        for dim in self.type.shape:
+            if isinstance(dim, Expr) and not sizes.keys() >= dim.symbols:
+                return None
+        return dims.evaluate(self.type.shape, sizes)
 
 
 class Step(NamedTuple):
@@ -94,6 +98,26 @@ class Plan:
         self.outputs = range(input_count, input_count + output_count)
         self.accelerators = frozenset(step.device for step in steps if not step.is_host)
         self.ranks, self.outline = tuple(ranks), outline
+
+    @cached_property
+    def _output_types(self) -> tuple[list[Tensor], list[int]]:
+        """One output of each type, and which of those each output is like."""
+        outputs = [self.tensors[slot] for slot in self.outputs]
+        kinds = {tensor.type: tensor for tensor in outputs}
+        numbers = {type: number for number, type in enumerate(kinds)}
+        return [*kinds.values()], [numbers[tensor.type] for tensor in outputs]
+
+    def outputs_at(
+        self, sizes: Mapping[str, int]
+    ) -> tuple[tuple[tuple[int, ...] | None, ...], int]:
+        """The outputs' shapes, where sizes decide them, and the bytes of those."""
+        kinds, kind_of = self._output_types
+        shapes = [tensor.shape_at(sizes) for tensor in kinds]
+        nbytes = [
+            0 if shape is None else math.prod(shape) * tensor.type.dtype.itemsize
+            for tensor, shape in zip(kinds, shapes, strict=True)
+        ]
+        return tuple([shapes[kind] for kind in kind_of]), sum([nbytes[kind] for kind in kind_of])
 
     @property
     def state_slots(self) -> list[tuple[int, int]]:

@@ -106,7 +106,11 @@ def _updates(graph: Graph) -> dict[int, int]:
         value, is_updated = output, False
         while (node := value.producer) and isinstance(node.op, (*_UPDATES, ops.Reshape)):
             value, is_updated = node.inputs[0], is_updated or isinstance(node.op, _UPDATES)
-        if is_updated and value in inputs and value.type == output.type:
+        is_alike = value.type == output.type
+        # A cache is first lengthened, unless it has room enough.
+        if is_alike and (pad := value.produced_by(ops.Pad)):
+            value = pad.inputs[0]
+        if is_updated and is_alike and value in inputs:
             found[slot] = inputs.pop(value)
     return found
 

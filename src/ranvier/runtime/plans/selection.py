@@ -5,7 +5,6 @@ Lowering, rewriting and partitioning are imported where they are used: a warm st
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -21,7 +20,15 @@ from ranvier.runtime.failures import log_fallback
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.plans.plan import Plan
-from ranvier.runtime.plans.variants import Admission, Arguments, Arrays, Variant, contents, patterns
+from ranvier.runtime.plans.variants import (
+    Admission,
+    Arguments,
+    Arrays,
+    DeclaredInputs,
+    Variant,
+    contents,
+    patterns,
+)
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
@@ -92,6 +99,7 @@ class Plans:
         self._failures: dict[str, int] = {}
         self._pieces: WeakKeyDictionary[Plan, list[Graph | Plan]] = WeakKeyDictionary()
         self._declared: Plan | None = None
+        self._declared_inputs: tuple[Plan, DeclaredInputs] | None = None
         self._declared = self._plan_declared()
 
     def declared(self) -> Plan | None:
@@ -196,20 +204,29 @@ class Plans:
     def _choose(
         self, arrays: Arrays, shapes: tuple[tuple[int, ...] | None, ...], valued: frozenset[int]
     ) -> Choice | WaitsForValues:
-        found, sizes = self._first_that_serves(patterns(self.ports, arrays, valued), arrays)
+        found, sizes = self._declared_for(shapes) or self._first_that_serves(
+            patterns(self.ports, arrays, valued), arrays
+        )
         if isinstance(found, Fails):
             raise _blamed(found.error, shapes, self.ports)
         if isinstance(found, WaitsForValues):
             return found
         self._latest = found
-        outputs = [found.tensors[slot] for slot in found.outputs]
-        known = {t.type.shape: t for t in outputs}
-        evaluated = {shape: tensor.shape_at(sizes) for shape, tensor in known.items()}
-        output_shapes = tuple([evaluated[tensor.type.shape] for tensor in outputs])
-        nbytes = sum(array.nbytes for array in arrays if array is not None)
-        for output, shape in zip(outputs, output_shapes, strict=True):
-            nbytes += 0 if shape is None else math.prod(shape) * output.type.dtype.itemsize
+        output_shapes, nbytes = found.outputs_at(sizes)
+        nbytes += sum([array.nbytes for array in arrays if array is not None])
         return Choice(found, shapes, sizes, output_shapes, nbytes, bool(valued))
+
+    def _declared_for(
+        self, shapes: tuple[tuple[int, ...] | None, ...]
+    ) -> tuple[Plan, dict[str, int]] | None:
+        """The plan for the declared inputs, where it is the first that would serve."""
+        plan = self._declared
+        if plan is None or plan.admission.variant.per_item or plan.accelerators:
+            return None
+        if self._declared_inputs is None or self._declared_inputs[0] is not plan:
+            self._declared_inputs = plan, DeclaredInputs(self.ports, plan.admission)
+        sizes = self._declared_inputs[1].sizes(shapes)
+        return None if sizes is None else (plan, sizes)
 
     def _first_that_serves(
         self, ways: Iterable[tuple[Arguments, dict[str, int]]], arrays: Arrays | None

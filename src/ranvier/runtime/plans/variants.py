@@ -54,6 +54,35 @@ class Admission(NamedTuple):
                 raise ShapeError(f"the model needs {show_shape(shape)}, not {list(array.shape)}")
 
 
+class DeclaredInputs:
+    """Admits arrays to the plan for the declared shapes, as `patterns` and `check` would.
+
+    A decoder has new shapes at every step, for dozens of inputs that are declared alike. So each
+    kind of input is looked at once.
+    """
+
+    def __init__(self, ports: Sequence[Port], admission: Admission) -> None:
+        pairs = [
+            (port.shape or (), shape) for port, shape in zip(ports, admission.shapes, strict=False)
+        ]
+        numbers = {pair: number for number, pair in enumerate(dict.fromkeys(pairs))}
+        self._kinds, self._kind_of = list(numbers), [numbers[pair] for pair in pairs]
+        self._requirements = admission.requirements
+
+    def sizes(self, shapes: Sequence[tuple[int, ...] | None]) -> dict[str, int] | None:
+        """The symbols' values, if that plan takes these shapes."""
+        found = dict.fromkeys(zip(self._kind_of, shapes, strict=True))
+        sizes: dict[str, int] = {}
+        for kind, shape in found:
+            pairs = zip(self._kinds[kind][0], shape or (), strict=False)
+            if shape is None or not all(_fits(dim, extent, sizes) for dim, extent in pairs):
+                return None
+        if any(dims.evaluate(self._kinds[kind][1], sizes) != shape for kind, shape in found):
+            return None
+        is_broken = any(r.condition.given(sizes) is False for r in self._requirements)
+        return None if is_broken else sizes
+
+
 def patterns(
     ports: Sequence[Port], arrays: Arrays, valued: Collection[int]
 ) -> Iterator[tuple[Arguments, dict[str, int]]]:
