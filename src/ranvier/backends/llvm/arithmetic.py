@@ -16,6 +16,7 @@ from ranvier.backends.llvm.codegen import elementary, narrow_floats
 from ranvier.backends.llvm.codegen.kernel import floor_divide, truncating_divide
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.machine_ops import Rebias, ShrinkingRequantize
+from ranvier.backends.llvm.weighted_sum import WeightedSum, weighted_sum
 from ranvier.graph.op import Op
 from ranvier.graph.types import (
     DType,
@@ -67,6 +68,8 @@ def apply(op: Op, operands: Sequence[Element], dtype: DType) -> Vec:
         case Rebias(_, offset):
             wider = x.carried.is_signed and x.carried.dtype.itemsize > dtype.itemsize
             return (x.carried if wider else x.carried.cast(dtype)) + offset
+        case WeightedSum():
+            return weighted_sum(op, x.carried, operands[1].carried)
         case ops.Requantize():
             return _requantize(op, *operands)
         case _:

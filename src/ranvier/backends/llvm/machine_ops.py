@@ -46,7 +46,14 @@ class Rescale(NamedTuple):
     low: int
     high: int
     # Whether negative sums need their own rounding.
-    signed: bool
+    signed: bool = False
+    # Whether it is one float32 multiplication, rounded to even. Otherwise floats must round down.
+    by_ratio: bool = False
+
+    @property
+    def rows(self) -> int:
+        """How many parameters each channel has, its bias included."""
+        return 2 if self.by_ratio else 4
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Gemm(MachineOp):
 
     The weights are (..., panels, runs, steps, panel width * group); their leading axes broadcast
     against the input's. A run is the input's last axis. The optional third operand is
-    (panels, 1 or 4, panel width): the bias, then the parameters of `rescale`.
+    (panels, rows, panel width): the bias, then the parameters of `rescale`.
     """
 
     dot: Dot
@@ -69,6 +76,8 @@ class Gemm(MachineOp):
     has_fillers: bool = False
     # The cache that its blocks should fit.
     cache_bytes: int = 512 << 10
+    # Whether the weights are stored higher than they are, by what a last row of parameters says.
+    is_lifted: bool = False
 
     def infer(self, facts: Facts, x: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
         shape = facts.broadcast(x.shape[: -self.depth_axes], weights.shape[:-4])

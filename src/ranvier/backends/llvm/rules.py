@@ -24,7 +24,8 @@ class FusionRules:
     def may_fuse(self, anchor: Node[Op], node: Node[Op]) -> bool:
         # Floats would be computed in the mode of an anchor that rounds down.
         op = anchor.op
-        rounds_down = isinstance(op, Gemm | Stencil | Winograd) and op.rescale is not None
+        rescale = op.rescale if isinstance(op, Gemm | Stencil | Winograd) else None
+        rounds_down = rescale is not None and not rescale.by_ratio
         return not rounds_down or not any(is_float(v.dtype) for v in (*node.inputs, *node.outputs))
 
     def may_write(self, part: View) -> bool:

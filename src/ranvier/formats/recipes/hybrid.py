@@ -56,9 +56,8 @@ def _asymmetric(x: Tensor, axes: Sequence[int]) -> Rows:
     zero_point = (_LEAST - below).where(is_low_nearer, _MOST - above)
     zero_point = zero_point.clamp(_LEAST, _MOST).unary("round_away").cast(f32)
     scale = scale.cast(f32)
-    stored = ((x * (1 / scale)).unary("round_away") + zero_point).clamp(_LEAST, _MOST)
-    # The clamp changes nothing, but shows the kernels how few bits the steps have.
-    return Rows((stored - zero_point).clamp(_LEAST - _MOST, _MOST - _LEAST).cast(i16), scale)
+    stored = ((x * (1 / scale)).unary("round_away") + zero_point).cast(i8)
+    return Rows(stored.cast(i16) - zero_point.cast(i8).cast(i16), scale)
 
 
 def scaled_product(op: ops.Product, rows: Rows, weights: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Exact requantization in four float instructions, for targets that can round down.
+"""Exact requantization of a product's sums, a pair of vectors at a time.
+
+ONNX's rule is one float32 multiplication, which needs no trick. The others take four float
+instructions, on targets that can round down.
 
 Every integer rounding rule is `floor(x * m / 2**n + nudge + 1/2)`, where the nudge is zero or,
 for double rounding, `2**(30 - n)` with the sign of `x`. Split the 31-bit `m` into 24 high and 7
@@ -29,6 +32,7 @@ from ranvier.backends.llvm.machine_ops import Rescale
 from ranvier.graph.types import Array, f32, i16, i32, i64, u16
 
 _EXACT = 1 << 23
+_LARGEST = (1 << 31) - 1
 
 
 def plan_rescale(
@@ -67,11 +71,30 @@ def plan_rescale(
     return plan, np.vstack([bias.astype(i32), floats.astype(f32).view(i32)])
 
 
+def plan_ratio(plan: Rescale, ratio: Array, bias: Array, reach: Array) -> Array | None:
+    """The bias and the ratio of each channel, unless its sums or their multiples overflow."""
+
+    def results(start: Array) -> Array:
+        ends = np.array([start - reach, start + reach]).astype(f32)
+        return np.asarray(np.clip(np.rint(ends * ratio), plan.low, plan.high))
+
+    room = _LARGEST - reach
+    if room.min() < 0 or ((np.abs(bias) + reach) * ratio.astype(float)).max() >= 1 << 30:
+        return None
+    # A huge bias may be cut to fit, if the channel has only one result either way.
+    cut = np.clip(bias, -room, room)
+    both = np.vstack([results(bias), results(cut)])
+    if ((cut != bias) & (both != both[0]).any(0)).any():
+        return None
+    return np.vstack([cut.astype(i32), ratio.astype(f32).view(i32)])
+
+
 def arithmetic_mode(k: Kernel, dot: Dot, plan: Rescale | None) -> AbstractContextManager[None]:
     """The float mode for a layer: `rescale` must round down, and some products shun subnormals."""
-    if plan is None and not dot.flushes:
+    rounds_down = plan is not None and not plan.by_ratio
+    if not rounds_down and not dot.flushes:
         return nullcontext()
-    return k.target.float_mode(k, round_down=plan is not None)
+    return k.target.float_mode(k, round_down=rounds_down)
 
 
 def rescale(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> Vec:
@@ -79,17 +102,25 @@ def rescale(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> 
 
     `parameters` points at the first one's bias, and each of its floats is `pitch` further on.
     """
-    target, floats, doubled = sums[0].k.target, parameters.of(f32), []
+    target, floats, whole = sums[0].k.target, parameters.of(f32), []
     for position, total in enumerate(sums):
-        x = total.cast(f32)
-        high, low, nudge = (
-            (floats + (row * pitch + position * x.lanes)).load(x.lanes) for row in (1, 2, 3)
-        )
-        if plan.signed:
-            nudge = (nudge.bitcast(i32) | total & -(1 << 31)).bitcast(f32)
-        doubled.append(target.round_to_int32(x.multiply_add(high, x.multiply_add(low, nudge))))
-    twice = target.narrow(*doubled) if len(sums) == 2 else doubled[0].clamp(-32768, 32767).cast(i16)
-    twice = twice.clamp(2 * plan.low, 2 * plan.high)
+        starts = (floats + (row * pitch + position * total.lanes) for row in range(1, plan.rows))
+        scaled = _scaled(plan, total, [start.load(total.lanes) for start in starts])
+        whole.append(target.round_to_int32(scaled))
+    narrow = target.narrow(*whole) if len(sums) == 2 else whole[0].clamp(-32768, 32767).cast(i16)
+    if plan.by_ratio:
+        return narrow.clamp(plan.low, plan.high) + plan.zero_point
+    twice = narrow.clamp(2 * plan.low, 2 * plan.high)
     if plan.low < 0:
         return twice + (2 * plan.zero_point + 1) >> 1
     return (twice.cast(u16).cast(i32) + 1 >> 1).cast(i16) + plan.zero_point
+
+
+def _scaled(plan: Rescale, sums: Vec, factors: Sequence[Vec]) -> Vec:
+    x = sums.cast(f32)
+    if plan.by_ratio:
+        return x * factors[0]
+    high, low, nudge = factors
+    if plan.signed:
+        nudge = (nudge.bitcast(i32) | sums & -(1 << 31)).bitcast(f32)
+    return x.multiply_add(high, x.multiply_add(low, nudge))

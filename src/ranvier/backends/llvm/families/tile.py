@@ -17,6 +17,7 @@ from ranvier.backends.llvm.codegen.kernel import Kernel, Variable
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.families.few_rows import load_weights
+from ranvier.backends.llvm.families.lifting import surplus
 from ranvier.backends.llvm.families.rescale import rescale
 from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
@@ -42,6 +43,14 @@ class Rows(NamedTuple):
 
     height: int
     place: Callable[[Dim], Place]
+    # What lifted weights add to every sum of each row.
+    surplus: Ptr | None = None
+
+    def corrected(self, row: Dim, sums: list[Vec]) -> list[Vec]:
+        if self.surplus is None:
+            return sums
+        surplus = (self.surplus + row).load().splat(sums[0].lanes)
+        return [total - surplus for total in sums]
 
 
 class Steps(NamedTuple):
@@ -89,6 +98,15 @@ class TiledProduct(Family):
         position.value = position.value + body.k.index(count)
 
     def _rows(self, body: Body, batch: Place, start: Dim, height: int) -> Rows:
+        tile = self._placed_rows(body, batch, start, height)
+        if not self.op.is_lifted or not self.parameters:
+            return tile
+        last_row = self.op.rescale.rows if self.op.rescale else 1
+        lift = body.at(self.parameters, [0, last_row, 0]).load()
+        places = [*map(tile.place, range(height))]
+        return tile._replace(surplus=surplus(body, self.x, places, self.depth, lift))
+
+    def _placed_rows(self, body: Body, batch: Place, start: Dim, height: int) -> Rows:
         if self.rows and self.rows[-1] % height == 0:
             *line, column = (body.k.let(i) for i in unflatten(start, self.rows))
             return Rows(height, lambda row: [*batch, *line, column + row])
@@ -249,7 +267,8 @@ class TiledProduct(Family):
     ) -> None:
         together = body.k.target.finished_together if self.lanes > 1 else 1
         together = 2 if self.op.rescale else together
-        for row, sums in enumerate(totals):
+        for row, raw in enumerate(totals):
+            sums = tile.corrected(row, raw)
             for v in range(0, len(sums), together):
                 done = v * self.lanes
                 result = self._result(body, sums[v : v + together], panel, done)
@@ -265,9 +284,9 @@ class TiledProduct(Family):
         def fetch(row: Dim, column: Dim, lanes: int) -> Vec:
             start = waiting + (row * self.width + column)
             if not rescales:
-                return self._result(body, [start.load(lanes)], panel, column)
+                return self._result(body, tile.corrected(row, [start.load(lanes)]), panel, column)
             sums = [(start + done).load(self.lanes) for done in range(0, lanes, self.lanes)]
-            return self._result(body, sums, panel, column).part(0, lanes)
+            return self._result(body, tile.corrected(row, sums), panel, column).part(0, lanes)
 
         dtype = i16 if rescales else self.op.dot.sums
         results = Tile(tile.height, columns, dtype, lambda row: [*tile.place(row), first], fetch)

@@ -1,78 +1,80 @@
 """Replaces the arithmetic of a quantized sum by one that is cheaper and provably the same.
 
-Adding two quantized tensors takes three 64-bit requantizations. But two bytes have only 65,536
-combinations, so any other formula can be checked against all of them. Nearly always some
-`(a * x + b * y + c) >> shift` in 32 bits passes.
+Adding two quantized tensors takes three 64-bit requantizations in TFLite, and a dozen float steps
+with a division in ONNX. But two bytes have only 65,536 combinations, so any other formula can be
+checked against all of them. Some `WeightedSum` nearly always passes, but for perhaps a pair that
+rounding errors tip over a step, and which is then treated by itself.
 """
 
 from __future__ import annotations
 
-import itertools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.weighted_sum import WEIGHT_BITS, WeightedSum
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, i32, i64, integer_range, is_integer
+from ranvier.graph.types import Array, DType, f64, i64, integer_range, is_float, is_integer
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
 
-_MOST_NODES = 12
-_NUDGES = sorted(itertools.product(range(-2, 3), repeat=2), key=lambda n: abs(n[0]) + abs(n[1]))
+_MOST_NODES = 16
+# How far the weights are tried from the real slopes, in their last place.
+_NUDGES = np.array(sorted(range(-6, 7), key=abs))
+# Only the pairs that come nearest to a step can tell such weights apart.
+_NEAREST = 128
+_MOST_EXCEPTIONS = 3
 
 
-@rewrite(ops.Requantize)
-def sum_in_32_bits(graph: Rewriter, node: Node[ops.Requantize]) -> Tensor | None:
-    op, (total, multiplier, shift) = node.op, node.inputs
-    found = _function_of_two_bytes(graph, node) if op.dtype.itemsize == 1 else None
-    if found is None or multiplier.constant is None or shift.constant is None:
+@rewrite(ops.Requantize, ops.Cast)
+def sum_in_32_bits(graph: Rewriter, node: Node[Op]) -> Tensor | None:
+    is_costly = isinstance(node.op, ops.Requantize) or is_float(node.inputs[0].dtype)
+    found = _function_of_two_bytes(node) if is_costly and _is_byte(node.output.dtype) else None
+    if found is None:
         return None
     nodes, leaves = found
-    requantizations = sum(isinstance(inner.op, ops.Requantize) for inner in nodes)
-    if requantizations < 2 or op.rounding is ops.Rounding.REAL:
+    x, y = (np.arange(256) + integer_range(leaf.dtype)[0] for leaf in leaves)
+    with np.errstate(all="ignore"):
+        corners = _evaluated(nodes, leaves, x[[0, -1], None], y[[0, -1]], _without_rounding)
+        (origin, along_y), (along_x, far) = corners
+        if not abs(origin + far - along_x - along_y) < 1e-6:
+            return None
+        wanted = _evaluated(nodes, leaves, x[:, None], y, _exactly)
+    slopes = (along_x - origin) / 255, (along_y - origin) / 255
+    shift = min(
+        math.floor(31 - math.log2(np.abs(corners).max() + 2)),
+        math.floor(WEIGHT_BITS - math.log2(max(map(abs, slopes)) + 2**-8)),
+    )
+    op = _fit(wanted, x, y, slopes, shift) if shift > 0 else None
+    if op is None:
         return None
-    # Counting from the middle of each range leaves the most bits for the fraction.
-    middles = [integer_range(leaf.dtype)[0] + 128 for leaf in leaves]
-    steps = np.arange(-128, 128)
-    grids = steps[:, None], steps[None, :]
-    arrays = {
-        leaf: (grid + middle).astype(leaf.dtype)
-        for leaf, grid, middle in zip(leaves, grids, middles, strict=True)
-    }
-    for inner in nodes:
-        operands = (
-            arrays[v] if v.constant is None else v.constant.reshape(()) for v in inner.inputs
-        )
-        arrays[inner.output] = inner.op.reference(*operands)
-    scale = np.ldexp(float(multiplier.constant.item()), -int(shift.constant.item()))
-    real = np.broadcast_to(arrays[total], (256, 256)) * scale
-    slopes = (real[-1, 0] - real[0, 0]) / 255, (real[0, -1] - real[0, 0]) / 255
-    bits = min(int(np.log2(2**31 / (np.abs(real).max() + 2))), 30)
-    wanted = arrays[node.output].astype(i64) - op.zero_point
-    fit = _fit(wanted, op, grids, slopes, bits) if bits > 0 else None
-    if fit is None:
+    exceptions = np.argwhere(op.reference(x[:, None], y) != wanted)
+    if len(exceptions) > _MOST_EXCEPTIONS:
         return None
-    a, b, c = fit
-    x, y = (graph.tensor(leaf).cast(i32) for leaf in leaves)
-    # The products may wrap round, because the whole sum does not.
-    constant = np.array(c - a * middles[0] - b * middles[1]).astype(i32)
-    scaled = (x * a + y * b + constant) >> bits
-    low, high = (bound - op.zero_point for bound in op.range)
-    return (scaled.clamp(low, high) + op.zero_point).cast(op.dtype).reshape(*node.output.shape)
+    first, second = map(graph.tensor, leaves)
+    total = first.apply(op, second)
+    for i, j in exceptions:
+        is_this_pair = first.compare("==", int(x[i])) & second.compare("==", int(y[j]))
+        total = total.like(int(wanted[i, j])).where(is_this_pair, total)
+    return total.reshape(*node.output.shape)
 
 
-def _function_of_two_bytes(
-    graph: Rewriter, root: Node[Op]
-) -> tuple[list[Node[Op]], list[Value]] | None:
-    """The private elementwise nodes behind the root, in order, if two bytes are all they read."""
+def _is_byte(dtype: DType) -> bool:
+    return is_integer(dtype) and dtype.itemsize == 1
+
+
+def _function_of_two_bytes(root: Node[Op]) -> tuple[list[Node[Op]], list[Value]] | None:
+    """The elementwise nodes behind the root, in order, if two bytes are all that they read."""
     nodes, leaves = [root], []
     for node in nodes:
         for value in node.inputs:
-            producer = graph.private(value, ops.Elementwise)
-            if value.type.size == 1 and value.constant is not None:
+            producer = value.produced_by(ops.Elementwise)
+            if value.type.size == 1 and value.is_constant:
                 continue
-            if is_integer(value.dtype) and value.dtype.itemsize == 1:
+            if _is_byte(value.dtype):
                 leaves.append(value)
             elif producer is None or len(nodes) == _MOST_NODES:
                 return None
@@ -81,21 +83,66 @@ def _function_of_two_bytes(
     return (nodes[::-1], leaves) if len(set(leaves)) == len(leaves) == 2 else None
 
 
+def _evaluated(
+    nodes: Sequence[Node[Op]],
+    leaves: Sequence[Value],
+    x: Array,
+    y: Array,
+    compute: Callable[..., Array],
+) -> Array:
+    arrays = {leaf: array.astype(leaf.dtype) for leaf, array in zip(leaves, (x, y), strict=True)}
+    for node in nodes:
+        operands = (
+            arrays[v] if v in arrays else np.asarray(v.constant).reshape(()) for v in node.inputs
+        )
+        arrays[node.output] = compute(node.op, *operands)
+    return np.broadcast_to(arrays[nodes[-1].output], (len(x), len(y)))
+
+
+def _exactly(op: Op, *operands: Array) -> Array:
+    return np.asarray(op.reference(*operands))
+
+
+def _without_rounding(op: Op, *operands: Array) -> Array:
+    """The operator on real numbers, and without saturation. NaN if it is no part of a sum."""
+    x, *others = (operand.astype(f64) for operand in operands)
+    match op:
+        case ops.Cast() | ops.Clamp() | ops.Unary("round_even" | "round_away"):
+            return x
+        case ops.Binary("add" | "sub" | "mul" | "div"):
+            return op.reference(x, *others)
+        case ops.Binary("shift_left"):
+            return np.asarray(x * 2 ** others[0])
+        case ops.Requantize():
+            shift = 0 if op.rounding is ops.Rounding.REAL else others[1]
+            return np.asarray(x * others[0] * 2.0**-shift + op.zero_point)
+    return np.asarray(x * np.nan)
+
+
 def _fit(
-    wanted: Array,
-    op: ops.Requantize,
-    grids: tuple[Array, Array],
-    slopes: tuple[float, float],
-    bits: int,
-) -> tuple[int, int, int] | None:
-    low, high = (bound - op.zero_point for bound in op.range)
-    # A saturated result leaves the sum free on that side.
-    least = np.where(wanted > low, wanted << bits, -(1 << 40))
-    most = np.where(wanted < high, (wanted + 1 << bits) - 1, 1 << 40)
-    for nudge in _NUDGES:
-        a, b = (round(slope * 2**bits) + by for slope, by in zip(slopes, nudge, strict=True))
-        linear = a * grids[0] + b * grids[1]
-        c = int((least - linear).max())
-        if c <= (most - linear).min() and max(abs(a), abs(b), np.abs(linear + c).max()) < 1 << 31:
-            return a, b, c
-    return None
+    results: Array, x: Array, y: Array, slopes: tuple[float, float], shift: int
+) -> WeightedSum | None:
+    """The sum that comes nearest to `results`, which has a row for each of `x`."""
+    wanted, bounds = results.astype(i64), (int(results.min()), int(results.max()))
+    a, b = (round(slope * 2**shift) for slope in slopes)
+    linear = a * x[:, None] + b * y
+    # The offsets that each pair allows. A saturated result leaves the sum free on that side.
+    least = np.where(wanted > bounds[0], wanted << shift, -(1 << 40)) - linear
+    most = np.where(wanted < bounds[1], (wanted + 1 << shift) - 1, 1 << 40) - linear
+
+    def highest(limits: Array, sign: int) -> Array:
+        """For each two nudges, the few highest of the limits, in falling order."""
+        i, j = np.unravel_index(np.argpartition(limits, -_NEAREST, None)[-_NEAREST:], limits.shape)
+        nudged = limits[i, j] + sign * (_NUDGES[:, None, None] * x[i] + _NUDGES[:, None] * y[j])
+        return np.asarray(np.sort(nudged)[..., : -_MOST_EXCEPTIONS - 2 : -1])
+
+    floors, ceilings = highest(least, -1), -highest(-most, 1)
+    # Each choice has two nudges, and how many limits it ignores on either side.
+    choices = np.argwhere(floors[..., :, None] <= ceilings[..., None, :])
+    if not len(choices):
+        return None
+    i, j, ignored, _ = choices[choices[:, 2:].sum(1).argmin()]
+    a, b, offset = a + int(_NUDGES[i]), b + int(_NUDGES[j]), int(floors[i, j, ignored])
+    corners = a * x[[0, -1], None] + b * y[[0, -1]] + offset
+    fits = np.abs(corners).max() < 1 << 31 and max(abs(a), abs(b)) < 1 << WEIGHT_BITS
+    return WeightedSum(results.dtype, (a, b), offset, shift, bounds) if fits else None

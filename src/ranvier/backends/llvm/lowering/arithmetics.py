@@ -14,7 +14,9 @@ import numpy as np
 from ranvier import ops
 from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.families.rescale import plan_rescale
+from ranvier.backends.llvm.lowering.dynamic import subtracted_bytes
+from ranvier.backends.llvm.lowering.followers import follower
+from ranvier.backends.llvm.lowering.requantizing import find_requantization
 from ranvier.backends.llvm.machine_ops import Rebias, Rescale
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
@@ -48,6 +50,11 @@ class Arithmetic:
     def rescale(self) -> Rescale | None:
         """What the kernel does to its sums after the bias."""
         return None
+
+    @property
+    def is_lifted(self) -> bool:
+        """Whether the weights are stored higher than they are: see `families.lifting`."""
+        return False
 
     def stored(self, weights: Tensor) -> Tensor:
         """The weights as the instruction takes them."""
@@ -107,12 +114,14 @@ class Integers(Arithmetic):
     bounds: Bounds
     # What a stored zero that is not 0 adds to each channel's sum, and the bias takes away.
     excess: Array | int
+    # What is added to the weights, less their zero point, to make them fit the instruction.
+    lift: int
 
     @classmethod
     def of(cls, target: Target, graph: Graph, product: Node[ops.Product]) -> Integers:
         op, sums, weights = product.op, product.output.dtype, _by_channel(product)
         bounds = _bounds(product, weights)
-        dot, zero = _choose_dot(target, product, bounds, has_bias=weights is not None)
+        dot, zero, lift = _choose_dot(target, product, bounds, has_bias=weights is not None)
         form = Form(dot.inputs, zero - op.input_zero_point, zero)
         nodes, bias = _with_bias(graph, product) if dot.sums == sums else ((product,), None)
         excess: Array | int = 0
@@ -120,14 +129,22 @@ class Integers(Arithmetic):
             excess = (zero * weights.sum(1, dtype=i64)).astype(dot.sums)
             bias = np.asarray(-excess if bias is None else bias - excess)
         parameters = bias[None] if bias is not None else None
-        return cls(target, dot, form, nodes, parameters, op.weight_zero_point, bounds, excess)
+        if lift and weights is not None:
+            zeros = np.zeros(len(weights), i32)
+            parameters = np.vstack([zeros if bias is None else bias, zeros + lift])
+        zero_point = op.weight_zero_point
+        return cls(target, dot, form, nodes, parameters, zero_point, bounds, excess, lift)
+
+    @property
+    def is_lifted(self) -> bool:
+        return self.lift != 0
 
     def stored(self, weights: Tensor) -> Tensor:
-        return weights.apply(Rebias(self.dot.weights, -self.weight_zero_point))
+        return weights.apply(Rebias(self.dot.weights, self.lift - self.weight_zero_point))
 
     def stored_narrow(self, weights: Tensor) -> Tensor:
         data, (low, high) = weights.constant, integer_range(i8)
-        if data is None or not data.size:
+        if data is None or not data.size or self.lift:
             return self.stored(weights)
         least, most = (int(end) - self.weight_zero_point for end in (data.min(), data.max()))
         dtype = i8 if low <= least and most <= high else self.dot.weights
@@ -152,19 +169,18 @@ class RescaledIntegers(Integers):
     def improve(cls, graph: Graph, plain: Integers) -> RescaledIntegers | None:
         sums, last, reach = plain.nodes[0].output, plain.nodes[-1].output, plain.bounds.sums
         is_paired = plain.dot.inputs != plain.dot.sums == sums.dtype
-        if not plain.target.can_round_down or not is_paired or reach is None:
-            return None
-        node, operands = _follower(graph, last, len(reach)) or (None, [])
-        if node is None or not isinstance(node.op, ops.Requantize) or node.inputs[0] is not last:
+        if not is_paired or reach is None:
             return None
         bias = np.zeros(len(reach), i32) if plain.parameters is None else plain.parameters[0]
-        multiplier, shift = operands
-        planned = plan_rescale(node.op, multiplier, shift, (bias + plain.excess).astype(i64), reach)
-        if planned is None:
+        real_bias = (bias + plain.excess).astype(i64)
+        found = find_requantization(plain.target, graph, last, real_bias, reach)
+        if found is None:
             return None
-        plan, rows = planned
+        nodes, plan, rows = found
         rows[0] -= plain.excess
-        return cls(**vars(replace(plain, nodes=(*plain.nodes, node), parameters=rows)), plan=plan)
+        if plain.parameters is not None:
+            rows = np.vstack([rows, plain.parameters[1:]])
+        return cls(**vars(replace(plain, nodes=(*plain.nodes, *nodes), parameters=rows)), plan=plan)
 
     @property
     def rescale(self) -> Rescale:
@@ -229,6 +245,8 @@ def _bounds(product: Node[ops.Product], weights: Array | None) -> Bounds:
 def _input_range(x: Value, zero_point: int) -> tuple[int, int]:
     """Bounds on `x - zero_point`, which take in the zero that pads it."""
     low, high = integer_range(x.dtype)
+    if subtracted_bytes(x):
+        low, high = -255, 255
     cast = x.produced_by(ops.Cast)
     clamp = cast.inputs[0].produced_by(ops.Clamp) if cast else None
     # A NaN passes the clamp and becomes 0.
@@ -239,8 +257,8 @@ def _input_range(x: Value, zero_point: int) -> tuple[int, int]:
 
 def _choose_dot(
     target: Target, product: Node[ops.Product], bounds: Bounds, *, has_bias: bool
-) -> tuple[Dot, int]:
-    """The fastest of the target's ways to multiply that holds both operands, and its zero."""
+) -> tuple[Dot, int, int]:
+    """The fastest of the target's dots that holds both operands, and what is added to each."""
     sums, (least, most) = product.output.dtype, bounds.inputs
     is_depthwise = isinstance(product.op, ops.DepthwiseConv2d)
     dots = target.depthwise_dots if is_depthwise else target.matrix_dots
@@ -251,36 +269,19 @@ def _choose_dot(
         zero = 0 if low <= least and most <= high else low - least
         holds_inputs = most + zero <= high and (zero == 0 or has_bias)
         low, high = dot.weight_range or integer_range(dot.weights)
-        if holds_inputs and low <= bounds.weights[0] and bounds.weights[1] <= high:
-            return dot, zero
-    return Dot(sums, sums, sums), 0
+        lift = max(low - bounds.weights[0], min(high - bounds.weights[1], 0))
+        may_lift = has_bias and dot.weights == i8 and target.shuffles_freely and not is_depthwise
+        holds_lift = lift == 0 or (may_lift and low <= lift <= high)
+        if holds_inputs and holds_lift and bounds.weights[1] + lift <= high:
+            return dot, zero, lift
+    return Dot(sums, sums, sums), 0, 0
 
 
 def _with_bias(graph: Graph, product: Node[Op]) -> tuple[tuple[Node[Op], ...], Array | None]:
     """The product and the node that adds a constant to each channel, if any; and the constants."""
     channels = constant_channels(product)
-    found = _follower(graph, product.output, channels) if channels else None
+    found = follower(graph, product.output, channels) if channels else None
     if found and found[0].op == ops.Binary("add") and found[1]:
         node, (bias,) = found
         return (product, node), bias
     return (product,), None
-
-
-def _follower(graph: Graph, value: Value, channels: int) -> tuple[Node[Op], list[Array]] | None:
-    """The value's only reader, if its other operands are constant per channel."""
-    if len(graph.users[value]) != 1 or value in graph.outputs:
-        return None
-    (node,) = graph.users[value]
-    if not isinstance(node.op, ops.Elementwise) or node.output.shape != value.shape:
-        return None
-    others = [_per_channel(other, channels) for other in node.inputs if other is not value]
-    known = [other for other in others if other is not None]
-    return (node, known) if len(known) == len(others) else None
-
-
-def _per_channel(value: Value, channels: int) -> Array | None:
-    size = value.type.size
-    if size != 1 and not size == value.shape[-1] == channels:
-        return None
-    data = value.constant
-    return None if data is None else np.broadcast_to(data.reshape(-1), (channels,))

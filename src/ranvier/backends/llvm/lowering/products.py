@@ -85,7 +85,9 @@ def multiply(
     width = vectors * target.lanes(dot.sums)
     is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
     weights = arithmetic.stored_narrow(weights) if is_few else arithmetic.stored(weights)
-    product = Gemm(dot, columns, depth_axes, height, vectors, rescale, fillers)
+    product = Gemm(
+        dot, columns, depth_axes, height, vectors, rescale, fillers, is_lifted=arithmetic.is_lifted
+    )
     if arithmetic.parameters is not None:
         assert isinstance(columns, int)
         weights = in_order(weights, arithmetic.column_order(columns, vectors))

@@ -1,0 +1,60 @@
+"""The shortcuts of integer layers are taken, and change no bit."""
+
+import numpy as np
+import pytest
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.lowering import lower_for
+from ranvier.backends.llvm.machine_ops import Gemm, Stencil
+from ranvier.backends.llvm.weighted_sum import WeightedSum
+from ranvier.graph.types import f32, i8, i64, u8
+from ranvier.native.host import host_targets
+from tests.support.kernel_cases import CASES as FAMILIES
+from tests.support.kernel_cases import Maker
+from tests.support.native import Native
+from tests.support.quantized_cases import CASES
+from tests.support.random_graphs import run
+
+
+def lowered(graph, kind):
+    nodes = lower_for(target_named("avx512-vnni", "x86_64"), graph).nodes
+    return [node.op for node in nodes if isinstance(node.op, kind)]
+
+
+@pytest.mark.parametrize("target", host_targets())
+@pytest.mark.parametrize("case", CASES)
+def test_results_equal_the_reference(case, target):
+    order = host_targets().index(target)
+    for seed in range(100 * order, 100 * order + (3 if order else 12)):
+        graph, sizes, inputs = CASES[case](seed)
+        found = Native(graph, target)(*inputs, sizes=sizes, at_end=seed % 2)
+        np.testing.assert_equal(found, run(graph, inputs, sizes), err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("case", ["lifted_weights"])
+def test_operands_of_nine_bits_are_multiplied_as_bytes(case):
+    for seed in (1, 2, 4, 5):
+        assert [op.dot.inputs for op in lowered(CASES[case](seed).graph, Gemm)] == [u8]
+
+
+def test_a_layer_requantizes_by_a_ratio_itself():
+    for seed in range(6):
+        (op,) = lowered(CASES["layer_with_ratio"](seed).graph, Gemm | Stencil)
+        assert op.rescale.by_ratio
+
+
+def test_a_sum_past_32_bits_that_matters_is_kept_whole():
+    make = Maker(0)
+    x = make.input(u8, 8, 512)
+    sums = x.apply(ops.MatMul(), x.like(np.full((512, 16), 127), i8))
+    scaled = (sums.cast(i64) + (2**31 - 1)).cast(f32) * (200 * 2.0**-31)
+    graph, sizes, inputs = make.case(scaled.unary("round_even").cast(u8))
+    (expected,) = run(graph, inputs, sizes)
+    assert expected.min() > 200
+    np.testing.assert_equal(Native(graph)(*inputs), [expected])
+
+
+@pytest.mark.parametrize("make", [CASES["float_sum"], FAMILIES["quantized_sum"]])
+def test_quantized_sums_become_one_operator(make):
+    assert all(lowered(make(seed).graph, WeightedSum) for seed in range(24))

@@ -1,0 +1,81 @@
+"""Seeded graphs for the shortcuts of integer layers, in the style of `kernel_cases`."""
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.graph.types import f32, i8, i16, i32, i64, u8
+from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
+
+
+def _layer(make, dtype, kinds=("conv", "conv", "matrix")):
+    """An input, an operator's class, its attributes, and the shape of its weights."""
+    depth, outputs, kind = make.pick(*CHANNELS, 131), make.pick(*CHANNELS), make.pick(*kinds)
+    if kind == "matrix":
+        x = make.input(dtype, make.pick(*EXTENTS), depth, free=(0,))
+        return x, ops.MatMul, {}, (depth, outputs)
+    size = make.pick((1, 1), (3, 3), (3, 3), (2, 5))
+    window, extents = make.window(size)
+    x = make.input(dtype, make.pick(1, 1, 2), *extents, depth, free=(1, 2))
+    if kind == "depthwise":
+        return x, ops.DepthwiseConv2d, {"window": window}, (*size, depth, 1)
+    return x, ops.Conv2d, {"window": window}, (outputs, *size, depth)
+
+
+def lifted_weights(seed):
+    """Unsigned weights of the full range, with any zero point."""
+    make = Maker(seed)
+    x, kind, attributes, shape = _layer(make, u8)
+    own, theirs = make.pick(0, 255, 77), make.pick(0, 255, 127, 129, 151)
+    op = kind(input_zero_point=own, weight_zero_point=theirs, **attributes)
+    sums = x.apply(op, make.array(u8, *shape))
+    return make.case(make.finish_layer(sums, u8, np.prod(shape) // sums.shape[-1]))
+
+
+def layer_with_ratio(seed):
+    """ONNX's requantization. Some ratios are powers of two, which make ties."""
+    make = Maker(seed)
+    dtype = make.pick(i8, u8)
+    x, kind, attributes, shape = _layer(make, dtype, ("conv", "depthwise", "matrix"))
+    op = kind(input_zero_point=int(make.array(dtype)), **attributes)
+    sums = x.apply(op, x.like(make.array(i8, *shape), i8))
+    channels = sums.shape[-1]
+    spread = 6000 * (np.prod(shape) / channels) ** 0.5
+    bias = make.random.integers(-spread, spread, channels)
+    if seed % 2:
+        # A dead channel, whose sum does not fit 32 bits.
+        bias[0], sums = make.pick(2**31 - 1, -(2**31)), sums.cast(i64)
+    sums = make.pick(sums + bias, (sums + bias).clamp(0))
+    ratio = make.random.uniform(20, 200, channels) / spread
+    ratio[::2] = 2 ** np.round(np.log2(ratio[::2]))
+    steps = (sums.cast(f32) * ratio.astype(f32)).unary("round_even")
+    return make.case((steps + int(make.array(dtype))).cast(dtype))
+
+
+def run_time_zero_point(seed):
+    make = Maker(seed)
+    x, kind, attributes, shape = _layer(make, make.pick(i8, u8))
+    zero = make.input(x.dtype, x.shape[0] if seed % 3 == 0 else 1, *[1] * (x.rank - 1))
+    dtype, zero_point = make.pick((i8, 0), (i8, 0), (u8, 131))
+    op = kind(weight_zero_point=zero_point, **attributes)
+    weights = x.like(make.array(dtype, *shape), dtype)
+    return make.case((x.cast(i16) - zero.cast(i16)).apply(op, weights))
+
+
+def float_sum(seed):
+    """Every pair of bytes, through ONNX's DequantizeLinear, Add and QuantizeLinear."""
+    make = Maker(seed)
+    dtype, scales = make.pick(i8, u8), make.random.uniform(0.01, 0.1, 3).astype(f32)
+    x, y = make.input(dtype, 256, 1), make.input(dtype, 256)
+    make.inputs = [np.arange(256).astype(dtype).reshape(array.shape) for array in make.inputs]
+    a, b = (
+        (v.cast(i32) - int(make.array(dtype))).cast(f32) * float(scale)
+        for v, scale in zip((x, y), scales, strict=False)
+    )
+    total = make.pick(a + b, a - b).clamp(make.pick(0, -np.inf)) / float(scales[2])
+    return make.case((total.unary("round_even") + int(make.array(dtype)) // 2).cast(dtype))
+
+
+CASES = {
+    make.__name__: make
+    for make in (lifted_weights, layer_with_ratio, run_time_zero_point, float_sum)
+}
