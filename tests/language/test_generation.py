@@ -208,6 +208,25 @@ def test_a_merged_decoder_whose_steps_take_one_token(folder):
     summing(folder, "decoder_model_merged.onnx", inputs, ", int64[b, t] present_0", body)
 
 
+def test_a_text_is_read_again_where_its_length_changes_the_graph(folder, monkeypatch):
+    """As LongRoPE turns keys by other angles, this doubles them in a text of over 5 tokens."""
+    monkeypatch.setattr("ranvier.language.decoder._CHUNK", 2)
+    text = """(int64[b, n] input_ids, int64[b, t] attention_mask, int64[b, p] past_key)
+        => (float[b, 1, 320] logits, int64[b, t] present_key) {
+        length = Shape<start = 1>(attention_mask)  is_long = Greater(length, five)
+        twice = Add(input_ids, input_ids)  new = Where(is_long, twice, input_ids)
+        present_key = Concat<axis = 1>(past_key, new)
+        total = ReduceSum(present_key, one)  logits = Gather(table, total)
+    }"""
+    graph = parse(text, table=np.eye(320, dtype=np.float32), one=[1], five=5)
+    onnx.save(graph, folder / "model.onnx")
+    model = LanguageModel(folder)
+    assert take(model, [1] * 4, 4) == [4, 8, 32, 96]
+    assert take(model, [1] * 5, 1) == [5]
+    assert take(model, [1] * 9, 1) == [18]
+    assert take(model, [1, 2, 1, 1, 1, 1], 1) == [14]
+
+
 def test_names_from_the_builders_settings(folder):
     names = {"input_ids": "x", "past_names": "old_%d"}, {"present_names": "new_%d"}
     settings = {"filename": "other.onnx", "inputs": names[0], "outputs": names[1]}

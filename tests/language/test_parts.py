@@ -10,7 +10,7 @@ import pytest
 import ranvier
 from ranvier import ops
 from ranvier.language.sampling import sampler
-from ranvier.language.wiring import LastLogits
+from ranvier.language.wiring import NextLogits
 from ranvier.model import internals
 from tests.support import needs
 from tests.support.onnx_text import assert_agree, floats, load, oracle, parse
@@ -128,8 +128,8 @@ def test_a_template_that_refuses_fails_or_overreaches(text, error):
 def test_the_last_row_moves_up_only_where_rows_stay_apart(body, whole_products):
     text = f"(float[1, n, 4] x) => (float[] y) {{ p = MatMul(x, w)  {body}  y = MatMul(r, w) }}"
     model, x = parse(text, w=floats(4, 4), row=floats(4), one=1), floats(1, 5, 4)
-    last = ranvier.Model(LastLogits(internals.source(load(model))))
+    last = ranvier.Model(NextLogits(internals.source(load(model))))
     products = [n for n in internals.lower(last).nodes if isinstance(n.op, ops.MatMul)]
     assert sum(not node.output.type.is_static for node in products) == whole_products
     (expected,) = oracle(model).run(None, {"x": x})
-    assert_agree(last.compile(["reference"]).run(x), [expected[:, -1:]])
+    assert_agree(last.compile(["reference"]).run(x)[:1], [expected[:, -1:]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -40,6 +41,11 @@ class Decoder:
         self._cached: list[int] = []
         # The list of which the cache holds exactly all but what was appended since, if any.
         self._following: list[int] | None = None
+        self._turning_points: list[int] = []
+        self._passed = 0
+        if self.compiled.outputs[1].shape != (0,) and not takes_one_token:
+            self._read([0])
+            self._turning_points = self._execution.output(1).tolist()
 
     def continuation(self, ids: list[int], choose: Callable[[Array], int]) -> Iterator[int]:
         """Appends tokens to `ids`, and yields them, without end. Several may take turns."""
@@ -56,20 +62,29 @@ class Decoder:
 
     def logits_after(self, ids: list[int]) -> Array:
         """A vector that the next call overwrites. A list that is given again may only grow."""
-        execution, cached = self._execution, self._cached
+        cached = self._cached
         is_in_step, self._following = self._following is ids and len(ids) > len(cached), None
-        if not is_in_step:
-            self._wind_back(_common_length(cached, ids[:-1]) if self._has_cache else 0)
-        while chunk := ids[len(cached) : len(cached) + self._chunk]:
-            if len(chunk) == 1:
-                self._one_token[0, 0] = chunk[0]
-                execution.set_input(0, self._one_token)
-            else:
-                execution.set_input(0, np.array([chunk], self._one_token.dtype))
-            execution.compute()
+        # What was cached on one side of a turning point is of no use on the other.
+        passed = bisect_left(self._turning_points, len(ids))
+        if passed != self._passed or not self._has_cache:
+            self._wind_back(0)
+            self._passed = passed
+        elif not is_in_step:
+            self._wind_back(_common_length(cached, ids[:-1]))
+        least = self._turning_points[passed - 1] + 1 if passed else 0
+        while chunk := ids[len(cached) : max(len(cached) + self._chunk, least)]:
+            self._read(chunk)
             cached += chunk
-        self._following = ids if self._has_cache else None
-        return execution.output(0).reshape(-1)
+        self._following = ids
+        return self._execution.output(0).reshape(-1)
+
+    def _read(self, tokens: list[int]) -> None:
+        if len(tokens) == 1:
+            self._one_token[0, 0] = tokens[0]
+            self._execution.set_input(0, self._one_token)
+        else:
+            self._execution.set_input(0, np.array([tokens], self._one_token.dtype))
+        self._execution.compute()
 
     def _wind_back(self, length: int) -> None:
         del self._cached[length:]

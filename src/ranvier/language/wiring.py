@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ranvier.graph.errors import UnsupportedError
+from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.source import Argument, Port, Source, conventions_of
-from ranvier.graph.types import Array
+from ranvier.graph.types import Array, i64
 from ranvier.language.folder import Folder
 from ranvier.model import Model, internals, load
 from ranvier.model.caching import CachedDecoder
@@ -61,25 +63,45 @@ def wire(folder: Folder) -> Wiring:
     # Where an exporter wrote one graph for the prompt and one for the steps, it traced the second
     # with a single token. That one may accept more, but has no causal mask for them.
     is_for_steps = "use_cache_branch" in inputs or (inputs[ids].shape or ())[1:] == (1,)
-    return Wiring(Model(LastLogits(only_logits)), bool(pairs), bool(pairs) and is_for_steps)
+    return Wiring(Model(NextLogits(only_logits)), bool(pairs), bool(pairs) and is_for_steps)
 
 
-class LastLogits:
-    """A `Source` whose one output, of (batch, tokens, vocabulary), keeps only its last token."""
+class NextLogits:
+    """A `Source` whose one output, of (batch, tokens, vocabulary), keeps only its last token.
+
+    It gains a second, constant output with the graph's `_turning_points`. So a plan from the cache
+    has them too, and no warm start need parse the model.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self.name, self.inputs, self.operators = source.name, source.inputs, source.operators
-        self.outputs = (source.outputs[0]._replace(shape=None),)
-        self.fingerprint = f"{source.fingerprint} last logits"
+        self.outputs = source.outputs[0]._replace(shape=None), Port("turning points", i64, None)
+        self.fingerprint = f"{source.fingerprint} next logits"
         self.conventions = conventions_of(source)
         self.is_on_disk = getattr(source, "is_on_disk", False)
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
+        from ranvier.graph.builder import Builder
         from ranvier.rewrites.last_row import last_row
 
         graph = self._source.lower(arguments)
-        return last_row(graph, 0, -2) if len(graph.outputs[0].shape) > 1 else graph
+        points = Builder().constant(_turning_points(graph), i64)
+        graph = last_row(graph, 0, -2) if len(graph.outputs[0].shape) > 1 else graph
+        return replace(graph, outputs=(graph.outputs[0], points, *graph.outputs[1:]))
+
+
+def _turning_points(graph: Graph) -> list[int]:
+    """The lengths past which the graph treats the whole text differently, as LongRoPE does.
+
+    A folder does not state them, but the graph compares one number with each.
+    """
+    from ranvier.ops import Compare
+
+    comparisons = (node for node in graph.nodes if isinstance(node.op, Compare))
+    operands = (x for node in comparisons if node.output.type.size == 1 for x in node.inputs)
+    numbers = (x.constant.item() for x in operands if x.constant is not None)
+    return sorted({int(number) for number in numbers if 1 < number < MAX_EXTENT})
 
 
 def _cache_pairs(folder: Folder, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
