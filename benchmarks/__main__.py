@@ -23,6 +23,7 @@ from benchmarks import (
     speed,
     tables,
     tosa,
+    zoo,
 )
 from benchmarks.language import suite as language
 from ranvier.tools.measuring import machine
@@ -53,6 +54,7 @@ def peak_suite(settings):
 SUITES = {
     "tflite": partial(speed_suite, "TFLite models", cases.tflite_cases, ["litert", "openvino"]),
     "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
+    "zoo": lambda settings: (zoo.TABLE, zoo.measure(settings)),
     "operators": lambda settings: (operators.TABLE, operators.measure(settings)),
     "language": lambda settings: (language.TABLE, language.measure(settings)),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
@@ -81,7 +83,7 @@ def parse_settings():
     add("--threads", type=lambda text: [int(n) for n in names(text)], default=[1], help="as 1,2")
     add("--against", type=names, default=list(tables.PEER_TITLES), help="peers, as litert,openvino")
     add("--seconds", type=float, default=1.0, help="how long to time each runtime on each model")
-    add("--zoo", type=Path, metavar="FOLDER", help="the models of the suite `language`")
+    add("--zoo", type=Path, metavar="FOLDER", help="the models of the suites `zoo` and `language`")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     add("--write-docs", action="store_true", help="put tables and chart in docs/performance.md")
     settings = parser.parse_args()
@@ -145,6 +147,8 @@ def main():
             sections.append((operators.SUMMARY, summary))
         else:
             sections.append((table, results[name]))
+        if name == "zoo":
+            sections.append((zoo.SUMMARY, show(zoo.SUMMARY, zoo.summarize(results[name]))))
     every_row = [row for rows in results.values() for row in rows]
     if settings.filter and not any("model" in row for row in every_row):
         raise SystemExit(f"no model's name matches {settings.filter!r}")

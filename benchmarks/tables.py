@@ -76,18 +76,25 @@ def _verdict(row):
     return f"{verdict}; on reference: {slow}" if slow else verdict
 
 
-def speed(title, peers, threads):
-    columns = [text("Model", 35, "model"), text("Threads", 7, "threads")]
-    columns.append(_runtime("ranvier", "Ranvier", 13, _latency))
+OUR_ERROR = Column("Our error", 9, _verdict)
+
+
+def runtime_columns(peers):
+    columns = [_runtime("ranvier", "Ranvier", 13, _latency)]
     for peer in peers:
         columns += [
             _runtime(peer, PEER_TITLES[peer], 13, _latency),
             _runtime(peer, "Ratio", 6, lambda figures: f"{figures['ratio']:.2f}×"),
             _runtime(peer, "Its error", 9, lambda figures: figures["error"]),
         ]
+    return columns
+
+
+def speed(title, peers, threads):
+    columns = [text("Model", 35, "model"), text("Threads", 7, "threads"), *runtime_columns(peers)]
     if len(threads) > 1:
         columns.append(ratio("Scaling", "over_fewest_threads"))
-    columns += [duration("Compile", "cold_compile_seconds"), Column("Our error", 9, _verdict)]
+    columns += [duration("Compile", "cold_compile_seconds"), OUR_ERROR]
     return Table(title, columns)
 
 

@@ -9,7 +9,7 @@ import click
 
 from ranvier.cli import options, terminal
 from ranvier.tools import units
-from ranvier.tools.difference import FLOAT_TOLERANCE
+from ranvier.tools.difference import FAST_TOLERANCE, FLOAT_TOLERANCE
 from ranvier.tools.reports import compare as tool
 
 
@@ -28,7 +28,8 @@ from ranvier.tools.reports import compare as tool
     type=options.amount,
     metavar="T",
     help="The largest error allowed, over the tensor's largest magnitude. [default: 0 for "
-    f"integers, {FLOAT_TOLERANCE} for floats, {tool.TWIN_TOLERANCE} between two models]",
+    f"integers, {FLOAT_TOLERANCE} for floats, {FAST_TOLERANCE} with --precision fast, "
+    f"{tool.TWIN_TOLERANCE} between two models]",
 )
 @options.preparing
 @options.compiling

@@ -11,6 +11,8 @@ from ranvier.graph.types import Array
 from ranvier.tools.units import several
 
 FLOAT_TOLERANCE = 1e-4
+# For the outputs of a network whose precision is "fast".
+FAST_TOLERANCE = 3e-3
 
 
 class Difference(NamedTuple):

@@ -31,6 +31,8 @@ class Job(NamedTuple):
     threads: int = 1
     signature: str | None = None
     is_inner: bool = False
+    # Whether a peer chooses its own precision, rather than float32.
+    keeps_defaults: bool = False
 
 
 def _import(module: str, package: str) -> Any:
@@ -100,8 +102,9 @@ def _openvino(job: Job) -> Runner:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
-        "INFERENCE_PRECISION_HINT": "f32",
     }
+    if not job.keeps_defaults:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     named = {name: position for position, port in enumerate(model.outputs) for name in port.names}
     order = [named.get(name, position) for position, name in enumerate(job.outputs)]
@@ -120,6 +123,8 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
 }
+# These compute in bfloat16 or float16 where the processor has it, unless told not to.
+ROUND_BY_DEFAULT = ("openvino",)
 
 
 @contextmanager

@@ -14,7 +14,14 @@ from ranvier.devices import registry
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.source import Port
 from ranvier.graph.types import Array, is_integer, show_shape
-from ranvier.tools.difference import FLOAT_TOLERANCE, Difference, difference, magnitude
+from ranvier.runtime.precision import resolve_precision
+from ranvier.tools.difference import (
+    FAST_TOLERANCE,
+    FLOAT_TOLERANCE,
+    Difference,
+    difference,
+    magnitude,
+)
 from ranvier.tools.measuring import peers
 from ranvier.tools.operators import Operator, operators, shapes_of, tapped
 from ranvier.tools.quantized import is_quantized, to_real, to_stored
@@ -79,7 +86,11 @@ class Meeting(NamedTuple):
 
 
 def compare(subject: Subject, against: str, tolerance: float | None) -> Comparison:
-    """`against` is a peer's name, a device's name or the path of another model."""
+    """`against` is a peer's name, a device's name or the path of another model.
+
+    Only our side takes the subject's precision, so that the comparison shows what that costs.
+    """
+    is_fast = resolve_precision(subject.precision) == "fast"
     devices, is_twin = [device.name for device in registry.survey()], False
     if against in peers.PEERS:
         met = _against_peer(subject, against)
@@ -98,13 +109,15 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
 
     def row(seen: Seen, theirs: Array) -> Row:
         found = difference(seen.array, theirs)
-        return Row(seen.position, seen.operator, seen.port.name, found, found.within(tolerance))
+        is_rounded = is_fast and tolerance is None and not found.integers
+        within = found.within(FAST_TOLERANCE if is_rounded else tolerance)
+        return Row(seen.position, seen.operator, seen.port.name, found, within)
 
     inner, final = [row(*pair) for pair in met.layers], [row(*pair) for pair in met.outputs]
     inner = _excusing_noise(inner, met.ours, tolerance)
     first = next((row for row in inner + final if not row.within), None)
-    # Two models only promise like outputs, but one model must be the same throughout.
-    agree = all(row.within for row in (final if is_twin else inner + final))
+    # Two models or precisions only promise like outputs. Otherwise all must be the same.
+    agree = all(row.within for row in (final if is_twin or is_fast else inner + final))
     return Comparison(
         subject.model.name, against, tolerance, agree, first, inner, final, met.assumptions
     )
@@ -170,7 +183,8 @@ def _pairs(ours: Sequence[Seen], theirs: Sequence[Array]) -> Pairs:
 
 def _against_device(subject: Subject, device: str) -> Meeting:
     inputs = subject.arrays()
-    ours, theirs = _run(subject, inputs), _run(replace(subject, devices=[device]), inputs)
+    other = replace(subject, devices=[device], precision="full")
+    ours, theirs = _run(subject, inputs), _run(other, inputs)
     layers = _pairs(ours.layers, [seen.array for seen in theirs.layers])
     outputs = _pairs(ours.outputs, [seen.array for seen in theirs.outputs])
     return Meeting(ours, layers, outputs, subject.assumptions())
@@ -196,7 +210,7 @@ def _against_peer(subject: Subject, peer: str) -> Meeting:
 def _against_twin(subject: Subject, path: Path) -> Meeting:
     """Both get the same real inputs, and are compared in real values."""
     shapes = [(str(position), shape) for position, shape in subject.given_shapes.items()]
-    twin = replace(subject, path=path, shapes=shapes)
+    twin = replace(subject, path=path, shapes=shapes, precision="full")
     _expect_as_many(subject.ports, twin.ports, "input")
     # The quantized one knows the range of its inputs, and can hold fewer values.
     lead = twin if any(map(is_quantized, twin.ports)) else subject
