@@ -22,6 +22,7 @@ from tests.support.kernel_cases import CASES, Maker
 from tests.support.random_graphs import assert_same, random_graph, run
 
 SEEDS = {"convolution": 12, "depthwise": 9, "matrix_product": 9, "bottleneck": 2, "winograd": 1}
+SEEDS |= {"block_product": 12}
 MODELS = (
     *(f"mlperf_{name}_int8" for name in ("ad", "kws", "resnet8", "vww")),
     *("mobilenet_v1_025_128_uint8", "mobilenet_v2_224_int8", "mobilenet_v2_224_uint8"),

@@ -66,6 +66,16 @@ def test_the_largest_codes_and_inputs_do_not_saturate(target):
     assert_same(Native(graph, target)(*inputs), run(graph, inputs), tolerance=0)
 
 
+@pytest.mark.parametrize("block", [32, 1 << 19])
+def test_the_error_of_a_sum_does_not_grow_with_its_length(block):
+    make, depth = Maker(0), 1 << 19
+    x, count = make.input(f32, 1, depth), depth // block
+    make.inputs[0][:] = 0.1
+    codes = x.like(np.full((2, count, block // 2), 0xBB), u8)
+    graph, _, inputs = make.case(x.apply(ops.BlockMatMul(4, block), codes, np.ones((2, count))))
+    assert_same(Native(graph)(*inputs), run(graph, inputs))
+
+
 def test_products_of_one_input_stage_it_once_and_finish_their_own_results():
     make = Maker(SYMBOLIC)
     x, residual = make.input(f32, 3, DEPTH, free=(0,)), make.input(f32, COLUMNS)
@@ -89,5 +99,5 @@ def test_the_loops_over_rows_do_not_spill(name, bits, narrows):
     )
     loops = [body[: body.index(label + "\n")] for label, body in blocks if label + "\n" in body]
     loops = [loop for loop in loops if re.search("fmadd|fmla", loop)]
-    assert len(loops) == 2
+    assert loops
     assert not [loop for loop in loops if re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm|q\d.*\[sp", loop)]

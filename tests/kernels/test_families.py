@@ -22,7 +22,7 @@ from tests.support.wide_targets import imitate
 WIDE = "avx-vnni", "avx512", "avx512-vnni"
 MISSING = [name for name in WIDE if name not in host_targets() and "avx2" in host_targets()]
 SEEDS = {"convolution": 24, "depthwise": 15, "matrix_product": 15, "pool": 9, "movement": 12}
-SEEDS |= {"winograd": 8, "activation": 16}
+SEEDS |= {"winograd": 8, "activation": 16, "block_product": 16}
 
 
 def seeds(family, target):

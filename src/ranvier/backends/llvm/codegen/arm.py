@@ -64,9 +64,17 @@ class Neon(Target):
                 yield held.shuffle([lane] * lanes).bitcast(first.dtype)
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
-        if (total.dtype, a.dtype, b.dtype, a.lanes, total.lanes) != (i32, i16, i16, _WORDS, _WORDS):
+        is_usual = (total.dtype, a.dtype, b.dtype, total.lanes) == (i32, i16, i16, _WORDS)
+        if not is_usual or a.lanes > 2 * _WORDS:
             return super().dot(total, a, b)
-        return total + _instruction("smull.v4i32", total, b, a)
+        halves = zip(b.split(_WORDS), a.split(_WORDS), strict=True)
+        products = [_instruction("smull.v4i32", total, *half) for half in halves]
+        if len(products) == 1:
+            return total + products[0]
+        return total + _instruction("addp.v4i32", total, *products)
+
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        return total + _instruction("saddlp.v4i32.v8i16", total, halves)
 
     def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
         """The square of the least integer saturates, which no caller can tell from wrapping."""

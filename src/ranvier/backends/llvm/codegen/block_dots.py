@@ -40,6 +40,12 @@ class BlockDot:
     def steps_per_word(self) -> int:
         return WORD_BITS // self.bits // self.group
 
+    def vectors(self, target: Target, steps: int) -> int:
+        """How many vectors of columns fit half of the registers, with this many steps each."""
+        widens = type(self) is BlockDot and self.inputs == i16
+        registers = max(steps, MOST_STEPS) * (2 if widens and target.multiplies_halves else 1)
+        return max(target.registers // 2 // registers, 1)
+
     @property
     def lowering(self) -> int:
         """What `unpack` takes off every code, to fit it into the weights' type."""
@@ -80,7 +86,7 @@ class HalfDot(BlockDot):
         return total + self.begin(total, x, weights)
 
     def finish(self, start: Vec, total: Vec) -> Vec:
-        return total.k.target.dot(start, total, total.like(1)).cast(f32)
+        return total.k.target.add_pairs(start, total).cast(f32)
 
 
 @dataclass(frozen=True)

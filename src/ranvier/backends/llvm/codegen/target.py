@@ -101,6 +101,10 @@ class Target:
         """The int16 sums of neighbouring products of uint8 and int8, which must fit."""
         return self.dot(a.k.constant(0, i16, a.lanes // 2), a, b)
 
+    def add_pairs(self, total: Vec, halves: Vec) -> Vec:
+        """int32 plus, in each lane, two neighbouring int16."""
+        return self.dot(total, halves, halves.like(1))
+
     def repeat_group(self, first: Ptr, group: int, lanes: int) -> Vec:
         """An operand of `dot` with the same group of neighbours in every lane."""
         word = np.dtype(f"i{group * first.dtype.itemsize}")

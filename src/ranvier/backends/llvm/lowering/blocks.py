@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,15 +13,19 @@ from ranvier import ops
 from ranvier.backends.llvm.block_ops import BlockGemm, PackBlocks, Panels, StageRows
 from ranvier.backends.llvm.codegen.block_dots import MOST_STEPS, WORD_BITS, block_dot
 from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.families.sums import PRODUCTS_PER_BLOCK
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node
 from ranvier.graph.types import Array, DType, f16, f32, i8, u16, u32
 from ranvier.ops.blocks import LEAST_PEAK, PEAK_STEPS
+from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, Rule
 
 # A block is padded to a multiple of this, which is whole words at any number of bits.
 _GRAIN = 16
+# The kernel adds a term for every eight products or more. Longer sums are taken by halves.
+_LONGEST_SUM = MOST_STEPS * PRODUCTS_PER_BLOCK
 
 
 def block_rule(target: Target) -> Rule:
@@ -27,10 +33,37 @@ def block_rule(target: Target) -> Rule:
 
 
 def _lower(target: Target, graph: Rewriter, node: Node[ops.BlockMatMul]) -> Tensor:
-    x, *weights = map(graph.tensor, node.inputs)
+    return _product(target, node.op, *map(graph.tensor, node.inputs))
+
+
+def _product(target: Target, op: ops.BlockMatMul, x: Tensor, *weights: Tensor) -> Tensor:
     is_packable = all(w.is_constant and w.type.size != 0 for w in weights)
-    packed = _packed(target, node.op, x, *weights) if is_packable else None
-    return packed or _expanded(node.op, x, *weights)
+    if not is_packable:
+        return _expanded(op, x, *weights)
+    # A narrowed block has one step, so it cannot be cut.
+    may_cut = weights[0].shape[1] != 1 or not op.narrows
+    if may_cut and (x.shape[-1] > _LONGEST_SUM) is True:
+        halves = _halves(op, x, *weights)
+        first, second = (_product(target, half, *operands) for half, operands in halves)
+        return first + second
+    return _packed(target, op, x, *weights) or _expanded(op, x, *weights)
+
+
+def _halves(
+    op: ops.BlockMatMul, x: Tensor, codes: Tensor, *tables: Tensor
+) -> Iterator[tuple[ops.BlockMatMul, list[Tensor]]]:
+    """Two products over half of the depth each: of the blocks, or else of the only one."""
+    (depth,), (_, count, _) = concrete(x.shape[-1:]), concrete(codes.shape)
+    grain = op.block if count > 1 else _GRAIN
+    middle = -(-depth // grain) // 2 * grain
+    for start, length in ((0, middle), (middle, depth - middle)):
+        part, grains = x.slice(-1, start, length), -(-length // grain)
+        if count > 1:
+            yield op, [part, *(w.slice(1, start // grain, grains) for w in (codes, *tables))]
+        else:
+            nbytes = -(-length * op.bits // 8)
+            cut = codes.slice(2, start * op.bits // 8, nbytes)
+            yield replace(op, block=nbytes * 8 // op.bits), [part, cut, *tables]
 
 
 def _packed(
@@ -40,11 +73,9 @@ def _packed(
     dot = block_dot(target, op.bits, f32 if has_fractions else i8 if op.narrows else x.dtype)
     block = op.block + -op.block % _GRAIN
     run = max(math.gcd(block, MOST_STEPS * dot.group), WORD_BITS // op.bits)
-    # A run's weights wait in half of the registers while the rows go past.
-    vectors = max(target.registers // 2 // max(run // dot.group, MOST_STEPS), 1)
     assert scales.constant is not None
     panels = Panels(
-        width=vectors * target.lanes(f32),
+        width=dot.vectors(target, run // dot.group) * target.lanes(f32),
         words=block * op.bits // WORD_BITS,
         scales=_narrowest(target, scales.constant),
         zero_points=zeros[0].dtype if zeros else None,
