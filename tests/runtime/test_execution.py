@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier import ResultCode
+from ranvier import ResultCode, ops
 from ranvier.devices.cpu.executable import CpuWorkspace
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.source import Conventions
@@ -61,6 +61,40 @@ def test_run_gives_fresh_arrays_and_keeps_nothing_of_the_callers(size):
     alive = weakref.ref(x)
     del x
     assert alive() is None
+
+
+def test_large_calls_take_any_array_after_any_other():
+    compiled, x = doubler(("n",)).compile(), np.arange(1 << 16, dtype=np.float32)
+    unaligned = np.frombuffer(b" " + x.tobytes(), np.float32, offset=1)
+    forms = x, x + 1, x[::-1], x + 2, unaligned, x, x.astype(">f4"), x, x[:9], x, x[1:], x + 3, x
+    results = [compiled.run(form)[0] for form in forms]
+    for form, result in zip(forms, results, strict=True):
+        np.testing.assert_array_equal(result, form * 2)
+
+
+@pytest.mark.parametrize("size", [8, 1 << 17])
+def test_results_sized_by_data_outlive_later_runs_and_failures(size):
+    def chosen(tensors):
+        (x,) = tensors
+        x.compare("<", 9).apply_many(ops.Check("it is too large"))
+        return x.gather(x.compare(">", 0).apply(ops.NonZero(x.builder.fresh())), 0)
+
+    compiled = sketch([("x", (size,))], [("CHOOSE", chosen)]).compile()
+    inputs = [np.resize(floats(*pattern), size) for pattern in ([1, 0], [2], [0], [0, 3], [4])]
+    execution = compiled.execution()
+
+    def compute(x):
+        execution.set_input(0, x)
+        execution.compute()
+        return [execution.output(0)]
+
+    for run in (compiled.run, compute):
+        results = [run(x)[0] for x in inputs]
+        with pytest.raises(ranvier.DataError, match="too large"):
+            run(inputs[1] * 5)
+        results += [run(x)[0] for x in inputs]
+        for x, result in zip(inputs * 2, results, strict=True):
+            np.testing.assert_array_equal(result, x[x > 0])
 
 
 def test_each_compute_reads_the_bound_array_again(double):

@@ -114,9 +114,9 @@ class Interpreter:
         """Copy in a value of exactly the tensor's type and shape."""
         # On a small model, the calls here and in the next two methods are most of a run's time.
         try:
-            target, dtype, shape = self._inputs[tensor_index]
+            target, dtype, shape, is_kept = self._inputs[tensor_index]
             if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                if tensor_index not in self._overwritten:
+                if is_kept and tensor_index not in self._overwritten:
                     self._overwritten[tensor_index] = target.tobytes()
                 target[...] = value
                 return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from weakref import WeakValueDictionary
 
 from ranvier.formats.tflite import TfliteSource
@@ -71,6 +71,20 @@ class Session:
     def results(self) -> dict[int, Array]:
         indices = self.source.output_indices
         return {index: self.execution.output(position) for position, index in enumerate(indices)}
+
+    def repeater(self, arrays: dict[int, Array]) -> Callable[[], None]:
+        """What runs again, and keeps the results in `arrays` up to date."""
+        execution, indices = self.execution, self.source.output_indices
+        if not self.outputs_move:
+            return execution.compute
+        made = [each for each in enumerate(indices) if each[1] not in self.source.input_indices]
+
+        def compute_and_collect() -> None:
+            execution.compute()
+            for position, index in made:
+                arrays[index] = execution.output(position)
+
+        return compute_and_collect
 
     def _needs_values(self, inputs: Mapping[int, Array]) -> bool:
         try:

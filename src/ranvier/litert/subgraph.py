@@ -39,7 +39,7 @@ class Shared(NamedTuple):
 
     file: ModelFile
     state: State
-    # For the subgraph that ran last: what runs it again, or None if that takes more than one call.
+    # For the subgraph that ran last: what runs it again, or None if it has been bound anew since.
     latest: dict[int, Callable[[], None] | None]
     threads: int
     preserve_all_tensors: bool
@@ -71,7 +71,9 @@ class Subgraph:
         self._variables = [i for i, tensor in enumerate(self.graph.tensors) if tensor.is_variable]
         self.overwritten: dict[int, bytes] = {}
         # With their types and shapes, which are quicker to compare than to ask an array for.
-        self.allocated_inputs: dict[int, tuple[Array, DType, tuple[int, ...]]] = {}
+        # The flag says whether a tensor that is yet to be read may need what the input held.
+        self.allocated_inputs: dict[int, tuple[Array, DType, tuple[int, ...], bool]] = {}
+        self._hides_tensors = True
         self._inputs: dict[int, Array] = {}
         self._unwritten: dict[int, Array] = {}
         self._session: Session | None = None
@@ -131,16 +133,14 @@ class Subgraph:
         compute = self._shared.latest.get(self._index)
         self.overwritten.clear()
         try:
-            session.execution.compute()
+            (compute or session.execution.compute)()
         except Error as error:
             raise recast(error, InterpreterRuntimeError) from error
         if compute is None:
             self.arrays.update(session.results() | self._inputs)
             self._has_run, self._unwritten = True, {}
             self._shared.latest.clear()
-            self._shared.latest[self._index] = (
-                None if session.outputs_move else session.execution.compute
-            )
+            self._shared.latest[self._index] = session.repeater(self.arrays)
 
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables as they are."""
@@ -148,7 +148,7 @@ class Subgraph:
             self._current(cell)[...] = cell.initial
 
     def before_writing(self, index: int) -> None:
-        if index in self._inputs and index not in self.overwritten:
+        if self._hides_tensors and index in self._inputs and index not in self.overwritten:
             self.overwritten[index] = self._inputs[index].tobytes()
 
     def array(self, index: Any) -> Array:
@@ -235,7 +235,10 @@ class Subgraph:
         self._unwritten = session.bind(self._inputs)
         self._session = self._ready = session
         self.arrays.update(self._inputs)
-        self.allocated_inputs.update({i: (x, x.dtype, x.shape) for i, x in self._inputs.items()})
+        shown = set(session.source.output_indices)
+        self._hides_tensors = any(not shown.issuperset(op.outputs) for op in self.graph.operators)
+        for index, x in self._inputs.items():
+            self.allocated_inputs[index] = x, x.dtype, x.shape, self._hides_tensors
         if self._index in self._shared.latest:
             self._shared.latest[self._index] = None
 

@@ -121,7 +121,9 @@ class Binding:
 
         With nothing to copy and no state to keep, this is the device's own function.
         """
-        if self._late or self.choice.reads_values or self._redrawn():
+        if self._late:
+            return self._collector()
+        if self.choice.reads_values or self._redrawn():
             return None
         calls = {sides: steps.direct_call() for sides, steps in self._steps.items()}
         self._calls = {sides: call for sides, call in calls.items() if call is not None}
@@ -131,6 +133,14 @@ class Binding:
             return self._launch_and_commit
         return self._stage_and_launch if self.staged else self._calls[0].launch
 
+    def only_call(self) -> Call | None:
+        """After a run: the host's call, if launching it and taking its results is a whole run."""
+        plan = self.plan
+        has_more = plan.state or plan.ranks or self.choice.reads_values
+        if has_more or any(buffer is not None for buffer in self._buffers):
+            return None
+        return self._steps[0].host_call()
+
     def quick_timing(self, seconds: float) -> StepTiming:
         sides = self._state.sides & self._all_bits ^ self._turned_bits
         call = self._calls.get(sides) or next(iter(self._calls.values()))
@@ -139,6 +149,26 @@ class Binding:
     def declare_state(self) -> None:
         with self._state.lock:
             self._current_steps()
+
+    def _collector(self) -> Callable[[], int] | None:
+        """A launch that also fetches the outputs whose shapes depend on data."""
+        call = self.only_call()
+        if call is None:
+            return None
+        self._calls, slots = {0: call}, self.plan.steps[0].outputs
+        places = [(late, slots.index(self._output_slots[late])) for late in self._late]
+
+        def launch_and_collect() -> int:
+            if self.staged:
+                self._stage()
+            if status := call.launch():
+                return status
+            results = call.results()
+            for position, place in places:
+                self.outputs[position] = results[place]
+            return 0
+
+        return launch_and_collect
 
     def _redrawn(self) -> list[Cell]:
         """Where no run carries a generator on, each needs a new seed."""

@@ -103,6 +103,17 @@ class Steps:
         pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
         return bound.call if all(a is b and a is not None for a, b in pairs) else None
 
+    def host_call(self) -> Call | None:
+        """After a run, the only call, if it is the host's own and writes the outputs themselves.
+
+        Those of its results that no array is bound to are new arrays.
+        """
+        bound, (step, *others) = self._bound.get(0), self.plan.steps
+        if bound is None or others or not step.is_direct or not step.is_host:
+            return None
+        pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
+        return bound.call if all(a is b for a, b in pairs) else None
+
     def run(self, number: int, status: int | None = None) -> StepTiming:
         """With a `status`, the step has been launched already, and gave that."""
         step = self.plan.steps[number]

@@ -7,11 +7,13 @@ import copy
 import ctypes
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ranvier.devices.protocol import Control, Sample, stopped
 from ranvier.graph import dims
+from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, loop_timed_out
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
@@ -65,6 +67,22 @@ class CpuExecutable:
         self._weight_arrays = [weight.array for weight in self.weights]
         return np.array(list(map(data_address, self._weight_arrays)), np.int64)
 
+    @cached_property
+    def found_symbols(self) -> list[tuple[str, int]]:
+        """The symbols that a run gives values to, and their words in the frame."""
+        image = self.image
+        found = (name for name in image.symbols if name not in image.free_symbols)
+        return [(name, image.symbols[name]) for name in found if not name.startswith("step#")]
+
+    @cached_property
+    def growing_outputs(self) -> list[tuple[int, int, DType, list[str | Dim]]]:
+        """Each one's number, buffer, type and extents, of which a plain symbol is its name."""
+        return [
+            (number, buffer, type.dtype, [getattr(dim, "name", None) or dim for dim in type.shape])
+            for number, (type, buffer) in enumerate(self.image.outputs)
+            if buffer is not None
+        ]
+
     def workspace(self, control: Control) -> CpuWorkspace:
         return CpuWorkspace(self, control)
 
@@ -72,7 +90,7 @@ class CpuExecutable:
 class CpuWorkspace:
     def __init__(self, executable: CpuExecutable, control: Control) -> None:
         # The executable keeps its code mapped.
-        self._executable, self._code = executable, executable.code
+        self.executable, self._code = executable, executable.code
         self.image = image = executable.image
         self.control = control
         self.interruptions: list[BaseException] = []
@@ -106,7 +124,7 @@ class CpuWorkspace:
             rows = _rows(self.table, image.growing_buffers)
             weakref.finalize(self, _on_heap, self._code, image.heap.release, rows).atexit = False
 
-    def take(self, buffer: int, shape: tuple[int, ...], dtype: DType) -> Array | None:
+    def take(self, buffer: int, shape: Sequence[int], dtype: DType) -> Array | None:
         """A copy of a growing buffer, or None if a large one has been taken and given back."""
         address, capacity = self.table[2 * buffer : 2 * buffer + 2]
         if not address:
@@ -174,28 +192,25 @@ class CpuCall:
         return failure.violation(self._all_sizes())
 
     def results(self) -> list[Array]:
-        image, results = self._workspace.image, []
-        if len(image.symbols) > len(image.free_symbols):
-            self._sizes.update(self._all_sizes())
-        first = len(self._arrays) - len(image.outputs)
-        for position, (type, buffer) in enumerate(image.outputs, first):
-            if buffer is not None:
-                shape = dims.evaluate(type.shape, self._sizes)
-                assert shape is not None
-                if (taken := self._workspace.take(buffer, shape, type.dtype)) is not None:
-                    self._arrays[position] = taken
-            result = self._arrays[position]
-            assert result is not None
-            results.append(result)
-        return results
+        # Beside a small model, each call here counts.
+        workspace, sizes, arrays = self._workspace, self._sizes, self._arrays
+        for name, word in workspace.executable.found_symbols:
+            sizes[name] = self._frame[word]
+        first = len(arrays) - len(workspace.image.outputs)
+        for number, buffer, dtype, extents in workspace.executable.growing_outputs:
+            shape: list[Any] = []
+            for dim in extents:
+                if type(dim) is str:
+                    shape.append(sizes[dim])
+                else:
+                    shape.append(dim if type(dim) is int else dims.substitute(dim, sizes))  # type: ignore[arg-type]
+            if (taken := workspace.take(buffer, shape, dtype)) is not None:
+                arrays[first + number] = taken
+        return arrays[first:]  # type: ignore[return-value]
 
     def _all_sizes(self) -> dict[str, int]:
-        symbols = self._workspace.image.symbols
-        return {
-            name: self._frame[word]
-            for name, word in symbols.items()
-            if not name.startswith("step#")
-        }
+        found = self._workspace.executable.found_symbols
+        return self._sizes | {name: self._frame[word] for name, word in found}
 
 
 def _rows(table: ctypes.Array[ctypes.c_int64], count: int) -> Iterator[int]:
