@@ -4,7 +4,7 @@ from ranvier.graph.op import ReadSizes, Sizes
 from ranvier.ops.attention import Attention
 from ranvier.ops.blocks import BlockMatMul
 from ranvier.ops.control import If, Scan, While
-from ranvier.ops.detection import Suppress
+from ranvier.ops.detection import SoftSuppress, Suppress
 from ranvier.ops.elementwise import Binary, Cast, Clamp, Compare, Elementwise, Select, Table, Unary
 from ranvier.ops.indexing import Check, Gather, NonZero, Scatter
 from ranvier.ops.linear import Conv2d, DepthwiseConv2d, MatMul, Pool2d, Product, Window
@@ -19,15 +19,24 @@ from ranvier.ops.movement import (
     Transpose,
     UpdateSlice,
 )
-from ranvier.ops.reduction import Accumulate, ArgReduce, Normalize, Reduce, Softmax, TopK
+from ranvier.ops.reduction import (
+    Accumulate,
+    ArgReduce,
+    LogSoftmax,
+    Normalize,
+    Reduce,
+    Softmax,
+    TopK,
+)
+from ranvier.ops.regions import RegionOp, RoiAlign, RoiPool
 from ranvier.ops.requantize import Requantize, Rounding
 from ranvier.ops.signal import Fourier
 
 __all__ = [
     "Accumulate", "ArgReduce", "Attention", "Binary", "Bitcast", "BlockMatMul", "BroadcastTo",
     "Cast", "Check", "Clamp", "Compare", "Concat", "Conv2d", "DepthwiseConv2d", "Elementwise",
-    "Fourier", "Gather", "If", "Iota", "MatMul", "NonZero", "Normalize", "Pad", "Pool2d", "Product",
-    "ReadSizes", "Reduce", "Requantize", "Reshape", "Rounding", "Scan", "Scatter", "Select",
-    "Sizes", "Slice", "Softmax", "Suppress", "Table", "TopK", "Transpose", "Unary", "UpdateSlice",
-    "While", "Window",
+    "Fourier", "Gather", "If", "Iota", "LogSoftmax", "MatMul", "NonZero", "Normalize", "Pad",
+    "Pool2d", "Product", "ReadSizes", "Reduce", "RegionOp", "Requantize", "Reshape", "RoiAlign",
+    "RoiPool", "Rounding", "Scan", "Scatter", "Select", "Sizes", "Slice", "SoftSuppress", "Softmax",
+    "Suppress", "Table", "TopK", "Transpose", "Unary", "UpdateSlice", "While", "Window",
 ]  # fmt: skip

@@ -140,6 +140,20 @@ class Softmax(Op):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Op):
+    """The logarithm of `Softmax`, which stays accurate where that is nearly 0 or 1."""
+
+    def infer(self, facts: Facts, x: TensorType) -> TensorType:
+        return _expect_float_rows(facts, x)
+
+    def reference(self, x: Array) -> Array:
+        shifted = precise(x) - precise(x).max(-1, keepdims=True, initial=-np.inf)
+        ties = (shifted == 0).sum(-1, keepdims=True) - 1
+        others = np.where(shifted == 0, 0, np.exp(shifted)).sum(-1, keepdims=True)
+        return np.asarray(shifted - np.log1p(others + ties)).astype(x.dtype)
+
+
+@dataclass(frozen=True)
 class Normalize(Op):
     """`(x - mean) / sqrt(variance + epsilon)` along the last axis.
 

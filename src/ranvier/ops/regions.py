@@ -1,4 +1,4 @@
-"""Operators of two-stage detectors, whose loops depend on each box. They have only a reference.
+"""Operators of two-stage detectors, whose loops depend on each box.
 
 Boxes are (left, top, right, bottom).
 """
@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.dims import Dim
 from ranvier.graph.errors import DataError
 from ranvier.graph.facts import Facts
 from ranvier.graph.limits import MAX_TENSOR_BYTES
-from ranvier.graph.op import Context, Op
+from ranvier.graph.op import Op
 from ranvier.graph.types import Array, TensorType, f32, i32
-from ranvier.ops.detection import overlaps
 from ranvier.ops.elementwise import round_away
 
 
@@ -99,68 +97,3 @@ class RoiPool(RegionOp):
             if len(touched):
                 result[i] = touched.max(axis=0)
         return result
-
-
-@dataclass(frozen=True)
-class SoftSuppress(Op):
-    """Suppression that lowers the scores of overlapping boxes, for each image and class.
-
-    Operands are scores (boxes, classes), where minus infinity is no candidate, boxes
-    (boxes, classes, 4), and each box's image, in runs. A score that falls below `floor` drops out,
-    and an image keeps its best `limit`. The results are the flat positions of the kept scores and
-    their new values, by image, then class, then score. Their number binds `count`.
-    """
-
-    decay: Literal["hard", "linear", "gaussian"]
-    # The overlap from which a score decays, or for the Gaussian its sigma.
-    reach: float
-    floor: float
-    limit: int | None
-    count: Expr
-
-    @property
-    def binds(self) -> tuple[Expr, ...]:
-        return (self.count,)
-
-    def infer(
-        self, facts: Facts, scores: TensorType, boxes: TensorType, owners: TensorType
-    ) -> tuple[TensorType, TensorType]:
-        count, classes = scores.expect_rank(2)
-        scores.expect_dtype(f32)
-        boxes.expect_dtype(f32)
-        facts.same_shape(boxes.shape, (count, classes, 4), because="each score needs a box")
-        facts.same_shape(owners.shape, (count,), because="each box needs a batch index")
-        return TensorType(i32, (self.count,)), TensorType(f32, (self.count,))
-
-    def run(self, context: Context, *arrays: Array) -> tuple[Array, ...]:
-        scores, boxes, owners = arrays
-        classes, kept = scores.shape[1], []
-        for rows in np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1):
-            found = [
-                (score, label, rows[row] * classes + label)
-                for label in range(classes)
-                for row, score in self._survivors(scores[rows, label], boxes[rows, label])
-            ]
-            best = sorted(found, key=lambda entry: -entry[0])[: self.limit]
-            kept += sorted(best, key=lambda entry: entry[1])
-        context.sizes[str(self.count)] = len(kept)
-        positions = np.array([position for _, _, position in kept], i32)
-        return positions, np.array([score for score, _, _ in kept], f32)
-
-    def _survivors(self, scores: Array, boxes: Array) -> list[tuple[int, float]]:
-        survivors: list[tuple[int, float]] = []
-        rows = np.flatnonzero(scores > -np.inf)
-        remaining = scores[rows]
-        while len(rows) and len(survivors) != self.limit:
-            best = remaining.argmax()
-            survivors.append((rows[best], remaining[best]))
-            remaining = remaining * self._weights(overlaps(boxes[rows], best))
-            stays = (remaining >= self.floor) & (rows != rows[best])
-            rows, remaining = rows[stays], remaining[stays]
-        return survivors
-
-    def _weights(self, overlap: Array) -> Array:
-        if self.decay == "gaussian":
-            return np.asarray(np.exp(-overlap * overlap / self.reach))
-        decayed = 1 - overlap if self.decay == "linear" else np.zeros_like(overlap)
-        return np.where(overlap < self.reach, 1, decayed)

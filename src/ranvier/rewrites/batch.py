@@ -175,7 +175,7 @@ class _Items:
                 return first != -1 and others_shared
             case ops.Conv2d() | ops.DepthwiseConv2d() | ops.Pool2d():
                 return axis == 0 and others_shared and self.name not in node.op.symbols
-            case ops.Softmax() | ops.Normalize() | ops.TopK() | ops.Fourier():
+            case ops.Softmax() | ops.LogSoftmax() | ops.Normalize() | ops.TopK() | ops.Fourier():
                 return first != -1 and all_alike and self.name not in node.op.symbols
             case ops.Attention():
                 return axis == 0 and _broadcast_alike(node.inputs, axes)

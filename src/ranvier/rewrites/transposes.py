@@ -102,7 +102,7 @@ def transpose_after_concat(graph: Rewriter, node: Node[ops.Concat]) -> Tensor | 
 
 @rewrite(
     ops.Slice, ops.Pad, ops.BroadcastTo, ops.Reduce, ops.ArgReduce, ops.Accumulate, ops.Softmax,
-    ops.Normalize,
+    ops.LogSoftmax, ops.Normalize,
 )  # fmt: skip
 def transpose_after_axis_operator(graph: Rewriter, node: Node[Op]) -> Tensor | None:
     transpose = node.inputs[0].produced_by(ops.Transpose)
@@ -126,7 +126,7 @@ def _untransposed(op: Op, order: Permutation) -> Op | None:
             return replace(op, axes=tuple(sorted(permuted(order, op.axes))))
         case ops.ArgReduce() | ops.Accumulate():
             return replace(op, axis=order[op.axis])
-        case ops.Softmax() | ops.Normalize() if order[-1] == len(order) - 1:
+        case ops.Softmax() | ops.LogSoftmax() | ops.Normalize() if order[-1] == len(order) - 1:
             return op
     return None
 

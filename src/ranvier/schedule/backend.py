@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
+from ranvier.graph.types import TensorType
 from ranvier.schedule.fusion import Fusion, Group, Rules
 from ranvier.schedule.statements import Address, Task
 from ranvier.schedule.views import View
@@ -32,8 +33,8 @@ class Tasks(Protocol):
 
     def copy(self, source: View, destination: View, origin: Origin) -> Task: ...
 
-    def lone(self, node: Node[Op], scratch: Sequence[Address]) -> Task:
-        """A node whose operands and results are all dense."""
+    def lone(self, node: Node[Op], reserve: Callable[[TensorType], Address]) -> Task:
+        """A node whose operands and results are all dense. `reserve` gives it working memory."""
 
 
 class Backend(NamedTuple):

@@ -14,7 +14,7 @@ from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.op import SIZE_OUT_OF_RANGE, Op
 from ranvier.graph.origin import NO_ORIGIN, Origin
-from ranvier.graph.types import TensorType, i32, u8
+from ranvier.graph.types import TensorType, u8
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
 from ranvier.schedule import statements
 from ranvier.schedule.aliasing import find_aliases, may_add_nothing
@@ -150,13 +150,11 @@ class _Scheduler:
             self._block.append(Require(safe, DataError(INDEX_OUT_OF_RANGE, where=node.origin)))
 
     def _lone(self, node: Node[Op]) -> None:
-        results, scratch = [self._result(value) for value in node.outputs], []
+        results = [self._result(value) for value in node.outputs]
         if isinstance(node.op, ops.Scatter):
             old = self._dense(node.inputs[0])
             self._move(old, results[0], node.output.type, node.origin, overwrites=True)
-        elif isinstance(node.op, ops.Suppress):
-            scratch = [self._result(Value(TensorType(i32, node.inputs[0].shape[:1])))]
-        task = self._tasks().lone(node, scratch)
+        task = self._tasks().lone(node, lambda type: self._result(Value(type)))
         task.overwrites = isinstance(node.op, ops.Scatter)
         self._add(task)
 

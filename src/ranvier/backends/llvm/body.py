@@ -15,6 +15,7 @@ from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.loops import sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u64
 from ranvier.schedule.expression import Access, AnchorResult, Apply, Expression, Immediate, Load
 from ranvier.schedule.views import dot
@@ -65,6 +66,10 @@ class Body:
                 self._addresses[slot] = (self.k.words + slot).load_pointer(u8)
         native = dtype.kind in "biuf" and not narrow_floats.is_narrow(dtype)
         return self._addresses[slot].of(dtype if native else narrow_floats.bits_type(dtype))
+
+    def scratch(self, slot: int, nbytes: Dim) -> Ptr:
+        """This thread's part of working memory that has so many bytes for each."""
+        return self.pointer(slot, u8) + self.k.let(self.share * nbytes)
 
     def at(self, access: Access, place: Place) -> Ptr:
         start = self.pointer(access.slot, access.dtype).aligned_to(access.alignment)
@@ -127,20 +132,32 @@ class Body:
         anchor: Vec | None = None,
     ) -> None:
         """Compute the expression, and store it at its destination."""
-        destination, first = expression.destination, expression.steps[0]
+        destination = expression.destination
         assert destination is not None
         if lanes > 1 and not self.k.target.has_vectors_of(expression.dtypes):
             self._write_by_lane(expression, place, axis, lanes, anchor)
             return
+        result = self.stored_form(expression, place, axis, lanes, anchor)
+        self._store(destination, place, axis, result)
+
+    def stored_form(
+        self,
+        expression: Expression,
+        place: Place,
+        axis: int,
+        lanes: int,
+        anchor: Vec | None = None,
+    ) -> Vec:
+        """The expression's result as its destination holds it."""
+        destination, first = expression.destination, expression.steps[0]
+        assert destination is not None
         if len(expression.steps) == 1 and isinstance(first, Load):
-            result = self.load(first.access, place, axis, lanes).splat(lanes)
-        elif len(expression.steps) == 1 and isinstance(first, Immediate):
+            return self.load(first.access, place, axis, lanes).splat(lanes)
+        if len(expression.steps) == 1 and isinstance(first, Immediate):
             number, stored = int.from_bytes(first.data, "little"), self.at(destination, place).dtype
             bits = self.k.constant(number, narrow_floats.bits_type(stored), lanes)
-            result = bits.cast(boolean) if stored == boolean else bits.bitcast(stored)
-        else:
-            result = _encoded(self.compute(expression, [place], axis, lanes, anchor), expression)
-        self._store(destination, place, axis, result)
+            return bits.cast(boolean) if stored == boolean else bits.bitcast(stored)
+        return _encoded(self.compute(expression, [place], axis, lanes, anchor), expression)
 
     def defers(self, expression: Expression) -> bool:
         """Whether an epilogue is better left to `write_tile` than written out for each vector."""
@@ -216,8 +233,23 @@ class Body:
             span = (lanes - 1) * abs(step) + 1
             lowest = self.at(access, place) + (1 - span if step < 0 else 0)
             return lowest.load(span).shuffle(range(span)[::step])
+        is_checked = any(extent is not None for _, _, extent in access.lookups)
+        if is_checked and not access.counts and self.k.target.shuffles_freely:
+            return self._gather_checked(access, place, axis, lanes)
         places = ([*place[:axis], place[axis] + lane, *place[axis + 1 :]] for lane in range(lanes))
         return concatenate([self.load(access, one, axis, 1) for one in places])
+
+    def _gather_checked(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
+        """The indices are checked together, which spares a branch for each lane."""
+        k = self.k
+        offsets = k.vector(np.arange(lanes, dtype=k.word)) * k.index(access.strides[axis])
+        for index, stride, extent in access.lookups:
+            found = self.load(index, place, axis, lanes)
+            found = found.cast(k.word) if extent is None else self.checked(found, extent)
+            offsets = offsets + (found if stride == 1 else found * k.index(stride))
+        start = self.at(access._replace(lookups=()), place)
+        each = (k.symbol(offsets.part(lane), -MAX_TENSOR_BYTES) for lane in range(lanes))
+        return concatenate([(start + offset).load() for offset in each])
 
     def _look_up(self, slot: int, dtype: DType, x: Element) -> Vec:
         table = self.pointer(slot, dtype) + -integer_range(x.dtype)[0]

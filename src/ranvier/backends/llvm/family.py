@@ -39,6 +39,11 @@ class Family:
         return 1
 
     @property
+    def scratch(self) -> Dim:
+        """The bytes of working memory that each thread needs."""
+        return 0
+
+    @property
     def callees(self) -> tuple[Family, ...]:
         return ()
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.block_ops import BlockGemm, StageRows
+from ranvier.backends.llvm.block_ops import BlockGemm
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.families import rows, sequential
+from ranvier.backends.llvm.families import rows
 from ranvier.backends.llvm.families.attention.kernel import AttentionKernel
-from ranvier.backends.llvm.families.blocks import BlockProduct, Staging
+from ranvier.backends.llvm.families.blocks import BlockProduct
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.backends.llvm.families.normed import NormedKernel
@@ -25,11 +25,14 @@ from ranvier.backends.llvm.families.pipeline import (
     Stage,
     Window,
 )
+from ranvier.backends.llvm.families.pools import SeparablePool, TwoPassPool
 from ranvier.backends.llvm.families.reduce import Reduction
 from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
+from ranvier.backends.llvm.families.weave import Weave
 from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.backends.llvm.family import Family, generalised
+from ranvier.backends.llvm.lone import lone_kernel
 from ranvier.backends.llvm.machine_ops import Gemm, NormedGemm, Stencil, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
@@ -182,6 +185,8 @@ class Launcher:
             return self._attention(attention, group, destination)
         if isinstance(op, BlockGemm):
             return self._block_product(anchor, op, group, destination)
+        if isinstance(op, TwoPassPool):
+            return self._pool(op.pool, x, group, destination)
         if isinstance(op, ops.Normalize):
             slot = self._access(self._fusion.view(x), x.dtype).slot
             epilogue = self._expression(group, shape, destination)
@@ -203,35 +208,16 @@ class Launcher:
         store = self._access(destination.broadcast_to(shape), dtype)
         return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
 
-    def lone(self, node: Node[Op], scratch: Sequence[Address]) -> Launch:
+    def lone(self, node: Node[Op], reserve: Callable[[TensorType], Address]) -> Launch:
         self._origins[node.origin] = None
-        x, operands = node.inputs[0], node.inputs
-        outer, last = dims.product(x.shape[:-1]), x.shape[-1]
-        kernel: Family
-        match node.op:
-            case ops.Softmax():
-                kernel = rows.Softmax(outer, last, x.dtype)
-            case StageRows():
-                kernel = Staging(node.op, x.dtype, outer, last)
-            case ops.TopK(k):
-                kernel = sequential.TopK(x.dtype, outer, last, k)
-            case ops.Accumulate(combine, axis):
-                before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
-                kernel = sequential.Accumulate(combine, x.dtype, before, x.shape[axis], after)
-            case ops.Suppress(limit):
-                kernel = sequential.Suppress(node.output.shape[0], x.shape[0], limit)
-            case ops.Scatter(combine):
-                operands, row = operands[1:], dims.product(x.shape[1:])
-                kernel = sequential.Scatter(
-                    combine, x.dtype, operands[0].dtype, x.shape[0], operands[0].shape[0], row
-                )
-                self._fault = DataError(INDEX_OUT_OF_RANGE, where=node.origin)
-            case _:
-                raise AssertionError(node)
-        for value in (*operands, *node.outputs):
+        x, (kernel, shape, fault) = node.inputs[0], lone_kernel(node)
+        self._fault = DataError(fault, where=node.origin) if fault else None
+        # A scatter's result starts as a copy of its first operand.
+        for value in (*node.inputs[isinstance(node.op, ops.Scatter) :], *node.outputs):
             self._access(self._fusion.view(value), value.dtype)
-        self._addresses += scratch
-        launch = self._launch(kernel, x.shape, _LONE_STEPS)
+        if kernel.scratch != 0:
+            self._addresses.append(reserve(TensorType(u8, (self._threads, kernel.scratch))))
+        launch = self._launch(kernel, shape, _LONE_STEPS)
         launch.size = node.outputs[0].type.size
         if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
             source, result = self._fusion.view(x), View.whole(node.output)
@@ -239,8 +225,18 @@ class Launcher:
         return launch
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
-        target = self._target
-        return Turn.over(target, shape, expression) or Loop.over(target, shape, expression)
+        operands = self._target, shape, expression
+        return Weave.over(*operands) or Turn.over(*operands) or Loop.over(*operands)
+
+    def _pool(self, op: ops.Pool2d, x: Value, group: Group, destination: View) -> Launch:
+        self._access(self._fusion.view(x), x.dtype)
+        shape, epilogue = (
+            group.result.shape,
+            self._expression(group, group.result.shape, destination),
+        )
+        kernel = SeparablePool(op, x.dtype, x.shape, shape, epilogue, len(self._addresses) + 1)
+        self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
+        return self._launch(kernel, shape, epilogue.effort + sum(op.size))
 
     def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
         op, shape = anchor.op, group.result.shape

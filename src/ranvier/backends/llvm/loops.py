@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.values import Vec, llvm_type
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
+from ranvier.graph.types import u64
 
 
 @contextmanager
@@ -48,6 +52,25 @@ def cover(
     if fits is not True:
         with k.when(extent < width), k.loop(begin, end, runs=True) as start:
             yield start, 1
+
+
+def lane_bits(flags: Vec) -> Vec:
+    """Up to 64 booleans as the bits of one number, the first lane's lowest."""
+    whole = flags.padded(max(8, 1 << (flags.lanes - 1).bit_length()))
+    dtype = np.dtype(f"u{whole.lanes // 8}")
+    return Vec(flags.k, flags.k.llvm.bitcast(whole.llvm, llvm_type(dtype)), dtype).cast(u64)
+
+
+@contextmanager
+def each_true(bits: Vec) -> Iterator[Dim]:
+    """A loop over the numbers of the bits that are set, from the lowest."""
+    k = bits.k
+    left = k.variable(bits)
+    with k.forever() as leave_if:
+        now = left.value
+        leave_if(now.compare("==", 0))
+        left.value = now & now - 1
+        yield k.symbol(now.generic("cttz", k.holds(True)), 0, bits.bits - 1)
 
 
 def unflatten(position: Dim, shape: Shape) -> list[Dim]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ranvier import ops
 from ranvier.backends.llvm.block_ops import BlockGemm
+from ranvier.backends.llvm.families.pools import TwoPassPool
 from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Stencil, Winograd
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
@@ -13,7 +14,8 @@ from ranvier.schedule.views import View
 
 class FusionRules:
     def is_anchor(self, op: Op) -> bool:
-        return self.reads_rows(op) or isinstance(op, ops.Reduce | ops.ArgReduce | ops.Normalize)
+        reads_dense = isinstance(op, ops.Normalize | TwoPassPool)
+        return self.reads_rows(op) or reads_dense or isinstance(op, ops.Reduce | ops.ArgReduce)
 
     def reads_rows(self, op: Op) -> bool:
         return isinstance(op, Gemm | Stencil | Winograd | BlockGemm | ops.Attention)

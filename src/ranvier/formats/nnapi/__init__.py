@@ -18,6 +18,4 @@ OPERATORS: dict[str, tuple[str, ...]] = {
     name: tuple(type.name for type in rule.traits.types) for name, rule in OPERATIONS.items()
 }
 # Those with a step that only the reference device can run.
-ON_REFERENCE = frozenset(
-    ["BOX_WITH_NMS_LIMIT", "LSH_PROJECTION", "RANDOM_MULTINOMIAL", "ROI_ALIGN", "ROI_POOLING"]
-)
+ON_REFERENCE = frozenset(["LSH_PROJECTION", "RANDOM_MULTINOMIAL"])

@@ -6,8 +6,6 @@ DETECTION_POSTPROCESSING.
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
 from ranvier import ops
@@ -30,20 +28,20 @@ from ranvier.formats.nnapi.signature import (
 from ranvier.formats.recipes import detection
 from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.detection import NO_SCORE, halves
-from ranvier.formats.recipes.indexing import check, gather_elements, true_positions
+from ranvier.formats.recipes.indexing import ascending_order, check, gather_elements, true_positions
 from ranvier.formats.recipes.quantization import dequantize, is_quantized, quantize
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import f16, f32
-from ranvier.ops.regions import RegionOp, RoiAlign, RoiPool, SoftSuppress
+from ranvier.graph.types import f16, f32, i32
+from ranvier.ops.detection import Decay
 from ranvier.ops.tensor import Tensor
 
 _BOXES = same_unless_quantized(OperandType.TENSOR_QUANT16_ASYMM)
 _STRIDES = {"height_stride": REAL, "width_stride": REAL}
 _REGIONS = {"input": IMAGE, "boxes": _BOXES, "batches": INTS}
 _REGIONS |= {"output_height": INT, "output_width": INT} | _STRIDES
-_DECAYS: tuple[Literal["hard", "linear", "gaussian"], ...] = ("hard", "linear", "gaussian")
+_DECAYS: tuple[Decay, ...] = ("hard", "linear", "gaussian")
 _MOST_SAMPLES = 4096
 # A keypoint moves at most this many pixels from the hottest one.
 _FARTHEST_REFINEMENT = 1.5
@@ -119,13 +117,48 @@ def suppress_boxes(op: NnapiOperator) -> list[Tensor]:
     decay, is_object = _DECAYS[kernel], scores.iota(classes).compare(">", 0)
     reach = op.real("sigma" if decay == "gaussian" else "overlap_threshold")
     op.no_effect("overlap_threshold" if decay == "gaussian" else "sigma")
-    most = None if limit < 0 else limit
-    suppress = SoftSuppress(decay, reach, op.real("floor"), most, op.builder.fresh())
+    reach = (-1 / reach if reach else -np.inf) if decay == "gaussian" else reach
     is_candidate = is_object & scores.compare(">", op.tensor("score_threshold"))
-    kept, kept_scores = scores.where(is_candidate, NO_SCORE).apply_many(suppress, boxes, batches)
-    kept_boxes = boxes.reshape(count * classes, 4).gather(kept, 0)
-    labels, owners = kept.binary("rem", classes), batches.gather(kept / classes, 0)
-    return [*_stored(op, kept_scores, kept_boxes), labels, owners]
+    candidates, images = scores.where(is_candidate, NO_SCORE).transpose(1, 0), _runs(batches)
+    floor = max(op.real("floor"), float(np.finfo(f32).min))
+    rows, kept_scores = boxes.transpose(1, 0, 2).apply_many(
+        ops.SoftSuppress(decay, count), candidates, images, reach, np.inf, floor
+    )
+    found = true_positions(rows.compare(">=", 0))
+    rows, kept_scores = (
+        each.reshape(classes * count).gather(found, 0) for each in (rows, kept_scores)
+    )
+    chosen = _best_of_each(kept_scores, images.gather(rows, 0), limit)
+    labels, rows = found.gather(chosen, 0) / dims.maximum(count, 1), rows.gather(chosen, 0)
+    kept_boxes = boxes.reshape(count * classes, 4).gather(rows * classes + labels, 0)
+    return [
+        *_stored(op, kept_scores.gather(chosen, 0), kept_boxes),
+        labels,
+        batches.gather(rows, 0),
+    ]
+
+
+def _starts_run(x: Tensor) -> Tensor:
+    """Whether each element but the first differs from the one before."""
+    return x.compare("!=", x.gather((x.iota(x.shape[0]) - 1).binary("max", 0), 0))
+
+
+def _runs(x: Tensor) -> Tensor:
+    return _starts_run(x).cast(i32).apply(ops.Accumulate("add", 0))
+
+
+def _best_of_each(scores: Tensor, images: Tensor, limit: int) -> Tensor:
+    """The positions of each image's best scores, by image and then in their own order."""
+    chosen = scores.iota(scores.shape[0])
+    if limit >= 0:
+        _, order = scores.apply_many(ops.TopK(scores.shape[0]))
+        order = order.gather(ascending_order(images.gather(order, 0)), 0)
+        firsts = chosen.where(_starts_run(images.gather(order, 0)), 0).apply(
+            ops.Accumulate("max", 0)
+        )
+        ranks = chosen.apply(ops.Scatter(), order, chosen - firsts)
+        chosen = true_positions(ranks.compare("<", limit))
+    return chosen.gather(ascending_order(images.gather(chosen, 0)), 0)
 
 
 def _at_most(op: NnapiOperator, name: str, count: Dim) -> Dim:
@@ -224,7 +257,7 @@ def detect(op: NnapiOperator) -> list[Tensor]:
     return scan(detect_one, batch, sliced=images, fixed=[op.tensor("anchors")])
 
 
-def _resample(op: NnapiOperator, pool: RegionOp) -> Tensor:
+def _resample(op: NnapiOperator, pool: ops.RegionOp) -> Tensor:
     down, across = map(op.real, _STRIDES)
     op.require(min(down, across) > 0, because="the strides must be positive")
     boxes = _real(op, "boxes") * (1 / np.array([across, down, across, down], f32))
@@ -243,12 +276,12 @@ def roi_align(op: NnapiOperator) -> Tensor:
     samples = op.integer("height_samples"), op.integer("width_samples")
     because = f"the numbers of samples must be from 0 to {_MOST_SAMPLES}, not {samples}"
     op.require(min(samples) >= 0 and max(samples) <= _MOST_SAMPLES, because=because)
-    return _resample(op, RoiAlign(_output_size(op), samples))
+    return _resample(op, ops.RoiAlign(_output_size(op), samples))
 
 
 @operation(Op.ROI_POOLING, REALS, _REGIONS | {"nchw": FLAG})
 def roi_pooling(op: NnapiOperator) -> Tensor:
-    return _resample(op, RoiPool(_output_size(op)))
+    return _resample(op, ops.RoiPool(_output_size(op)))
 
 
 @operation(

@@ -9,11 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier import ops
-from ranvier.formats.recipes.control import scan
 from ranvier.formats.recipes.indexing import gather_elements
 from ranvier.formats.recipes.quantization import dequantize
 from ranvier.graph import dims
-from ranvier.graph.builder import Builder
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, f64, i32
 from ranvier.ops.tensor import Tensor
@@ -127,30 +125,16 @@ def suppress(
     if sigma is None or (sigma.constant is not None and not sigma.constant.any()):
         kept = boxes.apply(ops.Suppress(limit), candidates.unsqueeze(0), just_below(overlap))
         return kept.reshape(limit), scores.pad([(1, 0)]).gather(kept.reshape(limit) + 1, 0)
-    # A box that is no candidate goes first, and is what a step takes once there are none.
-    boxes, candidates = boxes.pad([(1, 0), (0, 0)]), candidates.pad([(1, 0)], NO_SCORE)
     steepness = (-0.5 / sigma).where(sigma.compare(">", 0), 0)
-    steps, fixed = dims.minimum(limit, count), [boxes, overlap, floor, steepness]
-    _, kept, kept_scores = scan(_take_best, steps, [candidates], fixed=fixed)
-    return kept.pad([(0, limit - steps)], -1), kept_scores.pad([(0, limit - steps)])
+    one_group = scores.like(0, i32).broadcast_to(count)
+    operands = candidates.unsqueeze(0), one_group, steepness, overlap, _just_above(floor)
+    kept, kept_scores = boxes.unsqueeze(0).apply_many(
+        ops.SoftSuppress("gaussian", limit), *operands
+    )
+    return kept.reshape(limit), kept_scores.reshape(limit)
 
 
-def _take_best(_: Builder, tensors: list[Tensor]) -> list[Tensor]:
-    scores, boxes, overlap, floor, steepness = tensors
-    best = scores.apply(ops.ArgReduce("max", 0)).reshape()
-    shared = _overlaps(boxes, boxes.gather(best, 0))
-    lowered = scores * (steepness * shared * shared).unary("exp")
-    is_other = scores.iota(scores.shape[0]).compare("!=", best)
-    stays = is_other & shared.compare("<", overlap) & lowered.compare(">", floor)
-    score = scores.gather(best, 0).where(best.compare(">", 0), 0)
-    return [lowered.where(stays, NO_SCORE), best - 1, score]
-
-
-def _overlaps(boxes: Tensor, box: Tensor) -> Tensor:
-    def area(start: Tensor, end: Tensor) -> Tensor:
-        return (end - start).clamp(low=0).reduce("mul", [-1], keep=False)
-
-    (starts, ends), (start, end) = halves(boxes), halves(box)
-    shared = area(starts.binary("max", start), ends.binary("min", end))
-    union = area(starts, ends) + area(start, end) - shared
-    return (shared / union).where(shared.compare(">", 0), 0)
+def _just_above(threshold: Tensor) -> Tensor:
+    """What a score is at least exactly when it is above this float32."""
+    bits = (threshold + 0.0).apply(ops.Bitcast(i32))
+    return (bits + 1).where(bits.compare(">=", 0), bits - 1).apply(ops.Bitcast(f32))

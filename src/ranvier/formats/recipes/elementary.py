@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+from ranvier import ops
 from ranvier.graph.types import f32, is_float
 from ranvier.ops.tensor import Tensor
 
@@ -131,6 +132,8 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
 @rounded_once
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The largest term's 1 is kept out of the sum, which would round the small ones away."""
+    if x.axis(axis) == x.rank - 1:
+        return x.apply(ops.LogSoftmax())
     shifted = x - x.reduce("max", [axis])
     is_largest = shifted.compare("==", 0)
     ties = is_largest.cast(x.dtype).reduce("add", [axis]) - 1

@@ -132,8 +132,14 @@ def nonzero(x: Tensor) -> Tensor:
 
 def unravel(numbers: Tensor, shape: Shape) -> Tensor:
     """The int64 coordinates, along a new last axis, of positions in the flattened shape."""
-    quotients = numbers.unsqueeze(-1) / vector(numbers, strides(shape))
-    return quotients.binary("rem", vector(numbers, shape)).cast(i64)
+    coordinates = []
+    # Dividing by one number at a time lets a constant become a multiplication.
+    for extent in reversed(shape[1:]):
+        outer = numbers / dims.maximum(extent, 1)
+        coordinates.append(numbers - outer * extent)
+        numbers = outer
+    first, *others = (each.cast(i64).unsqueeze(-1) for each in (numbers, *reversed(coordinates)))
+    return first.concat(others, -1) if others else first.slice(-1, 0, len(shape))
 
 
 def ascending_order(x: Tensor, count: Dim | None = None) -> Tensor:

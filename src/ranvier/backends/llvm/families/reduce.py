@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, best_vector
+from ranvier.backends.llvm.families.ranking import ranks
 from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.loops import nest, sweep
 from ranvier.graph import dims
@@ -23,6 +25,7 @@ from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
 _BLOCK = 64
+_MOST_CHAINS = 4
 
 
 def fold_lanes(combine: str, x: Vec) -> Vec:
@@ -30,6 +33,17 @@ def fold_lanes(combine: str, x: Vec) -> Vec:
     while x.lanes > 1:
         x = arithmetic.combine(combine, *x.split(x.lanes // 2))
     return x
+
+
+def fold_extreme(combine: str, x: Vec) -> Vec:
+    """The largest or the least of lanes that are not NaN, which takes fewer instructions."""
+    while x.lanes > 1:
+        x = _extreme(combine, *x.split(x.lanes // 2))
+    return x
+
+
+def _extreme(combine: str, a: Vec, b: Vec) -> Vec:
+    return a.maximum(b) if combine == "max" else a.minimum(b)
 
 
 def fill_lanes(x: Vec, lanes: int, fill: float) -> Vec:
@@ -70,6 +84,10 @@ class Reduction(Sweep):
         else:
             inner, lanes = best_vector(target, kept, [prologue])
             kept[inner], across = kept.pop(inner), 1
+        if across > 1:
+            across = _widened(target, prologue, inner, reduced[inner] // 2, across)
+        else:
+            lanes = _widened(target, prologue, inner, kept[inner], lanes, overlaps=True)
         return cls(
             tuple(kept.values()),
             lanes,
@@ -104,6 +122,8 @@ class Reduction(Sweep):
         terms = self._terms(body, place, lanes)
         if self.finds_position:
             return self._position(start, terms)
+        if self.combine in ("max", "min") and start.is_float:
+            return self._float_extreme(start, terms)
         total = k.variable(start)
         additions = dims.product(self.reduced[:-1]) * _vectors(self.reduced[-1], self.across)
         long_sum = LongSums([total], additions if self.combine == "add" else 0, _BLOCK)
@@ -114,24 +134,45 @@ class Reduction(Sweep):
         result = total.value
         return result if self.across == 1 else fold_lanes(self.combine, result)
 
-    def _position(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+    def _float_extreme(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        """NaNs are noted apart, so that each step waits for only one instruction."""
         k = start.k
-        best, position = k.variable(start), k.variable(k.constant(0, i32, start.lanes))
+        best, spoilt = k.variable(start), k.variable(start)
+        for _, x in terms:
+            best.value = _extreme(self.combine, best.value, x)
+            spoilt.value = x.is_nan().select(x, spoilt.value)
+        has_nan = spoilt.value.is_nan()
+        if self.across == 1:
+            return has_nan.select(spoilt.value, best.value)
+        return k.target.any(has_nan).select(math.nan, fold_extreme(self.combine, best.value))
+
+    def _position(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        k, seeks_least = start.k, self.combine == "min"
+        best = k.variable(ranks(start))
+        position = k.variable(k.constant(0, i32, start.lanes))
         for first, x in terms:
-            wins = self._beats(x, best.value)
-            here = k.index(first).cast(i32) + k.vector(np.arange(self.across, dtype=i32))
-            best.value, position.value = (
-                wins.select(x, best.value),
-                wins.select(here, position.value),
-            )
+            rank = ranks(x, nan_is_least=seeks_least)
+            wins = rank < best.value if seeks_least else rank > best.value
+            position.value = wins.select(k.index(first).cast(i32), position.value)
+            best.value = _extreme(self.combine, best.value, rank)
         if self.across == 1:
             return position.value
-        loses = self._beats(fold_lanes(self.combine, best.value).splat(start.lanes), best.value)
-        return fold_lanes("min", loses.select(integer_range(i32)[1], position.value))
+        places = position.value + k.vector(np.arange(self.across, dtype=i32))
+        is_best = best.value.compare("==", fold_extreme(self.combine, best.value))
+        return fold_extreme("min", is_best.select(places, integer_range(i32)[1]))
 
-    def _beats(self, x: Vec, best: Vec) -> Vec:
-        wins = x > best if self.combine == "max" else x < best
-        return wins | (x.is_nan() & ~best.is_nan()) if x.is_float else wins
+
+def _widened(
+    target: Target, prologue: Expression, axis: int, extent: Dim, lanes: int, overlaps: bool = False
+) -> int:
+    """More lanes, where they fit: a total in one register would wait for itself at every step."""
+    is_plain = not prologue.is_heavy and not any(a.is_scattered(axis) for a in prologue.accesses)
+    if not is_plain or not isinstance(extent, int) or lanes == 1 or not target.shuffles_freely:
+        return lanes
+    wide = _MOST_CHAINS * target.loop_lanes(prologue.widest)
+    while wide > lanes and (extent < wide or (overlaps and extent % wide and extent < 4 * wide)):
+        wide //= 2
+    return max(wide, lanes)
 
 
 def _vectors(extent: Dim, lanes: int) -> Dim:

@@ -10,7 +10,7 @@ from ranvier import ops
 from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen import elementary
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
-from ranvier.backends.llvm.families.reduce import fill_lanes, fold_lanes
+from ranvier.backends.llvm.families.reduce import fill_lanes, fold_extreme, fold_lanes
 from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import sweep, unflatten
@@ -21,6 +21,7 @@ from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
 _BLOCK = 64
+_CACHED_ELEMENTS = 4096
 
 
 def _totals(
@@ -39,6 +40,18 @@ def _totals(
     return [fold_lanes("add", total.value) for total in totals]
 
 
+def _peak(row: Ptr, columns: Dim) -> Vec:
+    """A NaN may be missed here, because it spoils the sum anyway."""
+    k, lanes = row.k, row.k.target.lanes(row.dtype)
+    if isinstance(columns, int) and k.target.shuffles_freely:
+        lanes = 4 * lanes if columns >= 8 * lanes else min(lanes, 1 << (columns - 1).bit_length())
+    largest = k.variable(k.constant(-math.inf, row.dtype, lanes))
+    for start, count in sweep(k, columns, lanes):
+        scores = fill_lanes((row + start).load(count), lanes, -math.inf)
+        largest.value = largest.value.maximum(scores)
+    return fold_extreme("max", largest.value)
+
+
 @dataclass(frozen=True)
 class Softmax(Family):
     """The input and the output are dense, in slots 1 and 2."""
@@ -55,12 +68,7 @@ class Softmax(Family):
         k, lanes = body.k, body.k.target.lanes(self.dtype)
         with k.loop(body.begin, body.end, runs=True) as row:
             x, out = (body.pointer(slot, self.dtype) + row * self.columns for slot in (1, 2))
-            # A NaN may be missed here, because it spoils the sum anyway.
-            largest = k.variable(k.constant(-math.inf, self.dtype, lanes))
-            for start, count in sweep(k, self.columns, lanes):
-                scores = fill_lanes((x + start).load(count), lanes, -math.inf)
-                largest.value = largest.value.maximum(scores)
-            peak = fold_lanes("max", largest.value)
+            peak = _peak(x, self.columns)
 
             def power(start: Dim, count: int) -> list[Vec]:
                 value = elementary.exp_of_negative((x + start).load(count) - peak)
@@ -71,6 +79,48 @@ class Softmax(Family):
             scale = 1 / total
             for start, count in sweep(k, self.columns, lanes):
                 (out + start).store((out + start).load(count) * scale)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    """The largest term's 1 is kept out of the sum, which would round the small ones away.
+
+    A few rows go together, so that their logarithms are one vector's.
+    """
+
+    def emit(self, body: Body) -> None:
+        k, lanes = body.k, body.k.target.lanes(self.dtype)
+        together = min(max(_CACHED_ELEMENTS // dims.typical(self.columns), 1), lanes)
+        peaks, sums = k.stack(self.dtype, lanes), k.stack(self.dtype, lanes)
+        sums.store(k.constant(1, self.dtype, lanes))
+        with k.loop(body.begin, body.end, together, runs=True) as first:
+            x, out = (body.pointer(slot, self.dtype) + first * self.columns for slot in (1, 2))
+            rows = k.let(dims.minimum(body.end - first, together))
+            with k.loop(0, rows, runs=True) as row:
+                (peaks + row).store(peak := _peak(x + row * self.columns, self.columns))
+                (sums + row).store(self._excess(body, x + row * self.columns, peak))
+            excess = sums.load(lanes)
+            # The quotient undoes the rounding of this sum.
+            whole = excess + 1
+            logs = elementary.log(whole) * (excess / (whole - 1))
+            sums.store(whole.compare("==", 1).select(excess, logs))
+            with k.loop(0, rows, runs=True) as row:
+                peak, log = (peaks + row).load(), (sums + row).load()
+                for start, count in sweep(k, self.columns, lanes):
+                    place = row * self.columns + start
+                    (out + place).store((x + place).load(count) - peak - log)
+
+    def _excess(self, body: Body, row: Ptr, peak: Vec) -> Vec:
+        """How far the sum of the powers is above 1."""
+
+        def terms(start: Dim, count: int) -> list[Vec]:
+            shifted = (row + start).load(count) - peak
+            is_peak = shifted.compare("==", 0)
+            power = elementary.exp_of_negative(shifted)
+            return [is_peak.select(0, power), is_peak.select(1, shifted.like(0))]
+
+        others, ties = _totals(body, self.columns, self.dtype, 2, terms)
+        return others + (ties - 1)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
 from ranvier.backends.llvm.families.attention.kernel import takes
+from ranvier.backends.llvm.families.sequential import TruePositions
 from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
@@ -21,6 +22,7 @@ from ranvier.rewrites.engine import Rewriter, rewrite
 
 # A transform up to this length is one matrix product.
 _SHORT_TRANSFORM = 32
+_REPEATS = 2, 3, 4
 
 
 @rewrite(
@@ -31,6 +33,7 @@ _SHORT_TRANSFORM = 32
     ops.Accumulate,
     ops.TopK,
     ops.Softmax,
+    ops.LogSoftmax,
     ops.Normalize,
 )
 def compute_narrow_floats_as_float32(graph: Rewriter, node: Node[Op]) -> tuple[Value, ...] | None:
@@ -114,14 +117,53 @@ def _border(x: Tensor, axis: int, start: Dim, size: Dim, mode: str) -> Tensor:
 
 
 @rewrite(ops.NonZero)
-def compact_by_scatter(graph: Rewriter, node: Node[ops.NonZero]) -> Tensor:
-    """Each true element goes to the place that its running count names; the others to place 0."""
-    mask = graph.tensor(node.inputs[0])
-    (length,), flags = mask.shape, mask.cast(i32)
-    places = flags.apply(ops.Accumulate("add", 0)) * flags
-    found = flags.like(0).broadcast_to(length + 1).apply(ops.Scatter(), places, mask.iota(length))
-    flags.reduce("add", [0]).apply_many(ops.ReadSizes((node.op.count,)))
-    return found.slice(0, 1, node.op.count)
+def list_true_positions(graph: Rewriter, node: Node[ops.NonZero]) -> Tensor:
+    count, found = graph.tensor(node.inputs[0]).apply_many(TruePositions())
+    count.apply_many(ops.ReadSizes((node.op.count,)))
+    return found.slice(0, 0, node.op.count)
+
+
+@rewrite(ops.Gather)
+def repeat_by_broadcast(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
+    """Repeating each element of the last axis takes a shuffle, not a load for each."""
+    x, indices = map(graph.tensor, node.inputs)
+    if node.op != ops.Gather(x.rank - 1) or indices.rank != 1 or indices.constant is None:
+        return None
+    length = dims.typical(x.shape[-1])
+    times = indices.constant.size // max(length, 1)
+    if times not in _REPEATS or x.shape[-1] != length:
+        return None
+    is_repeat = np.array_equal(indices.constant, np.arange(length).repeat(times))
+    return _repeated(x, times) if is_repeat else None
+
+
+@rewrite(ops.Gather)
+def gather_before_repeat(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
+    """A repeat is a copy, into which a gather along another axis can go."""
+    x, indices = node.inputs
+    reshape = graph.private(x, ops.Reshape)
+    spread = reshape and graph.private(reshape.inputs[0], ops.BroadcastTo)
+    if not spread or node.op.axis == len(x.shape) - 1 or len(spread.op.shape) != len(x.shape) + 1:
+        return None
+    *kept, times = spread.op.shape
+    if spread.inputs[0].shape != (*kept, 1) or tuple(kept[:-1]) != x.shape[:-1]:
+        return None
+    once = graph.tensor(spread.inputs[0]).squeeze(-1)
+    return _repeated(once.apply(node.op, graph.tensor(indices)), times)
+
+
+def _repeated(x: Tensor, times: Dim) -> Tensor:
+    spread = x.unsqueeze(-1).broadcast_to(*x.shape, times)
+    return spread.reshape(*x.shape[:-1], x.shape[-1] * times)
+
+
+@rewrite(ops.MatMul)
+def sum_lone_column(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
+    """A column that arrives at run time would be packed into a panel of idle lanes."""
+    a, b = map(graph.tensor, node.inputs)
+    if b.shape[-1] != 1 or b.is_constant or a.dtype != f32:
+        return None
+    return (a * b.reshape(*b.shape[:-2], 1, b.shape[-2])).reduce("add", [-1])
 
 
 @rewrite(ops.Check)

@@ -1,0 +1,57 @@
+"""Chooses the pools that run in two passes, as `families.pools` has it. The others are stencils."""
+
+from __future__ import annotations
+
+from ranvier import ops
+from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
+from ranvier.backends.llvm.families.pools import TwoPassPool
+from ranvier.graph import dims
+from ranvier.graph.ir import Graph, Node, Value
+from ranvier.ops.linear import NO_PADDING
+from ranvier.ops.tensor import Tensor
+from ranvier.rewrites import transposes
+from ranvier.rewrites.axes import keeps_memory_order, permuted
+from ranvier.rewrites.engine import Rewriter, apply_rules, rewrite, rules_of
+
+_CHANNELS_FIRST = 0, 3, 1, 2
+# The taps along each side are unrolled.
+_LONGEST_SIDE = 16
+_LONGEST_PLANAR_STEP = 4
+_SHORTEST_VECTOR = 4
+_LEAST_GAIN = 1.5
+
+
+def separate_pools(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, ops.Pool2d) for node in graph.walk()):
+        return graph
+    return apply_rules(graph, (pool_in_two_passes, *rules_of(transposes)))
+
+
+@rewrite(ops.Pool2d)
+def pool_in_two_passes(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None:
+    op, x = node.op, graph.tensor(node.inputs[0])
+    (rows, columns), step, (_, _, width, _) = op.size, op.window.stride[1], node.output.shape
+    (top, bottom), (left, right) = op.window.padding
+    fixed = dims.static_shape((*x.shape[2:], width, top, bottom, left, right))
+    if fixed is None or 0 in fixed[:3] or max(op.size) > _LONGEST_SIDE or is_narrow(x.dtype):
+        return None
+    batch, height, _, channels = x.shape
+    two_passes = TwoPassPool(op)
+    is_planar = channels == 1 or _is_stored_in_planes(graph, x.value)
+    if is_planar and step <= _LONGEST_PLANAR_STEP and fixed[2] >= _SHORTEST_VECTOR:
+        planes = x.transpose(*_CHANNELS_FIRST).reshape(batch * channels, height, x.shape[2], 1)
+        pooled = planes.apply(two_passes)
+        return pooled.reshape(batch, channels, *node.output.shape[1:3]).move_axis(1, -1)
+    # A kernel that computes the image can write it between borders, but nothing else can.
+    spares_a_copy = op.window.padding != NO_PADDING and x.value.producer is None
+    is_less_work = rows * columns > _LEAST_GAIN * (rows * step + columns + 2)
+    pays = fixed[1] >= _SHORTEST_VECTOR and (spares_a_copy or is_less_work)
+    return x.apply(two_passes) if pays else None
+
+
+def _is_stored_in_planes(graph: Rewriter, image: Value) -> bool:
+    transpose = graph.private(image, ops.Transpose)
+    if transpose is None:
+        return False
+    order = permuted(transpose.op.permutation, _CHANNELS_FIRST)
+    return keeps_memory_order(transpose.inputs[0].shape, order)

@@ -1,0 +1,186 @@
+"""Ranking, suppression, pools, regions and short axes against their references, on every target."""
+
+import numpy as np
+import pytest
+
+from ranvier import DataError, ops
+from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.emit import emit_listing
+from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.graph.types import boolean, f32, f64, i8, i16, i32, i64, is_float, u8, u64
+from ranvier.native.host import architecture, host_targets
+from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
+from tests.support.native import Fenced, Native
+from tests.support.random_graphs import assert_same, run
+
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+
+
+def awkward(make, dtype, *shape, free=()):
+    """An input that is random, full of ties, in order, or strewn with special values."""
+    x = make.input(u8 if dtype == boolean else dtype if dtype != u64 else i64, *shape, free=free)
+    data, kind = make.inputs[-1], make.pick("random", "ties", "rising", "falling", "special")
+    if kind == "ties":
+        data[...] = make.random.choice(data.ravel()[:3], shape)
+    elif kind == "special" and is_float(dtype):
+        data.flat[make.random.integers(data.size, size=8)] = make.random.choice(SPECIAL, 8)
+    elif kind != "random":
+        data[...] = np.sort(data)[..., :: 1 if kind == "rising" else -1]
+    return x.compare(">", 99) if dtype == boolean else x.cast(dtype)
+
+
+def ranking(make):
+    length = make.pick(1, 7, 16, 33, 97, 300, 2500)
+    dtype = make.pick(f32, f32, f32, f64, i8, u8, i16, i32, i64, u64, boolean)
+    x = awkward(make, dtype, make.pick(1, 3, 9), length, free=(0, 1))
+    counts = {min(length, make.pick(1, 2, 5)), min(length, make.pick(50, 200)), x.shape[1]}
+    return [y for count in sorted(counts, key=str) for y in x.apply_many(ops.TopK(count))]
+
+
+def extremes(make):
+    shape = make.pick(*EXTENTS), make.pick(*CHANNELS, 128, 200), make.pick(*CHANNELS, 130, 300)
+    x = awkward(make, make.pick(f32, f32, f64, i8, i32), *shape, free=(2,))
+    axis, combine = make.pick(1, 2), make.pick("max", "min")
+    return [
+        x.reduce(combine, [axis]),
+        x.apply(ops.ArgReduce(combine, axis)),
+        x.apply(ops.Accumulate(combine, axis)),
+    ]
+
+
+def log_softmax(make):
+    shape = make.pick(*EXTENTS, 40), make.pick(*CHANNELS, 128, 5000)
+    x = awkward(make, make.pick(f32, f32, f64), *shape, free=(0, 1))
+    return [(x * make.pick(1, 30)).apply(ops.LogSoftmax())]
+
+
+def true_positions(make):
+    x = make.input(f32, make.pick(1, 7, 64, 100, 1000), free=(0,))
+    return [x.compare(">", make.pick(-9, 0, 2, 9)).apply(ops.NonZero(make.builder.fresh()))]
+
+
+def _boxes(make, *shape):
+    """Some have no area, and a few are no numbers."""
+    boxes = make.input(f32, *shape, 4, free=(len(shape) - 1,))
+    data = make.inputs[-1]
+    data[..., 2:] = data[..., :2] + make.random.uniform(-0.1, make.pick(0.3, 9), (*shape, 2))
+    data.flat[make.random.integers(data.size, size=2)] = make.random.choice(SPECIAL, 2)
+    return boxes
+
+
+def suppression(make):
+    count = make.pick(1, 9, 40, 700)
+    boxes, scores = _boxes(make, count), awkward(make, f32, make.pick(1, 3), count, free=(1,))
+    return [boxes.apply(ops.Suppress(make.pick(1, 20, 800)), scores, make.pick(-1, 0, 0.1, 0.5))]
+
+
+def soft_suppression(make):
+    rows, count, decay = (
+        make.pick(1, 3),
+        make.pick(1, 9, 40),
+        make.pick("hard", "linear", "gaussian"),
+    )
+    boxes, scores = _boxes(make, rows, count), awkward(make, f32, rows, count, free=(1,))
+    groups = make.input(i32, count, free=(0,)) & make.pick(0, 1)
+    scalars = -2 if decay == "gaussian" else 0.2, make.pick(0.5, np.inf), make.pick(-1, 0, 0.3)
+    return boxes.apply_many(ops.SoftSuppress(decay, make.pick(3, 50)), scores, groups, *scalars)
+
+
+def regions(make):
+    (height, width), count = (make.pick(*EXTENTS) for _ in range(2)), make.pick(1, 5)
+    image = make.input(f32, 2, height, width, make.pick(*CHANNELS), free=(1, 2, 3))
+    boxes = make.input(f32, count, 4)
+    corners = np.sort(make.random.uniform(-0.2, 1.2, (count, 2, 2)).clip(0, 1), 1)
+    make.inputs[-1][...] = (corners * [width, height]).reshape(count, 4)
+    operands, size = (boxes, make.input(i32, count) & 1), (make.pick(1, 3), make.pick(2, 7))
+    samples = make.pick(0, 2), make.pick(0, 1, 3)
+    return [image.apply(op, *operands) for op in (ops.RoiAlign(size, samples), ops.RoiPool(size))]
+
+
+def two_pass_pools(make):
+    size, combine = make.pick((2, 2), (3, 3), (5, 5), (1, 13), (9, 4)), make.pick("max", "add")
+    window, (height, width) = make.window(size)
+    dtype, channels = make.pick(f32, f32, i8 if combine == "max" else i32), make.pick(*CHANNELS)
+    pool, width = ops.Pool2d(combine, size, window), width + make.pick(12, 40)
+    planes = awkward(make, dtype, make.pick(1, 2), make.pick(1, 3), height, width, free=(0, 1, 2))
+    pixels = awkward(make, dtype, 1, height, width, channels, free=(1,))
+    return [planes.move_axis(1, -1).apply(pool).move_axis(-1, 1), pixels.apply(pool) * 3]
+
+
+def short_axes(make):
+    strands, length = make.pick(2, 3, 4), make.pick(16, 17, 50, 131)
+    x = make.input(make.pick(f32, u8, i16, i64, np.dtype("f2")), 3, strands, length, free=(2,))
+    places = make.input(make.pick(i32, i64), make.pick(*CHANNELS))
+    make.inputs[-1] %= length
+    fixed = make.input(f32, 2, length)
+    return [
+        x.transpose(0, 2, 1),
+        x.transpose(0, 2, 1) + x.slice(1, 0, 1).transpose(0, 2, 1),
+        x.gather(places, 2),
+        fixed.gather(np.arange(length).repeat(strands), 1).gather(np.array([1, 1, 0]), 0),
+    ]
+
+
+# Each with the kernel that it is for.
+KINDS = {
+    ranking: "topk",
+    extremes: "reduction",
+    log_softmax: "logsoftmax",
+    true_positions: "compact",
+    suppression: "suppress",
+    soft_suppression: "softsuppress",
+    regions: "regions",
+    two_pass_pools: "separablepool",
+    short_axes: "weave",
+}
+every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+
+
+def case(kind, seed):
+    make = Maker(seed)
+    return make.case(*kind(make))
+
+
+@every_kind
+@pytest.mark.parametrize("target", host_targets())
+def test_kernels_equal_the_reference(kind, target):
+    order = host_targets().index(target)
+    for seed in range(300 * order, 300 * order + (3 if order else 12)):
+        graph, sizes, inputs = case(kind, seed)
+        found = Native(graph, target)(*inputs, sizes=sizes, at_end=seed % 2)
+        assert_same(found, run(graph, inputs, sizes))
+
+
+@every_kind
+def test_threads_change_nothing_and_stay_inside_their_memory(kind, monkeypatch):
+    cases = [case(kind, seed) for seed in range(6)]
+    alone = [Native(graph)(*inputs, sizes=sizes) for graph, sizes, inputs in cases]
+    for seed, (graph, sizes, inputs) in enumerate(cases):
+        found = Fenced(graph, monkeypatch, at_end=seed != 1, threads=3)(*inputs, sizes=sizes)
+        np.testing.assert_equal(found, alone[seed])
+
+
+@every_kind
+def test_the_cases_reach_the_kernels_that_they_are_for(kind):
+    target = target_named("avx2" if architecture() == "x86_64" else "neon", architecture())
+    kernels = emit_listing(target, case(kind, 0).graph, EntryOptions()).kernels
+    assert KINDS[kind] in {kernel.name.partition("_")[0] for kernel in kernels}
+
+
+@pytest.mark.parametrize(
+    ("box", "owner"), [([0, 0, 9, 2], 0), ([2, 0, 1, 2], 0), ([0, 0, 1, 1], 1)]
+)
+def test_a_region_outside_the_images_is_an_error(box, owner):
+    make = Maker(0)
+    operands = make.input(f32, 1, 4, 4, 3), make.input(f32, 1, 4), make.input(i32, 1)
+    graph = make.case(operands[0].apply(ops.RoiPool((2, 2)), *operands[1:])).graph
+    with pytest.raises(DataError, match="a box is"):
+        Native(graph)(make.inputs[0], np.array([box], f32), np.array([owner], i32))
+
+
+@pytest.mark.parametrize("wrong", [-1, 40])
+def test_one_wrong_index_in_a_vector_is_an_error(wrong):
+    make = Maker(0)
+    graph = make.case(make.input(f32, 2, 40).gather(make.input(i64, 32), 1)).graph
+    with pytest.raises(DataError, match="out of range"):
+        Native(graph)(make.inputs[0], np.where(np.arange(32) == 21, wrong, 3))
