@@ -21,6 +21,7 @@ from ranvier.graph.forks import unforked
 from ranvier.graph.types import Array
 from ranvier.runtime import ports, streams
 from ranvier.runtime.binding import NOT_LAUNCHED, Binding
+from ranvier.runtime.direct import DirectCall
 from ranvier.runtime.failures import Fallback, OutputShape, OutputSizeError
 from ranvier.runtime.fallback import Attempt
 from ranvier.runtime.guard import out_of_memory
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 # Copying this many bytes is quicker than pointing a call at other memory.
 _MOST_COPIED = 1 << 17
+_MOST_COPIED_IF_DIRECT = 1 << 15
 # Small bindings are kept for when their shapes return.
 _MOST_BINDINGS = 32
 _LARGEST_KEPT = 1 << 19
@@ -77,6 +79,7 @@ class Execution:
         self._launch: Callable[[], int] | None = None
         # For `call`: the binding's own inputs, while filling them and launching is all it takes.
         self._copies: list[Array] = []
+        self._direct: DirectCall | None = None
         # Of the last run: its outputs if it succeeded, or after a short buffer what was needed.
         self._results: list[Array] | None = None
         self._needed: Sequence[OutputShape] = ()
@@ -429,6 +432,8 @@ class Execution:
 def call(execution: Execution, given: Sequence[Any]) -> list[Array]:
     """New arrays for these inputs, keeping nothing of the caller's. One thread uses the execution,
     and in this way only."""
+    if execution._direct and (outcome := execution._direct.run(given)):
+        return outcome if isinstance(outcome, list) else _call_anew(execution, [*given], outcome)
     copies, launch = execution._copies, execution._launch
     if launch is not None and len(given) == len(copies):
         position = 0
@@ -455,10 +460,13 @@ def call(execution: Execution, given: Sequence[Any]) -> list[Array]:
     return _call_anew(execution, execution._inputs.each_as_array(given))
 
 
-def _call_anew(execution: Execution, arrays: list[Array | None]) -> list[Array]:
+def _call_anew(
+    execution: Execution, arrays: list[Array | None], status: int | None = None
+) -> list[Array]:
+    """A `status` is that of a direct call on these arrays, which failed."""
     execution._launch, execution._copies, execution._control.stop = None, [], 0
     binding = execution._switch(execution._plans.choose(arrays))
-    is_small = binding.choice.nbytes <= _MOST_COPIED and None not in binding.choice.input_shapes
+    execution._direct, is_small = None, _is_better_copied(binding)
     copies = [binding.own(i, a.shape) for i, a in enumerate(arrays) if is_small and a is not None]
     for copy, array in zip(copies, arrays, strict=False):
         copy[...] = array
@@ -466,14 +474,23 @@ def _call_anew(execution: Execution, arrays: list[Array | None]) -> list[Array]:
     try:
         binding.attach(copies or arrays, execution._buffers)
         execution._is_attached = True
-        execution._compute(None)
+        execution._compute(None, status)
         execution._copies = copies
+        execution._direct = None if is_small else DirectCall.of(binding, arrays)
         return [output.copy() for output in binding.outputs] if is_small else binding.outputs
     finally:
         if not is_small:
             execution._launch = execution._results = None
             execution._arrays, execution._is_attached = {}, False
             binding.detach(gives_outputs_away=True)
+
+
+def _is_better_copied(binding: Binding) -> bool:
+    choice, plan = binding.choice, binding.plan
+    is_direct = len(plan.steps) == 1 and not plan.state and not plan.accelerators
+    if None in choice.input_shapes or (is_direct and None in choice.output_shapes):
+        return False
+    return choice.nbytes <= (_MOST_COPIED_IF_DIRECT if is_direct else _MOST_COPIED)
 
 
 def prepare(execution: Execution) -> tuple[Sequence[Array | None], bool]:
