@@ -62,19 +62,21 @@ def greedy(decoder, states, ids, config):
 
 def main(folder, sound_path, language="en"):
     config = json.loads((folder / "generation_config.json").read_text("utf-8"))
+    bands = json.loads((folder / "config.json").read_text("utf-8"))["num_mel_bins"]
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
     task = []
-    if config["is_multilingual"]:
+    if config.get("is_multilingual"):
         task = [config["lang_to_id"][f"<|{language}|>"], config["task_to_id"]["transcribe"]]
     prompt = [config["decoder_start_token_id"], *task, config["no_timestamps_token_id"]]
 
     channels, rate = soundfile.read(sound_path, always_2d=True)
     samples = soxr.resample(channels.mean(axis=1), rate, RATE)
-    encoder = ort.InferenceSession(folder / "encoder_model.onnx")
-    decoder = ort.InferenceSession(folder / "decoder_model_merged.onnx")
+    graphs = folder / "onnx" if (folder / "onnx").is_dir() else folder  # As on Hugging Face.
+    encoder = ort.InferenceSession(graphs / "encoder_model.onnx")
+    decoder = ort.InferenceSession(graphs / "decoder_model_merged.onnx")
     for start in range(0, len(samples), WINDOW):
-        features = log_mel(samples[start : start + WINDOW], encoder.get_inputs()[0].shape[1])
-        (states,) = encoder.run(None, {"input_features": features})
+        features = log_mel(samples[start : start + WINDOW], bands)
+        (states,) = encoder.run(["last_hidden_state"], {"input_features": features})
         print(tokenizer.decode(list(greedy(decoder, states, prompt, config))).strip())
 
 
