@@ -6,7 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.onnx_text import assert_agree, compare, compiled_on, floats, oracle, parse
+import ranvier
+from tests.support.onnx_text import assert_agree, compare, compiled_on, floats, load, oracle, parse
+from tests.support.stored import stored_bytes
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "reference"])
 
@@ -80,6 +82,44 @@ def test_plain_group_indices_change_nothing():
     assert_agree(compiled_on(product(zeros="packed", groups=groups)).run(x), expected)
 
 
+def variant(declared, operands="x, codes, scales", attributes="K = 32, N = 5, block_size = 16"):
+    text = f"""({declared}) => (float[] y) {{
+        y = com.microsoft.MatMulNBits<{attributes}, accuracy_level = 4>({operands})
+    }}"""
+    constants = {"codes": random_bytes(5, 2, 8), "scales": floats(5, 2), "row": floats(2, 32)}
+    return parse(text, **constants, nothing=random_bytes(5, 0, 8), bias=floats(5))
+
+
+def test_a_vector_no_rows_and_a_constant_input():
+    compare(variant("float[32] x"), floats(32))
+    compare(variant("float[n, 32] x"), floats(0, 32), floats(130, 32))
+    compare(variant("float[5] x", 'row, codes, scales, "", "", x'), floats(5))
+
+
+def test_weights_that_are_inputs_or_left_out():
+    given = variant("float[n, 32] x, uint8[5, 2, 8] w, float[5, 2] s", "x, w, s")
+    feed = floats(3, 32), random_bytes(5, 2, 8), floats(5, 2)
+    expected = oracle(variant("float[n, 32] x")).run(None, {"x": feed[0]})
+    assert_agree(compiled_on(given).run(*feed), expected)
+    compare(variant("float[n, 32] x", 'x, nothing, scales, "", "", bias'), floats(3, 32))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ("K = 48, N = 5, block_size = 16", "features"),
+        ("K = 32, N = 6, block_size = 16", "size"),
+        ("K = 32, N = -1, block_size = 16", "negative"),
+        ("K = 32, N = 5, block_size = 0", "whole bytes"),
+        ("K = 32, N = 5, block_size = 16, bits = 3", "3 bits"),
+        ("K = 32, N = 5, block_size = 16, weight_prepacked = 1", "GPU"),
+    ],
+)
+def test_attributes_that_do_not_fit_are_refused(attributes, message):
+    with pytest.raises((ranvier.ShapeError, ranvier.UnsupportedError), match=message):
+        compiled_on(variant("float[2, 32] x", attributes=attributes))
+
+
 def lookup(attributes, **constants):
     operands = "table, i, scales" + ", zeros" * ("zeros" in constants)
     text = f"""(int64[2, n] i) => (float[] y) {{
@@ -105,3 +145,54 @@ def test_lookups_in_nibbles(axis, blocked, dtype):
     axes = f"gather_axis = {axis}, quantize_axis = {blocked}"
     model = lookup(axes, table=table, scales=floats(*grid), zeros=zeros)
     compare(model, np.int64([[0, 17, -1], [5, 16, -18]]))
+
+
+def test_products_and_lookups_stay_packed():
+    assert stored_bytes(load(product(depth=256, columns=96, level=4))) < 256 * 96 * 0.7
+    table = random_bytes(96, 256).astype(ml_dtypes.int4)
+    assert stored_bytes(load(lookup("bits = 4", table=table, scales=floats(96, 16)))) < table.size
+
+
+# Each reads `w`, which has 250 features along this axis.
+READERS = {
+    "MatMul(x, w)": 0,
+    "Gemm<transB = 1, alpha = 2.0>(x, w, bias)": 1,
+    "MatMul(x, turned)": 1,
+    "Gather(w, i)": 1,
+    "Gather<axis = 1>(w, i)": 0,
+}
+TYPES = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "int8": 8, "uint8": 8}
+
+
+def dequantized(reader, kind, layout, has_zeros):
+    along = READERS[reader]
+    shape = (250, 96) if along == 0 else (96, 250)
+    attributes, grid = {
+        "blocks": (f"<axis = {along}, block_size = 64>", (4, 96) if along == 0 else (96, 4)),
+        "across": (f"<axis = {1 - along}, block_size = 32>", (250, 3) if along == 0 else (3, 250)),
+        "channels": (f"<axis = {1 - along}>", (96,)),
+        "tensor": ("", ()),
+    }[layout]
+    dtype = getattr(ml_dtypes, kind, None) or np.dtype(kind)
+    constants = {"steps": random_bytes(*shape).astype(dtype), "scales": floats(*grid)}
+    constants |= {"zeros": random_bytes(*grid).astype(dtype)} if has_zeros else {}
+    text = f"""(float[n, 250] x, int64[2, 2] i) => (float[] y) {{
+        w = DequantizeLinear{attributes}({", ".join(constants)})
+        turned = Transpose(w)
+        y = {reader}
+    }}"""
+    return parse(text, 25, **constants, bias=floats(96))
+
+
+@pytest.mark.parametrize("layout", ["blocks", "across", "channels", "tensor"])
+@pytest.mark.parametrize("reader", READERS)
+def test_dequantized_weights(reader, layout):
+    """Left to optimize, ONNX Runtime would narrow the input, which the file does not ask for."""
+    feed = {"x": floats(3, 250), "i": np.int64([[0, 95], [-1, 7]])}
+    first = [*READERS].index(reader)
+    for number, (kind, bits) in [*enumerate(TYPES.items())][first % 2 :: 2]:
+        model = dequantized(reader, kind, layout, has_zeros=(number + first) % 3 > 0)
+        expected = oracle(model, optimize=False).run(None, feed)
+        assert_agree(compiled_on(model).run(*feed.values()), expected)
+        if layout == "blocks" or (layout != "across" and bits < 8):
+            assert stored_bytes(load(model)) < 250 * 96 * (bits + 2) / 8

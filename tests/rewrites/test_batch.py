@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ranvier import ops
-from ranvier.graph.types import f32, i32
+from ranvier.graph.types import f32, i32, u8
 from ranvier.rewrites.batch import per_item
 from tests.support.random_graphs import run
 from tests.support.tracing import BATCH, LENGTH, assert_equivalent, graph_of, typed, weights
@@ -26,6 +26,9 @@ APART = {
     "merged rows": lambda x: x.reshape(-1, 6).apply(ops.Normalize(0.1)).reshape(BATCH, 24),
     "lookup": lambda x: x.like(weights(2, 3)).gather(x.compare(">", 0).cast(i32), 0),
     "shared token": lambda x: x.like(weights(1, 6)).broadcast_to(BATCH, 1, 6).concat([x], 1),
+    "packed weights": lambda x: x.apply(
+        ops.BlockMatMul(4, 8), x.like(np.arange(12).reshape(3, 1, 4), u8), weights(3, 1)
+    ),
     "recurrent": time_major_cell,
 }
 MIXED = {

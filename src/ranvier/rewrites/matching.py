@@ -111,7 +111,7 @@ def is_approximate(value: Value) -> bool:
             continue
         summing = isinstance(node.op, ops.Reduce) and node.op.combine == "add"
         if summing or isinstance(
-            node.op, ops.Product | ops.Attention | ops.Normalize | ops.Softmax
+            node.op, ops.Product | ops.BlockMatMul | ops.Attention | ops.Normalize | ops.Softmax
         ):
             return True
         pending += (operand for operand in node.inputs if not operand.is_constant)

@@ -14,7 +14,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.source import Port, Source
 from ranvier.graph.types import Array, DType, Quantization, is_integer, show_shape
 from ranvier.model import Model, internals
-from ranvier.ops import Scan, Sizes
+from ranvier.ops import BlockMatMul, Scan, Sizes
 from ranvier.runtime.ports import Shapes
 from ranvier.tools.counting import multiply_accumulates
 
@@ -108,7 +108,7 @@ def operators(model: Model, shapes: Shapes | None) -> list[Operator]:
                 after=tuple(sorted(s for s in sources if isinstance(s, int))),
                 inputs=tuple(sorted(i for i in inputs if i < len(model.inputs))),
                 multiply_accumulates=items * multiply_accumulates(own),
-                integer_products=any(is_integer(node.inputs[0].dtype) for node in products),
+                integer_products=any(map(_multiplies_integers, products)),
                 weight_bytes=weight_bytes(own),
                 constant=bool(made) and all(v.is_constant or v.produced_by(Sizes) for v in made),
                 subgraphs=tuple(sorted({node.origin.subgraph for node in everywhere} - {""})),
@@ -172,3 +172,8 @@ def weight_bytes(nodes: Iterable[Node[Op]]) -> int:
     everywhere = Graph((), tuple(nodes), ()).walk()
     constants = {value: value.constant for node in everywhere for value in node.inputs}
     return sum(array.nbytes for array in constants.values() if array is not None)
+
+
+def _multiplies_integers(node: Node[Op]) -> bool:
+    narrows = isinstance(node.op, BlockMatMul) and node.op.narrows
+    return narrows or is_integer(node.inputs[0].dtype)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ranvier.formats.calls import check_calls
 from ranvier.formats.onnx import schemas
+from ranvier.formats.onnx.blocked import lower_on_blocks
 from ranvier.formats.onnx.clamps import Clamps, StartAgain
 from ranvier.formats.onnx.document import (
     RANDOM_OPERATORS,
@@ -30,6 +31,7 @@ from ranvier.formats.onnx.operators.indexing import Selection
 from ranvier.formats.onnx.operators.random import first_epoch, next_epoch
 from ranvier.formats.onnx.scaled import Scaled, lower_on_integers
 from ranvier.formats.recipes import ranks
+from ranvier.formats.recipes.blockwise import BlockedMatrix
 from ranvier.formats.recipes.ranks import Alternatives
 from ranvier.graph.builder import Builder
 from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -113,6 +115,7 @@ class Scope:
     epoch: Tensor | None = None
     # The integers behind floats, the float32 behind float16, and NonZero by mask and result.
     scaled: dict[Value, Scaled] = field(default_factory=dict)
+    blocked: dict[tuple[Value, int], BlockedMatrix] = field(default_factory=dict)
     unrounded: dict[Value, Tensor] = field(default_factory=dict)
     selections: dict[Value, Selection] = field(default_factory=dict)
     # What each loop stacks, once it is known not to be a plain count.
@@ -126,7 +129,7 @@ class Scope:
         if self.depth >= MAX_NESTING:
             raise LimitError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
         if builder is not self.builder:
-            changes |= {"scaled": {}, "unrounded": {}, "selections": {}}
+            changes |= {"scaled": {}, "blocked": {}, "unrounded": {}, "selections": {}}
         return replace(self, builder=builder, names=names, depth=self.depth + 1, **changes)
 
     def run(self, body: Body, inputs: Sequence[Item], subgraph: str | None = "") -> None:
@@ -225,7 +228,8 @@ class Scope:
             types = [x.type if isinstance(x, Tensor) else None for x in op.given]
             op.no_effect(*schemas.check(operator, op.version, types))
             if operator.name in RULES:
-                results = lower_on_integers(op) or lower_in_float32(op) or op.results()
+                shortcut = lower_on_blocks(op) or lower_on_integers(op) or lower_in_float32(op)
+                results = shortcut or op.results()
                 op.check_read()
                 return results
             function = schemas.definition(operator, self.opsets, types)

@@ -37,6 +37,7 @@ def block_quantized_product(op: OnnxOperator) -> Tensor:
             "its weights were packed for a GPU", remedy="export the model for the CPU"
         )
     op.require(is_float(x.dtype), because=f"the input must be of floats, not {x.dtype}")
+    op.require(op.integer("N") >= 0, because="N cannot be negative")
     because = "the input's features must be those of the weights"
     op.builder.facts.equal(x.shape[-1], op.integer("K"), because=because)
     if op[1].type.size == 0:
@@ -98,6 +99,7 @@ def block_quantized_gather(op: OnnxOperator) -> Tensor:
     shape = (*table.shape[:-1], table.shape[-1] * (8 // bits))
     block: Dim = op.integer("block_size", 128) or shape[blocked]
     op.require(block >= 1, because="a block cannot be empty")
+    block = dims.minimum(block, dims.maximum(shape[blocked], 1))
     because = "each block needs a scale"
     op.builder.facts.equal(
         scales.shape[blocked], dims.ceil_divide(shape[blocked], block), because=because

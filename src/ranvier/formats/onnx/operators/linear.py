@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ranvier import ops
+from ranvier.formats.onnx.blocked import packed_product
 from ranvier.formats.onnx.operator import OnnxOperator, at_least, lowers
 from ranvier.formats.onnx.scaled import centred, factors, rescaled
 from ranvier.formats.recipes.control import scan
@@ -55,7 +56,7 @@ def matrix_product(op: OnnxOperator) -> Tensor:
         a, b = pair
         sums = multiply_integers(a.integers, b.integers, a.zero_point, b.zero_point)
         return rescaled(op, sums, a.scale.reshape(()) * b.scale, None, -1, op[1].shape[-2])
-    return multiply(op[0], op[1]).cast(op[0].dtype)
+    return (packed_product(op, op[0], 0) or multiply(op[0], op[1])).cast(op[0].dtype)
 
 
 @lowers("Gemm", ranks=[at_least(1), 2])
@@ -71,7 +72,8 @@ def general_product(op: OnnxOperator) -> Tensor:
         left, right = oriented(a.integers, "transA"), oriented(b.integers, "transB")
         sums = multiply_integers(left, right, a.zero_point, b.zero_point.ravel())
         return rescaled(op, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1, right.shape[0])
-    result = multiply(oriented(op[0], "transA"), oriented(op[1], "transB"))
+    left = oriented(op[0], "transA")
+    result = packed_product(op, left, 1 - columns) or multiply(left, oriented(op[1], "transB"))
     if is_integer(result.dtype) and not (alpha.is_integer() and beta.is_integer()):
         result = result.cast(f64)
     result = result if alpha == 1 else result * alpha

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ranvier.formats.onnx.blocked import remember
 from ranvier.formats.onnx.operator import ANY_RANK, OnnxOperator, at_least, lowers
-from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, convert, unpacked
+from ranvier.formats.onnx.operators.casts import NARROW_INTEGERS, bits_of, convert, unpacked
 from ranvier.formats.onnx.operators.linear import multiply_integers
 from ranvier.formats.onnx.operators.windows import convolve_integers
 from ranvier.formats.onnx.scaled import Scaled, biased, dequantized
@@ -39,7 +40,10 @@ def _parameters(op: OnnxOperator) -> tuple[Tensor, Tensor | None]:
 def dequantize_linear(op: OnnxOperator) -> Tensor:
     scale, zero = _parameters(op)
     dtype = op.dtype("output_dtype", scale.dtype)
-    return dequantize(op, unpacked(op[0]), scale, zero).cast(dtype)
+    steps = unpacked(op[0])
+    result = dequantize(op, steps, scale, zero).cast(dtype)
+    remember(op, result, steps, bits_of(op[0].dtype), zero and unpacked(op[2]))
+    return result
 
 
 def dequantize(op: OnnxOperator, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
