@@ -22,11 +22,12 @@ from tests.support.sketches import COS, SIN, Sketch, floats
 PACKAGE = Path(ranvier.__file__).parent
 DIGITS = PACKAGE / "sample" / "digits.tflite"
 PICTURE = np.random.default_rng(0).integers(-128, 128, (1, 28, 28, 1), np.int8)
-KEY = cache.key("test")
+KEY = cache.digest(b"test")
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    cache.code_version()  # It has an entry of its own, which these tests would count.
     monkeypatch.setenv("RANVIER_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -107,7 +108,7 @@ def test_listing_and_clearing_touch_only_our_own_files(folder):
     ranvier.load(DIGITS).compile(["reference"])
     (folder / "notes.plan").write_text("mine")
     entries = cache.entries()
-    assert sorted((e.model, e.kind) for e in entries) == [
+    assert sorted((e.model, e.kind) for e in entries if e.kind != "digest") == [
         (DIGITS.name, "plan"),
         (DIGITS.name, "summary"),
     ]

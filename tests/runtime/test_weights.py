@@ -110,7 +110,9 @@ def test_plans_share_one_copy_of_the_weights(tmp_path, as_bytes):
         model.compile(threads=n, shapes={0: (rows, WIDTH)}) for n in (1, 2) for rows in ("n", "m")
     ]
     assert len({id(w.array) for each in compiled for w in internals.plan(each).weights}) == 3
-    stored = sum(entry.nbytes for entry in cache.entries() if entry.kind != "kernel")
+    stored = sum(
+        entry.nbytes for entry in cache.entries() if entry.kind not in ("kernel", "digest")
+    )
     assert stored == 0 if as_bytes else stored < 1.2 * path.stat().st_size
 
 

@@ -14,7 +14,10 @@ try:
 except KeyboardInterrupt:  # From here on, click answers Ctrl-C.
     sys.exit("Aborted!")
 
-COMMANDS = "run generate inspect explain bench profile compare batch export devices cache".split()  # noqa: SIM905
+COMMANDS = (
+    "run", "generate", "inspect", "explain", "bench", "profile", "compare", "batch", "compile",
+    "export", "devices", "cache",
+)  # fmt: skip
 
 
 class _Commands(click.Group):

@@ -94,16 +94,17 @@ loading = _together(
         help="An input's shape, in sizes or names: image=batch,224,224,3.",
     ),
 )
+precision = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    help="fast does float products in 16 bits. [default: RANVIER_PRECISION, or full]",
+)
 placing = _together(
     click.option(
         "--device", "devices", multiple=True, metavar="NAMES", help="Devices, the preferred first."
     ),
     click.option("--threads", type=POSITIVE, metavar="N", help="Threads for one run."),
-    click.option(
-        "--precision",
-        type=click.Choice(PRECISIONS),
-        help="fast does float products in 16 bits. [default: RANVIER_PRECISION, or full]",
-    ),
+    precision,
 )
 compiling = _together(
     loading,

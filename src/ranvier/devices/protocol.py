@@ -60,12 +60,14 @@ class Control(ctypes.Structure):
 
     `deadline_ns` is a time of `time.monotonic_ns`, or zero. A device need not watch it: the
     runtime sets `stop` when it passes, unless every executable `is_direct`.
+    `threads`, unless it is zero, may be fewer than the executable was prepared for.
     """
 
     _fields_ = (
         ("stop", ctypes.c_int64),
         ("loop_timeout_ns", ctypes.c_int64),
         ("deadline_ns", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
     )
 
     def is_due(self) -> bool:

@@ -48,10 +48,9 @@ class File:
     def digest(self) -> str:
         return digest_of(self.size, [self._data])
 
-    @property
-    def fingerprint(self) -> str:
-        """Of these bytes and of the neighbours'."""
-        return " ".join([self.digest, *(file.digest for file in self.neighbours.values())])
+    def fingerprint(self, signature: str | None = None) -> str:
+        """Of one entry point in these bytes, and of the neighbours that it may read."""
+        return ascii([self.digest, signature, *(file.digest for file in self.neighbours.values())])
 
     def read(self, start: int, length: int) -> memoryview:
         return self._data[start : start + length]

@@ -51,6 +51,11 @@ def plan(compiled: CompiledModel, arrays: Sequence[Any] | None = None) -> Plan:
     return compiled._plans.choose(compiled._inputs.arrays(arrays)).plan
 
 
+def has_plan(compiled: CompiledModel) -> bool:
+    """Whether one plan serves the declared inputs."""
+    return compiled._plans.declared() is not None
+
+
 def simplified(compiled: CompiledModel, arrays: Sequence[Any] | None = None) -> Graph:
     """The graph that `plan` was made from, lowered again."""
     from ranvier.runtime.plans import lowering

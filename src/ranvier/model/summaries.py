@@ -47,7 +47,7 @@ class FileSource:
         )
         self.inputs, self.outputs, self.operators = self.summary[:3]
         self.conventions = self.summary.conventions
-        self.fingerprint = cache.key(self._key, self.summary.neighbours)
+        self.fingerprint = file.fingerprint(signature)
         cache.hold(self._key, "summary", self)
 
     @property

@@ -6,7 +6,9 @@ An entry appears by an atomic rename, so writers need no lock. `entry_files` has
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
+import marshal
 import os
 import pickle
 import re
@@ -28,7 +30,7 @@ from ranvier.native import entry_files, versions
 
 _DEFAULT_MEGABYTES = 32 << 10
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.[a-z]+(\.[0-9a-f]{16}\.partial)?")
-_KINDS = ("plan", "summary", "model", "kernel", "weights", "digest")
+_KINDS = ("plan", "summary", "model", "kernel", "weights", "digest", "study")
 _BLOCK = 4096
 _ABANDONED_SECONDS = 600
 # For each directory, what this process may write before it has to look at the total again.
@@ -71,7 +73,31 @@ def digest(data: bytes) -> str:
 
 def key(*parts: object) -> str:
     """A name for what this version of the code makes from these parts."""
-    return digest(ascii((versions.of_our_code(), parts)).encode())
+    return digest(ascii((code_version(), versions.of_the_runtime(), parts)).encode())
+
+
+@functools.cache
+def code_version() -> str:
+    """A digest of the package's source, remembered so that a warm start need not read that."""
+    stamp = versions.stamp_of_our_code()
+    name = digest(marshal.dumps(stamp, 2))
+    known = load(name, "digest")
+    if isinstance(known, str):
+        return known
+    store(name, "digest", "ranvier", found := versions.digest_of_our_code(stamp))
+    return found
+
+
+def notes(kind: str) -> tuple[list[dict[str, str]], int]:
+    """The notes of all entries of a kind, whatever versions wrote them, and how many entries could
+    not be read."""
+    found, unread = [], 0
+    for path, _ in _files(directory()):
+        if path.suffix == f".{kind}":
+            parts = _read(path.stem, kind, is_wanted=False)
+            unread += parts is None
+            found += [marshal.loads(parts[0])] if parts and parts[0] else []
+    return found, unread
 
 
 def hold(key: str, kind: str, holder: object) -> None:
@@ -87,7 +113,7 @@ def load(key: str, kind: str) -> object:
     """What was stored under the key, with read-only arrays; None if it is missing or damaged."""
     with tolerating(Exception):
         if parts := _read(key, kind):
-            return pickle.loads(parts[0], buffers=parts[1:])
+            return pickle.loads(parts[1], buffers=parts[2:])
     return None
 
 
@@ -102,8 +128,9 @@ def store(
     model: str,
     value: object,
     reducers: Mapping[type, Callable[[Any], Any]] | None = None,
+    note: dict[str, str] | None = None,
 ) -> None:
-    """Keep the value, if it pickles and there is room."""
+    """Keep the value, if it pickles and there is room. `note` describes it to `notes`."""
     if not size_limit():
         return
     pickled = io.BytesIO()
@@ -117,7 +144,8 @@ def store(
     # A plug-in's executable need not pickle.
     with tolerating(Exception):
         pickler.dump(value)
-        _write(key, kind, model, [pickled.getbuffer(), *(array.raw() for array in arrays)])
+        noted = memoryview(marshal.dumps(note, 2) if note else b"")
+        _write(key, kind, model, [noted, pickled.getbuffer(), *(array.raw() for array in arrays)])
 
 
 def store_bytes(key: str, kind: str, model: str, data: Array) -> None:
@@ -175,10 +203,10 @@ def _reduce_array(array: Array) -> Any:
     return array.__reduce_ex__(5)
 
 
-def _read(key: str, kind: str) -> list[memoryview] | None:
+def _read(key: str, kind: str, is_wanted: bool = True) -> list[memoryview] | None:
     if size_limit():
         with tolerating(OSError):
-            return entry_files.read(f"{directory()}/{key}.{kind}", key)
+            return entry_files.read(f"{directory()}/{key}.{kind}", key, is_wanted)
     return None
 
 
@@ -193,7 +221,9 @@ def _write(key: str, kind: str, model: str, parts: Sequence[memoryview]) -> None
     except OSError as error:
         if is_interruption(error):
             raise
-        _complain(f"{error.strerror}: set RANVIER_CACHE to a folder that can be written")
+        # A folder that was compiled ahead is often read-only, and the lesser kinds save little.
+        if kind in ("plan", "weights"):
+            _complain(f"{error.strerror}: set RANVIER_CACHE to a folder that can be written")
     finally:
         _remove(partial)
 

@@ -38,11 +38,14 @@ def write(path: Path, key: str, model: str, parts: Sequence[memoryview]) -> None
     fields = key.encode(), label, versions.of_packages(), _checksum(pieces, len(parts)), len(parts)
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.writelines([_HEADER.pack(_FORMAT, *fields), *pieces])
-    _seal(path)
+    os.utime(path, ns=(time.time_ns(), _SEAL_NS))
 
 
-def read(path: str, key: str) -> list[memoryview] | None:
-    """The parts, unless the entry is damaged or outdated, or another user could have written it."""
+def read(path: str, key: str, is_wanted: bool) -> list[memoryview] | None:
+    """The parts, unless the entry is damaged or outdated, or another user could have written it.
+
+    One that is not wanted, but only looked at, may be outdated and does not count as used.
+    """
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
@@ -58,7 +61,7 @@ def read(path: str, key: str) -> list[memoryview] | None:
     format, stored_key, _, packages, checksum, count = _HEADER.unpack_from(header)
     if (format, stored_key, trailer) != (_FORMAT, key.encode(), key.encode()):
         return None
-    if not versions.agree_with(packages.rstrip(b"\0")):
+    if is_wanted and not versions.agree_with(packages.rstrip(b"\0")):
         return None
     if mapping is None or status.st_mtime_ns != _SEAL_NS:
         if checksum != _checksum([whole[_HEADER.size :]], count):
@@ -66,7 +69,7 @@ def read(path: str, key: str) -> list[memoryview] | None:
         if mapping:
             mapping.put_back()
     with suppress(OSError):
-        _seal(path)
+        os.utime(path, ns=(time.time_ns() if is_wanted else status.st_atime_ns, _SEAL_NS))
     parts, end = [], _HEADER.size + 8 * count
     for length in struct.unpack_from(f"<{count}Q", header if count == 1 else whole, _HEADER.size):
         start = aligned(end)
@@ -97,13 +100,9 @@ def _copy(descriptor: int, size: int) -> memoryview:
     return copy.toreadonly()
 
 
-def _seal(path: str | Path) -> None:
-    os.utime(path, ns=(time.time_ns(), _SEAL_NS))
-
-
 def _is_private(status: os.stat_result) -> bool:
     """An entry holds code, so whoever can write one can run as its reader."""
-    is_ours = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    is_ours = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
     return is_ours and stat.S_ISREG(status.st_mode)
 
 

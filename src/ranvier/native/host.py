@@ -27,6 +27,11 @@ def architecture() -> str:
     return os.uname().machine
 
 
+def targets_of_this_architecture() -> list[str]:
+    is_arm = architecture() == "aarch64"
+    return [name for name, needs in _NEEDS.items() if not needs or ("asimd" in needs) == is_arm]
+
+
 @cache
 def host_targets() -> tuple[str, ...]:
     """The names of the targets that can run here, best first."""

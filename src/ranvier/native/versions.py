@@ -13,18 +13,37 @@ import numpy as np
 _PACKAGES = ("llvmlite-", "ml_dtypes-", "onnx-", "onnx_weekly-")
 
 
-@cache
-def of_our_code() -> str:
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def stamp_of_our_code() -> list[tuple[str, int, int]]:
     """Changes whenever the package's source does, by the test that Python uses for bytecode."""
-    package = os.path.dirname(os.path.dirname(__file__))
-    files = []
-    for folder, subfolders, names in os.walk(package):
-        subfolders[:] = (name for name in subfolders if name != "__pycache__")
-        for name in names:
-            with suppress(OSError):
-                status = os.stat(os.path.join(folder, name))
-                files.append((folder[len(package) :], name, status.st_size, status.st_mtime_ns))
-    return blake2b(ascii((sorted(files), sys.version, np.__version__)).encode()).hexdigest()[:40]
+    files, folders = [], [_PACKAGE]
+    for folder in folders:
+        for entry in os.scandir(folder):
+            if entry.name.endswith(".py"):
+                status = entry.stat()
+                files.append((entry.path, status.st_size, status.st_mtime_ns))
+            elif entry.name != "__pycache__" and entry.is_dir():
+                folders.append(entry.path)
+    return sorted(files)
+
+
+def digest_of_our_code(stamp: list[tuple[str, int, int]]) -> str:
+    """The same for every copy of the source, wherever and whenever it was installed."""
+    hasher = blake2b(digest_size=20)
+    for path, _, _ in stamp:
+        with open(path, "rb") as file:
+            hasher.update(os.fsencode(path[len(_PACKAGE) :]) + file.read())
+    return hasher.hexdigest()
+
+
+def of_the_runtime() -> dict[str, str]:
+    return {"Python": "{}.{}".format(*sys.version_info), "NumPy": np.__version__}
+
+
+def of_the_rest() -> dict[str, str]:
+    return of_the_runtime() | _installed()
 
 
 def of_packages() -> bytes:

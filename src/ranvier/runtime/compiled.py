@@ -17,7 +17,8 @@ from ranvier.runtime import residence
 from ranvier.runtime.execution import Execution, call
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.plan import Placement, Plan
-from ranvier.runtime.plans.selection import Plans, Policy
+from ranvier.runtime.plans.selection import Plans
+from ranvier.runtime.plans.shelf import Policy
 from ranvier.runtime.ports import Key, Ports, expect_seconds
 from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.threads import default_threads
@@ -40,6 +41,8 @@ class Settings(NamedTuple):
     # Whether a batch that the graph does not take is run item by item.
     batches: bool = True
     precision: str | None = None
+    # Whether the plans are written to the cache for other machines.
+    ahead: bool = False
 
 
 class CompiledModel:
@@ -57,7 +60,7 @@ class CompiledModel:
         # Weights that came from memory, as decrypted ones do, must not reach the disk.
         on_disk = getattr(source, "is_on_disk", False)
         options = Options(self.threads, settings.profile, self.precision)
-        policy = Policy(options, settings.fallback, settings.batches, on_disk)
+        policy = Policy(options, settings.fallback, settings.batches, on_disk, settings.ahead)
         self._plans = Plans(source, self.inputs, devices, policy)
         self._inputs = Ports(self.inputs, "input", self.name)
         self._outputs = Ports(source.outputs, "output", self.name)

@@ -65,6 +65,7 @@ class Execution:
     ) -> None:
         self._plans, self._inputs, self._outputs, self._name = plans, inputs, outputs, plans.name
         self._control = Control(loop_timeout_ns=_nanoseconds(loop_timeout or 0))
+        self._control.threads = plans.policy.options.threads
         self._workspaces = Workspaces(self._control)
         self._state, self._keeps_state = State(), keeps_state
         # Holds a token unless a call is in progress. Taking it with `del` is atomic, quicker

@@ -32,6 +32,8 @@ ENTRY = "ranvier_entry"
 _WATCH_PICOSECONDS = 200_000_000
 _POLL_NANOSECONDS = 100_000_000
 _STEPS_PER_POLL = 256
+# Its place in a `Control`.
+_THREADS_WORD = 3
 # The words of a `Control`.
 _STOP, _LOOP_TIMEOUT, _DEADLINE = range(3)
 
@@ -127,6 +129,7 @@ class _Writer:
         self._arguments = k.stack(k.word, below + above) + below
         self._now = Clock(k.words + Slot.CLOCK).nanoseconds
         self._unwatched = 0
+        self._thread_count: Vec | None = None
         self._addresses: dict[int, Ptr] = {}
         # The sizes, and the places with their sizes, that earlier statements have seen to.
         self._reserved: set[Dim | tuple[int, Dim]] = set()
@@ -230,8 +233,17 @@ class _Writer:
         if threads == 1 or not may_be_shared(work, kernel.granule, launch.picoseconds):
             return partial(k.call, function, self._arguments, 0, k.index(work), 0)
         job = function.as_word(), self._arguments.as_word(), k.index(work), kernel.granule
-        sharing = threads, k.index(launch.picoseconds)
+        sharing = self._threads(), k.index(launch.picoseconds)
         return partial(k.call, k.function(SHARE_OUT.name), self._slot(Slot.POOL), *job, *sharing)
+
+    def _threads(self) -> Vec:
+        """Code that was compiled ahead may be given fewer threads than it has room for."""
+        with self.k.at_entry():
+            if self._thread_count is None:
+                given = (self._slot(Slot.CONTROL).of(i64) + _THREADS_WORD).load()
+                most = self.k.constant(self._options.threads, i64)
+                self._thread_count = (given > 0).select(given.minimum(most), most)
+        return self._thread_count
 
     def _reserve(self, reserve: statements.Reserve) -> None:
         k, (buffer, type) = self.k, reserve

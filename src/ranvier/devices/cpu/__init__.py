@@ -43,6 +43,13 @@ class CpuDevice:
         traits = f"{cache_bytes >> 10} KiB L2{', quick int16' if favours_halves else ''}"
         return f"{architecture()} {self.target} ({traits})"
 
+    @property
+    def runs(self) -> list[str]:
+        """The versions of code compiled ahead that it can run, the best first."""
+        targets = host_targets()
+        usable = targets[targets.index(self.target) :] if self.target in targets else [self.target]
+        return [f"{architecture()} {target}" for target in usable]
+
     def unavailable(self) -> str | None:
         if architecture() not in ("x86_64", "aarch64"):
             return f"there is no code generator for {architecture()} processors"

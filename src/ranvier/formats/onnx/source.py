@@ -27,7 +27,7 @@ def open_source(file: File, name: str) -> OnnxSource:
         document = read_document(file)
         if len(document.outputs) < len(document.graph.outputs):
             document = _with_output_types(name, document)
-        return OnnxSource(name, document, file.fingerprint)
+        return OnnxSource(name, document, file.fingerprint())
     except Error as error:
         error.where = error.where or name
         raise

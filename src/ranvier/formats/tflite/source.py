@@ -49,7 +49,9 @@ class TfliteSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        return repr((self.file.contents.digest, self.signature, self.output_indices))
+        own = self.file.contents.fingerprint(self.signature)
+        is_plain = self.has_own_outputs and not self.extra_outputs
+        return own if is_plain else f"{own} outputs {self.output_indices}"
 
     @property
     def signatures(self) -> tuple[str, ...]:

@@ -6,20 +6,21 @@ Lowering, rewriting and partitioning are imported where they are used: a warm st
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from ranvier.devices.protocol import Device, Options, Refusal, is_host
+from ranvier.devices.protocol import Device, Refusal, is_host
 from ranvier.graph import dims
 from ranvier.graph.errors import Error, ExpressionError, InputError, InternalError, ShapeError
 from ranvier.graph.forks import unforked
 from ranvier.graph.source import Argument, NeedsValues, Port, Source
 from ranvier.graph.types import show_shape
-from ranvier.native import cache, weights
+from ranvier.native import weights
 from ranvier.runtime.failures import log_fallback
 from ranvier.runtime.guard import guarded
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.shelf import Policy, Shelf
 from ranvier.runtime.plans.variants import (
     Admission,
     Arguments,
@@ -36,17 +37,6 @@ if TYPE_CHECKING:
 _MOST_OUTCOMES = 64
 _MOST_CHOICES = 1024
 _FAILURES_TOLERATED = 3
-
-
-class Policy(NamedTuple):
-    """How a model may be planned."""
-
-    options: Options
-    fallback: bool
-    # Whether a batch that the graph does not take is run item by item.
-    batches: bool
-    # Whether plans, which hold weights, may be written to the cache.
-    on_disk: bool
 
 
 class Choice(NamedTuple):
@@ -91,7 +81,7 @@ class Plans:
         self.source, self.name, self.ports, self.policy = source, source.name, tuple(ports), policy
         self.devices, self.hosts = tuple(devices), tuple(filter(is_host, devices))
         self.left_out: dict[str, Refusal] = {}
-        self._lock = ForkSafeLock()
+        self._shelf, self._lock = Shelf(source, policy), ForkSafeLock()
         # The least recently wanted comes first.
         self._outcomes: dict[Hashable, Outcome] = {}
         self._choices: dict[Hashable, Choice | WaitsForValues] = {}
@@ -157,6 +147,7 @@ class Plans:
                 self._pieces[plan] = [*step_graphs(self.source, plan)]
             piece = self._pieces[plan][step]
             if not isinstance(piece, Plan):
+                self._shelf.announce_compile(plan.admission.variant, self.hosts)
                 options, fallback = self.policy.options, self.policy.fallback
                 piece = make_plan(piece, plan.admission, (), self.hosts, options, fallback)[0]
                 self._pieces[plan][step] = piece
@@ -292,6 +283,7 @@ class Plans:
         except _NotAdmitted:
             self._keep(key, devices, admission)
             raise
+        self._shelf.announce_compile(variant, devices)
         options, fallback = self.policy.options, self.policy.fallback
         try:
             plan, is_settled = preparation.compile_variant(
@@ -309,7 +301,7 @@ class Plans:
         names = tuple(device.name for device in devices)
         found: object = self._outcomes.pop((key, names), None)
         if found is None:
-            found = cache.load(self._cache_key(key, devices), "plan")
+            found = self._shelf.load(key, devices)
         if not isinstance(found, Plan | Admission | WaitsForValues | WaitsForSizes | Fails):
             return None
         self._keep(key, devices, found, stores=False)
@@ -331,16 +323,9 @@ class Plans:
             evictable = (old for old, kept in self._outcomes.items() if kept is not self._declared)
             del self._outcomes[next(evictable)]
             self._choices.clear()
-        if stores and self.policy.on_disk:
-            reducers: dict[type, Any] = {weights.Weight: weights.by_reference}
-            cache.store(self._cache_key(key, devices), "plan", self.name, outcome, reducers)
-
-    def _cache_key(self, key: Hashable, devices: Sequence[Device]) -> str:
-        versions = [(device.name, device.version) for device in devices]
-        model = self.source.fingerprint, self.name
-        name = cache.key(model, key, versions, self.policy.options, self.policy.fallback)
-        cache.hold(name, "plan", self)
-        return name
+        if stores:
+            variant = outcome.admission.variant if isinstance(outcome, Plan) else None
+            self._shelf.store(key, devices, outcome, variant)
 
 
 class _NotAdmitted(Exception):
