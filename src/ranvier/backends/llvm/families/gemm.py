@@ -18,11 +18,12 @@ from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.schedule.expression import Access, Expression
-from ranvier.schedule.views import coalesce
+from ranvier.schedule.views import coalesce, dot
 
 # Panels are taken a block at a time, so that their weights stay cached across rows.
 _L1_BLOCK_BYTES = 16 << 10
-_L2_BLOCK_BYTES = 96 << 10
+# The part of the second-level cache that a block takes, beside the next and the rows.
+_L2_BLOCKS = 6
 _LIGHT_BYTES = 32 << 10
 _MOST_PREFETCHING_TILES = 48
 # Threads that split the rows keep their part of the image from one layer to the next, which is
@@ -154,7 +155,7 @@ class GemmKernel(TiledProduct):
         with k.loop(*panels, block, runs=True) as first:
             last, ahead = dims.minimum(first + block, panels[1]), None
             if pace != 0:
-                ahead = Ahead(k.variable(k.index(last * self.weights.strides[-3])), pace)
+                ahead = Ahead(k.variable(k.index(self._following(batch, last))), pace)
             # Fewer rows than a tile may have been seen to already.
             extent = dims.maximum(self.extents["rows"], height if self.few_rows else 0)
             for start, count in cover(k, *rows, extent, height, self.ragged):
@@ -198,9 +199,15 @@ class GemmKernel(TiledProduct):
         depth = dims.product(self.depth)
         panel_bytes = dims.maximum(depth, 1) * self.width * self.weights.dtype.itemsize
         input_bytes = self.extents["rows"] * depth * self.x.dtype.itemsize
-        input_stays = _is_positive(2 * _L2_BLOCK_BYTES + 1 - input_bytes)
-        room = _L2_BLOCK_BYTES - input_stays * (_L2_BLOCK_BYTES - _L1_BLOCK_BYTES)
+        large = self.op.cache_bytes // _L2_BLOCKS
+        input_stays = _is_positive(2 * large + 1 - input_bytes)
+        room = large - input_stays * (large - _L1_BLOCK_BYTES)
         return k.let(dims.maximum(room // panel_bytes, 1), low=1)
+
+    def _following(self, batch: Place, panel: Dim) -> Dim:
+        """Where a panel's weights begin. One past the last is the next matrix's first."""
+        panel_size = dims.product(self.depth[:-1]) * self._steps * self.weights.strides[-1]
+        return dot(self.weights.strides[: len(batch)], batch) + panel * panel_size
 
     def _pace(self, body: Body, rows: Dim) -> Dim:
         """The weights to prefetch per step, so that the next block arrives as this one is done.
@@ -209,10 +216,13 @@ class GemmKernel(TiledProduct):
         """
         fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
         step = self.width * self.op.dot.group
-        if not body.k.target.prefetches or self.weights.strides[-1] != step or self.batches:
+        if not body.k.target.prefetches or self.weights.strides[-1] != step:
+            return 0
+        all_bytes = dims.product(self.batches) * self._weight_bytes
+        if self.batches and (all_bytes > self.op.cache_bytes // 2) is not True:
             return 0
         # A single tile reads the weights once, and faster without.
-        is_few = (self._weight_bytes < _LIGHT_BYTES) is True
+        is_few = (all_bytes < _LIGHT_BYTES) is True
         if is_few or most == 1 or fewest > _MOST_PREFETCHING_TILES:
             return 0
         tiles = dims.maximum(dims.ceil_divide(rows, self.op.rows), 1)

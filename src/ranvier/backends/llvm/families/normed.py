@@ -7,9 +7,11 @@ outside the window can reach its results. `normed_tile` has the arithmetic.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ranvier.backends.llvm.body import Body, Place, Tile
+from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.families.few_rows import FewRows
@@ -108,7 +110,11 @@ class NormedKernel(GemmKernel):
         lower = [height for height in _LOWER_TILES if height < op.rows]
         if isinstance(rows, int) and not self.ragged:
             lower = [height for height in lower if 0 < rows % op.rows <= height][:1]
-        return [NormedTile(op.integers, height, op.vectors) for height in (*lower, op.rows)]
+        prefetches = not self._are_weights_resident
+        return [
+            NormedTile(op.integers, height, op.vectors, prefetches and height > MOST_STREAMING_ROWS)
+            for height in (*lower, op.rows)
+        ]
 
     def _rounded(self, calls: _Calls, row: Dim) -> Ptr:
         return calls.scratch + (self._float_bytes + row // self.op.rows * self._tile_bytes)
@@ -131,7 +137,7 @@ class NormedKernel(GemmKernel):
         with nest(k, [(0, extent) for extent in runs]) as taps:
             read = dot(taps, self.x.strides[-len(self.depth) : -1])
             written = dot(taps, dense_strides(tuple(runs))) * run
-            for done, lanes in sweep(k, run, self.lanes):
+            for done, lanes in _vectors_along(k, run, self.lanes):
                 balance = (balances + (written + done)).load(lanes)
                 for start, copy in zip(starts, copies, strict=True):
                     (copy + (written + done)).store((start + (read + done)).load(lanes) * balance)
@@ -145,7 +151,9 @@ class NormedKernel(GemmKernel):
         calls.set(Slot.PACE, k.index(self._prefetch_pace(rows[1] - rows[0])))
         with k.loop(*panels, block, runs=True) as first:
             last = k.let(dims.minimum(first + block, panels[1]))
-            calls.point(Slot.AHEAD, calls.weights + layout.integers(matrix, last))
+            # After the last panel come the first, which the next block of rows will want.
+            following = layout.integers(matrix, last) % layout.integers(layout.matrices, 0)
+            calls.point(Slot.AHEAD, calls.weights + following)
             with k.loop(0, rows[1] - rows[0], height, runs=True) as done:
                 start = k.let(rows[0] + done)
                 count = k.let(dims.minimum(rows[1] - start, height), 1, height)
@@ -178,11 +186,15 @@ class NormedKernel(GemmKernel):
 
     def _prefetch_pace(self, rows: Dim) -> Dim:
         """Such that the next block of panels arrives as this one is done."""
-        if self._are_weights_resident:
-            return 0
         tiles = dims.maximum(dims.ceil_divide(rows - MOST_STREAMING_ROWS, self.op.rows), 1)
         share = dims.ceil_divide(4 * self.width, prefetches_per_step(self.width) * tiles)
         return dims.minimum(share, _LINE_BYTES)
+
+
+def _vectors_along(k: Kernel, run: Dim, lanes: int) -> Iterator[tuple[Dim, int]]:
+    """As `sweep`, but the last vector overlaps the one before, as a part of one is slow to move."""
+    for start, count in sweep(k, run, lanes):
+        yield (run - lanes, lanes) if count < lanes <= run else (start, count)
 
 
 class _Calls:

@@ -28,7 +28,7 @@ from ranvier.backends.llvm.normed_weights import (
 )
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.types import f32, i16, i32, u8
+from ranvier.graph.types import boolean, f32, i16, i32, u8
 
 MOST_ROWS = 8
 # Before a tile's rounded rows stand what 1 means in each, and how many faint sums it takes to
@@ -134,6 +134,7 @@ class NormedTile(Family):
     dot: Dot
     rows: int
     vectors: int
+    prefetches: bool
     depth: Dim = _DEPTH
 
     def emit(self, body: Body) -> None:
@@ -158,7 +159,7 @@ class NormedTile(Family):
             ahead, pace = k.variable((k.words + Slot.AHEAD).load()), (k.words + Slot.PACE).load()
             with k.loop(0, steps, STEPS_PER_TURN, runs=True) as first:
                 for step in range(STEPS_PER_TURN):
-                    for _ in range(prefetches_per_step(width)):
+                    for _ in range(prefetches_per_step(width) if self.prefetches else 0):
                         k.prefetch(k.pointer(ahead.value))
                         ahead.value = ahead.value + pace
                     multiply(first + step)
@@ -171,7 +172,8 @@ class NormedTile(Family):
             scale, faint = scales.load(lanes), (scales + width).of(i32).load(lanes)
             for row in range(self.rows):
                 total = sums.total(row, v)
-                verdict = (abs(total) < faint).count() - (rounded.limits + row).load()
+                size = total.generic("abs", k.constant(0, boolean))
+                verdict = (size < faint).count() - (rounded.limits + row).load()
                 (verdicts + (v * MOST_ROWS + row)).store(verdict)
                 all_verdicts = all_verdicts & verdict
                 result = total.cast(f32) * scale * (rounded.scales + row).load()

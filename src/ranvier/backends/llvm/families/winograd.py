@@ -13,11 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ranvier.backends.llvm.body import Body, Tile
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
-from ranvier.backends.llvm.families.gemm import GemmKernel
+from ranvier.backends.llvm.families.gemm import GemmKernel, Range
 from ranvier.backends.llvm.families.normed import NormedKernel
 from ranvier.backends.llvm.families.reduce import fold_lanes
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
@@ -37,6 +38,7 @@ SCALE_BITS = 2
 # The most that the small transforms multiply a magnitude by.
 INPUT_GAIN, WEIGHT_GAIN = 4, 9
 _LINE_BYTES = 64
+_COLUMNS_PER_PATCH = 12
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,11 @@ class WinogradKernel(Family):
 
     @property
     def work(self) -> Dim:
-        return dims.product(self.patches)
+        return self.columns // self._width if self._shares_panels else dims.product(self.patches)
 
     @property
     def granule(self) -> int:
-        return self.op.product.rows
+        return 1 if self._shares_panels else self.op.product.rows
 
     @property
     def columns(self) -> int:
@@ -88,12 +90,13 @@ class WinogradKernel(Family):
         weights = Access(2, self.weights.dtype, self.weights.strides[:-1])
         stored = Access(3, product.dot.sums, (after, self.columns, 1))
         sums = Expression((AnchorResult(product.dot.sums),), stored)
-        shapes = (self.transforms.points,), (self.op.block,), (self.channels,)
-        operands = *shapes, x, weights, None, sums
+        rows = dims.product(self.patches) if self._shares_panels else self.op.block
+        operands = (self.transforms.points,), (rows,), (self.channels,), x, weights, None, sums
+        split: Literal["panels", "rows"] = "panels" if self._shares_panels else "rows"
         if isinstance(product, NormedGemm):
-            normed = NormedKernel(product, self.lanes, *operands, "rows")
-            return (replace(normed, ragged=True, scratch_slot=4),)
-        return (GemmKernel(product, self.lanes, *operands, "rows"),)
+            normed = NormedKernel(product, self.lanes, *operands, split, ragged=split == "rows")
+            return (replace(normed, scratch_slot=4),)
+        return (GemmKernel(product, self.lanes, *operands, split),)
 
     def emit(self, body: Body) -> None:
         k, dot, (product,) = body.k, self.op.product.dot, self.callees
@@ -104,18 +107,39 @@ class WinogradKernel(Family):
             (words + (1 + slot)).store_pointer(address)
         inputs, sums = inputs.of(dot.inputs), sums.of(dot.sums)
         results = results.of(i16 if self.op.rescale else dot.sums)
+        begin, end = body.begin, body.end
+        channels: Range = 0, self.shape[3]
+        if self._shares_panels:
+            channels = begin * self._width, (end - begin) * self._width
+            begin, end = 0, dims.product(self.patches)
         # Each block reads all the weights, so none should be much smaller than the others.
-        blocks = dims.maximum(dims.ceil_divide(body.end - body.begin, self.op.block), 1)
-        block = k.let(self._in_tiles(dims.ceil_divide(body.end - body.begin, blocks)), low=1)
-        mode = arithmetic_mode(k, dot, self.op.rescale)
-        with mode, k.loop(body.begin, body.end, block, runs=True) as first:
-            count = k.let(dims.minimum(body.end - first, block))
+        blocks = dims.maximum(dims.ceil_divide(end - begin, self.op.block), 1)
+        block = k.let(self._in_tiles(dims.ceil_divide(end - begin, blocks)), low=1)
+        with (
+            arithmetic_mode(k, dot, self.op.rescale),
+            k.loop(begin, end, block, runs=True) as first,
+        ):
+            count = k.let(dims.minimum(end - first, block))
             with k.loop(0, count, runs=True) as i:
                 self._gather(body, self._corner(body, first + i), inputs + i * self.channels)
             rows = count if isinstance(product, NormedKernel) else self._in_tiles(count)
-            k.call(k.function(product.name), words, 0, rows, 0)
+            part = (body.begin, body.end) if self._shares_panels else (0, rows)
+            k.call(k.function(product.name), words, *part, 0)
             with k.loop(0, count, runs=True) as i:
-                self._finish(body, self._corner(body, first + i), sums + i * self.columns, results)
+                corner = self._corner(body, first + i)
+                self._finish(body, corner, sums + i * self.columns, results, channels)
+
+    @property
+    def _width(self) -> int:
+        return self.op.product.vectors * self.lanes
+
+    @property
+    def _shares_panels(self) -> bool:
+        """Whether threads each transform all of a few patches, to read only part of the weights."""
+        patches = dims.product(self.patches)
+        if not isinstance(patches, int) or self.op.rescale or self.shape[3] % self._width != 0:
+            return False
+        return patches <= self.op.block and self.columns >= _COLUMNS_PER_PATCH * patches
 
     @property
     def _pitches(self) -> tuple[int, int]:
@@ -138,7 +162,7 @@ class WinogradKernel(Family):
         ]
 
     def _in_tiles(self, patches: Dim) -> Dim:
-        return dims.ceil_divide(patches, self.granule) * self.granule
+        return dims.ceil_divide(patches, self.op.product.rows) * self.op.product.rows
 
     def _corner(self, body: Body, patch: Dim) -> Shape:
         image, row, column = (body.k.let(i) for i in unflatten(patch, self.patches))
@@ -174,12 +198,17 @@ class WinogradKernel(Family):
                 for x, value in enumerate(line):
                     (points + ((transforms.span * y + x) * self._pitches[0] + channel)).store(value)
 
-    def _finish(self, body: Body, corner: Shape, points: Ptr, results: Ptr) -> None:
+    def _finish(
+        self, body: Body, corner: Shape, points: Ptr, results: Ptr, channels: Range
+    ) -> None:
+        """`channels` has the first and their count."""
         k, (image, row, column), side = body.k, corner, self.op.side
-        _, height, width, outputs = self.shape
+        (_, height, width, _), (lowest, count) = self.shape, channels
         # It becomes NaN in some lane unless all results are finite.
         spoiled = k.variable(k.constant(0, points.dtype, self.lanes))
-        for channel, lanes in sweep(k, self.columns, self.lanes * (2 if self.op.rescale else 1)):
+        padded = dims.ceil_divide(count, self.lanes) * self.lanes
+        for done, lanes in sweep(k, padded, self.lanes * (2 if self.op.rescale else 1)):
+            channel = lowest + done
             for y, line in self._results(body, points, channel, lanes):
                 if self.plain_weights:
                     spoiled.value = sum(line[1:], line[0]).multiply_add(0, spoiled.value)
@@ -193,9 +222,9 @@ class WinogradKernel(Family):
             for extent, start in ((height, row), (width, column))
         )
         with nest(k, [(0, high), (0, wide)]) as (down, across):
-            start = results + (side * down + across) * self.columns
-            first = [image, row + down, column + across, 0]
-            body.write_tile(self.epilogue, Tile.stored(start, 1, outputs, lambda _: first))
+            start = results + (side * down + across) * self.columns + lowest
+            first = [image, row + down, column + across, lowest]
+            body.write_tile(self.epilogue, Tile.stored(start, 1, count, lambda _: first))
 
     def _results(
         self, body: Body, points: Ptr, channel: Dim, lanes: int

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 from ranvier import ops
-from ranvier.backends.llvm.lowering.arithmetics import Arithmetic
+from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
 from ranvier.backends.llvm.lowering.normed import NormedFloats
 from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
@@ -20,6 +22,10 @@ from ranvier.schedule.views import Windows
 _FEW_ROWS = 4
 # Where rows are counted as the step runs, a few are padded to a whole tile.
 _MOST_OPEN_ROWS = 8
+# A product about this deep keeps its rows and two panels in the second-level cache.
+_PIECE_DEPTH = 768
+_DEPTH_GRANULE = 32
+_MOST_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,40 @@ def multiply(
     fillers: bool = False,
 ) -> Tensor:
     """Weights are (..., runs, run, columns). Rows are evenly spaced in runs of `line`."""
+    *earlier, last = _pieces_of_depth(arithmetic, weights, rows)
+    if not earlier:
+        return _product(arithmetic, x, weights, depth_axes, rows, line, fillers)
+
+    def part(way: Arithmetic, piece: tuple[Dim, Dim]) -> Tensor:
+        operands = x.slice(-1, *piece), weights.slice(-2, *piece)
+        return _product(way, *operands, depth_axes, rows, line, fillers)
+
+    # Each sum joins the kernel of its later operand, and the bias comes last.
+    unbiased = replace(arithmetic, parameters=None)
+    return reduce(add, (part(unbiased, piece) for piece in earlier)) + part(arithmetic, last)
+
+
+def _pieces_of_depth(arithmetic: Arithmetic, weights: Tensor, rows: Dim) -> list[tuple[Dim, Dim]]:
+    """(first, count) of each. A deep panel and the rows that pass it would not stay in cache."""
+    *_, runs, run, _ = weights.shape
+    is_plain = type(arithmetic) is Floats and weights.is_constant and runs == 1
+    fits = rows * run * weights.dtype.itemsize <= arithmetic.target.tuning.cache_bytes
+    if not is_plain or not isinstance(run, int) or run < 2 * _PIECE_DEPTH or fits is True:
+        return [(0, run)]
+    pieces = min(run // _PIECE_DEPTH, _MOST_PIECES)
+    step = -(-run // (pieces * _DEPTH_GRANULE)) * _DEPTH_GRANULE
+    return [(first, min(step, run - first)) for first in range(0, run, step)]
+
+
+def _product(
+    arithmetic: Arithmetic,
+    x: Tensor,
+    weights: Tensor,
+    depth_axes: int,
+    rows: Dim,
+    line: Dim,
+    fillers: bool,
+) -> Tensor:
     target, dot, rescale = arithmetic.target, arithmetic.dot, arithmetic.rescale
     *_, runs, run, columns = weights.shape
     if isinstance(arithmetic, NormedFloats):
@@ -86,7 +126,9 @@ def multiply(
     is_few = rows.name is not None if isinstance(rows, Expr) else rows <= _FEW_ROWS
     weights = arithmetic.stored_narrow(weights) if is_few else arithmetic.stored(weights)
     product = Gemm(
-        dot, columns, depth_axes, height, vectors, rescale, fillers, is_lifted=arithmetic.is_lifted
+        *(dot, columns, depth_axes, height, vectors, rescale, fillers),
+        cache_bytes=target.tuning.cache_bytes,
+        is_lifted=arithmetic.is_lifted,
     )
     if arithmetic.parameters is not None:
         assert isinstance(columns, int)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from ranvier.backends.llvm.machine_ops import Gemm, Winograd
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.facts import Facts
+from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, DType, TensorType, f32, is_float
 from ranvier.ops.linear import Padding
@@ -24,6 +26,8 @@ from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
 _LEAST_CHANNELS = 16
+# Transformed weights take more room, which a smaller gain is not worth.
+_LEAST_GAIN = 1.15
 _LEAST_PIXELS = 64
 # The cycles that it takes to transform one vector of a point, either way.
 _PER_POINT = {SMALL.side: 2.0, LARGE.side: 3.0}
@@ -78,14 +82,16 @@ class WinogradConvolution(ProductLayer):
         has_pixels = (dims.product(conv.output.shape[1:3]) < _LEAST_PIXELS) is not True
         has_channels = min(outputs, depth) >= max(_LEAST_CHANNELS, target.lanes(f32))
         gains = winograd.INPUT_GAIN, winograd.WEIGHT_GAIN, 1 << winograd.SCALE_BITS
-        if not (is_plain and has_pixels and has_channels and arithmetic.has_room(*gains)):
+        if not (is_plain and has_channels and arithmetic.has_room(*gains)):
             return None
         if not isinstance(arithmetic, Floats):
-            return cls(arithmetic, op, SMALL)
+            return cls(arithmetic, op, SMALL) if has_pixels else None
         ways = [cls(in_floats(arithmetic), op, transforms) for transforms in (SMALL, LARGE)]
         if isinstance(arithmetic, NormedFloats) and arithmetic.pays(depth, outputs):
             ways.append(cls(arithmetic, op, SMALL))
-        return min(ways, key=cls._cycles)
+        best = min(ways, key=cls._cycles)
+        direct = math.prod(_extents(conv)) * row_cycles(arithmetic, 9 * depth, outputs)
+        return best if direct >= _LEAST_GAIN * best._cycles() else None
 
     @property
     def padding(self) -> Padding:
@@ -113,9 +119,7 @@ class WinogradConvolution(ProductLayer):
         """For floats. The weights are read from memory once, while the products go on."""
         arithmetic, transforms, conv = self.arithmetic, self.transforms, self.nodes[0]
         outputs, _, _, depth = concrete(conv.inputs[1].shape)
-        rows = transforms.points
-        for extent in conv.output.shape[1:3]:
-            rows *= -(-(extent if isinstance(extent, int) else _MANY_PIXELS) // transforms.side)
+        rows = transforms.points * math.prod(-(-n // transforms.side) for n in _extents(conv))
         vectors = (depth + outputs) / arithmetic.target.lanes(f32)
         weight_bytes = transforms.points * depth * outputs * self._weight_size
         waiting = weight_bytes / _MEMORY_BYTES_PER_CYCLE
@@ -146,3 +150,7 @@ class WinogradConvolution(ProductLayer):
             tiles = max(product.cache_bytes // (patch_bytes * product.rows), _LEAST_STREAMING_TILES)
         needed = dims.range_of(dims.ceil_divide(patches, product.rows))[1]
         return product.rows * max(min(tiles, needed), 1)
+
+
+def _extents(conv: Node[Op]) -> list[int]:
+    return [n if isinstance(n, int) else _MANY_PIXELS for n in conv.output.shape[1:3]]
