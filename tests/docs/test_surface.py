@@ -16,11 +16,6 @@ MODULES = {
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
     "ranvier.nnapi": "ModelBuilder OperandType OperationType",
-    "ranvier.ort": """
-        ExecutionMode GraphOptimizationLevel InferenceSession ModelMetadata NodeArg RunOptions
-        SessionOptions disable_telemetry_events get_available_providers get_device
-        set_default_logger_severity
-    """,
 }
 MEMBERS = {
     ranvier.LanguageModel: "chat complete tokens",

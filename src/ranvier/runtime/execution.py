@@ -87,7 +87,7 @@ class Execution:
         self._attempt = Attempt(plans, self._workspaces)
         self._launch_seconds: float | None = None
         self._started: Run[Execution] | None = None
-        self._closed = False
+        self._closed = self._is_abandoned = False
 
     def set_input(
         self,
@@ -328,6 +328,8 @@ class Execution:
         self._inputs.expect_all(self._arrays)
         self._results = self._launch = None
         self._needed, self._control.stop = (), 0
+        if self._is_abandoned:
+            self._stop()
 
     def _bind(self) -> Binding:
         """The binding for the arrays as they are now, attached to them."""
@@ -430,9 +432,24 @@ class Execution:
         )
 
 
-def call(execution: Execution, given: Sequence[Any]) -> list[Array]:
+def _call_with_anything(execution: Execution, given: Sequence[Any]) -> list[Array]:
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        given = execution._inputs.in_order(given[0])
+        if execution._launch is not None and given and type(given[0]) is ndarray:
+            return call(execution, given)
+    return _call_anew(execution, execution._inputs.each_as_array(given))
+
+
+def call(
+    execution: Execution,
+    given: Sequence[Any],
+    otherwise: Callable[[Execution, Sequence[Any]], list[Array]] = _call_with_anything,
+) -> list[Array]:
     """New arrays for these inputs, keeping nothing of the caller's. One thread uses the execution,
-    and in this way only."""
+    and in this way only.
+
+    Unless the inputs are arrays like those of the last call, `otherwise` does the work.
+    """
     if execution._direct and (outcome := execution._direct.run(given)):
         return outcome if isinstance(outcome, list) else _call_anew(execution, [*given], outcome)
     copies, launch = execution._copies, execution._launch
@@ -454,18 +471,14 @@ def call(execution: Execution, given: Sequence[Any]) -> list[Array]:
             for output in execution._results:  # type: ignore[union-attr]
                 results.append(output.copy())
             return results
-    if len(given) == 1 and isinstance(given[0], Mapping):
-        given = execution._inputs.in_order(given[0])
-        if launch is not None and given and type(given[0]) is ndarray:
-            return call(execution, given)
-    return _call_anew(execution, execution._inputs.each_as_array(given))
+    return otherwise(execution, given)
 
 
 def _call_anew(
     execution: Execution, arrays: list[Array | None], status: int | None = None
 ) -> list[Array]:
     """A `status` is that of a direct call on these arrays, which failed."""
-    execution._launch, execution._copies, execution._control.stop = None, [], 0
+    execution._launch, execution._copies = None, []
     binding = execution._switch(execution._plans.choose(arrays))
     execution._direct, is_small = None, _is_better_copied(binding)
     copies = [binding.own(i, a.shape) for i, a in enumerate(arrays) if is_small and a is not None]
@@ -500,6 +513,17 @@ def prepare(execution: Execution) -> tuple[Sequence[Array | None], bool]:
     binding = execution._bind()
     binding.declare_state()
     return binding.outputs, binding.choice.reads_values or None in binding.choice.output_shapes
+
+
+def abandon(execution: Execution) -> None:
+    """From any thread, stop the run in progress, or about to begin, and every later one."""
+    execution._is_abandoned = True
+    execution._stop()
+
+
+def choice_for(execution: Execution, arrays: Sequence[Array | None]) -> Choice:
+    """The plan that these inputs would run on, and the shapes that it would give."""
+    return execution._plans.choose(arrays)
 
 
 def use_state(execution: Execution, state: State) -> None:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import ModelError
 from ranvier.graph.lazy import cached_property
-from ranvier.graph.types import Array, DType
+from ranvier.graph.types import Array, DType, i64
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 RANDOM_FILLS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 RANDOM_OPERATORS = frozenset([*RANDOM_FILLS, "Bernoulli", "Multinomial"])
+# The state that counts runs for the random operators without a seed.
+UNSEEDED_COUNT = "unseeded random"
 
 
 class Reference(NamedTuple):
@@ -110,6 +112,29 @@ class Declaration(NamedTuple):
     dtype: DType
     shape: tuple[int | str | None, ...] | None
     optional: bool = False
+    # Then `dtype` is that of its items. `edges` says how it becomes tensors.
+    is_sequence: bool = False
+    # How many items an input sequence is given, or None if it is left out.
+    length: int | None = 1
+    # What each axis stands for, such as "DATA_BATCH".
+    denotations: tuple[str, ...] = ()
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_sequence or self.optional
+
+    def as_inputs(self) -> list[Declaration]:
+        """The tensors that stand for this input."""
+        if not self.is_sequence:
+            return [self]
+        return [Declaration(f"{self.name}[{i}]", self.dtype, None) for i in range(self.length or 0)]
+
+    def as_outputs(self) -> list[Declaration]:
+        """The tensors that stand for this output."""
+        if not self.is_packed:
+            return [self]
+        layout = Declaration(f"{self.name}.layout", i64, (None,))
+        return [Declaration(self.name, self.dtype, (None,)), layout]
 
 
 class Document(NamedTuple):
@@ -122,6 +147,16 @@ class Document(NamedTuple):
     functions: Mapping[str, Function]
     properties: Mapping[str, Any]
     external_files: tuple[Path, ...]
+    # The initializers that are also listed as inputs, which a caller may therefore give.
+    overridable: tuple[Declaration, ...] = ()
+
+    def fed(self, lengths: Mapping[str, int | None], initializers: Collection[str]) -> Document:
+        """The model for sequences of these lengths, with these initializers as further inputs."""
+        inputs = [each._replace(length=lengths.get(each.name, 1)) for each in self.inputs]
+        inputs += [each for each in self.overridable if each.name in initializers]
+        constants = {k: v for k, v in self.graph.constants.items() if k not in initializers}
+        graph = replace(self.graph, inputs=tuple(each.name for each in inputs), constants=constants)
+        return self._replace(graph=graph, inputs=tuple(inputs))
 
     def contents(self, body: Body) -> tuple[int, list[Body]]:
         """How many operators the body has, and the subgraphs and functions that they call."""

@@ -65,14 +65,17 @@ def read_document(file: File) -> Document:
     functions = {_function_name(f.domain, f.name, f.overload): f for f in model.functions}
     for function in functions.values():
         _check_opset(_opsets(function.opset_import), function.node)
+    listed = (v for v in model.graph.input if _text(v.name) in graph.constants and _is_typed(v))
     return Document(
         graph,
         tuple(_declaration(v) for v in model.graph.input if _text(v.name) not in graph.constants),
-        tuple(_declaration(v) for v in model.graph.output if v.type.WhichOneof("value")),
+        tuple(_declaration(v) for v in model.graph.output if _is_typed(v)),
         opsets,
         {name: reader.function(function) for name, function in functions.items()},
         _properties(model),
         tuple(other.path for other in file.neighbours.values() if other.path),
+        # Until version 4, every initializer had to be listed as an input.
+        tuple(map(_declaration, listed)) if model.ir_version >= 4 else (),
     )
 
 
@@ -229,22 +232,30 @@ def _checked_size(shape: Iterable[int], dtype: DType) -> int:
     return math.prod(extents) * dtype.itemsize
 
 
+def _is_typed(value: onnx.ValueInfoProto) -> bool:
+    return value.type.WhichOneof("value") is not None
+
+
 def _declaration(value: onnx.ValueInfoProto) -> Declaration:
     optional = value.type.HasField("optional_type")
     type = value.type.optional_type.elem_type if optional else value.type
+    if is_sequence := type.HasField("sequence_type"):
+        type = type.sequence_type.elem_type
     kind = type.WhichOneof("value")
     if kind is None:
         raise ModelError(f"the input {value.name!r} has no type")
     if kind != "tensor_type":
         raise UnsupportedError(
             f"{value.name!r} has the type {kind.removesuffix('_type')}, but the inputs and "
-            "outputs of a model must be tensors",
+            "outputs of a model must be tensors, or sequences of them",
             remedy="export the model with plain tensors (for a classifier, without ZipMap)",
         )
     tensor = type.tensor_type
     dtype = element_type(tensor.elem_type)
-    shape = tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Declaration(_text(value.name), dtype, shape, optional)
+    has_shape = tensor.HasField("shape") and not is_sequence
+    shape = tuple(map(_extent, tensor.shape.dim)) if has_shape else None
+    meanings = tuple(_text(dim.denotation) for dim in tensor.shape.dim)
+    return Declaration(_text(value.name), dtype, shape, optional, is_sequence, denotations=meanings)
 
 
 def _extent(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

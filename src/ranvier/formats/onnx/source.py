@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ranvier.formats.onnx.document import RANDOM_OPERATORS, Declaration, Document
+from ranvier.formats.onnx.document import Declaration, Document
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, ModelError
@@ -38,7 +38,7 @@ def _with_output_types(name: str, document: Document) -> Document:
     with unforked:
         from ranvier.formats.onnx.taps import every_tensor
 
-    known = every_tensor(name, document, tuple(map(_port, document.inputs)))
+    known = every_tensor(name, document, _input_ports(document))
     known |= {declared.name: declared for declared in document.outputs}
     if missing := [output for output in document.graph.outputs if output not in known]:
         raise ModelError(f"the output {missing[0]!r} has no type, and is not a tensor")
@@ -48,9 +48,10 @@ def _with_output_types(name: str, document: Document) -> Document:
 class OnnxSource:
     def __init__(self, name: str, document: Document, fingerprint: str) -> None:
         self.name, self.document, self.fingerprint = name, document, fingerprint
+        self.is_on_disk = False
         self.external_files = document.external_files
-        self.inputs = tuple(map(_port, document.inputs))
-        self.outputs = tuple(map(_port, document.outputs))
+        self.inputs = _input_ports(document)
+        self.outputs = tuple(_port(x) for each in document.outputs for x in each.as_outputs())
         self.operators = tuple(
             Origin(name, position, operator.type, operator.label)
             for position, operator in enumerate(document.graph.operators)
@@ -63,8 +64,13 @@ class OnnxSource:
             "properties": self.document.properties,
             "inputs": list(map(_described, self.document.inputs)),
             "outputs": list(map(_described, self.document.outputs)),
-            "is_random": not RANDOM_OPERATORS.isdisjoint(self.document.used_operators()),
+            "overridable": list(map(_described, self.document.overridable)),
         }
+
+    def fed(self, lengths: Mapping[str, int | None], initializers: Collection[str]) -> OnnxSource:
+        """The model for sequences of these lengths, with these initializers as further inputs."""
+        fingerprint = f"{self.fingerprint} fed {sorted(lengths.items())} {sorted(initializers)}"
+        return OnnxSource(self.name, self.document.fed(lengths, initializers), fingerprint)
 
     def lower(self, arguments: Sequence[Argument | None]) -> Graph:
         with unforked:
@@ -89,6 +95,10 @@ class OnnxSource:
         return source, tuple(makers.values())
 
 
+def _input_ports(document: Document) -> tuple[Port, ...]:
+    return tuple(_port(x) for each in document.inputs for x in each.as_inputs())
+
+
 def _port(declared: Declaration) -> Port:
     def dimension(axis: int, extent: int | str | None) -> Dim:
         if isinstance(extent, int):
@@ -107,6 +117,14 @@ def _described(declared: Declaration) -> dict[str, Any]:
     with unforked:
         from ranvier.formats.onnx.reader import type_name
 
-    tensor = f"tensor({type_name(declared.dtype)})"
-    type = f"optional({tensor})" if declared.optional else tensor
-    return {"name": declared.name, "type": type, "shape": list(declared.shape or ())}
+    type = f"tensor({type_name(declared.dtype)})"
+    type = f"seq({type})" if declared.is_sequence else type
+    return {
+        "name": declared.name,
+        "type": f"optional({type})" if declared.optional else type,
+        "shape": list(declared.shape or ()),
+        "denotations": declared.denotations,
+        "dtype": declared.dtype,
+        "form": "sequence" if declared.is_sequence else "tensor",
+        "optional": declared.optional,
+    }

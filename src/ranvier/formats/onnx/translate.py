@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from ranvier.formats.calls import check_calls
-from ranvier.formats.onnx import schemas
+from ranvier.formats.onnx import edges, schemas
 from ranvier.formats.onnx.blocked import lower_on_blocks
 from ranvier.formats.onnx.clamps import Clamps, StartAgain
 from ranvier.formats.onnx.document import (
     RANDOM_OPERATORS,
     Body,
-    Declaration,
     Document,
     Function,
     Operator,
@@ -34,7 +33,7 @@ from ranvier.formats.recipes import ranks
 from ranvier.formats.recipes.blockwise import BlockedMatrix
 from ranvier.formats.recipes.ranks import Alternatives
 from ranvier.graph.builder import Builder
-from ranvier.graph.errors import InputError, LimitError, ModelError, UnsupportedError
+from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.limits import MAX_NESTING, MAX_NODES
 from ranvier.graph.origin import Origin
@@ -59,22 +58,13 @@ def unsupported_operators() -> list[str]:
 def translate(name: str, document: Document, arguments: Sequence[Argument | None]) -> Graph:
     scope = run_main_graph(name, document, arguments)
     with scope.builder.at(Origin(name, -1, "")):
-        outputs = [_output(scope.find(declared.name), declared) for declared in document.outputs]
+        outputs = []
+        for declared in document.outputs:
+            outputs += edges.leaving(scope.builder, declared, scope.find(declared.name))
         if scope.epoch is None:
             return ranks.finish(scope.builder, outputs)
         counts, state = next_epoch(scope.epoch)
         return ranks.finish(scope.builder, [*outputs, *counts], state)
-
-
-def _output(item: Item, declared: Declaration) -> Value | Alternatives:
-    if not isinstance(item, ranks.Ranked):
-        raise UnsupportedError(f"the output {declared.name!r} is not a tensor")
-    if item.dtype != declared.dtype:
-        raise ModelError(
-            f"the output {declared.name!r} is declared as {declared.dtype}, "
-            f"but computed as {item.dtype}"
-        )
-    return item.value if isinstance(item, Tensor) else item
 
 
 def run_main_graph(name: str, document: Document, arguments: Sequence[Argument | None]) -> Scope:
@@ -91,7 +81,8 @@ def run_main_graph(name: str, document: Document, arguments: Sequence[Argument |
         builder = Builder()
         # A scale of zero gives infinities, here as in a run, and no warning.
         with suppress(StartAgain), builder.at(Origin(name, -1, "")), np.errstate(all="ignore"):
-            inputs = _inputs(builder, document, arguments)
+            given = iter(arguments)
+            inputs = [edges.entering(builder, declared, given) for declared in document.inputs]
             scope = Scope(name, document.functions, builder, document.opsets, clamps)
             if not used.isdisjoint(RANDOM_OPERATORS):
                 scope.epoch = first_epoch(builder)
@@ -241,18 +232,3 @@ class Scope:
         # The standard's functions may leave out what the caller does not ask for.
         outputs = enumerate(function.body.outputs)
         return [inner.find(name) if op.wants(i) else None for i, name in outputs]
-
-
-def _inputs(
-    builder: Builder, document: Document, arguments: Sequence[Argument | None]
-) -> list[Item]:
-    items: list[Item] = []
-    for declared, argument in zip(document.inputs, arguments, strict=True):
-        if argument is None and not declared.optional:
-            raise InputError(f"the input {declared.name!r} is not optional")
-        shape = (0,) if argument is None else argument.shape
-        value = builder.input(TensorType(declared.dtype, shape), declared.name)
-        if argument is not None and argument.value is not None:
-            value = builder.constant(argument.value)
-        items.append(None if argument is None else Tensor(builder, value))
-    return items

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ranvier.formats.onnx.document import RANDOM_FILLS
+from ranvier.formats.onnx.document import RANDOM_FILLS, UNSEEDED_COUNT
 from ranvier.formats.onnx.operator import OnnxOperator, lowers
 from ranvier.formats.recipes.movement import stack
 from ranvier.formats.recipes.random import COUNTER_TYPE, Generator, counter_state
@@ -23,7 +23,7 @@ def first_epoch(builder: Builder) -> Tensor:
 def next_epoch(epoch: Tensor) -> tuple[list[Value], list[State]]:
     """The outputs and the state that carry the counts to the next run."""
     counts = [(_count(epoch, is_seeded) + 1).value for is_seeded in (True, False)]
-    return counts, [counter_state("random"), counter_state("unseeded random", is_seeded=False)]
+    return counts, [counter_state("random"), counter_state(UNSEEDED_COUNT, is_seeded=False)]
 
 
 def _count(epoch: Tensor, is_seeded: bool) -> Tensor:

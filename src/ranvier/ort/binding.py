@@ -1,0 +1,131 @@
+"""`IOBinding`: inputs and outputs that stay in the caller's memory from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ranvier.graph.types import Array
+from ranvier.ort.edges import NodeArg
+from ranvier.ort.engine import Engine
+from ranvier.ort.errors import SessionRuntimeError, SessionValueError
+from ranvier.ort.hardware import expect_host
+from ranvier.ort.values import OrtValue, OrtValueVector, array_at, contents_of
+
+
+class _Session(Protocol):
+    def get_inputs(self) -> list[NodeArg]: ...
+
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+
+
+class IOBinding:
+    """An output that is bound without memory gets some, which later runs reuse while it fits."""
+
+    def __init__(self, session: _Session) -> None:
+        self._session = session
+        inputs = session.get_inputs() + session.get_overridable_initializers()
+        self._names = {x.name for x in inputs}
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, Any] = {}
+        # The outputs whose memory is the caller's.
+        self._given: set[str] = set()
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        if name not in self._names:
+            raise SessionRuntimeError(
+                f"the model has no input {name!r}", remedy=f"name one of {sorted(self._names)}"
+            )
+        self._inputs[name] = contents_of(arr_on_cpu)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, ortvalue)
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        expect_host(device_type)
+        self.bind_cpu_input(name, array_at(buffer_ptr, element_type, shape))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        expect_host(device_type)
+        if buffer_ptr is None:
+            self._outputs[name] = None
+            self._given.discard(name)
+        elif element_type is None or shape is None:
+            raise SessionValueError("a `buffer_ptr` needs an `element_type` and a `shape`")
+        else:
+            self.bind_ortvalue_output(name, OrtValue(array_at(buffer_ptr, element_type, shape)))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._outputs[name] = ortvalue.numpy()
+        self._given.add(name)
+
+    def get_outputs(self) -> list[OrtValue]:
+        return list(map(OrtValue, self._outputs.values()))
+
+    def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
+        return OrtValueVector(self.get_outputs())
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [x if x is None else x.copy() for x in self._outputs.values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs, self._given = {}, set()
+
+    def synchronize_inputs(self) -> None:
+        """The host's memory needs no synchronizing."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _run(self, engine: Engine, options: Any) -> None:
+        if not self._outputs:
+            raise SessionRuntimeError("no output is bound", remedy="call bind_output")
+        results = engine.run_into(self._outputs, self._inputs, options)
+        moved = [
+            (name, target, result)
+            for (name, target), result in zip(self._outputs.items(), results, strict=True)
+            if result is not target
+        ]
+        for name, target, result in moved:
+            if name in self._given:
+                _expect_fit(name, target, result)
+        for name, target, result in moved:
+            if name in self._given:
+                target[...] = result
+            else:
+                self._outputs[name] = result
+
+
+def _expect_fit(name: str, target: Array, result: Any) -> None:
+    where = f"output {name!r}"
+    if not isinstance(result, np.ndarray):
+        raise SessionRuntimeError("it is not a tensor", where=where, remedy="bind no memory to it")
+    if (result.dtype, result.shape) != (target.dtype, target.shape):
+        raise SessionRuntimeError(
+            f"it is {result.dtype}{list(result.shape)}, "
+            f"but its memory is {target.dtype}{list(target.shape)}",
+            where=where,
+            remedy="bind memory of that type and shape, or none",
+        )
+    if not target.flags.writeable:
+        raise SessionRuntimeError("its memory is read-only", where=where)

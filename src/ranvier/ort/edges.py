@@ -1,0 +1,156 @@
+"""A session's inputs and outputs: what a program gives and gets, and the arrays that they become.
+
+`formats/onnx/edges.py` is the other side of this.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ranvier.graph.source import Port
+from ranvier.graph.types import Array, DType
+from ranvier.ort.errors import Fail, InvalidArgument, SessionRuntimeError
+from ranvier.runtime.memory import native
+
+Extents = list[int | str | None]
+
+
+@dataclass
+class NodeArg:
+    """An input or an output. An extent is a number, a name, or None."""
+
+    name: str
+    type: str
+    shape: Extents
+
+
+class TensorEdge:
+    """Made of an entry in the model's metadata."""
+
+    def __init__(self, entry: Mapping[str, Any], model: str) -> None:
+        self.name: str = entry["name"]
+        self.type: str = entry["type"]
+        self.dtype: DType = entry["dtype"]
+        self.is_optional: bool = entry["optional"]
+        self.shape: Extents = list(entry["shape"])
+        self.denotations: Sequence[str] = entry["denotations"]
+        self._where = f"{model}, input {self.name!r}"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the value is one array, which crosses as it is."""
+        return not self.is_optional
+
+    @property
+    def output_ports(self) -> int:
+        return 1 if self.is_plain else 2
+
+    def described(self, inferred: Port | None = None) -> NodeArg:
+        """With any extent that turns out to be fixed filled in."""
+        shape = list(self.shape)
+        if inferred is not None and inferred.shape is not None and self.is_plain:
+            if len(shape) != len(inferred.shape):
+                names = (getattr(dim, "name", None) for dim in inferred.shape)
+                shape = [name if str(name).isidentifier() else None for name in names]
+            pairs = zip(shape, inferred.shape, strict=True)
+            shape = [found if isinstance(found, int) else stated for stated, found in pairs]
+        return NodeArg(self.name, self.type, shape)
+
+    def arrays(self, value: Any) -> list[Array | None]:
+        """What the model is given for this input."""
+        if value is None:
+            self._expect_optional()
+            return [None]
+        array = self._as_array(value)
+        if array.dtype is not self.dtype and native(array.dtype) != self.dtype:
+            raise InvalidArgument(
+                f"it must be {self.dtype}, not {array.dtype}",
+                where=self._where,
+                remedy=f"convert it with .astype({self.dtype.name!r})",
+            )
+        self._check_shape(array.shape)
+        return [array]
+
+    def value(self, arrays: Sequence[Array]) -> Any:
+        """What the program is given for this output."""
+        return arrays[0] if self.is_plain else next(_unpacked(*arrays), None)
+
+    def _as_array(self, value: Any) -> Array:
+        if isinstance(value, np.ndarray):
+            return np.asarray(value)
+        if not isinstance(value, list):
+            raise SessionRuntimeError(
+                f"it is a {type(value).__name__}",
+                where=self._where,
+                remedy="give a NumPy array, a list or an OrtValue",
+            )
+        try:
+            return np.array(value, self.dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            cause = f"the list is not a block of {self.dtype}: {error}"
+            raise SessionRuntimeError(cause, where=self._where) from None
+
+    def _expect_optional(self) -> None:
+        if not self.is_optional:
+            raise Fail("it is None, but is not optional", where=self._where, remedy="give an array")
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        """Ranvier would resize a fixed extent, but programs count on ONNX Runtime's refusal.
+
+        That takes any shape for a scalar, as it does where the rank is unknown.
+        """
+        pairs = zip(self.shape, shape, strict=False)
+        differs = any(want != have and isinstance(want, int) for want, have in pairs)
+        if differs or (self.shape and len(self.shape) != len(shape)):
+            raise InvalidArgument(
+                f"its shape must be {self.shape}, not {list(shape)}",
+                where=self._where,
+                remedy="give that shape, or use ranvier.load, which can resize a model",
+            )
+
+
+class SequenceEdge(TensorEdge):
+    """A list of arrays, of any shapes."""
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def arrays(self, value: Any) -> list[Array | None]:
+        if value is None:
+            self._expect_optional()
+            return []
+        if not isinstance(value, list):
+            cause = f"it is a {type(value).__name__}"
+            raise InvalidArgument(cause, where=self._where, remedy="give a list of arrays")
+        for item in value:
+            if not isinstance(item, np.ndarray) or native(item.dtype) != self.dtype:
+                cause = f"an item is not an array of {self.dtype}"
+                raise SessionRuntimeError(cause, where=self._where)
+        return list(map(np.asarray, value))
+
+    def value(self, arrays: Sequence[Array]) -> Any:
+        elements, layout = arrays
+        return list(_unpacked(elements, layout)) if layout.size else None
+
+
+_FORMS = {"tensor": TensorEdge, "sequence": SequenceEdge}
+
+
+def edges_of(entries: Sequence[Mapping[str, Any]], model: str) -> dict[str, TensorEdge]:
+    return {entry["name"]: _FORMS[entry["form"]](entry, model) for entry in entries}
+
+
+def _unpacked(elements: Array, layout: Array) -> Iterator[Array]:
+    numbers, start = iter(layout[1:].tolist()), 0
+    for rank in numbers:
+        shape = list(islice(numbers, rank))
+        end = start + math.prod(shape)
+        yield elements[start:end].reshape(shape)
+        start = end
