@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ranvier.runtime.compiled import CompiledModel
     from ranvier.runtime.execution import Execution
     from ranvier.runtime.failures import OutputSizeError
+    from ranvier.switch import install
 
 __all__ = [
     "CompiledModel",
@@ -43,6 +44,7 @@ __all__ = [
     "ShapeError",
     "StateError",
     "UnsupportedError",
+    "install",
     "load",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "LanguageModel": "ranvier.language",
     "Model": "ranvier.model",
     "load": "ranvier.model",
+    "install": "ranvier.switch",
     "CompiledModel": "ranvier.runtime.compiled",
     "Execution": "ranvier.runtime.execution",
     "OutputSizeError": "ranvier.runtime.failures",

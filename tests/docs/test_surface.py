@@ -12,7 +12,7 @@ MODULES = {
     "ranvier": """
         CompiledModel DataError DeadlineError DeviceError Error Execution InputError
         InternalError LanguageModel LimitError Model ModelError OutputSizeError ResultCode
-        ShapeError StateError UnsupportedError load
+        ShapeError StateError UnsupportedError install load
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
     "ranvier.nnapi": "ModelBuilder OperandType OperationType",

@@ -15,8 +15,8 @@ except KeyboardInterrupt:  # From here on, click answers Ctrl-C.
     sys.exit("Aborted!")
 
 COMMANDS = (
-    "run", "generate", "inspect", "explain", "bench", "profile", "compare", "batch", "compile",
-    "export", "devices", "cache",
+    "run", "exec", "generate", "inspect", "explain", "bench", "profile", "compare", "batch",
+    "compile", "export", "devices", "cache",
 )  # fmt: skip
 
 

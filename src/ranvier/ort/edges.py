@@ -38,9 +38,13 @@ class TensorEdge:
         self.type: str = entry["type"]
         self.dtype: DType = entry["dtype"]
         self.is_optional: bool = entry["optional"]
-        self.shape: Extents = list(entry["shape"])
         self.denotations: Sequence[str] = entry["denotations"]
         self._where = f"{model}, input {self.name!r}"
+        self.declare(entry["shape"])
+
+    def declare(self, shape: Extents) -> None:
+        self.shape = list(shape)
+        self._fixed = [(axis, dim) for axis, dim in enumerate(shape) if isinstance(dim, int)]
 
     @property
     def is_plain(self) -> bool:
@@ -67,7 +71,7 @@ class TensorEdge:
         if value is None:
             self._expect_optional()
             return [None]
-        array = self._as_array(value)
+        array = value if type(value) is np.ndarray else self._as_array(value)
         if array.dtype is not self.dtype and native(array.dtype) != self.dtype:
             raise InvalidArgument(
                 f"it must be {self.dtype}, not {array.dtype}",
@@ -105,14 +109,19 @@ class TensorEdge:
 
         That takes any shape for a scalar, as it does where the rank is unknown.
         """
-        pairs = zip(self.shape, shape, strict=False)
-        differs = any(want != have and isinstance(want, int) for want, have in pairs)
-        if differs or (self.shape and len(self.shape) != len(shape)):
-            raise InvalidArgument(
-                f"its shape must be {self.shape}, not {list(shape)}",
-                where=self._where,
-                remedy="give that shape, or use ranvier.load, which can resize a model",
-            )
+        if len(shape) == len(self.shape):
+            for axis, extent in self._fixed:
+                if shape[axis] != extent:
+                    raise self._wrong_shape(shape)
+        elif self.shape:
+            raise self._wrong_shape(shape)
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> InvalidArgument:
+        return InvalidArgument(
+            f"its shape must be {self.shape}, not {list(shape)}",
+            where=self._where,
+            remedy="give that shape, or use ranvier.load, which can resize a model",
+        )
 
 
 class SequenceEdge(TensorEdge):

@@ -111,8 +111,8 @@ class RanvierEngine:
         self._runners: dict[Hashable, Runner] = {}
         self._scalars = [i for i, port in enumerate(model.inputs) if port.shape == ()]
         edges = *self._inputs.values(), *self._outputs.values()
-        is_plain = all(edge.is_plain for edge in edges) and not self._profile
-        self._repeatable = self._usual.idle if is_plain else deque()
+        self._is_plain = all(edge.is_plain for edge in edges)
+        self._repeatable = self._usual.idle if self._is_plain and not self._profile else deque()
         if options.optimized_model_filepath:
             save_copy(given, source, options.optimized_model_filepath)
         if self._profile:
@@ -190,7 +190,7 @@ class RanvierEngine:
         shapes = {}
         for name, edge in self._inputs.items():
             if name in ports and (fixed := _overridden(edge, options)):
-                edge.shape = [fixed.get(axis, dim) for axis, dim in enumerate(edge.shape)]
+                edge.declare([fixed.get(axis, dim) for axis, dim in enumerate(edge.shape)])
                 shapes[name] = [fixed.get(i, dim) for i, dim in enumerate(ports[name].shape or ())]
         settings = self._settings._asdict()
         del settings["inputs"]
@@ -222,6 +222,8 @@ class RanvierEngine:
 
     def _values(self, names: Sequence[str], outputs: list[Array]) -> list[Any]:
         self.has_run, values = True, []
+        if self._is_plain:
+            return outputs if names is self._output_names else self._select(names, outputs)
         for name in names:
             edge, start = self._outputs[name], self._starts[name]
             values.append(edge.value(outputs[start : start + edge.output_ports]))
