@@ -16,6 +16,7 @@ from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.graph.types import i8
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
+from tests.support import quantized_cases
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on
 from tests.support.commands import DIGITS, tflite
 from tests.support.kernel_cases import CASES, Maker
@@ -53,7 +54,7 @@ def test_kernels_equal_the_reference(processor, first_seed):
         assert_same(found, run(graph, inputs, sizes))
 
 
-def test_the_matrix_instruction_equals_the_reference():
+def test_the_matrix_instruction_and_the_integer_shortcuts_equal_the_reference():
     graphs = []
     # Odd and single rows, depths that end inside a group, and rows counted as the step runs.
     for seed, shape in enumerate([(1, 64, 9), (7, 37, 21), (16, 8, 8), (33, 100, 50), (3, 5, 2)]):
@@ -62,6 +63,7 @@ def test_the_matrix_instruction_equals_the_reference():
         sums = x.apply(ops.MatMul(input_zero_point=seed), make.array(i8, depth, columns))
         graphs.append(make.case(make.finish_layer(sums, i8, depth)))
     graphs += (CASES["convolution"](seed) for seed in range(60, 69))
+    graphs += (make(seed) for make in quantized_cases.CASES.values() for seed in range(3))
     jobs = [(compile_for("max", graph, threads=2), x, sizes) for graph, sizes, x in graphs]
     for (graph, sizes, inputs), found in zip(graphs, run_on("max", jobs), strict=True):
         assert_same(found, run(graph, inputs, sizes))

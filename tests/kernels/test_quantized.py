@@ -8,7 +8,7 @@ from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.machine_ops import Gemm, Stencil
 from ranvier.backends.llvm.weighted_sum import WeightedSum
-from ranvier.graph.types import f32, i8, i64, u8
+from ranvier.graph.types import f32, i8, i32, i64, u8
 from ranvier.native.host import host_targets
 from tests.support.kernel_cases import CASES as FAMILIES
 from tests.support.kernel_cases import Maker
@@ -32,7 +32,7 @@ def test_results_equal_the_reference(case, target):
         np.testing.assert_equal(found, run(graph, inputs, sizes), err_msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("case", ["lifted_weights"])
+@pytest.mark.parametrize("case", ["lifted_weights", "run_time_zero_point"])
 def test_operands_of_nine_bits_are_multiplied_as_bytes(case):
     for seed in (1, 2, 4, 5):
         assert [op.dot.inputs for op in lowered(CASES[case](seed).graph, Gemm)] == [u8]
@@ -41,7 +41,33 @@ def test_operands_of_nine_bits_are_multiplied_as_bytes(case):
 def test_a_layer_requantizes_by_a_ratio_itself():
     for seed in range(6):
         (op,) = lowered(CASES["layer_with_ratio"](seed).graph, Gemm | Stencil)
-        assert op.rescale.by_ratio
+        assert op.rescale.method == "ratio"
+
+
+def test_depthwise_columns_are_multiplied_as_bytes():
+    assert lowered(CASES["byte_depthwise"](0).graph, Stencil)[0].combine.inputs == u8
+
+
+@pytest.mark.parametrize("rounding", [ops.Rounding.SINGLE, ops.Rounding.DOUBLE])
+@pytest.mark.parametrize(("shifts", "method"), [((29, 38), "line"), ((43, 45), "split")])
+def test_requantizing_is_exact_on_both_sides_of_every_step(rounding, shifts, method):
+    make, channels = Maker(0), 48
+    multiplier = make.random.integers(1 << 30, 1 << 31, channels).astype(i32)
+    multiplier[:2] = 1 << 30, 0
+    shift = make.random.integers(*shifts, channels).astype(i32)
+    # Each row sums to `127 * coarse + fine` in every channel.
+    steps = np.arange(256)[:, None] + 0.5
+    wanted = np.rint(steps * 2.0**shift / multiplier.clip(1 << 30)).astype(int).reshape(-1, 1)
+    coarse, fine = np.divmod((wanted + np.arange(-2, 2)).ravel(), 127)
+    parts = -(-coarse.max() // 255)
+    rows = (coarse[:, None] - 255 * np.arange(parts)).clip(0, 255)
+    x = make.input(u8, len(rows), parts + 1)
+    weights = x.like(np.repeat([[127]] * parts + [[1]], channels, 1), i8)
+    op = ops.Requantize(rounding, i8, -128)
+    graph = make.case(x.apply(ops.MatMul(), weights).apply(op, multiplier, shift)).graph
+    assert [op.rescale.method for op in lowered(graph, Gemm)] == [method]
+    inputs = [np.column_stack([rows, fine]).astype(u8)]
+    np.testing.assert_equal(Native(graph)(*inputs), run(graph, inputs, {}))
 
 
 def test_a_sum_past_32_bits_that_matters_is_kept_whole():

@@ -51,6 +51,21 @@ def layer_with_ratio(seed):
     return make.case((steps + int(make.array(dtype))).cast(dtype))
 
 
+def byte_depthwise(seed):
+    """Followed by a layer that takes bytes, one that takes 16 bits, or a table."""
+    make = Maker(seed)
+    channels, width = make.pick(16, 24, 32, 65, 96, 144), make.pick(3, 3, 3, 2, 1)
+    window, extents = make.window((3, width))
+    x = make.input(i8, 1, extents[0], extents[1] + make.pick(0, 14), channels, free=(1, 2))
+    y = make.product(ops.DepthwiseConv2d, x, (3, width, channels, 1), window=window)
+    if y.dtype != i8 or seed % 4 == 0:
+        return make.case(y)
+    if seed % 4 == 1:
+        return make.case(y.apply(ops.Table(), make.array(i8, 256)))
+    kind, shape = make.pick((ops.Conv2d, (8, 1, 1)), (ops.DepthwiseConv2d, (1, 1)))
+    return make.case(make.product(kind, y, (*shape, channels, 1)[:4]))
+
+
 def run_time_zero_point(seed):
     make = Maker(seed)
     x, kind, attributes, shape = _layer(make, make.pick(i8, u8))
@@ -77,5 +92,5 @@ def float_sum(seed):
 
 CASES = {
     make.__name__: make
-    for make in (lifted_weights, layer_with_ratio, run_time_zero_point, float_sum)
+    for make in (lifted_weights, byte_depthwise, layer_with_ratio, run_time_zero_point, float_sum)
 }

@@ -16,6 +16,8 @@ _HALVES = {
     "pmaddw.d.512": "avx2.pmadd.wd",
     "pmaddubs.w.512": "avx2.pmadd.ub.sw",
     "packssdw.512": "avx2.packssdw",
+    "packsswb.512": "avx2.packsswb",
+    "packuswb.512": "avx2.packuswb",
     "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
 }
 

@@ -14,6 +14,7 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families import rows
 from ranvier.backends.llvm.families.attention.kernel import AttentionKernel
 from ranvier.backends.llvm.families.blocks import BlockProduct
+from ranvier.backends.llvm.families.byte_stencil import stencil_family
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.loop import COUNT, PITCH, RUN, Loop, Runs
 from ranvier.backends.llvm.families.normed import NormedKernel
@@ -27,7 +28,6 @@ from ranvier.backends.llvm.families.pipeline import (
 )
 from ranvier.backends.llvm.families.pools import SeparablePool, TwoPassPool
 from ranvier.backends.llvm.families.reduce import Reduction
-from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.backends.llvm.families.turn import Turn
 from ranvier.backends.llvm.families.weave import Weave
 from ranvier.backends.llvm.families.winograd import WinogradKernel
@@ -257,7 +257,9 @@ class Launcher:
         elif isinstance(op, Gemm):
             kernel = GemmKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
         else:
-            kernel = StencilKernel.over(self._target, op, operands[0].shape, accesses, epilogue)
+            kernel = stencil_family(op).over(
+                self._target, op, operands[0].shape, accesses, epilogue
+            )
         launch = self._launch(kernel, shape, epilogue.effort)
         products = dims.product(shape) * dims.product(depth)
         launch.multiply_accumulates = products if len(operands) > 1 else 0

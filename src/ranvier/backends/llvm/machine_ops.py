@@ -45,15 +45,18 @@ class Rescale(NamedTuple):
     zero_point: int
     low: int
     high: int
+    method: Literal["ratio", "line", "split"]
     # Whether negative sums need their own rounding.
     signed: bool = False
-    # Whether it is one float32 multiplication, rounded to even. Otherwise floats must round down.
-    by_ratio: bool = False
+
+    @property
+    def rounds_down(self) -> bool:
+        return self.method != "ratio"
 
     @property
     def rows(self) -> int:
         """How many parameters each channel has, its bias included."""
-        return 2 if self.by_ratio else 4
+        return {"ratio": 2, "line": 3, "split": 4}[self.method]
 
 
 @dataclass(frozen=True)

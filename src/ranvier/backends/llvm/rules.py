@@ -27,7 +27,7 @@ class FusionRules:
         # Floats would be computed in the mode of an anchor that rounds down.
         op = anchor.op
         rescale = op.rescale if isinstance(op, Gemm | Stencil | Winograd) else None
-        rounds_down = rescale is not None and not rescale.by_ratio
+        rounds_down = rescale is not None and rescale.rounds_down
         return not rounds_down or not any(is_float(v.dtype) for v in (*node.inputs, *node.outputs))
 
     def may_write(self, part: View) -> bool:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from ranvier.backends.llvm.codegen import quads
 from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
-from ranvier.graph.types import DType, i16, i32, i64
+from ranvier.graph.types import DType, i16, i32, i64, integer_range
 
 if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.kernel import Kernel
@@ -138,6 +139,10 @@ class Target:
     def narrow(self, first: Vec, second: Vec) -> Vec:
         """`unpair`, saturated to int16."""
         return self.unpair(first, second).clamp(-32768, 32767).cast(i16)
+
+    def narrow_to_bytes(self, first: Vec, second: Vec, dtype: DType) -> Vec:
+        """int16 saturated to bytes, from 128 bits of each in turn."""
+        return quads.by_segment(first, second).clamp(*integer_range(dtype)).cast(dtype)
 
     def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
         """The low 32 bits of `x * multiplier / 2**31`, rounded half up or else down."""

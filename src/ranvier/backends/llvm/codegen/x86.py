@@ -10,7 +10,7 @@ from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
-from ranvier.graph.types import f32, i8, i16, i32, i64, u8, u64
+from ranvier.graph.types import DType, f32, i8, i16, i32, i64, u8, u64
 
 _FLUSH_SUBNORMALS = 0x9FC0
 _ROUND_DOWN = 0x2000
@@ -71,6 +71,10 @@ class Avx2(Target):
         if not self._is_register(first):
             return super().narrow(first, second)
         return first.k.intrinsic(_PACK[first.lanes], i16, 2 * first.lanes, first, second)
+
+    def narrow_to_bytes(self, first: Vec, second: Vec, dtype: DType) -> Vec:
+        name = _PACK[first.lanes // 2].replace("ssdw", "uswb" if dtype == u8 else "sswb")
+        return first.k.intrinsic(name, dtype, 2 * first.lanes, first, second)
 
     def multiply_high(self, x: Vec, multiplier: Vec, *, rounded: bool) -> Vec:
         if x.lanes % 2:
@@ -158,7 +162,7 @@ class Vnni(Avx2):
     """Adds the instructions that multiply and accumulate integers in one step."""
 
     matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i16, i16, i32, group=2))
-    depthwise_dots = (Dot(i16, i16, i32, group=2),)
+    depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32, group=2),)
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
         if not self._has_dot(total, a):
@@ -175,3 +179,5 @@ class AvxVnni(Vnni):
 class Avx512Vnni(Vnni, Avx512):
     name = "avx512-vnni"
     features = "+avx512vnni"
+    # Bytes have four sums to a pixel, which needs all these registers.
+    depthwise_dots = (Dot(u8, i8, i32, group=4), *Vnni.depthwise_dots)

@@ -49,9 +49,9 @@ def arrange_taps(height: int, width: int, group: int) -> Taps:
     """Group taps down a column where possible: neighbouring pixels then share the operand."""
     columns = max(n for n in range(1, min(width, _UNROLLED_TAPS) + 1) if width % n == 0)
     rows = height if height * width <= _UNROLLED_TAPS else 1
-    stacked = rows // group * group
+    stacked = rows if (rows, group) == (3, 4) else rows // group * group
     groups = [
-        tuple(Tap(top + i, x) for i in range(group))
+        tuple(Tap(min(y, rows - 1), x, counts=y < rows) for y in range(top, top + group))
         for top in range(0, stacked, group)
         for x in range(columns)
     ]
@@ -87,14 +87,18 @@ class StencilKernel(Family):
     ) -> StencilKernel:
         x, weights, parameters = [*operands, None, None][:3]
         assert x is not None
-        is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
-        most = target.paired_pixels if is_paired else _MOST_PIXELS
+        most = cls._most_pixels(target, op, x)
         width, pixels = shape[2] // op.fold, most
         if isinstance(width, int):
             # Each tile also pays to load its weights and its first columns.
             choices = range(max(min(most, width), 1), 0, -1)
             pixels = min(choices, key=lambda n: math.ceil(width / n) * (n + 1))
         return cls(op, shape, pixels, x, weights, parameters, epilogue)
+
+    @staticmethod
+    def _most_pixels(target: Target, op: Stencil, x: Access) -> int:
+        is_paired = isinstance(op.combine, Dot) and not is_float(op.combine.sums)
+        return target.paired_pixels if is_paired else _MOST_PIXELS
 
     @property
     def work(self) -> Dim:

@@ -266,7 +266,8 @@ class TiledProduct(Family):
         self, body: Body, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
     ) -> None:
         together = body.k.target.finished_together if self.lanes > 1 else 1
-        together = 2 if self.op.rescale else together
+        # Two pairs of results narrow to one vector of bytes.
+        together = (4 if self.epilogue.dtype.itemsize == 1 else 2) if self.op.rescale else together
         for row, raw in enumerate(totals):
             sums = tile.corrected(row, raw)
             for v in range(0, len(sums), together):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.lowering import affine, blocks, decompose, integral, pools
+from ranvier.backends.llvm.lowering import affine, blocks, decompose, dynamic, integral, pools
 from ranvier.backends.llvm.lowering.arithmetics import choose_arithmetic
 from ranvier.backends.llvm.lowering.folding import FoldedConvolution
 from ranvier.backends.llvm.lowering.layers import Layer, ProductLayer
@@ -41,9 +41,8 @@ def lower_for(target: Target, graph: Graph) -> Graph:
         graph = apply_rules(graph, rules_of(integral))
     else:
         graph = pools.separate_pools(graph)
-    return _lower_layers(
-        target, apply_rules(graph, (blocks.block_rule(target), *rules_of(affine, decompose)))
-    )
+    rules = blocks.block_rule(target), dynamic.dynamic_rule(target), *rules_of(affine, decompose)
+    return _lower_layers(target, apply_rules(graph, rules))
 
 
 def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:

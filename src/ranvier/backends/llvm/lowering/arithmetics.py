@@ -13,6 +13,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.quads import SEGMENT_BYTES
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.lowering.dynamic import subtracted_bytes
 from ranvier.backends.llvm.lowering.followers import follower
@@ -261,7 +262,7 @@ def _choose_dot(
     """The fastest of the target's dots that holds both operands, and what is added to each."""
     sums, (least, most) = product.output.dtype, bounds.inputs
     is_depthwise = isinstance(product.op, ops.DepthwiseConv2d)
-    dots = target.depthwise_dots if is_depthwise else target.matrix_dots
+    dots = _depthwise_dots(target, product.inputs[1]) if is_depthwise else target.matrix_dots
     sums_fit = sums == i32 or (bounds.sums is not None and bounds.sums.max() < 1 << 31)
     for dot in dots if sums_fit else ():
         low, high = integer_range(dot.inputs)
@@ -275,6 +276,13 @@ def _choose_dot(
         if holds_inputs and holds_lift and bounds.weights[1] + lift <= high:
             return dot, zero, lift
     return Dot(sums, sums, sums), 0, 0
+
+
+def _depthwise_dots(target: Target, weights: Value) -> tuple[Dot, ...]:
+    """Four taps to a group pay where they are a column, which neighbouring pixels share."""
+    height, width, channels, _ = concrete(weights.shape)
+    has_columns = height == 3 and width <= 3 and channels >= SEGMENT_BYTES
+    return tuple(dot for dot in target.depthwise_dots if dot.group < 4 or has_columns)
 
 
 def _with_bias(graph: Graph, product: Node[Op]) -> tuple[tuple[Node[Op], ...], Array | None]:

@@ -1,4 +1,4 @@
-"""Recognises the requantizations that a product's kernel can do itself: see `families.rescale`."""
+"""Recognises the requantizations that a product's kernel can do itself: see `scales`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.families.rescale import plan_ratio, plan_rescale
 from ranvier.backends.llvm.lowering.followers import follower
+from ranvier.backends.llvm.lowering.scales import plan_ratio, plan_rescale
 from ranvier.backends.llvm.machine_ops import Rescale
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
@@ -56,7 +56,7 @@ def _by_ratio(chain: _Chain, bias: Array, reach: Array) -> Requantization | None
     if not is_usual or not (ratios[0] > 0).all():
         return None
     zero = int(zero_point)
-    plan = Rescale(cast.dtype, zero, 0 if is_rectified else low - zero, high - zero, by_ratio=True)
+    plan = Rescale(cast.dtype, zero, 0 if is_rectified else low - zero, high - zero, "ratio")
     rows = plan_ratio(plan, ratios[0], bias, reach)
     return None if rows is None else Requantization(tuple(chain.nodes), plan, rows)
 

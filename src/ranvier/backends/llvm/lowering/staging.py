@@ -7,11 +7,12 @@ it. Whatever produces the input writes that form directly, and its other readers
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ranvier import ops
 from ranvier.backends.llvm.lowering.arithmetics import Form
 from ranvier.backends.llvm.lowering.layers import Layer
-from ranvier.backends.llvm.machine_ops import Rebias
+from ranvier.backends.llvm.machine_ops import Gemm, Rebias, Stencil
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.ir import Graph, Value
@@ -30,6 +31,7 @@ class Stager:
         # For each value, the widest border that any layer wants in each form.
         self._wanted: dict[Value, dict[Form, Padding]] = {}
         self._staged: dict[tuple[Value, Form], Tensor] = {}
+        self._converted_already: dict[tuple[Value, Form], Tensor] = {}
         self._overread: set[Value] = set()
         for layer in layers:
             value = layer.nodes[0].inputs[0]
@@ -45,6 +47,7 @@ class Stager:
         form, ((top, _), (left, _)) = next(iter(self._wanted[value].items()))
         assert value.producer is not None
         with self._builder.at(value.producer.origin):
+            self._requantize_into(value, form)
             inside = self._stage(value, form)
             if inside.shape != value.shape:
                 inside = inside.slice(1, top, value.shape[1]).slice(2, left, value.shape[2])
@@ -60,9 +63,20 @@ class Stager:
                 x = x.slice(axis, have[0] - want[0], want[0] + value.shape[axis] + want[1])
         return x
 
+    def _requantize_into(self, value: Value, form: Form) -> None:
+        """A layer that requantizes can add the form's offset along with its own zero point."""
+        node = self._builder.nodes[-1]
+        if node is not self._values[value].producer or not isinstance(node.op, Gemm | Stencil):
+            return
+        if (plan := node.op.rescale) and form.storage.itemsize <= 2:
+            plan = plan._replace(dtype=form.storage, zero_point=plan.zero_point + form.offset)
+            self._builder.nodes.pop()
+            stored = self._builder.add(replace(node.op, rescale=plan), *node.inputs)
+            self._converted_already[value, form] = Tensor(self._builder, stored)
+
     def _stage(self, value: Value, form: Form) -> Tensor:
         if (value, form) not in self._staged:
-            x = self._converted(value, form)
+            x = self._converted_already.get((value, form)) or self._converted(value, form)
             padding = self._wanted[value][form]
             if padding != NO_PADDING:
                 x = x.pad([(0, 0), *padding, (0, 0)], form.fill)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.codegen.quads import SEGMENT_BYTES, quad_order
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.families.stencil import arrange_taps
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Form
@@ -22,6 +23,8 @@ from ranvier.ops.tensor import Tensor
 from ranvier.schedule.views import Windows
 
 _MOST_FOLDED_PIXELS = 4
+# What each further pixel in a vector of bytes adds to its time.
+_FOLDING_COST = 0.12
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,13 @@ class DepthwiseConvolution(ProductLayer):
         stored = arithmetic.stored(*weights)
         height, width, channels, _ = concrete(stored.shape)
         piece, fold = _piece_and_fold(arithmetic.target, x)
+        if dot.group == 4:
+            piece, fold = _thrifty_piece(arithmetic.target.vector_bytes, channels)
         starts = np.minimum(np.arange(0, channels, piece), channels - piece)
         order = np.tile(np.arange(piece), fold)
-        if dot.inputs != dot.sums:
+        if dot.group == 4:
+            order = order[quad_order(len(order))]
+        elif dot.inputs != dot.sums:
             order = order[arithmetic.target.pair_order(len(order) // 2)]
         lane_channels = starts[:, None] + order
         # One more tap, of zeros, fills up the groups. Floats come in groups of one, and need none.
@@ -82,6 +89,17 @@ def _piece_and_fold(target: Target, image: Tensor) -> tuple[int, int]:
     lanes, channels = target.lanes(image.dtype), image.shape[3]
     piece = min(lanes, 1 << max(channels, 1).bit_length() - 1) if isinstance(channels, int) else 1
     return piece, min(lanes // piece, _MOST_FOLDED_PIXELS)
+
+
+def _thrifty_piece(lanes: int, channels: int) -> tuple[int, int]:
+    """`_piece_and_fold` for bytes, whose vectors are so long that a last one wastes much."""
+
+    def cost(piece: int) -> float:
+        return -(-channels // piece) * piece * (1 + _FOLDING_COST * (lanes // piece - 1))
+
+    pieces = (lanes // fold for fold in (1, 2, 4))
+    piece = min((n for n in pieces if SEGMENT_BYTES <= n <= channels), key=cost)
+    return piece, lanes // piece
 
 
 def _tap_numbers(height: int, width: int, group: int) -> Array:

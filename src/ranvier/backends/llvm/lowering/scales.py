@@ -1,0 +1,148 @@
+"""Works out the numbers with which `families.rescale` requantizes exactly, by one of three methods.
+
+**Ratio.** ONNX's rule is itself one float32 multiplication, rounded to even.
+
+Every integer rule is `floor(x * m / 2**n + nudge + 1/2)`, where the nudge is zero or, for double
+rounding, `2**(30 - n)` with the sign of `x`. Both other methods let floats round down. That never
+crosses a number that a float can hold, so the floor of a fused multiply-add is the true floor.
+
+**Line.** The rule is a staircase with at most 255 steps, and so is `floor(x * slope + intercept)`.
+The steps lie at whole `x`, which leaves a line some play: nearly always one whose slope has only
+24 bits has every step in the same place. Whole multiples of the slope go from the intercept into
+the bias, and a float holds the rest exactly.
+
+**Split.** Otherwise cut the 31-bit `m` into 24 high and 7 low bits, so that both are floats:
+
+    small = fma(x, low, nudge)
+    twice = floor(fma(x, high, small))      with `high`, `low` and `nudge` all doubled
+    result = (twice + 1) >> 1
+
+The outer sum reaches an integer only where `small` is a multiple of `2**(8 - n)`, and fewer than
+`2**24` of those lie between it and zero while `|x| <= 2**23`. So the result is exact for such `x`,
+and because every step is monotonic it is also right wherever it has saturated.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.backends.llvm.machine_ops import Rescale
+from ranvier.graph.types import Array, f32, i32, i64
+
+_EXACT = 1 << 23
+# Up to here, a float64 quotient shows which integers a step lies between.
+_FARTHEST_STEP = 1 << 22
+_LARGEST = (1 << 31) - 1
+
+
+class _Channels(NamedTuple):
+    """Each channel's multiplier and shift, and sums that are within `reach` of its bias."""
+
+    op: ops.Requantize
+    multiplier: Array
+    shift: Array
+    bias: Array
+    reach: Array
+
+    @property
+    def scale(self) -> Array:
+        return np.asarray(np.ldexp(self.multiplier.astype(float), -self.shift))
+
+    @property
+    def nudge(self) -> Array:
+        rounds_twice = (self.op.rounding is not ops.Rounding.SINGLE) & (self.shift > 31)
+        return np.where(rounds_twice, np.ldexp(1.0, 30 - self.shift), 0)
+
+    def results(self, sums: Array) -> Array:
+        """Less the zero point."""
+        stored = self.op.reference(sums.astype(i32), self.multiplier, self.shift)
+        return np.asarray(stored.astype(i64) - self.op.zero_point)
+
+
+def plan_rescale(
+    op: ops.Requantize, multiplier: Array, shift: Array, bias: Array, reach: Array
+) -> tuple[Rescale, Array] | None:
+    """A plan, with rows of the bias and its floats. None if no method would be exact."""
+    if op.rounding is ops.Rounding.REAL or op.dtype.itemsize > 1 or (multiplier < 0).any():
+        return None
+    largest, channels = np.abs(bias) + reach, _Channels(op, multiplier, shift, bias, reach)
+    if largest.max() > _LARGEST or shift.min() < 0 or shift.max() > 62:
+        return None
+    if (largest * np.maximum(2 * channels.scale, 2.0 ** (31 - shift) - 1) > _LARGEST).any():
+        return None
+    low, high = (bound - op.zero_point for bound in op.range)
+    is_signed = low < 0 and bool(channels.nudge.any())
+    plan = Rescale(op.dtype, op.zero_point, low, high, "line", is_signed)
+    if not is_signed and low < high and (rows := _line(plan, channels)) is not None:
+        return plan, rows
+    rows = _split(plan, channels)
+    return None if rows is None else (plan._replace(method="split"), rows)
+
+
+def _line(plan: Rescale, channels: _Channels) -> Array | None:
+    bias, reach = channels.bias, channels.reach
+    first, last = channels.results(bias - reach), channels.results(bias + reach)
+    # Training leaves some channels with tiny weights and a huge bias, and so with one result.
+    live = first != last
+    scale, nudge = channels.scale[live, None], channels.nudge[live, None]
+    # The steps that the sums can reach, and one more on either side.
+    levels = np.arange(plan.low + 1.0, plan.high + 1).clip(first[live, None], last[live, None] + 1)
+    steps = np.ceil((levels - (0.5 + nudge)) / scale)
+    slope = scale.astype(f32)
+    least, play = _intercepts(levels, steps, slope)
+    if (tight := play <= 0).any():
+        toward = np.where(slope < scale, np.inf, 0).astype(f32)
+        slope[tight] = np.nextafter(slope, toward)[tight]
+        least[tight], play[tight] = _intercepts(levels[tight], steps[tight], slope[tight])
+    if (play <= 0).any() or np.abs(steps[:, [0, -1]]).max(initial=0) >= _FARTHEST_STEP:
+        return None
+    moves, intercept = np.divmod(least, slope[:, 0])
+    start, floats = np.zeros(len(bias), i64), np.array([np.zeros(len(bias)), first], f32)
+    start[live], floats[:, live] = bias[live] + moves, (slope[:, 0], intercept)
+    if (np.abs(start) + reach).max() > _LARGEST or np.abs(moves).max(initial=0) >= _EXACT:
+        return None
+    return np.vstack([start.astype(i32), floats.view(i32)])
+
+
+def _intercepts(levels: Array, steps: Array, slope: Array) -> tuple[Array, Array]:
+    """The least that reaches each level at its step, and how much more would reach one too soon."""
+    needed = levels - steps * slope
+    least = needed.max(1)
+    return least, needed.min(1) + slope[:, 0] - least
+
+
+def _split(plan: Rescale, channels: _Channels) -> Array | None:
+    _, multiplier, shift, bias, reach = channels
+    least, most, edge = bias - reach, bias + reach, np.full(len(bias), _EXACT)
+    fine = (most <= _EXACT) | (channels.results(edge) == plan.high)
+    fine &= (least >= -_EXACT) | (channels.results(-edge) == plan.low)
+    dead = ~fine & (channels.results(least) == channels.results(most)) & (reach < 1 << 30)
+    if not (fine | dead).all():
+        return None
+    parts = np.ldexp(np.array([multiplier & ~127, multiplier & 127], float), 1 - shift)
+    floats = np.vstack([parts, 2 * channels.nudge])
+    floats[:, dead] = 0
+    floats[2, dead] = 2 * channels.results(bias)[dead]
+    bias = np.where(dead, np.where(floats[2] < 0, -(1 << 30), 1 << 30), bias)
+    return np.vstack([bias.astype(i32), floats.astype(f32).view(i32)])
+
+
+def plan_ratio(plan: Rescale, ratio: Array, bias: Array, reach: Array) -> Array | None:
+    """The bias and the ratio of each channel, unless its sums or their multiples overflow."""
+
+    def results(start: Array) -> Array:
+        ends = np.array([start - reach, start + reach]).astype(f32)
+        return np.asarray(np.clip(np.rint(ends * ratio), plan.low, plan.high))
+
+    room = _LARGEST - reach
+    if room.min() < 0 or ((np.abs(bias) + reach) * ratio.astype(float)).max() >= 1 << 30:
+        return None
+    # A huge bias may be cut to fit, if the channel has only one result either way.
+    cut = np.clip(bias, -room, room)
+    both = np.vstack([results(bias), results(cut)])
+    if ((cut != bias) & (both != both[0]).any(0)).any():
+        return None
+    return np.vstack([cut.astype(i32), ratio.astype(f32).view(i32)])
