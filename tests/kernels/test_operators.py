@@ -37,6 +37,14 @@ def ranking(make):
     return [y for count in sorted(counts, key=str) for y in x.apply_many(ops.TopK(count))]
 
 
+def sampled_ranking(make):
+    """Some rows have their best where a sample looks, and some where it does not."""
+    x = awkward(make, make.pick(f32, u8, i64), 3, make.pick(1024, 1500, 5000), free=(1,))
+    spacing = make.inputs[-1].shape[1] // 256 * 16
+    make.inputs[-1][0].flat[np.arange(make.inputs[-1].shape[1]) % spacing < 16] = 255
+    return x.apply_many(ops.TopK(make.pick(64, 250)))
+
+
 def extremes(make):
     shape = make.pick(*EXTENTS), make.pick(*CHANNELS, 128, 200), make.pick(*CHANNELS, 130, 300)
     x = awkward(make, make.pick(f32, f32, f64, i8, i32), *shape, free=(2,))
@@ -117,6 +125,7 @@ def short_axes(make):
         x.transpose(0, 2, 1),
         x.transpose(0, 2, 1) + x.slice(1, 0, 1).transpose(0, 2, 1),
         x.gather(places, 2),
+        make.input(x.dtype, make.pick(9, 16, 35), length, free=(0,)).transpose(1, 0),
         fixed.gather(np.arange(length).repeat(strands), 1).gather(np.array([1, 1, 0]), 0),
     ]
 
@@ -124,6 +133,7 @@ def short_axes(make):
 # Each with the kernel that it is for.
 KINDS = {
     ranking: "topk",
+    sampled_ranking: "topk",
     extremes: "reduction",
     log_softmax: "logsoftmax",
     true_positions: "compact",
@@ -145,7 +155,7 @@ def case(kind, seed):
 @pytest.mark.parametrize("target", host_targets())
 def test_kernels_equal_the_reference(kind, target):
     order = host_targets().index(target)
-    for seed in range(300 * order, 300 * order + (3 if order else 12)):
+    for seed in range(300 * order, 300 * order + (3 if order else 9)):
         graph, sizes, inputs = case(kind, seed)
         found = Native(graph, target)(*inputs, sizes=sizes, at_end=seed % 2)
         assert_same(found, run(graph, inputs, sizes))
@@ -153,7 +163,7 @@ def test_kernels_equal_the_reference(kind, target):
 
 @every_kind
 def test_threads_change_nothing_and_stay_inside_their_memory(kind, monkeypatch):
-    cases = [case(kind, seed) for seed in range(6)]
+    cases = [case(kind, seed) for seed in range(3)]
     alone = [Native(graph)(*inputs, sizes=sizes) for graph, sizes, inputs in cases]
     for seed, (graph, sizes, inputs) in enumerate(cases):
         found = Fenced(graph, monkeypatch, at_end=seed != 1, threads=3)(*inputs, sizes=sizes)

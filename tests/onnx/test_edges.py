@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.onnx_text import assert_agree, floats, load, onnx, oracle, parse
+from tests.support.onnx_text import assert_agree, compare, floats, load, onnx, oracle, parse
 
 NAN, INF = np.nan, np.inf
 
@@ -49,6 +49,24 @@ def test_a_transposed_convolution_keeps_nan_in_its_window(
     )
     weights = floats(4, channels, size, size)
     agree(device, f"y = ConvTranspose<{options}>(x, w)", x, w=weights, is_open=size == 3)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+@pytest.mark.parametrize(("size", "stride", "gap", "groups"), [(3, 2, 1, 1), (4, 2, 2, 2)])
+def test_a_transposed_convolutions_infinite_weight_meets_no_padding(
+    device, size, stride, gap, groups, is_input
+):
+    x, weights = floats(2, 4, 5, 6), floats(4, 3, size, size)
+    weights[1, 0, 0, 0], weights[2, 2, -1, 1] = INF, NAN
+    options = (
+        f"strides=[{stride},{stride}], dilations=[{gap},{gap}], pads=[1,0,0,1], group={groups}"
+    )
+    inputs = "float[2, 4, h, 6] x" + f", float[4, 3, {size}, {size}] w" * is_input
+    text = f"({inputs}) => (float[?, ?, ?, ?] y) {{ y = ConvTranspose<{options}>(x, w) }}"
+    if is_input:
+        compare(parse(text), (x, weights), (x, floats(*weights.shape)), device=device)
+    else:
+        compare(parse(text, w=weights), x, device=device)
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])

@@ -10,6 +10,7 @@ from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.targets import TARGETS
 from ranvier.backends.llvm.codegen.values import concatenate
+from ranvier.graph.types import i32
 
 # These work on each half of a register alone.
 _HALVES = {
@@ -32,6 +33,12 @@ def imitate(monkeypatch, name):
             return real(k, called, dtype, lanes, *arguments)
         if re.fullmatch(r"vpdp(busd|wssd)\.\d+", short):
             return Target.dot(k.target, *arguments)
+        if short == "mask.scalef.ps.512":
+            return Target.scale_by_power_of_two(k.target, arguments[0], arguments[1].cast(i32))
+        if short == "vpermi2var.hi.512":
+            (first, indices, second), table = arguments, k.stack(dtype, 2 * lanes)
+            table.store(concatenate([first, second]))
+            return Target.look_up(k.target, table, indices & 2 * lanes - 1)
         operands = [x.split(x.lanes // 2) for x in arguments[: 1 if "mask" in short else 2]]
         halves = zip(*operands, strict=True)
         return concatenate(

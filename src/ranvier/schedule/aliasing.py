@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import permutations
 from typing import NamedTuple
 
 from ranvier import ops
@@ -29,6 +31,12 @@ def find_aliases(fusion: Fusion) -> Aliases:
         old = fusion.stored(node.inputs[0]) if is_update else None
         if old is not None and last_reads[old] == (position, 0):
             successors[old] = node.output
+        for operand, result in _passed_on(node):
+            old = fusion.stored(node.inputs[operand])
+            is_last = old is not None and last_reads[old] == (position, operand)
+            is_once = sum(old in fusion.view(value).bases for value in node.inputs) == 1
+            if old and is_last and is_once and old not in graph.inputs:
+                successors[old] = result
     outputs = {fusion.stored(value): position for position, value in enumerate(graph.outputs)}
     in_place = []
     for position, first in enumerate(graph.inputs):
@@ -38,6 +46,19 @@ def find_aliases(fusion: Fusion) -> Aliases:
         if last is not None and last in outputs:
             in_place.append((position, outputs[last]))
     return Aliases(successors, tuple(in_place))
+
+
+def _passed_on(node: Node[Op]) -> Iterator[tuple[int, Value]]:
+    """Operands of an `If` that one branch gives as a result, and the other does not read."""
+    if not isinstance(node.op, ops.If) or node.op.varying:
+        return
+    for passing, other in permutations(node.op.subgraphs):
+        for result, value in zip(node.outputs, passing.outputs, strict=True):
+            if value in passing.inputs and passing.outputs.count(value) == 1:
+                twin = other.inputs[position := passing.inputs.index(value)]
+                if not other.users.get(twin) and twin not in other.outputs:
+                    yield position + 1, result
+                    return
 
 
 def may_add_nothing(fusion: Fusion, node: Node[Op]) -> bool:

@@ -35,7 +35,10 @@ from ranvier.native.system import Service, service_address
 _ON_HEAP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int)
 _CLOCK = service_address(Service.CLOCK)
-_ROW_BYTES = 16
+_ROW = ctypes.c_int64 * 2
+_ROW_BYTES = ctypes.sizeof(_ROW)
+# A result keeps a block of up to this many times its size.
+_MOST_WASTE = 2
 # Reading an enum costs as much as the rest of `replace`.
 _FIRST_TENSOR = int(Slot.FIRST_TENSOR)
 
@@ -125,16 +128,21 @@ class CpuWorkspace:
             weakref.finalize(self, _on_heap, self._code, image.heap.release, rows).atexit = False
 
     def take(self, buffer: int, shape: Sequence[int], dtype: DType) -> Array | None:
-        """A copy of a growing buffer, or None if a large one has been taken and given back."""
-        address, capacity = self.table[2 * buffer : 2 * buffer + 2]
+        """A growing buffer's contents, or None if a large one has been taken already."""
+        address, capacity = self.table[2 * buffer], self.table[2 * buffer + 1]
         if not address:
             return None
-        result = np.empty(shape, dtype)
-        ctypes.memmove(data_address(result), address, result.nbytes)
-        if capacity > MOST_KEPT_BYTES and self.image.heap:
-            row = ctypes.addressof(self.table) + _ROW_BYTES * buffer
-            _on_heap(self._code, self.image.heap.release, [row])
-        return result
+        if capacity <= MOST_KEPT_BYTES or not self.image.heap:
+            result = np.empty(shape, dtype)
+            ctypes.memmove(data_address(result), address, result.nbytes)
+            return result
+        # The array takes the block with it, and returns it to the heap when it is dropped.
+        block, row = (ctypes.c_char * capacity).from_address(address), _ROW(address, capacity)
+        self.table[2 * buffer] = self.table[2 * buffer + 1] = 0
+        release = self._code, self.image.heap.release, _rows(row, 1)
+        weakref.finalize(block, _on_heap, *release).atexit = False
+        result = np.ndarray(shape, dtype, block)
+        return result if _MOST_WASTE * result.nbytes >= capacity else result.copy()
 
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array | None], sizes: dict[str, int]

@@ -8,7 +8,7 @@ from ranvier.formats.recipes.quantization import Encoding, affine, is_quantized,
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
 from ranvier.graph.errors import ShapeError
-from ranvier.graph.types import f32, is_integer
+from ranvier.graph.types import boolean, f32, is_integer
 from ranvier.ops.tensor import Operand, Tensor
 
 Widths = Sequence[tuple[Dim, Dim]]
@@ -109,9 +109,16 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, fill: Operand = 0) -
 def dilate(x: Tensor, factors: Sequence[int], fill: Operand = 0) -> Tensor:
     """Put `factor - 1` fills between neighbours along each axis."""
     x.type.expect_rank(len(factors))
+    x.builder.facts.require(min(factors, default=1) >= 1, because="a dilation starts at 1")
+    spread, is_own = x, x.like(True, boolean)
+    # Gathers are views, so all the axes take one pass.
     for axis, factor in enumerate(factors):
-        x = dilate_axis(x, axis, factor, fill)
-    return x
+        if factor > 1:
+            places = x.iota(dims.maximum((x.shape[axis] - 1) * factor + 1, 0))
+            spread = spread.gather(places / factor, axis)
+            is_step = places.binary("rem", factor).compare("==", 0)
+            is_own = is_own & is_step.reshape(*places.shape, *[1] * (x.rank - 1 - axis))
+    return x if spread is x else spread.where(is_own, fill).quantized_as(x.quantization)
 
 
 def dilate_axis(x: Tensor, axis: int, factor: int, fill: Operand = 0) -> Tensor:

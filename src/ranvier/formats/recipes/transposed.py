@@ -8,7 +8,8 @@ channels, and are then interleaved.
 Weights can be filled up with zeros until all phases are alike, which is exact for integers. But
 zero times an infinity or a NaN would spoil outputs that the pixel does not reach. So floats are
 filled up only where the phases alone would leave vectors half empty, and the work is then done
-again without the zeros if it met one.
+again without the zeros if it met one. Likewise a weight that is not finite would spoil the edges,
+where it meets the zeros round the input. With such weights, each product is added to its place.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ranvier import ops
 from ranvier.formats.recipes.control import branch
 from ranvier.formats.recipes.elementary import is_finite
+from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import dilate_axis, join, pad_axis
 from ranvier.formats.recipes.volume import PLAIN_PRODUCT, Slide, check_operands, convolve
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
-from ranvier.graph.types import is_float
+from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.types import boolean, i64, is_float
 from ranvier.ops.tensor import Tensor
 
 # Of the widest vectors, in float32.
@@ -102,6 +106,52 @@ def convolve_transposed(
         axes.append(_Axis(stride, dilation, start, end - start))
         crops.append((axis, before % stride, extent))
 
+    def by_phases(_: object, given: Sequence[Tensor]) -> list[Tensor]:
+        result = _uncropped(given[0], given[1], product, axes)
+        for axis, start, extent in crops:
+            result = result.slice(axis, start, extent)
+        return [result]
+
+    def by_products(_: object, given: Sequence[Tensor]) -> list[Tensor]:
+        return [_scattered(given[0], given[1], product, slides, [extent for *_, extent in crops])]
+
+    return branch(_all_finite(weights), by_phases, by_products, [x, weights])[0]
+
+
+def _all_finite(weights: Tensor) -> Tensor:
+    if not is_float(weights.dtype):
+        return weights.like(True, boolean)
+    if weights.constant is not None:
+        return weights.like(np.isfinite(weights.constant).all(), boolean)
+    return is_finite(weights).reduce("min", range(weights.rank), keep=False)
+
+
+def _scattered(
+    x: Tensor, weights: Tensor, product: ops.Conv2d, slides: Sequence[Slide], extents: Shape
+) -> Tensor:
+    """The definition: every pixel times every tap, added to the place that the two name."""
+    count, (outputs, *window, depth) = len(slides), weights.shape
+    one_tap = weights.reshape(outputs * dims.product(window), *[1] * count, depth)
+    terms = convolve(x, one_tap, [Slide()] * count, product).reshape(
+        *x.shape[:-1], outputs, *window
+    )
+    terms = terms.move_axis(count + 1, -1).move_axis(0, -2)
+    places, is_inside = x.like(0, i64), x.like(True, boolean)
+    for axis, (slide, extent) in enumerate(zip(slides, extents, strict=True)):
+        pixels, taps = (
+            positions(terms, each, i64).squeeze(-2, -1) for each in (axis, count + axis)
+        )
+        along = pixels * slide.stride + taps * slide.dilation - slide.before
+        is_inside = is_inside & along.compare(">=", 0) & along.compare("<", extent)
+        places = places * extent + along
+    # Row 0 collects what is cropped.
+    rows, size = (places + 1).where(is_inside, 0).reshape(places.type.size), dims.product(extents)
+    zeros = terms.like(0).broadcast_to(size + 1, x.shape[0], outputs)
+    sums = zeros.apply(ops.Scatter("add"), rows, terms.reshape(*rows.shape, x.shape[0], outputs))
+    return sums.slice(0, 1, size).reshape(*extents, x.shape[0], outputs).move_axis(-2, 0)
+
+
+def _uncropped(x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]) -> Tensor:
     filled, alike = _filled(weights, axes, product.weight_zero_point)
     if not is_float(x.dtype) or filled.shape == weights.shape:
         phases = _all_phases(x, filled, product, alike)
@@ -111,10 +161,7 @@ def convolve_transposed(
         quick = _all_phases(x, filled, product, alike)
         phases = _redone_if_spoilt(quick, x, weights, product, axes)
     uncropped = (axis.positions * axis.stride for axis in axes)
-    result = phases.reshape(x.shape[0], *uncropped, weights.shape[0])
-    for axis, start, extent in crops:
-        result = result.slice(axis, start, extent)
-    return result
+    return phases.reshape(x.shape[0], *uncropped, weights.shape[0])
 
 
 def _fills_vectors(channels: Dim) -> bool:

@@ -17,6 +17,8 @@ from ranvier.graph.types import DType, f32, f64, i32, i64
 
 # Each constant is split so that a whole multiple of the first parts is exact.
 _LN2 = {f32: (0.693359375, -2.1219444005469e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
+# The same with no negative part, so that it can scale an infinity.
+_POSITIVE_LN2 = _LN2 | {f32: (0.693145751953125, 1.42860682030942e-6)}
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.0780605716316238e-14)
 # From here on, the multiples of those parts of pi are no longer exact.
 _LARGE_ANGLE = 2.0**29
@@ -29,6 +31,16 @@ _EXP_TAIL = {
     f32: (0.499999981, 0.166665432, 0.0416672018, 0.00836658059, 0.00138825102),
     f64: tuple(1 / math.factorial(n) for n in range(2, 14)),
 }
+# sin(x) / x in x * x, up to pi / 2: a fit for results in float32, the series for float64.
+_SINE = {
+    f32: (1.0, -0.16666659513, 8.33306520324e-3, -1.98095212753e-4, 2.60558985723e-6),
+    f64: tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(12)),
+}
+# A fit of atan(x) / x in x * x, up to 1, for results in float32.
+_ARCTANGENT = (
+    1.0, -0.333332990864, 0.199985482012, -0.142642407886, 0.10952181091, -0.0840343662672,
+    0.0579573591269, -0.0311776126052, 0.0109144807901, -1.79359384138e-3,
+)  # fmt: skip
 
 
 def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -53,7 +65,11 @@ def exp_of_negative(x: Vec) -> Vec:
 
 
 def expm1(x: Vec) -> Vec:
-    return (x > 16).select(exp(x) - 1, _moderate_expm1(x.clamp(-40, 16)))
+    """Half the result is worked out, since the whole power of two may overflow before it does."""
+    octaves, rest = _split_exp(x.clamp(-40, (np.finfo(x.dtype).maxexp + 0.25) * math.log(2)))
+    half_power = octaves.half_power_of_two
+    is_tiny = abs(x) < float(np.finfo(x.dtype).eps) / 4
+    return is_tiny.select(x, _small_expm1(rest).multiply_add(half_power, half_power - 0.5) * 2)
 
 
 def sigmoid(x: Vec) -> Vec:
@@ -84,20 +100,25 @@ def erf(x: Vec) -> Vec:
 
 
 def log(x: Vec) -> Vec:
-    info, whole = np.finfo(x.dtype), _integer(x.dtype)
-    subnormal = x < float(info.smallest_normal)
-    bits = subnormal.select(x * 2.0**60, x).bitcast(whole)
+    k, info, whole = x.k, np.finfo(x.dtype), _integer(x.dtype)
+    is_usual = (x >= float(info.smallest_normal)) & (x < math.inf)
+    normal, correction = k.variable(x), k.variable(x.like(0))
+    with k.when(k.target.any(~is_usual)):
+        is_subnormal = (x > 0) & (x < float(info.smallest_normal))
+        normal.value = is_usual.select(x, is_subnormal.select(x * 2.0**60, 1))
+        special = x.compare("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
+        # Infinity or NaN octaves carry through to the result.
+        correction.value = is_usual.select(0, is_subnormal.select(-60, special))
+    bits = normal.value.bitcast(whole)
     exponent = bits - x.like(math.sqrt(0.5)).bitcast(whole) >> info.nmant
     fraction = (bits - (exponent << info.nmant)).bitcast(x.dtype) - 1
-    octaves = subnormal.select(exponent - 60, exponent).cast(i32).cast(x.dtype)
+    octaves = exponent.cast(i32).cast(x.dtype) + correction.value
     # log(1 + f) = 2 atanh(s) = f - s f + s * tail, where s = f / (2 + f).
     s = fraction / (fraction + 2)
     terms = 4 if x.dtype == f32 else 11
     tail = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
-    high, low = _LN2[x.dtype]
-    result = octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
-    special = x.compare("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    high, low = _POSITIVE_LN2[x.dtype]
+    return octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
 
 
 def sin(x: Vec) -> Vec:
@@ -122,19 +143,22 @@ def power(base: Vec, exponent: Vec) -> Vec:
 
 
 def atan2(rise: Vec, run: Vec) -> Vec:
-    y, x = rise.cast(f64), run.cast(f64)
-    steep = abs(y) > abs(x)
-    small, large = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
-    ratio = small.compare("==", large).select(1, small / large)
-    slope = large.compare("==", 0).select(small, ratio)
-    # Halving the angle twice brings the series within reach.
-    for _ in range(2):
-        slope = slope / (slope.multiply_add(slope, 1).generic("sqrt") + 1)
-    terms = 6 if rise.dtype == f32 else 12
-    angle = slope * polynomial(slope * slope, [4 * (-1) ** n / (2 * n + 1) for n in range(terms)])
+    steep = abs(rise) > abs(run)
+    small, large = steep.select(abs(run), abs(rise)), steep.select(abs(rise), abs(run))
+    # Two zeros lie along the axis, and two infinities on the diagonal.
+    is_equal = small.compare("==", large)
+    top = is_equal.select(large.compare("==", 0).select(small, 1), small)
+    slope = top.cast(f64) / is_equal.select(1, large).cast(f64)
+    series: Sequence[float] = _ARCTANGENT
+    if rise.dtype == f64:
+        # Halving the angle twice brings the series within reach.
+        for _ in range(2):
+            slope = slope / (slope.multiply_add(slope, 1).generic("sqrt") + 1)
+        series = [4 * (-1) ** n / (2 * n + 1) for n in range(12)]
+    angle = slope * polynomial(slope * slope, series)
     angle = steep.select(math.pi / 2 - angle, angle)
-    angle = (x.bitcast(i64) < 0).select(math.pi - angle, angle)
-    return angle.generic("copysign", y).cast(rise.dtype)
+    angle = (run.bitcast(_integer(run.dtype)) < 0).select(math.pi - angle, angle)
+    return angle.cast(rise.dtype).generic("copysign", rise)
 
 
 def remainder(a: Vec, b: Vec) -> Vec:
@@ -181,6 +205,11 @@ class _Nearest:
         dtype = self.real.dtype
         return (self._shifted.bitcast(_integer(dtype)) << self._info.nmant).bitcast(dtype)
 
+    @property
+    def half_power_of_two(self) -> Vec:
+        dtype = self.real.dtype
+        return (self._shifted.bitcast(_integer(dtype)) - 1 << self._info.nmant).bitcast(dtype)
+
 
 def _split_exp(x: Vec, sign: int = 1) -> tuple[_Nearest, Vec]:
     """`n` and a small `r` such that `x = sign * n * log(2) + r`."""
@@ -210,16 +239,16 @@ def _moderate_expm1(x: Vec) -> Vec:
 def _sine(angle: Vec, quarter_turns: int) -> Vec:
     """`sin(angle + quarter_turns * pi / 2)`."""
     k, wide = angle.k, angle.cast(f64)
-    half_turns, x = _Nearest(wide + quarter_turns * math.pi / 2, 1 / math.pi), wide
+    half_turns, x = _Nearest(wide + math.pi / 2 if quarter_turns else wide, 1 / math.pi), wide
+    multiple = half_turns.real - 0.5 if quarter_turns else half_turns.real
     for part in _PI:
-        x = (half_turns.real - quarter_turns / 2).multiply_add(-part, x)
-    reduced = k.variable((half_turns.whole & 1).compare("==", 0).select(x, -x))
+        x = multiple.multiply_add(-part, x)
+    reduced = k.variable((x.bitcast(i64) ^ half_turns.whole << 63).bitcast(f64))
     is_large = abs(angle) >= _LARGE_ANGLE
     with k.when(k.target.any(is_large)):
         exact = (abs(angle) < math.inf).select(
             reduce_large(wide, quarter_turns, angle.dtype), math.nan
         )
         reduced.value = is_large.select(exact, reduced.value)
-    x, terms = reduced.value, 7 if angle.dtype == f32 else 12
-    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)]
-    return (x * polynomial(x * x, series)).cast(angle.dtype)
+    x = reduced.value
+    return (x * polynomial(x * x, _SINE[angle.dtype])).cast(angle.dtype)

@@ -157,6 +157,38 @@ class Avx512(Avx2):
         unmasked, current_mode = (k.constant(0, i32, 16), k.constant(-1, i16)), k.constant(4, i32)
         return k.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", i32, 16, x, *unmasked, current_mode)
 
+    def scale_by_power_of_two(self, x: Vec, exponent: Vec) -> Vec:
+        if x.dtype != f32 or x.lanes % 16:
+            return super().scale_by_power_of_two(x, exponent)
+        k, name = x.k, "llvm.x86.avx512.mask.scalef.ps.512"
+        unmasked, current_mode = k.constant(-1, i16), k.constant(4, i32)
+        pairs = zip(x.split(16), exponent.cast(f32).split(16), strict=True)
+        return concatenate(
+            [k.intrinsic(name, f32, 16, a, b, a, unmasked, current_mode) for a, b in pairs]
+        )
+
+    def look_up(self, table: Ptr, indices: Vec) -> Vec:
+        if indices.bits != 8 or table.dtype not in (i8, u8) or indices.lanes < 8:
+            return super().look_up(table, indices)
+        if indices.lanes % 64:
+            words = indices.padded(-(-indices.lanes // 32) * 32).cast(i16)
+            found = [self._look_up_low(table, part, indices.is_signed) for part in words.split(32)]
+            return concatenate(found).cast(table.dtype).part(0, indices.lanes)
+        found = []
+        for part in indices.bitcast(i16).split(32):
+            even, odd = (self._look_up_low(table, x, indices.is_signed) for x in (part, part >> 8))
+            found.append(even & 255 | odd << 8)
+        return concatenate(found).bitcast(table.dtype)
+
+    def _look_up_low(self, table: Ptr, words: Vec, is_signed: bool) -> Vec:
+        """For each word's low byte, its entry as the low byte. One shuffle picks from 64 pairs."""
+        name, halves = "llvm.x86.avx512.vpermi2var.hi.512", []
+        for start in (0, -128 if is_signed else 128):
+            first, second = (table + start).load(128).bitcast(i16).split(32)
+            halves.append(table.k.intrinsic(name, i16, 32, first, words >> 1, second))
+        pairs = (words & 128).compare("==", 0).select(*halves)
+        return (words & 1).compare("==", 0).select(pairs, pairs >> 8)
+
 
 class Vnni(Avx2):
     """Adds the instructions that multiply and accumulate integers in one step."""

@@ -7,7 +7,8 @@ raises the bar. Both sorts are stable and have no branch that depends on the key
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +18,17 @@ from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import each_true, lane_bits
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Condition, Dim
 from ranvier.graph.types import DType, boolean, i32, integer_range, u8, u32, u64
 
 # A list may run over by a vector and a tail, on the widest target.
 _SPARE = 32
 _MOST_COUNTED_VECTORS = 6
 _DIGITS = 256
+# The sample's size is whole vectors. What it keeps must fit the list of the fewest wanted.
+_SAMPLE = 256
+_SAMPLE_MARGIN = 6
+_LEAST_SAMPLED = 64
 
 
 def ranks(x: Vec, nan_is_least: bool = False) -> Vec:
@@ -69,29 +74,78 @@ class Shortlist:
         self, keys_at: Callable[[Dim, int], Vec], wanted: Dim, worst: Vec | None = None
     ) -> tuple[Ptr, Dim]:
         """The positions of the least keys, none over `worst`, and how many there are."""
+        k, length = self._k, self._length
+        worst = k.constant(-1, self._keys.dtype) if worst is None else worst
+        is_worth_sampling = [wanted >= _LEAST_SAMPLED, length >= 4 * wanted, length >= 4 * _SAMPLE]
+        if any(condition is False for condition in is_worth_sampling):
+            self._select(keys_at, length, wanted, worst)
+        else:
+            self._select_by_sample(keys_at, wanted, worst, is_worth_sampling)
+        return self._positions + k.symbol(self._side.value), k.symbol(self._count.value)
+
+    def _select_by_sample(
+        self,
+        keys_at: Callable[[Dim, int], Vec],
+        wanted: Dim,
+        worst: Vec,
+        conditions: Sequence[Condition | bool],
+    ) -> None:
+        """A sample sets the bar a little low, so that most rows take only one sort.
+
+        The rounds share their code. The last has no such bar, and is needed if too few passed.
+        """
+        k, length = self._k, self._length
+        sampling = k.variable(functools.reduce(Vec.__and__, map(k.holds, conditions)))
+        bar = k.variable(worst)
+        with k.forever() as finish_if:
+            is_sample = sampling.value
+
+            def either(in_sample: Dim, otherwise: Dim) -> Dim:
+                return k.symbol(is_sample.select(k.index(in_sample), k.index(otherwise)))
+
+            share = wanted * (_SAMPLE * 5 // 4) // dims.maximum(length, 1) + _SAMPLE_MARGIN
+            step, asked = either(length // _SAMPLE, 1), either(share, wanted)
+            self._select(
+                lambda start, lanes: keys_at(start * step, lanes),
+                either(_SAMPLE, length),
+                asked,
+                bar.value,
+            )
+            has_enough = self._count.value >= k.index(asked)
+            finish_if(~is_sample & (has_enough | bar.value.compare("==", worst)))
+            bar.value = worst
+            with k.when(is_sample & has_enough):
+                bar.value = self._last()
+            sampling.value = False
+
+    def _last(self) -> Vec:
+        return (self._keys + self._k.symbol(self._side.value + self._count.value - 1)).load()
+
+    def _select(
+        self, keys_at: Callable[[Dim, int], Vec], length: Dim, wanted: Dim, worst: Vec
+    ) -> None:
         k, lanes, count = self._k, self._lanes, self._count
         read, count.value = k.variable(k.index(0)), 0
-        bar = k.variable(k.constant(-1, self._keys.dtype) if worst is None else worst)
+        bar = k.variable(worst)
         with k.forever() as finish_if:
             with k.forever() as pause_if:
                 start = k.symbol(read.value)
-                is_full = count.value >= k.index(_capacity(self._length, wanted))
-                pause_if(is_full | k.holds(start + lanes > self._length))
+                is_full = count.value >= k.index(_capacity(length, wanted))
+                pause_if(is_full | k.holds(start + lanes > length))
                 self._admit(keys_at(start, lanes), start, bar.value)
                 read.value = read.value + lanes
             start = k.symbol(read.value)
-            with k.when(start + lanes > self._length), k.loop(start, self._length) as position:
+            with k.when(start + lanes > length), k.loop(start, length) as position:
                 key = keys_at(position, 1)
                 self._append(key, k.index(position), key <= bar.value)
                 read.value = read.value + 1
             self._sort()
             count.value = count.value.minimum(k.index(wanted))
-            finish_if(read.value >= k.index(self._length))
+            finish_if(read.value >= k.index(length))
             # A later element must be strictly better than the last one kept.
-            last = (self._keys + k.symbol(self._side.value + count.value - 1)).load()
+            last = self._last()
             finish_if(last.compare("==", 0))
             bar.value = last - 1
-        return self._positions + k.symbol(self._side.value), k.symbol(count.value)
 
     def _admit(self, keys: Vec, start: Dim, bar: Vec) -> None:
         k, passing = self._k, lane_bits(keys <= bar)

@@ -14,7 +14,9 @@ from ranvier.schedule.expression import Access, AnchorResult, Expression, Load
 from ranvier.schedule.views import coalesce
 
 _SIDE = 8
-_TYPES = "float32", "int32", "int16", "int8", "uint8"
+# Up to this width, every target interleaves two vectors in one instruction.
+_ZIPPED_BYTES = 16
+_TYPES = "float64", "int64", "float32", "int32", "int16", "int8", "uint8"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Turn(Sweep):
                 axes = [*(axis for axis in extents if axis not in (down, across)), down, across]
                 rest = expression._replace(steps=tuple(steps)).along(axes)
                 ordered = tuple(extents[axis] for axis in axes)
-                return cls(ordered, _SIDE, step.access.along(axes), rest)
+                are_bytes = expression.widest == 1 and min(map(typical, ordered[-2:])) >= 2 * _SIDE
+                return cls(
+                    ordered, 2 * _SIDE if are_bytes else _SIDE, step.access.along(axes), rest
+                )
         return None
 
     @property
@@ -74,6 +79,8 @@ def turned(lines: list[Vec]) -> list[Vec]:
     """Transpose by swapping the off-diagonal blocks of ever smaller squares."""
     side = len(lines)
     block = side // 2
+    if side * lines[0].dtype.itemsize <= _ZIPPED_BYTES:
+        return _zipped(lines)
     while block:
         for i in (i for i in range(side) if not i & block):
             upper, lower = lines[i], lines[i + block]
@@ -82,4 +89,16 @@ def turned(lines: list[Vec]) -> list[Vec]:
             lines[i] = upper.shuffle(from_lefts, lower)
             lines[i + block] = upper.shuffle(from_rights, lower)
         block //= 2
+    return lines
+
+
+def _zipped(lines: list[Vec]) -> list[Vec]:
+    """Transpose by as many perfect shuffles of the rows' halves as the side has bits."""
+    side, half = len(lines), len(lines) // 2
+    for _ in range(half.bit_length()):
+        lines = [
+            upper.shuffle((start + n // 2 + n % 2 * side for n in range(side)), lower)
+            for upper, lower in zip(lines[:half], lines[half:], strict=True)
+            for start in (0, half)
+        ]
     return lines

@@ -10,10 +10,11 @@ from ranvier.graph.ir import Graph, Node, Value
 from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import transposes
-from ranvier.rewrites.axes import keeps_memory_order, permuted
+from ranvier.rewrites.axes import Permutation, inverse, keeps_memory_order, permuted
 from ranvier.rewrites.engine import Rewriter, apply_rules, rewrite, rules_of
 
 _CHANNELS_FIRST = 0, 3, 1, 2
+_SLICES_OF_A_VOLUME = 3, 0, 1, 2
 # The taps along each side are unrolled.
 _LONGEST_SIDE = 16
 _LONGEST_PLANAR_STEP = 4
@@ -37,11 +38,11 @@ def pool_in_two_passes(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None
         return None
     batch, height, _, channels = x.shape
     two_passes = TwoPassPool(op)
-    is_planar = channels == 1 or _is_stored_in_planes(graph, x.value)
-    if is_planar and step <= _LONGEST_PLANAR_STEP and fixed[2] >= _SHORTEST_VECTOR:
-        planes = x.transpose(*_CHANNELS_FIRST).reshape(batch * channels, height, x.shape[2], 1)
-        pooled = planes.apply(two_passes)
-        return pooled.reshape(batch, channels, *node.output.shape[1:3]).move_axis(1, -1)
+    order = _CHANNELS_FIRST if channels == 1 else _order_of_planes(graph, x.value)
+    if order and step <= _LONGEST_PLANAR_STEP and fixed[2] >= _SHORTEST_VECTOR:
+        planes = x.transpose(*order).reshape(batch * channels, height, x.shape[2], 1)
+        pooled = planes.apply(two_passes).reshape(*permuted(node.output.shape, order))
+        return pooled.transpose(*inverse(order))
     # A kernel that computes the image can write it between borders, but nothing else can.
     spares_a_copy = op.window.padding != NO_PADDING and x.value.producer is None
     is_less_work = rows * columns > _LEAST_GAIN * (rows * step + columns + 2)
@@ -49,9 +50,11 @@ def pool_in_two_passes(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None
     return x.apply(two_passes) if pays else None
 
 
-def _is_stored_in_planes(graph: Rewriter, image: Value) -> bool:
+def _order_of_planes(graph: Rewriter, image: Value) -> Permutation | None:
+    """The image's axes as they are in memory, if its rows and columns come last there."""
     transpose = graph.private(image, ops.Transpose)
-    if transpose is None:
-        return False
-    order = permuted(transpose.op.permutation, _CHANNELS_FIRST)
-    return keeps_memory_order(transpose.inputs[0].shape, order)
+    for order in (_CHANNELS_FIRST, _SLICES_OF_A_VOLUME) if transpose else ():
+        assert transpose is not None
+        if keeps_memory_order(transpose.inputs[0].shape, permuted(transpose.op.permutation, order)):
+            return order
+    return None

@@ -13,6 +13,7 @@ from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError
+from ranvier.graph.limits import MAX_RANK
 from ranvier.graph.types import DType, f32, f64, i32, is_float
 from ranvier.ops.tensor import Tensor
 
@@ -49,7 +50,7 @@ def resize(op: OnnxOperator) -> Tensor:
     if mode != "nearest":
         result = widened(result) if is_float(x.dtype) else result.cast(_holding(x.dtype))
     inside = op.constant(True)
-    for axis, change in sorted(changes.items(), reverse=True):
+    for axis, change in sorted(changes.items(), key=_turn):
         place, sources = order.index(axis), _sources(op, change)
         if not change.crop and not change.scale.is_constant:
             # An axis may turn out to keep its size, as the batch does. Its items must not meet.
@@ -69,6 +70,13 @@ def resize(op: OnnxOperator) -> Tensor:
         result = _whole(result, rounds=op.flag("antialias") or mode == "cubic")
     result = result.cast(x.dtype)
     return result.move_axis(-1, 1) if moved else result
+
+
+def _turn(item: tuple[int, _Change]) -> int:
+    """Inner axes are fetched one element at a time, so they go while the tensor is smallest."""
+    axis, change = item
+    shrinks = (change.new < change.old) is True
+    return axis - MAX_RANK * 2 if shrinks else -axis
 
 
 def _holding(integers: DType) -> DType:

@@ -11,7 +11,6 @@ from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.operator import OnnxOperator, at_least, lowers
 from ranvier.formats.onnx.operators.elementwise import widening
 from ranvier.formats.onnx.operators.linear import multiply
-from ranvier.formats.onnx.operators.reductions import merge_from
 from ranvier.formats.onnx.operators.resize import cubic_weights
 from ranvier.formats.onnx.operators.windows import (
     channels_first,
@@ -33,7 +32,10 @@ _BEYOND = 3
 
 
 class _Taps(NamedTuple):
-    """For each point, whole positions along one axis and their weights, on a last axis."""
+    """For each point, whole positions along one axis and their weights, on a first axis.
+
+    Vectors can then lie along the points.
+    """
 
     places: Tensor
     weights: Tensor
@@ -41,28 +43,30 @@ class _Taps(NamedTuple):
 
 def _taps(points: Tensor, mode: str = "linear", period: Tensor | None = None) -> _Taps:
     """The positions may be off by a multiple of the period."""
-    points = points.unsqueeze(-1)
+    points = points.unsqueeze(0)
     whole = points.unary("round_even" if mode == "nearest" else "floor")
     # Far from the picture, floats are too coarse to tell a position from its neighbours.
     start = whole.binary("floor_mod", period) if period else whole
     if mode == "nearest":
         return _Taps(start, points.like(1).broadcast_to(*points.shape))
     steps = np.arange(2) if mode == "linear" else np.arange(-1, 3)
+    steps = steps.reshape(-1, *[1] * (points.rank - 1))
     places, distances = start + steps, (points - whole - steps).unary("abs")
     return _Taps(places, 1 - distances if mode == "linear" else cubic_weights(distances, -0.75))
 
 
 def _terms(image: Tensor, items: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """The weighted pixels (*points, taps, channels) of a channels-last image, zero outside it.
+    """The weighted pixels (taps, *points, channels) of a channels-last image, zero outside it.
 
     `items` says which item of the batch each point reads.
     """
-    rows, weights = items.cast(i32).unsqueeze(-1), image.like(np.ones(1))
+    rows = items.cast(i32).reshape(*[1] * (taps[0].places.rank - items.rank), *items.shape)
+    weights = image.like(1).reshape(*[1] * rows.rank)
     for (places, factors), extent in zip(taps, image.shape[1:-1], strict=True):
         inside = places.compare(">=", 0) & places.compare("<", extent)
-        rows = (rows * extent).unsqueeze(-1) + places.cast(i32).where(inside, 0).unsqueeze(-2)
-        weights = weights.unsqueeze(-1) * factors.where(inside, 0).unsqueeze(-2)
-        rows, weights = merge_from(rows, -2), merge_from(weights, -2)
+        rows = (rows * extent).unsqueeze(1) + places.cast(i32).where(inside, 0)
+        weights = weights.unsqueeze(1) * factors.where(inside, 0)
+        rows, weights = (x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (rows, weights))
     pixels = image.reshape(dims.product(image.shape[:-1]), image.shape[-1]).gather(rows, 0)
     weights = weights.unsqueeze(-1)
     return (pixels * weights).where(weights.compare("!=", 0), 0)
@@ -95,7 +99,7 @@ def grid_sample(op: OnnxOperator, x: Tensor) -> Tensor:
             places = places.binary("min", last).clamp(0)
         taps.append(_Taps(places, weights))
     terms = _terms(channels_last(x), positions(grid, 0).squeeze(-1), taps)
-    return channels_first(terms.reduce("add", [-2], keep=False))
+    return channels_first(terms.reduce("add", [0], keep=False))
 
 
 @lowers("AffineGrid", ranks=[3, 1])
@@ -134,16 +138,17 @@ def align_regions(op: OnnxOperator, x: Tensor) -> Tensor:
         near = points.compare(">=", -1) & points.compare("<=", extent)
         near = near & (step.compare(">", 0) | (ratio > 0))
         places, weights = _taps(points.binary("min", extent - 1).clamp(0))
-        return _Taps(places, weights.where(near.unsqueeze(-1), 0))
+        return _Taps(places, weights.where(near, 0))
 
     def region(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
         box, item, image = operands
         left, top, right, bottom = (box.slice(0, i, 1).reshape() for i in range(4))
         rows = along(top, bottom, bins[0], image.shape[1])
-        rows = _Taps(*(each.unsqueeze(2).unsqueeze(2) for each in rows))
-        terms = _terms(image, item, [rows, along(left, right, bins[1], image.shape[2])])
-        pooled = terms.reduce("max" if takes_max else "add", [1, 3, 4], keep=False)
-        return [pooled if takes_max else pooled / (terms.shape[1] * terms.shape[3])]
+        rows = _Taps(*(each.unsqueeze(-1).unsqueeze(-1) for each in rows))
+        columns = along(left, right, bins[1], image.shape[2])
+        terms = _terms(image, item, [rows, _Taps(*(c.unsqueeze(1).unsqueeze(1) for c in columns))])
+        pooled = terms.reduce("max" if takes_max else "add", [0, 2, 4], keep=False)
+        return [pooled if takes_max else pooled / (terms.shape[2] * terms.shape[4])]
 
     boxes = op[1].cast(x.dtype) * op.real("spatial_scale", 1) - (0.5 if centred else 0)
     (result,) = scan(region, boxes.shape[0], [], [boxes, op[2]], [channels_last(x)])
@@ -167,7 +172,7 @@ def deformable_convolution(op: OnnxOperator, x: Tensor) -> Tensor:
         regular = regular + positions(shifts, 1 + axis) * slide.dilation
         per_axis.append(_taps(regular.cast(x.dtype) + shifts))
     image = channels_last(x.reshape(batch * parts, channels // parts, *x.shape[2:]))
-    seen = _terms(image, positions(shifts, 0), per_axis).reduce("add", [-2], keep=False)
+    seen = _terms(image, positions(shifts, 0), per_axis).reduce("add", [0], keep=False)
     if mask := op.optional(4):
         seen = seen * widened(mask).reshape(*seen.shape[:-1], 1)
     depth = channels // groups * taps
