@@ -141,7 +141,7 @@ class CpuWorkspace:
         self.table[2 * buffer] = self.table[2 * buffer + 1] = 0
         release = self._code, self.image.heap.release, _rows(row, 1)
         weakref.finalize(block, _on_heap, *release).atexit = False
-        result = np.ndarray(shape, dtype, block)
+        result = np.ndarray(shape, dtype, memoryview(block))
         return result if _MOST_WASTE * result.nbytes >= capacity else result.copy()
 
     def bind(

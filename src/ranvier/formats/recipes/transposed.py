@@ -27,7 +27,7 @@ from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import dilate_axis, join, pad_axis
 from ranvier.formats.recipes.volume import PLAIN_PRODUCT, Slide, check_operands, convolve
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.dims import Dim
 from ranvier.graph.types import boolean, i64, is_float
 from ranvier.ops.tensor import Tensor
 
@@ -122,12 +122,12 @@ def _all_finite(weights: Tensor) -> Tensor:
     if not is_float(weights.dtype):
         return weights.like(True, boolean)
     if weights.constant is not None:
-        return weights.like(np.isfinite(weights.constant).all(), boolean)
+        return weights.like(bool(np.isfinite(weights.constant).all()), boolean)
     return is_finite(weights).reduce("min", range(weights.rank), keep=False)
 
 
 def _scattered(
-    x: Tensor, weights: Tensor, product: ops.Conv2d, slides: Sequence[Slide], extents: Shape
+    x: Tensor, weights: Tensor, product: ops.Conv2d, slides: Sequence[Slide], extents: Sequence[Dim]
 ) -> Tensor:
     """The definition: every pixel times every tap, added to the place that the two name."""
     count, (outputs, *window, depth) = len(slides), weights.shape
@@ -180,6 +180,12 @@ def _redone_if_spoilt(
     positions, channels = stored.shape[: len(axes) + 1], stored.shape[len(axes) + 1 :]
     rows = stored.reshape(*positions, dims.product(channels))
     sample = rows.slice(-1, 0, product.groups, dims.typical(weights.shape[0]) // product.groups)
+    # Along each axis it also reaches a run of positions, so one in each such run and the last do.
+    for number, (axis, size) in enumerate(zip(axes, weights.shape[1:], strict=False), 1):
+        run = dims.ceil_divide((size - 1) * axis.dilation + 1, axis.stride)
+        if axis.stride > 1 and isinstance(run, int) and run > 1:
+            places = x.iota(dims.ceil_divide(axis.positions - 1, run) + 1) * run
+            sample = sample.gather(places.binary("min", axis.positions - 1), number)
     (result,) = branch(
         is_finite(sample.reduce("add", range(sample.rank), keep=False)),
         lambda _, given: [given[0]],

@@ -142,7 +142,7 @@ def gather_before_repeat(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | No
     """A repeat is a copy, into which a gather along another axis can go."""
     x, indices = node.inputs
     reshape = graph.private(x, ops.Reshape)
-    spread = reshape and graph.private(reshape.inputs[0], ops.BroadcastTo)
+    spread = graph.private(reshape.inputs[0], ops.BroadcastTo) if reshape else None
     if not spread or node.op.axis == len(x.shape) - 1 or len(spread.op.shape) != len(x.shape) + 1:
         return None
     *kept, times = spread.op.shape
