@@ -1,4 +1,4 @@
-"""Every test here runs on `onnxruntime` and on `ranvier.ort`."""
+"""A test that takes `ort` runs on `onnxruntime` and on `ranvier.ort`."""
 
 from contextlib import contextmanager
 

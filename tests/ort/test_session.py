@@ -218,6 +218,18 @@ def test_a_sequence_is_as_long_as_the_input_makes_it(ort, open_text):
     assert y.data_type() == "seq(tensor(float))"
 
 
+def test_a_body_is_mapped_over_sequences(open_text):
+    session = open_text("""(seq(float[]) a, float[1] b) => (seq(float[]) y, seq(int64[]) shapes) {
+        y, shapes = SequenceMap(a, b) <body = f (float[] p, float[1] q) => (float[] r, int64[] s) {
+            r = Add(p, q)  s = Shape(p)
+        }>
+    }""")
+    items = [floats(2, 3), floats(4)]
+    y, shapes = session.run(None, {"a": items, "b": floats(1)})
+    assert_agree(y, [item + floats(1) for item in items])
+    assert [shape.tolist() for shape in shapes] == [[2, 3], [4]]
+
+
 def test_an_optional_output_may_be_none(open_text):
     session = open_text("(optional(float[2]) x) => (optional(float[2]) y) { y = Identity(x) }")
     assert session.run(None, {"x": None}) == [None]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from ranvier.formats.onnx import sizes
+from ranvier.formats.onnx.document import Body
 from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
+from ranvier.formats.onnx.operators.control import Closure, only_tensors
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
@@ -96,6 +98,24 @@ def split(op: OnnxOperator) -> Items:
     _check_length(count)
     parts = pieces(x, axis, [dims.minimum(each, extent - i * each) for i in range(count)])
     return tuple(part if keeps else part.squeeze(axis) for part in parts)
+
+
+@lowers("SequenceMap")
+def map_items(op: OnnxOperator) -> list[Item]:
+    """The body on each item in turn. An operand that is a tensor goes to every pass."""
+    count, closure = len(_sequence(op)), Closure(op, "body")
+    operands = [x if isinstance(x, tuple) else (x,) * count for x in op.operands]
+    if any(len(items) != count for items in operands):
+        raise ShapeError(f"the sequences must all have {count} items")
+    passes = []
+    for number, items in enumerate(zip(*operands, strict=True)):
+        with op.scope.recurring(count - number):
+            step = op.constant(number, i64)
+            passes.append(
+                only_tensors(closure.run("body", op.builder, closure.tensors, items, step))
+            )
+    outputs = range(len(op.attribute("body", Body).outputs))
+    return [tuple(results[position] for results in passes) for position in outputs]
 
 
 @lowers("Optional", no_effect=["type"])
