@@ -34,6 +34,7 @@ class Case:
             cap=pick(0.0, 0.0, 3.0),
             fill=pick(-np.inf, -1e4),
             outside=(None, LOWEST, -np.inf, None, -30.0)[seed % 5],
+            replaces=seed % 2 == 0,
             zeroes=("none", "empty", "undefined")[seed % 3],
         )
 

@@ -77,6 +77,13 @@ def capped_and_replaced(q, k, v, kept):
     return product(softmax(scores.like(-1e9).where(hidden, scores)), repeated(v))
 
 
+def replaced_above_the_diagonal(q, k, v, kept):
+    everywhere = q.like(1).broadcast_to(q.shape[2]).cast(boolean).unsqueeze(1)
+    seen = everywhere & distances(q, k).compare("<=", 0) & kept
+    scores = product(q, repeated(k).move_axis(2, 3)).where(seen, LOWEST)
+    return product(softmax(scores), repeated(v))
+
+
 def heads_in_the_batch(q, k, v, kept):
     batch, heads, queries, _ = q.shape
     q, k, v = (x.reshape(batch * heads, *x.shape[2:]) for x in (q, repeated(k), repeated(v)))
@@ -124,6 +131,7 @@ def check(graph, simple):
         (cut_from_a_constant, "end"),
         (expanded_padding, "bias"),
         (capped_and_replaced, "mask"),
+        (replaced_above_the_diagonal, "end mask"),
         (heads_in_the_batch, "bias"),
         (keys_first, ""),
     ],
@@ -148,6 +156,17 @@ def test_a_mask_that_is_no_band_is_read_as_it_is():
 
     simple = simplify(graph := graph_of(chequered))
     assert [n.op.extras for n in simple.nodes if isinstance(n.op, ops.Attention)] == [("bias",)]
+    check(graph, simple)
+
+
+def test_one_querys_group_of_heads_may_be_the_rows():
+    def decoding(q, k, v, kept):
+        rows = q.slice(2, 0, 1).reshape(q.shape[0], 2, 2, 8)
+        return product(softmax(product(rows, k.move_axis(2, 3)).where(kept, -1e9)), v)
+
+    simple = simplify(graph := graph_of(decoding))
+    (node,) = (node for node in simple.nodes if isinstance(node.op, ops.Attention))
+    assert node.inputs[0].shape == (B, 4, 1, 8)
     check(graph, simple)
 
 

@@ -23,6 +23,7 @@ def time_major_cell(x):
 
 APART = {
     "attention": lambda x: x.apply(ops.MatMul(), x.transpose(0, 2, 1)).apply(ops.Softmax()),
+    "fused attention": lambda x: x.unsqueeze(1).apply(ops.Attention(0.5), *[x.unsqueeze(1)] * 2),
     "merged rows": lambda x: x.reshape(-1, 6).apply(ops.Normalize(0.1)).reshape(BATCH, 24),
     "lookup": lambda x: x.like(weights(2, 3)).gather(x.compare(">", 0).cast(i32), 0),
     "shared token": lambda x: x.like(weights(1, 6)).broadcast_to(BATCH, 1, 6).concat([x], 1),
@@ -33,6 +34,9 @@ APART = {
 }
 MIXED = {
     "mean over the batch": lambda x: x - x.reduce("add", [0]),
+    "attention across": lambda x: (
+        x.reshape(1, 1, BATCH, 24).apply(ops.Attention(0.5), *[x.reshape(1, 1, BATCH, 24)] * 2)
+    ).reshape(BATCH, 24),
     "reversed": lambda x: x.flip(0),
     "running total": lambda x: x.apply(ops.Accumulate("add", 0)),
     "item's number": lambda x: x + x.iota(BATCH, f32).reshape(BATCH, 1, 1),

@@ -64,6 +64,24 @@ def test_a_cache_grows_in_place_and_can_be_wound_back(name, batch):
     assert len(step.in_place) == 4
 
 
+@pytest.mark.parametrize("name", ["llama_genai_fp32", "llama_optimum_q4"])
+def test_a_padded_batch_that_passes_its_cache_back_in(name):
+    """Microsoft's builder expects padding on the right, and optimum on the left."""
+    session, compiled = oracle(decoder(name)), load(decoder(name)).compile(fallback=False)
+    mask = (np.arange(40) < [[40], [25]])[:, :: 1 if "genai" in name else -1].astype(np.int64)
+    tokens, shown = TOKENS[:, :40], mask == 1
+    pasts = [[np.zeros((2, 2, 0, 32), np.float32)] * 4] * 2
+    for _ in range(21):
+        positions = np.maximum(mask.cumsum(1) - 1, 0)[:, -tokens.shape[1] :]
+        given = [tokens, mask, positions][: len(compiled.inputs) - 4]
+        names = [port.name for port in compiled.inputs]
+        found = compiled.run(*given, *pasts[0])
+        expected = session.run(None, dict(zip(names, [*given, *pasts[1]], strict=True)))
+        assert_agree([found[0][shown]], [expected[0][shown]], 1e-4)
+        pasts, tokens = [found[1:], expected[1:]], expected[0][:, -1:].argmax(2)
+        mask, shown = np.hstack([mask, np.ones((2, 1), np.int64)]), ...
+
+
 def test_a_sliding_cache_gives_the_same_in_steps_as_at_once():
     execution = cached(decoder("gemma2_genai_int4")).compile(fallback=False).execution()
     parts = [advance(execution, part) for part in np.split(TOKENS[:1, :40], [30, 31, 32], 1)]

@@ -11,6 +11,8 @@ from ranvier import ops
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f32, i8, i16, i32, integer_range, is_float, u8
+from ranvier.ops.attending import attend
+from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
 
 CHANNELS = 1, 2, 3, 5, 8, 9, 16, 17, 24, 31, 33, 48, 65
@@ -235,6 +237,20 @@ def attention(seed):
     return make.case(scores.apply(ops.Softmax()).apply(ops.MatMul(), v).transpose(0, 2, 1, 3))
 
 
+def fused_attention(seed):
+    """Heads that are read in place from one projection, with a window and a bias."""
+    make = Maker(seed)
+    length, shared, group = make.pick(2, 41, 100), make.pick(1, 2), make.pick(1, 3)
+    size, heads = make.pick(8, 22, 64), shared * group
+    x = make.input(f32, make.pick(1, 2), length, heads + 2 * shared, size, free=(0, 1))
+    parts = (0, heads), (heads, shared), (heads + shared, shared)
+    given = Operands(*(x.slice(2, *part).move_axis(2, 1) for part in parts))
+    places = x.iota(x.shape[1]).unsqueeze(1)
+    bias = make.pick(None, (places - x.iota(x.shape[1])).cast(f32) * -0.1)
+    given = given._replace(first=make.pick(None, places - 20), end=places + 1, bias=bias)
+    return make.case(attend(ops.Attention(size**-0.5, outside=make.pick(None, -np.inf)), given))
+
+
 def quantized_sum(seed):
     """Every pair of bytes, through the arithmetic of TFLite's ADD."""
     make = Maker(seed)
@@ -324,6 +340,7 @@ CASES = {
         block_product,
         bottleneck,
         attention,
+        fused_attention,
         quantized_sum,
         reduction,
         rows,

@@ -59,7 +59,9 @@ def _masked(op: ops.Attention, given: Operands[Tensor], scores: Tensor) -> Tenso
     if not bounds:
         return biased
     is_inside = functools.reduce(Tensor.__and__, bounds)
-    return biased.where(is_inside, -math.inf if op.outside is None else scores + op.outside)
+    if op.outside is None:
+        return biased.where(is_inside, -math.inf)
+    return biased.where(is_inside, op.outside if op.replaces else scores + op.outside)
 
 
 def _by_shared_head(a: Tensor, b: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Attention(Op):
 
     The keys outside a query's span do not exist for it if `outside` is None. Otherwise `outside`
     is their bias, as if it were in a stored mask: a NaN among them spoils the row, and a row of
-    nothing but finite penalties still has weights.
+    nothing but finite penalties still has weights. With `replaces`, it is their whole score.
 
     A softmax is NaN for a row whose keys are all hidden or minus infinity, and for one that
     holds NaN or infinity. With `zeroes`, the first kind gives zeros, or both have zero weights.
@@ -67,6 +67,7 @@ class Attention(Op):
     cap: float = 0.0
     fill: float = -math.inf
     outside: float | None = None
+    replaces: bool = False
     zeroes: Literal["none", "empty", "undefined"] = "none"
 
     def named(self, operands: Sequence[T]) -> Operands[T]:
@@ -146,7 +147,8 @@ class Attention(Op):
         if self.outside is None:
             scores, value = (scores + bias)[:, is_inside], value[:, is_inside]
         else:
-            scores = scores + np.where(is_inside, bias, self.outside)
+            others = self.outside if self.replaces else scores + self.outside
+            scores = np.where(is_inside, scores + bias, others)
         sink = np.full((heads, 1), -np.inf) if given.sink is None else given.sink
         logits = np.hstack([precise(scores), precise(sink)])
         peak = logits.max(1, keepdims=True)

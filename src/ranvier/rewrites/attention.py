@@ -28,6 +28,8 @@ from ranvier.rewrites.matching import REACH, uniform, with_number
 
 # Moving a scale that is further from 1 than this might make something overflow.
 _LARGEST_SCALE = 2.0**16
+_LARGEST_GROUP = 8
+_MANY_KEYS = 64
 _MOVES = ops.Reshape, ops.Transpose
 
 
@@ -136,6 +138,10 @@ def _fuse(graph: Rewriter, steps: list[_Step]) -> Tensor | None:
         return None
     # The rows may hold the heads of a group as well as the positions, which are the longer.
     rows = sorted(leaves(left), key=lambda f: dims.range_of(f.extent)[1])[-1:]
+    # A few rows beside many keys are most likely such a group, and are quicker as heads anyway.
+    is_long = dims.range_of(factors.extent_of(keys))[1] >= _MANY_KEYS
+    if is_long and dims.range_of(factors.extent_of(rows))[1] <= _LARGEST_GROUP:
+        rows = []
 
     (query, query_scale), (key, key_scale) = _source(graph, query, 1.0), _source(graph, key, 1.0)
     value, _ = _source(graph, value, None)

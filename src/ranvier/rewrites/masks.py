@@ -18,7 +18,7 @@ from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.limits import MAX_EXTENT
 from ranvier.graph.op import Op
-from ranvier.graph.types import i32, i64
+from ranvier.graph.types import Array, i32, i64
 from ranvier.ops.attending import attend
 from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
@@ -56,6 +56,8 @@ class _Row:
         self.turns: set[Dim] = set()
 
     def of(self, value: Value, frame: _Frame) -> Tensor:
+        if (number := _filling(value)) is not None:
+            return self._constant(number)
         if at_rank(value.shape, 2)[-2] == 1:
             return self._graph.tensor(value)
         if (value, frame) not in self._known:
@@ -137,6 +139,25 @@ class _Row:
         return self._graph.tensor(self._graph.constant(number))
 
 
+def _filling(value: Value, reach: int = REACH) -> Array | None:
+    """The one number that the value was broadcast from, if it was."""
+    node = value.producer
+    if node is None or value.is_constant:
+        return (
+            value.constant.reshape(())
+            if value.type.size == 1 and value.constant is not None
+            else None
+        )
+    if not reach or not isinstance(node.op, ops.BroadcastTo | ops.Reshape | ops.Cast):
+        return None
+    number = _filling(node.inputs[0], reach - 1)
+    return (
+        node.op.reference(number)
+        if number is not None and isinstance(node.op, ops.Cast)
+        else number
+    )
+
+
 def _applied(op: Op, operands: list[Tensor]) -> Tensor:
     """The elementwise operator's result, as a constant if some of the operands decide it."""
     numbers = [uniform(x.value) for x in operands]
@@ -164,20 +185,32 @@ def turn_bias_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor |
         return attend(node.op, given)
     if given.first or given.end or len(outside) != 1 or None in outside:
         return None
+    return attend(replace(node.op, outside=float(outside.pop())), _spanning(given, turns, inside))
+
+
+@rewrite(ops.Attention)
+def turn_mask_into_spans(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+    given = node.op.named([graph.tensor(value) for value in node.inputs])
+    turns, rows = _ranges(graph, given, given.mask)
+    shown = [number for number, row in enumerate(rows) if uniform(row.value) is not False]
+    if len(shown) != 1 or (turns and (given.first or given.end or given.bias)):
+        return None
+    row = rows[shown[0]]
+    given = given._replace(mask=None if uniform(row.value) else row)
+    if not turns:
+        return attend(node.op, given)
+    op = replace(node.op, outside=node.op.fill, replaces=True)
+    return attend(op, _spanning(given, turns, shown[0]))
+
+
+def _spanning(given: Operands[Tensor], turns: list[Dim], inside: int) -> Operands[Tensor]:
+    """With the range of this number as each query's span."""
     positions = given.query.iota(given.query.shape[2], i64).unsqueeze(1)
     first, end = (
         None if turn is None else (positions + turn).clamp(0, MAX_EXTENT).cast(i32)
         for turn in [None, *turns, None][inside : inside + 2]
     )
-    op = replace(node.op, outside=float(outside.pop()))
-    return attend(op, given._replace(first=first, end=end))
-
-
-@rewrite(ops.Attention)
-def keep_one_row_of_mask(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
-    given = node.op.named([graph.tensor(value) for value in node.inputs])
-    _, rows = _ranges(graph, given, given.mask)
-    return attend(node.op, given._replace(mask=rows[0])) if len(rows) == 1 else None
+    return given._replace(first=first, end=end)
 
 
 def _ranges(

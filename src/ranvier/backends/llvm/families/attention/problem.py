@@ -93,7 +93,9 @@ class Rows:
         biased = score + extra(given.bias) if given.bias else score
         if is_inside is None:
             return biased
-        return is_inside.select(biased, -math.inf if op.outside is None else score + op.outside)
+        if op.outside is None:
+            return is_inside.select(biased, -math.inf)
+        return is_inside.select(biased, op.outside if op.replaces else score + op.outside)
 
     def finish(self, head: Dim, row: Dim, sums: Ptr, total: Vec) -> None:
         """Divide a row's weighted sums by its total weight, and write the result."""
