@@ -14,7 +14,15 @@ from ranvier.ops.tensor import Tensor
 # A graph accepts these sizes and any larger ones.
 LEAST_SIZES = {"batch": 1, "length": 3}
 _EXACT_UNARY = ("abs", "neg", "sign", "ceil", "floor", "round_even", "round_away")
-_SUMS = (ops.Product, ops.Reduce, ops.Pool2d, ops.Accumulate, ops.Softmax, ops.Normalize)
+_SUMS = (
+    ops.Product,
+    ops.Reduce,
+    ops.Pool2d,
+    ops.Accumulate,
+    ops.Attention,
+    ops.Softmax,
+    ops.Normalize,
+)
 
 
 def random_array(rng, shape, dtype):
@@ -271,6 +279,9 @@ def rows(dice, x):
     x = x.clamp(-8, 8) if dice.chance(0.5) else x.unary("tanh")
     if dice.chance(0.2):
         return dice.pick(*x.apply_many(ops.Fourier(), -x))
+    if x.rank == 4 and dice.chance(0.4):
+        ends = (x.iota(x.shape[2]) + 1).reshape(1, 1, x.shape[2], 1)
+        return x.apply(ops.Attention(0.1, ("end",)), x.flip(2), x, ends)
     return x.apply(dice.pick(ops.Softmax(), ops.Normalize(0.01)))
 
 
