@@ -191,10 +191,17 @@ def summing(folder, file, inputs, outputs, body):
     model = LanguageModel(folder)
     assert take(model, [3, 4, 5], 3) == [12, 24, 48]
     assert take(model, [3, 4, 6, 7], 2) == [20, 40]
+    assert take(model, [3, 4, 6, 7, 20, 1, 2], 1) == [43]
 
 
 def test_a_graph_without_a_cache(folder):
     summing(folder, "model.onnx", "int64[b, n] input_ids", "", "seen = Identity(input_ids)")
+
+
+def test_a_state_that_keeps_its_size(folder):
+    inputs = "int64[b, n] input_ids, int64[b, 1] past_conv"
+    body = "seen = Concat<axis = 1>(past_conv, input_ids)  present_conv = ReduceSum(seen, one)"
+    summing(folder, "model.onnx", inputs, ", int64[b, 1] present_conv", body)
 
 
 def test_a_merged_decoder_whose_steps_take_one_token(folder):
@@ -252,6 +259,7 @@ def test_the_command(folder):
     assert printed("hi", "--system", "x", "--max-tokens", "4") == "time\n"
     assert printed("--max-tokens", "1", given="hi\n\nhi\n") == "n\n\t\n"
     assert "holds 256" in commands.failure("generate", folder, "x" * 300)
+    assert "UTF-8" in CliRunner().invoke(main, ["generate", str(folder)], input=b"\xe9\n").stderr
     (folder / "chat_template.jinja").unlink()
     assert printed("hi") == SHOWN[2:] + "\n"
 

@@ -94,6 +94,17 @@ def test_weights_coded_as_bitsandbytes_codes_them(kind):
     compare(model, floats(3, 21), device="reference")
 
 
+@pytest.mark.parametrize(
+    "rest", ['<activation = "silu">(x, w, b, past)', "<dilation = 2>(x, w)", "(x, w, , past)"]
+)
+def test_a_causal_convolution_with_its_state(rest):
+    text = f"""(float[n, 4, t] x, float[n, 4, 2] past) => (float[] y, float[] present) {{
+        y, present = com.microsoft.CausalConvWithState{rest}
+    }}"""
+    feeds = ((floats(2, 4, length), floats(2, 4, 2)) for length in (5, 1))
+    compare(parse(text, w=floats(4, 1, 3), b=floats(4)), *feeds, device="reference")
+
+
 @pytest.mark.parametrize("two_sided", [0, 1])
 def test_t5s_position_bias(two_sided):
     text = f"""(int64 n) => (float[] y) {{

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from ranvier.cli import options
 from ranvier.graph.errors import InputError, LimitError
 from ranvier.language import LanguageModel
 from ranvier.language.folder import Folder
+from ranvier.tools import notices
 
 Message = dict[str, str]
 
@@ -61,9 +63,13 @@ def generate(
     files.file("tokenizer.json")
     if prompt is None or system is not None:
         files.chat_template()
+    # Bytes in another encoding then reach the check of the prompt, which explains.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n")
-    model = LanguageModel(folder, options.names(devices) or None, threads, precision)
+    with notices.compiling(files.path.name):
+        model = LanguageModel(folder, options.names(devices) or None, threads, precision)
     messages = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
         _chat(model, messages, sampling)

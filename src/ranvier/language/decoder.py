@@ -28,7 +28,7 @@ class Decoder:
         threads: int | None,
         precision: str | None,
     ) -> None:
-        model, self._has_cache, takes_one_token = wire(folder)
+        model, self._has_cache, self._can_wind_back, takes_one_token = wire(folder)
         self._chunk = 1 if takes_one_token else _CHUNK if self._has_cache else MAX_EXTENT
         (ids,) = model.inputs
         shapes = {ids.name: (1, 1 if takes_one_token else "tokens")}
@@ -87,10 +87,17 @@ class Decoder:
         self._execution.compute()
 
     def _wind_back(self, length: int) -> None:
-        del self._cached[length:]
+        """Keep this many tokens, or none if the state cannot forget only the others."""
+        state = self._execution.state
         # A model that is planned at its first run has no state before that.
-        if LENGTH in (state := self._execution.state):
+        if LENGTH not in state:
+            return
+        if self._can_wind_back:
+            del self._cached[length:]
             state[LENGTH] = length
+        elif state[LENGTH] != length:
+            self._cached.clear()
+            self._execution.reset_state()
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

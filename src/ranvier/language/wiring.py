@@ -15,6 +15,7 @@ from ranvier.graph.types import Array, i64
 from ranvier.language.folder import Folder
 from ranvier.model import Model, internals, load
 from ranvier.model.caching import CachedDecoder
+from ranvier.model.carrying import Carrying, carried_shape
 from ranvier.model.derived import SomeOutputs
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _LAYER_ROLES = (
 class Wiring(NamedTuple):
     model: Model
     has_cache: bool
+    can_wind_back: bool
     takes_one_token: bool
 
 
@@ -52,9 +54,11 @@ def wire(folder: Folder) -> Wiring:
             where=folder.graph,
             remedy="export it for text-generation-with-past, or run it with ranvier.load",
         )
+    # That of a convolution, say, which keeps its size.
+    carried = {past: now for past, now in pairs.items() if carried_shape(inputs[past])}
     cached = CachedDecoder(
-        source,
-        pairs=pairs,
+        Carrying(source, carried) if carried else source,
+        pairs={past: now for past, now in pairs.items() if past not in carried},
         mask=mask if mask in inputs else None,
         positions=positions if positions in inputs else None,
         constants=switches,
@@ -63,7 +67,8 @@ def wire(folder: Folder) -> Wiring:
     # Where an exporter wrote one graph for the prompt and one for the steps, it traced the second
     # with a single token. That one may accept more, but has no causal mask for them.
     is_for_steps = "use_cache_branch" in inputs or (inputs[ids].shape or ())[1:] == (1,)
-    return Wiring(Model(NextLogits(only_logits)), bool(pairs), bool(pairs) and is_for_steps)
+    model = Model(NextLogits(only_logits))
+    return Wiring(model, bool(pairs), not carried, bool(pairs) and is_for_steps)
 
 
 class NextLogits:
@@ -105,7 +110,7 @@ def _turning_points(graph: Graph) -> list[int]:
 
 
 def _cache_pairs(folder: Folder, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
-    """For each input that holds keys or values, the output that continues it."""
+    """For each input that holds something of the past, the output that continues it."""
     stated = {
         folder.tensor_name(past).replace("%d", layer): folder.tensor_name(now).replace("%d", layer)
         for past, now in _LAYER_ROLES
@@ -114,9 +119,7 @@ def _cache_pairs(folder: Folder, inputs: Sequence[str], outputs: Sequence[str]) 
     pairs: dict[str, str] = {}
     for name in inputs:
         usual = name.replace("past_key_values", "present"), name.replace("past", "present")
-        # Other state, as of a convolution, does not grow and so could not be wound back.
-        guesses = usual if "key" in name or "value" in name else ()
-        for output in stated.get(name, ""), *guesses:
+        for output in stated.get(name, ""), *usual:
             if output in outputs and output != name:
                 pairs.setdefault(name, output)
     return pairs

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's tools write into T5, diffusion models and quantized encoders."""
+"""What ONNX Runtime's tools write into T5, diffusion, hybrid and quantized models."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ranvier.formats.onnx.operators.windows import channels_first, channels_last
 from ranvier.formats.recipes.elementary import gelu, widened
 from ranvier.formats.recipes.packed import unpack
 from ranvier.graph import dims
+from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import Array, f32, i32
 from ranvier.ops.tensor import Tensor
 
@@ -122,3 +123,20 @@ def product_with_coded_weights(op: OnnxOperator) -> Tensor:
     return op.lower_as(
         "MatMul", op[0], weights.transpose(1, 0) if op.flag("transB", True) else weights
     )
+
+
+@lowers(_DOMAIN + "CausalConvWithState", ranks=[3, 3])
+def causal_convolution(op: OnnxOperator) -> list[Tensor]:
+    """A depthwise convolution along time, whose state is the inputs that it has yet to finish."""
+    if op.integer("ndim", 1) != 1 or op.integer("state_window", 0) or op.flag("channels_last"):
+        raise UnsupportedError("only a state of (batch, channels, time) is supported")
+    (batch, channels, length), dilation = op[0].shape, op.integer("dilation", 1)
+    kept = (op[1].shape[2] - 1) * dilation
+    past = op.optional(3) or op[0].like(0).broadcast_to(batch, channels, kept)
+    op.builder.facts.equal(past.type.expect_axis(2), kept, because="the state must fill the kernel")
+    joined = past.concat([op[0]], 2)
+    layout = {"group": op[1].shape[0], "dilations": [dilation]}
+    result = op.lower_as("Conv", joined, op[1], op.optional(2), **layout)
+    if op.choice("activation", "none", "silu", "swish") != "none":
+        result = op.lower_as("Swish", result)
+    return [result, joined.slice(2, length, kept)]
