@@ -294,10 +294,12 @@ class Binding:
             stored = results[position]
             results[position] = stored.reshape(stored.shape[stored.ndim - finished.sizes[symbol] :])
         self._expect_room([result.shape for result in results])
+        # The host gives a new array for each output whose shape depends on data.
+        are_new = finished.host_call() is not None
         for position in self._late:
             view = self._view(position, results[position].shape)
             if view is None:
-                self.outputs[position] = results[position].copy()
+                self.outputs[position] = results[position] if are_new else results[position].copy()
             else:
                 view[...], self.outputs[position] = results[position], view
 
