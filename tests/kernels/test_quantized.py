@@ -8,7 +8,7 @@ from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.machine_ops import Gemm, Stencil
 from ranvier.backends.llvm.weighted_sum import WeightedSum
-from ranvier.graph.types import f32, i8, i32, i64, u8
+from ranvier.graph.types import f32, f64, i8, i32, i64, u8
 from ranvier.native.host import host_targets
 from tests.support.kernel_cases import CASES as FAMILIES
 from tests.support.kernel_cases import Maker
@@ -48,8 +48,14 @@ def test_depthwise_columns_are_multiplied_as_bytes():
     assert lowered(CASES["byte_depthwise"](0).graph, Stencil)[0].combine.inputs == u8
 
 
-@pytest.mark.parametrize("rounding", [ops.Rounding.SINGLE, ops.Rounding.DOUBLE])
-@pytest.mark.parametrize(("shifts", "method"), [((29, 38), "line"), ((43, 45), "split")])
+@pytest.mark.parametrize(
+    ("rounding", "shifts", "method"),
+    [
+        *((rounding, (29, 38), "line") for rounding in ops.Rounding),
+        (ops.Rounding.SINGLE, (43, 45), "split"),
+        (ops.Rounding.DOUBLE, (43, 45), "split"),
+    ],
+)
 def test_requantizing_is_exact_on_both_sides_of_every_step(rounding, shifts, method):
     make, channels = Maker(0), 48
     multiplier = make.random.integers(1 << 30, 1 << 31, channels).astype(i32)
@@ -64,6 +70,8 @@ def test_requantizing_is_exact_on_both_sides_of_every_step(rounding, shifts, met
     x = make.input(u8, len(rows), parts + 1)
     weights = x.like(np.repeat([[127]] * parts + [[1]], channels, 1), i8)
     op = ops.Requantize(rounding, i8, -128)
+    if rounding is ops.Rounding.REAL:
+        multiplier = x.like(multiplier * 2.0**-shift * (1 + 2**-40 * (multiplier & 1)), f64)
     graph = make.case(x.apply(ops.MatMul(), weights).apply(op, multiplier, shift)).graph
     assert [op.rescale.method for op in lowered(graph, Gemm)] == [method]
     inputs = [np.column_stack([rows, fine]).astype(u8)]

@@ -168,8 +168,7 @@ class Body:
 
         That is less code than a copy of the expression for each vector, and hides its latency.
         """
-        k, destination = self.k, expression.destination
-        assert destination is not None
+        k = self.k
         # The rest of a symbolic number of columns goes one by one, so it should be short.
         is_wide = expression.is_heavy and not isinstance(tile.columns, Expr)
         most = (k.target.side_by_side if is_wide else 1) * k.target.lanes(tile.dtype)
@@ -181,10 +180,15 @@ class Body:
             for column, lanes in sweep(k, tile.columns, most):
                 anchor = concatenate([tile.fetch(row, column, lanes) for row in rows])
                 places = [[*start[:-1], start[-1] + column] for start in starts]
-                axis = len(places[0]) - 1
-                result = _encoded(self.compute(expression, places, axis, lanes, anchor), expression)
-                for place, part in zip(places, result.split(lanes), strict=True):
-                    self._store(destination, place, axis, part)
+                self.write_rows(expression, places, anchor)
+
+    def write_rows(self, expression: Expression, places: Sequence[Place], anchor: Vec) -> None:
+        """`write` along the last axis from several places, whose anchor results are one vector."""
+        assert expression.destination is not None
+        axis, lanes = len(places[0]) - 1, anchor.lanes // len(places)
+        result = _encoded(self.compute(expression, places, axis, lanes, anchor), expression)
+        for place, part in zip(places, result.split(lanes), strict=True):
+            self._store(expression.destination, place, axis, part)
 
     def checked(self, index: Vec, extent: Dim) -> Vec:
         """Indices as words. One out of range raises the fault flag and becomes zero."""

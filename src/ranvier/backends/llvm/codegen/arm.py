@@ -120,6 +120,7 @@ class NeonDot(Neon):
     features = "+dotprod"
     # The second is for weights that take nine bits once their zero point is gone.
     matrix_dots: tuple[Dot, ...] = (Dot(i8, i8, i32, group=4), Dot(i16, i16, i32))
+    depthwise_dots = matrix_dots
 
     def dot(self, total: Vec, a: Vec, b: Vec) -> Vec:
         if (a.dtype, a.lanes, total.lanes) != (i8, self.vector_bytes, _WORDS):

@@ -25,8 +25,16 @@ def rescale(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> 
 
     `parameters` points at the first one's bias, and each of its floats is `pitch` further on.
     """
-    low, high = plan.low + plan.zero_point, plan.high + plan.zero_point
-    return _unclamped(plan, sums, parameters, pitch).clamp(low, high)
+    return _unclamped(plan, sums, _starts(sums, parameters), pitch).clamp(*_bounds(plan))
+
+
+def rescale_rows(
+    plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int, channels: int
+) -> Vec:
+    """`rescale` for the same channels of two rows, of which one follows the other."""
+    lanes, order = sums[0].lanes, sums[0].k.target.pair_order(sums[0].lanes)
+    mixed = _unclamped(plan, sums, [parameters] * 2, pitch)
+    return mixed.shuffle([*order[:channels], *order[lanes:][:channels]]).clamp(*_bounds(plan))
 
 
 def rescale_quad(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> Vec:
@@ -35,21 +43,25 @@ def rescale_quad(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int
         from_zero = plan._replace(dtype=u8, zero_point=-plan.low)
         steps = rescale_quad(from_zero, sums, parameters, pitch)
         return steps.cast(plan.dtype) + (plan.low + plan.zero_point)
-    target, lanes = sums[0].k.target, sums[0].lanes
-    low, high = plan.low + plan.zero_point, plan.high + plan.zero_point
-    first, second = (
-        _unclamped(plan, sums[v : v + 2], parameters + v * lanes, pitch) for v in (0, 2)
-    )
-    return target.narrow_to_bytes(first, second, plan.dtype).clamp(low, high)
+    starts = _starts(sums, parameters)
+    first, second = (_unclamped(plan, sums[v : v + 2], starts[v : v + 2], pitch) for v in (0, 2))
+    return first.k.target.narrow_to_bytes(first, second, plan.dtype).clamp(*_bounds(plan))
 
 
-def _unclamped(plan: Rescale, sums: Sequence[Vec], parameters: Ptr, pitch: int) -> Vec:
+def _starts(sums: Sequence[Vec], parameters: Ptr) -> list[Ptr]:
+    return [parameters + position * total.lanes for position, total in enumerate(sums)]
+
+
+def _bounds(plan: Rescale) -> tuple[int, int]:
+    return plan.low + plan.zero_point, plan.high + plan.zero_point
+
+
+def _unclamped(plan: Rescale, sums: Sequence[Vec], starts: Sequence[Ptr], pitch: int) -> Vec:
     """The clamp comes last, where narrowing to bytes often does it for nothing."""
-    target, floats, whole = sums[0].k.target, parameters.of(f32), []
-    for position, total in enumerate(sums):
-        starts = (floats + (row * pitch + position * total.lanes) for row in range(1, plan.rows))
-        scaled = _scaled(plan, total, [start.load(total.lanes) for start in starts])
-        whole.append(target.round_to_int32(scaled))
+    target, whole = sums[0].k.target, []
+    for total, start in zip(sums, starts, strict=True):
+        factors = [(start.of(f32) + row * pitch).load(total.lanes) for row in range(1, plan.rows)]
+        whole.append(target.round_to_int32(_scaled(plan, total, factors)))
     narrow = target.narrow(*whole) if len(sums) == 2 else whole[0].clamp(-32768, 32767).cast(i16)
     if plan.method == "split":
         return narrow.generic("sadd.sat", narrow.like(2 * plan.zero_point + 1)) >> 1

@@ -18,7 +18,7 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.families.few_rows import load_weights
 from ranvier.backends.llvm.families.lifting import surplus
-from ranvier.backends.llvm.families.rescale import rescale
+from ranvier.backends.llvm.families.rescale import rescale, rescale_rows
 from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
@@ -268,14 +268,30 @@ class TiledProduct(Family):
         together = body.k.target.finished_together if self.lanes > 1 else 1
         # Two pairs of results narrow to one vector of bytes.
         together = (4 if self.epilogue.dtype.itemsize == 1 else 2) if self.op.rescale else together
-        for row, raw in enumerate(totals):
-            sums = tile.corrected(row, raw)
+        totals = [tile.corrected(row, sums) for row, sums in enumerate(totals)]
+        if self.op.rescale and len(totals[0]) % 2 and body.k.target.has_vectors_of(self.epilogue.dtypes):
+            self._finish_odd_vector(body, totals, tile, panel, columns)
+        for row, sums in enumerate(totals):
             for v in range(0, len(sums), together):
                 done = v * self.lanes
                 result = self._result(body, sums[v : v + together], panel, done)
                 lanes = min(result.lanes, columns - done)
                 place = [*tile.place(row), panel * self.width + done]
                 body.write(self.epilogue, place, len(place) - 1, lanes, result.part(0, lanes))
+
+    def _finish_odd_vector(
+        self, body: Body, totals: list[list[Vec]], tile: Rows, panel: Dim, columns: int
+    ) -> None:
+        """Take the last vectors of each two rows out of `totals`, and rescale them as a pair."""
+        assert self.op.rescale and self.parameters
+        done = (len(totals[0]) - 1) * self.lanes
+        parameters = body.at(self.parameters, [panel, 0, done])
+        for first in range(0, tile.height - 1, 2):
+            rows = first, first + 1
+            sums = [totals[row].pop() for row in rows]
+            result = rescale_rows(self.op.rescale, sums, parameters, self.width, columns - done)
+            places = [[*tile.place(row), panel * self.width + done] for row in rows]
+            body.write_rows(self.epilogue, places, result)
 
     def _finish_in_loop(
         self, body: Body, waiting: Ptr, tile: Rows, panel: Dim, columns: Dim

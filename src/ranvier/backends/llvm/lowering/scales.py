@@ -9,7 +9,7 @@ crosses a number that a float can hold, so the floor of a fused multiply-add is 
 **Line.** The rule is a staircase with at most 255 steps, and so is `floor(x * slope + intercept)`.
 The steps lie at whole `x`, which leaves a line some play: nearly always one whose slope has only
 24 bits has every step in the same place. Whole multiples of the slope go from the intercept into
-the bias, and a float holds the rest exactly.
+the bias, and a float holds the rest exactly. This also serves a float64 multiplier.
 
 **Split.** Otherwise cut the 31-bit `m` into 24 high and 7 low bits, so that both are floats:
 
@@ -35,6 +35,8 @@ from ranvier.graph.types import Array, f32, i32, i64
 _EXACT = 1 << 23
 # Up to here, a float64 quotient shows which integers a step lies between.
 _FARTHEST_STEP = 1 << 22
+# Checking the steps of more channels would be slow to compile.
+_MOST_LINES = 4096
 _LARGEST = (1 << 31) - 1
 
 
@@ -49,12 +51,24 @@ class _Channels(NamedTuple):
 
     @property
     def scale(self) -> Array:
+        if self.op.rounding is ops.Rounding.REAL:
+            return self.multiplier
         return np.asarray(np.ldexp(self.multiplier.astype(float), -self.shift))
 
     @property
     def nudge(self) -> Array:
-        rounds_twice = (self.op.rounding is not ops.Rounding.SINGLE) & (self.shift > 31)
-        return np.where(rounds_twice, np.ldexp(1.0, 30 - self.shift), 0)
+        rounds_twice = self.op.rounding in (ops.Rounding.DOUBLE, ops.Rounding.TOSA_DOUBLE)
+        return np.where(rounds_twice & (self.shift > 31), np.ldexp(1.0, 30 - self.shift), 0)
+
+    def steps(self, levels: Array, chosen: Array) -> Array:
+        """For a row of levels to each chosen channel, the least sums that reach them."""
+        scale, edges = self.scale[chosen, None], levels - (0.5 + self.nudge[chosen, None])
+        if self.op.rounding is not ops.Rounding.REAL:
+            return np.asarray(np.ceil(edges / scale))
+        nearest = np.rint(edges / scale)
+        real = nearest * scale
+        # Halves go away from zero.
+        return np.asarray(nearest + np.where(edges > 0, real < edges, real <= edges))
 
     def results(self, sums: Array) -> Array:
         """Less the zero point."""
@@ -66,8 +80,10 @@ def plan_rescale(
     op: ops.Requantize, multiplier: Array, shift: Array, bias: Array, reach: Array
 ) -> tuple[Rescale, Array] | None:
     """A plan, with rows of the bias and its floats. None if no method would be exact."""
-    if op.rounding is ops.Rounding.REAL or op.dtype.itemsize > 1 or (multiplier < 0).any():
+    if op.dtype.itemsize > 1 or not (multiplier >= 0).all():
         return None
+    is_real = op.rounding is ops.Rounding.REAL
+    shift = np.full_like(shift, 31) if is_real else shift
     largest, channels = np.abs(bias) + reach, _Channels(op, multiplier, shift, bias, reach)
     if largest.max() > _LARGEST or shift.min() < 0 or shift.max() > 62:
         return None
@@ -76,9 +92,10 @@ def plan_rescale(
     low, high = (bound - op.zero_point for bound in op.range)
     is_signed = low < 0 and bool(channels.nudge.any())
     plan = Rescale(op.dtype, op.zero_point, low, high, "line", is_signed)
-    if not is_signed and low < high and (rows := _line(plan, channels)) is not None:
+    may_be_line = not is_signed and low < high and len(bias) <= _MOST_LINES
+    if may_be_line and (rows := _line(plan, channels)) is not None:
         return plan, rows
-    rows = _split(plan, channels)
+    rows = None if is_real else _split(plan, channels)
     return None if rows is None else (plan._replace(method="split"), rows)
 
 
@@ -87,10 +104,9 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
     first, last = channels.results(bias - reach), channels.results(bias + reach)
     # Training leaves some channels with tiny weights and a huge bias, and so with one result.
     live = first != last
-    scale, nudge = channels.scale[live, None], channels.nudge[live, None]
     # The steps that the sums can reach, and one more on either side.
     levels = np.arange(plan.low + 1.0, plan.high + 1).clip(first[live, None], last[live, None] + 1)
-    steps = np.ceil((levels - (0.5 + nudge)) / scale)
+    steps, scale = channels.steps(levels, live), channels.scale[live, None]
     slope = scale.astype(f32)
     least, play = _intercepts(levels, steps, slope)
     if (tight := play <= 0).any():
