@@ -266,3 +266,9 @@ def test_a_warm_start_neither_parses_nor_imports_llvm_until_the_code_changes(tmp
     with open(copy / "ops" / "linear.py", "a") as file:
         file.write("\n")
     assert start() == cold
+
+
+def test_a_stored_type_is_numpys_own_object_again():
+    dtypes = [np.dtype(name) for name in ("bool", "int8", "uint8", "int64", "float16", "float32")]
+    cache.store(KEY, "plan", "model", dtypes)
+    assert all(a is b for a, b in zip(cache.load(KEY, "plan"), dtypes, strict=True))

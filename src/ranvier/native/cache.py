@@ -25,7 +25,7 @@ import numpy as np
 
 from ranvier.graph.errors import printable
 from ranvier.graph.interruptions import is_interruption, tolerating
-from ranvier.graph.types import Array, u8
+from ranvier.graph.types import Array, DType, u8
 from ranvier.native import entry_files, versions
 
 _DEFAULT_MEGABYTES = 32 << 10
@@ -139,6 +139,7 @@ def store(
     pickler.dispatch_table = {
         **copyreg.dispatch_table,
         np.ndarray: _reduce_array,
+        **{type(np.dtype(code)): _reduce_dtype for code in "?bBhHiIlLefd"},
         **(reducers or {}),
     }
     # A plug-in's executable need not pickle.
@@ -193,6 +194,11 @@ def entries() -> list[Entry]:
 def clear() -> int:
     """Remove every entry, but nothing else in the directory. Returns the bytes freed."""
     return sum(status.st_size for path, status in _files(directory()) if _remove(path))
+
+
+def _reduce_dtype(dtype: DType) -> Any:
+    """NumPy's own pickle makes a copy, and the quick paths of a run compare types by identity."""
+    return np.dtype, (dtype.str,)
 
 
 def _reduce_array(array: Array) -> Any:

@@ -269,7 +269,11 @@ class TiledProduct(Family):
         # Two pairs of results narrow to one vector of bytes.
         together = (4 if self.epilogue.dtype.itemsize == 1 else 2) if self.op.rescale else together
         totals = [tile.corrected(row, sums) for row, sums in enumerate(totals)]
-        if self.op.rescale and len(totals[0]) % 2 and body.k.target.has_vectors_of(self.epilogue.dtypes):
+        if (
+            self.op.rescale
+            and len(totals[0]) % 2
+            and body.k.target.has_vectors_of(self.epilogue.dtypes)
+        ):
             self._finish_odd_vector(body, totals, tile, panel, columns)
         for row, sums in enumerate(totals):
             for v in range(0, len(sums), together):
