@@ -57,6 +57,7 @@ def dynamic_rule(target: Target) -> Rule:
                     return None
                 x = x.pad([(0, 0), *op.window.padding, (0, 0)], zero.reshape())
                 op = replace(op, window=op.window._replace(padding=NO_PADDING))
-        return x.apply(op, weights) - zero.cast(i32) * totals
+        # Negated, the zero point is stored. Casts alone would be redone for each vector of sums.
+        return x.apply(op, weights) + -zero.cast(i32) * totals
 
     return take_out_zero_point
