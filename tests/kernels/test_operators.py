@@ -7,6 +7,7 @@ from ranvier import DataError, ops
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
+from ranvier.formats.recipes.control import branch
 from ranvier.graph.types import boolean, f32, f64, i8, i16, i32, i64, is_float, u8, u64
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
@@ -186,6 +187,32 @@ def test_a_region_outside_the_images_is_an_error(box, owner):
     graph = make.case(operands[0].apply(ops.RoiPool((2, 2)), *operands[1:])).graph
     with pytest.raises(DataError, match="a box is"):
         Native(graph)(make.inputs[0], np.array([box], f32), np.array([owner], i32))
+
+
+@pytest.mark.parametrize("length", [16383, 16384, 16385, 40_001])
+def test_copies_of_whole_blocks_and_a_rest(length):
+    make = Maker(0)
+    x = make.input(f32, length)
+    graph, _, inputs = make.case(x.concat([x], 0))
+    assert_same(Native(graph)(*inputs), run(graph, inputs))
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.parametrize("is_read_later", [False, True])
+def test_a_branch_may_pass_on_one_operand_or_read_a_view(seed, is_read_later):
+    make = Maker(seed)
+    x, flag = make.input(f32, 20, 20, free=(0,)), make.input(i32)
+    doubled = x * 2
+    (y,) = branch(
+        flag.compare(">", 0),
+        lambda _, given: [given[0]],
+        lambda _, given: [given[1].flip(1) + given[1]],
+        [doubled, x.flip(0)],
+    )
+    graph, sizes, (array, _) = make.case(y + doubled if is_read_later else y + 1)
+    native = Native(graph)
+    for inputs in ([array, np.array(number, i32)] for number in (0, 1, 0)):
+        assert_same(native(*inputs, sizes=sizes), run(graph, inputs, sizes))
 
 
 @pytest.mark.parametrize("wrong", [-1, 40])

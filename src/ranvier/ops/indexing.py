@@ -8,14 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from ranvier.graph.dims import Expr
+from ranvier.graph.dims import Expr, typical
 from ranvier.graph.errors import DataError
 from ranvier.graph.facts import Facts
+from ranvier.graph.ir import Node
 from ranvier.graph.op import Context, Op
 from ranvier.graph.types import Array, TensorType, boolean, i32, is_integer
 from ranvier.ops.elementwise import Binary
 
 INDEX_OUT_OF_RANGE = "an index is out of range"
+_LONG_ROW = 8
+_OFTEN = 4
 
 
 def _check_indices(indices: Array, extent: int) -> None:
@@ -57,6 +60,16 @@ class Gather(Op):
         if any(isinstance(index, Expr) for index in indices.flat):
             return None
         return self.reference(x, indices.astype(np.intp))
+
+
+def is_spread_by_rows(node: Node[Op]) -> bool:
+    """Whether it gathers long rows so often that they are worth making contiguous first."""
+    # Indices along one axis, as a resize has, read the rows in order.
+    if not isinstance(node.op, Gather) or len(node.inputs[1].shape) < 3:
+        return False
+    x, axis = node.inputs[0], node.op.axis
+    has_long_rows = axis < len(x.shape) - 1 and typical(x.shape[-1]) >= _LONG_ROW
+    return has_long_rows and typical(node.output.type.size) >= _OFTEN * typical(x.type.size)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from ranvier import ops
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
+from ranvier.ops.indexing import is_spread_by_rows
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.axes import (
     Permutation,
@@ -135,7 +136,7 @@ def _untransposed(op: Op, order: Permutation) -> Op | None:
 def transpose_after_gather(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
     x, indices = node.inputs
     transpose = x.produced_by(ops.Transpose)
-    if transpose is None or node.op.batch_dims:
+    if transpose is None or node.op.batch_dims or is_spread_by_rows(node):
         return None
     along, rank = transpose.op.permutation[node.op.axis], len(indices.shape)
     order: list[int] = []

@@ -17,6 +17,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
+from ranvier.ops.indexing import is_spread_by_rows
 from ranvier.schedule.views import VIEW_OPS, View, Windows, view_through
 
 ASSEMBLIES = (ops.Concat, ops.Pad, ops.UpdateSlice)
@@ -125,12 +126,18 @@ class Fusion:
             elif isinstance(op, VIEW_OPS):
                 if isinstance(op, ops.Gather) and self.view(node.inputs[1]).lookups:
                     self._make_dense(node.inputs[1])
-                view = view_through(node, [self.view(value) for value in node.inputs])
-                if view is None:
+                if is_spread_by_rows(node) and not self.view(node.inputs[0]).has_contiguous_rows:
                     self._make_dense(node.inputs[0])
-                    view = view_through(node, [self.view(value) for value in node.inputs])
+                view = view_through(node, [self.view(value) for value in node.inputs])
+                for remedy in (self._make_contiguous, self._make_dense):
+                    if view is None:
+                        remedy(node.inputs[0])
+                        view = view_through(node, [self.view(value) for value in node.inputs])
                 assert view is not None
                 self.views[node.output] = view
+            elif isinstance(op, ops.If):
+                # The other operands are copied by the branches that read them.
+                self._make_dense(node.inputs[0])
             elif self._rules.reads_rows(op):
                 for value in node.inputs:
                     if not self.view(value).has_contiguous_rows:

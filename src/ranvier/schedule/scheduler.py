@@ -199,15 +199,30 @@ class _Scheduler:
                     self._block.append(border._replace(fills=True))
 
     def _branch(self, node: Node[Op], op: ops.If) -> None:
-        flag, *operands = map(self._dense, node.inputs)
+        flag, outer = self._dense(node.inputs[0]), self._block
         results, blocks = [self._locate(value) for value in node.outputs], []
         # Each branch reserves the results at its own sizes.
         unreserved = {r.buffer for r in results} - self._shared.reserved
         for branch in op.subgraphs:
             self._shared.reserved.difference_update(unreserved)
-            block = self._subgraph(branch, operands, results)
+            self._block = []
+            pairs = zip(node.inputs[1:], branch.inputs, strict=True)
+            operands = [self._operand(node, *pair, branch) for pair in pairs]
+            block = self._block + self._subgraph(branch, operands, results)
             blocks.append([*block, _assignment(op.varying, node.outputs, branch.outputs)])
+        self._block = outer
         self._block.append(statements.Branch(flag, *blocks))
+
+    def _operand(self, node: Node[Op], value: Value, inner: Value, branch: Graph) -> Address:
+        """A view is made dense only if a branch that reads it is taken."""
+        view = self._fusion.view(value)
+        if view.is_dense:
+            return self._start(view)
+        if not branch.users.get(inner) and inner not in branch.outputs:
+            return Address(None)
+        copy = self._writable(View.whole(Value(value.type)))
+        self._copy(view, copy, node.origin)
+        return self._start(copy)
 
     def _repeat(self, node: Node[Op], op: ops.While) -> None:
         count, piles = op.carried, node.outputs[op.carried :]

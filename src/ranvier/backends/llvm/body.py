@@ -232,7 +232,7 @@ class Body:
 
     def _gather(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         step = access.strides[axis]
-        if not access.lookups and step in (-1, 2, 3, 4):
+        if is_shuffled(access, axis):
             assert isinstance(step, int)
             span = (lanes - 1) * abs(step) + 1
             lowest = self.at(access, place) + (1 - span if step < 0 else 0)
@@ -258,6 +258,11 @@ class Body:
     def _look_up(self, slot: int, dtype: DType, x: Element) -> Vec:
         table = self.pointer(slot, dtype) + -integer_range(x.dtype)[0]
         return _decoded(self.k.target.look_up(table, x.exact), dtype)
+
+
+def is_shuffled(access: Access, axis: int) -> bool:
+    """Whether scattered neighbours are near enough to be loaded together, and then picked out."""
+    return not access.lookups and access.strides[axis] in (-1, 2, 3, 4)
 
 
 def _encoded(result: Vec, expression: Expression) -> Vec:

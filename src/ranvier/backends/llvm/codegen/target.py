@@ -60,6 +60,8 @@ class Target:
     shuffles_freely = False
     # Whether kernels gain by asking for memory before they need it.
     prefetches = False
+    # Copies go in blocks of this many bytes, if the processor has an instruction for that.
+    copied_block = 0
     # Whether float16 converts to and from float32 in hardware.
     converts_halves = False
     # The ways to multiply 8- and 16-bit integers, fastest first.

@@ -43,6 +43,8 @@ class Avx2(Target):
     can_round_down = True
     converts_halves = True
     prefetches = True
+    # `rep movs` writes whole cache lines without reading them first, but is slow to start.
+    copied_block = 1 << 16
     shuffles_freely = True
     matrix_dots: tuple[Dot, ...] = (
         Dot(u8, i8, i32, group=4, temporaries=2, weight_range=(-64, 64)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ranvier.backends.llvm.body import Body
+from ranvier.backends.llvm.body import Body, is_shuffled
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, nest
@@ -31,8 +31,11 @@ def best_vector(
         if extent < most:
             # Vectors of odd sizes load in pieces, so two that overlap do better.
             return 1 << max(extent, 1).bit_length() - 1
-        if any(access.is_scattered(axis) for e in expressions for access in e.accesses):
-            return min(most, 8)
+        scattered = [a for e in expressions for a in e.accesses if a.is_scattered(axis)]
+        if scattered:
+            written = [e.destination for e in expressions]
+            are_shuffled = all(is_shuffled(a, axis) and a not in written for a in scattered)
+            return min(most, 16 if are_shuffled else 8)
         if any(expression.is_heavy for expression in expressions):
             wide = target.side_by_side * most
             return wide if extents[axis] % wide == 0 or extent >= 4 * wide else most
@@ -121,9 +124,22 @@ class Runs(Family):
         k = body.k
         source = Access(1, self.dtype, (0, 0) if self.fills else (PITCH, 1))
         expression = Expression((Load(source),), Access(2, self.dtype, (PITCH, 1)))
+        if not self.fills and (block := k.target.copied_block // self.dtype.itemsize):
+            with k.when(k.holds(dims.equals(COUNT, 1)) & k.holds(dims.at_least(RUN, block))):
+                self._copy_blocks(body, expression, block)
+                k.leave(0)
         widths = {k.target.lanes(self.dtype), max(8 // self.dtype.itemsize, 1), 1}
         for width in sorted(widths, reverse=True):
             with k.when(dims.at_least(RUN, width)):
                 with k.loop(0, COUNT) as row, k.loop(0, RUN, width, runs=True) as start:
                     body.write(expression, [row, dims.minimum(start, RUN - width)], 1, width)
                 k.leave(0)
+
+    def _copy_blocks(self, body: Body, expression: Expression, block: int) -> None:
+        k, lanes = body.k, body.k.target.lanes(self.dtype)
+        with k.loop(0, RUN // block * block, block) as start:
+            ends = (body.pointer(slot, self.dtype) + start for slot in (2, 1))
+            size = k.index(k.target.copied_block)
+            k.effect("llvm.memcpy.inline.p0.p0.i64", *ends, size, k.holds(False))
+        with k.loop(RUN // block * block, RUN, lanes) as start:
+            body.write(expression, [0, dims.minimum(start, RUN - lanes)], 1, lanes)

@@ -45,9 +45,8 @@ class Turn(Sweep):
                 axes = [*(axis for axis in extents if axis not in (down, across)), down, across]
                 rest = expression._replace(steps=tuple(steps)).along(axes)
                 ordered = tuple(extents[axis] for axis in axes)
-                are_bytes = expression.widest == 1 and min(map(typical, ordered[-2:])) >= 2 * _SIDE
                 return cls(
-                    ordered, 2 * _SIDE if are_bytes else _SIDE, step.access.along(axes), rest
+                    ordered, _side(target, expression, ordered), step.access.along(axes), rest
                 )
         return None
 
@@ -73,6 +72,14 @@ class Turn(Sweep):
             return turned([start.load(height) for start in columns])
         last = len(corner) - 1
         return [body.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
+
+
+def _side(target: Target, expression: Expression, shape: Shape) -> int:
+    """A larger tile, where it fits the registers, takes whole cache lines of 32-bit elements."""
+    side = 2 * _SIDE
+    fits = target.registers >= 2 * side and target.loop_lanes(expression.widest) >= side
+    is_plain = not expression.is_heavy and min(map(typical, shape[-2:])) >= side
+    return side if is_plain and (fits or expression.widest == 1) else _SIDE
 
 
 def turned(lines: list[Vec]) -> list[Vec]:
