@@ -83,15 +83,15 @@ def summarize(rows):
 
 
 def _agree(found, expected, tolerance):
-    """Integers must be equal, unless the tolerance reaches a whole step of a byte."""
+    """The tolerance is a part of the largest float, or of a byte's range. All else is equal."""
     for have, want in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
         if (have.dtype, have.shape) != (want.dtype, want.shape):
             return False
         if tolerance is None:
             continue
-        is_inexact = want.dtype.kind in "fc" or want.dtype.itemsize == 1
-        have, want = (a.astype(np.result_type(a, float)) if is_inexact else a for a in (have, want))
-        allowed = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0) * is_inexact
-        if not np.allclose(have, want, rtol=0, atol=allowed, equal_nan=True):
+        scale = 255 * (want.dtype.name in ("int8", "uint8"))
+        if want.dtype.kind in "fc":
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+        if not np.allclose(have, want, rtol=0, atol=tolerance * scale, equal_nan=True):
             return False
     return True

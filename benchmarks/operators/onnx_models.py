@@ -30,8 +30,8 @@ class Operand(NamedTuple):
             return np.asarray(random.random(self.shape) < 0.5)
         if self.dtype.kind == "f":
             return np.asarray(random.uniform(*(self.span or (-4, 4)), self.shape), self.dtype)
-        least = max(np.iinfo(self.dtype).min, -100)
-        return np.asarray(random.integers(*(self.span or (least, 100)), self.shape), self.dtype)
+        span = self.span or ((0, 256) if self.dtype.kind == "u" else (-100, 100))
+        return np.asarray(random.integers(*span, self.shape), self.dtype)
 
 
 def x(*shape, dtype=np.float32, span=None):

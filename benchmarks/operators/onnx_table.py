@@ -26,7 +26,7 @@ _DOMAINS = {"Acos Asin Atanh": (-0.99, 0.99), "Acosh Log Sqrt": (1, 9)}
 _BINARY = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Sub Sum"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare Sum"
 # A scale and a zero point. ONNX Runtime's integer kernels may be a step off its definitions.
-_BYTES, _WEIGHTS, _SUMS, _STEP = (0.05, u8(128)), (0.002, i8(0)), (0.3, u8(128)), 0.012
+_BYTES, _WEIGHTS, _SUMS, _STEP = (0.05, u8(128)), (0.002, i8(0)), (0.3, u8(128)), 0.004
 
 
 def elementwise(s):
@@ -306,7 +306,7 @@ def integer_products(s):
         ("LeakyRelu", (*one, *_BYTES), {"alpha": 0.1}),
         ("Sigmoid", (*one, 1 / 256, u8(0)), {}),
         ("Softmax", (text, *_BYTES, 1 / 4096, u8(0)), {"opset": 13}),
-        ("AveragePool", (*one, 0.021, u8(128)), {"kernel_shape": [2, 2], "strides": [2, 2]}),
+        ("AveragePool", (*one, *_BYTES), {"kernel_shape": [2, 2], "strides": [2, 2]}),
         ("GlobalAveragePool", (*one, *_BYTES), {}),
         ("Concat", (*_SUMS, *one, *one), {"axis": 1}),
         ("Where", (x(*s.nchw, dtype=bool), *one, *one, *_SUMS), {}),
@@ -326,7 +326,7 @@ def attention(s):
     yield contrib("GroupQueryAttention", *operands, num_heads=12, kv_num_heads=4, outputs=3)
     shape, bias, count = (s.width, 3 * s.width), weights(3 * s.width), max(s.width // 64, 1)
     yield contrib("Attention", x(*s.text, span=(-1, 1)), weights(*shape), bias, num_heads=count)
-    operands = x(*s.text, dtype=u8), weights(*shape, dtype=i8), bias, 0.01, 0.002, None, u8(50)
+    operands = x(*s.text, dtype=u8), weights(*shape, dtype=i8), bias, 0.005, 0.002, None, u8(128)
     yield contrib("QAttention", *operands, num_heads=count)
 
 

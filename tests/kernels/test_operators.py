@@ -126,6 +126,7 @@ def short_axes(make):
         x.transpose(0, 2, 1),
         x.transpose(0, 2, 1) + x.slice(1, 0, 1).transpose(0, 2, 1),
         x.gather(places, 2),
+        make.input(x.dtype, make.pick(5, 9), 2, strands, length).transpose(3, 1, 0, 2) + 1,
         make.input(x.dtype, make.pick(9, 16, 35), length, free=(0,)).transpose(1, 0),
         fixed.gather(np.arange(length).repeat(strands), 1).gather(np.array([1, 1, 0]), 0),
     ]

@@ -29,7 +29,7 @@ def test_every_operator_gives_the_types_that_it_promised():
             assert (array.dtype, array.shape) == promised, value.producer
         seen.update(type(node.op) for node in case.graph.nodes)
     exported = (getattr(ops, name) for name in ops.__all__)
-    abstract = {ops.Elementwise, ops.Product}
+    abstract = {ops.Elementwise, ops.Product, ops.RegionOp}
     assert seen == {kind for kind in exported if issubclass(kind, Op)} - abstract
 
 

@@ -21,6 +21,8 @@ _SUMS = (
     ops.Accumulate,
     ops.Attention,
     ops.Softmax,
+    ops.LogSoftmax,
+    ops.RoiAlign,
     ops.Normalize,
 )
 
@@ -282,7 +284,7 @@ def rows(dice, x):
     if x.rank == 4 and dice.chance(0.4):
         ends = (x.iota(x.shape[2]) + 1).reshape(1, 1, x.shape[2], 1)
         return x.apply(ops.Attention(0.1, ("end",)), x.flip(2), x, ends)
-    return x.apply(dice.pick(ops.Softmax(), ops.Normalize(0.01)))
+    return x.apply(dice.pick(ops.Softmax(), ops.LogSoftmax(), ops.Normalize(0.01)))
 
 
 def _window(dice, x):
@@ -407,11 +409,24 @@ def suppress(dice, x):
         return None
     corners = dice.rng.integers(0, 8, (x.shape[1], 2))
     boxes = np.hstack([corners, corners + dice.rng.integers(1, 6, corners.shape)])
+    if dice.chance(0.5):
+        each = x.like(boxes).broadcast_to(*x.shape, 4)
+        operands = x, x.iota(x.shape[1]) & 1, 0.3, 0.8, -1
+        return each.apply_many(ops.SoftSuppress("hard", dice.pick(1, 4)), *operands)[0]
     return x.like(boxes).apply(ops.Suppress(dice.pick(1, 4)), x, 0.3)
+
+
+def regions(dice, x):
+    if x.dtype != f32 or x.rank != 4 or min(map(dice.least, x.shape)) < 1 or not dice.is_exact(x):
+        return None
+    corner = [dice.least(x.shape[2]), dice.least(x.shape[1])]
+    boxes = np.sort(dice.rng.random((3, 2, 2)), 1).reshape(3, 4) * np.tile(corner, 2)
+    op = dice.pick(ops.RoiAlign((2, 3), (0, 2)), ops.RoiPool((2, 3)))
+    return x.clamp(-8, 8).apply(op, boxes, x.like(np.zeros(3), i32))
 
 
 ELEMENTWISE = (unary, binary, binary, clamp, cast, select, table, through_floats, requantize)
 MOVEMENT = (reshape, reshape, transpose, transpose, broadcast, cut, pad, concat, update, gather)
 ANCHORS = (convolve, convolve_channels_first, multiply, pool, reduce, along_axis, rows)
-OTHERS = (bitcast, positions, scatter, control, data_sized, suppress)
+OTHERS = (bitcast, positions, scatter, control, data_sized, suppress, regions)
 MOVES = ELEMENTWISE + MOVEMENT + ANCHORS + OTHERS

@@ -11,7 +11,7 @@ from ranvier.graph.errors import Error
 from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import Array
 from ranvier.runtime.compiled import CompiledModel, Settings
-from ranvier.runtime.execution import prepare, use_state
+from ranvier.runtime.execution import prepare, repeater, use_state
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.state import State
@@ -75,12 +75,13 @@ class Session:
     def repeater(self, arrays: dict[int, Array]) -> Callable[[], None]:
         """What runs again, and keeps the results in `arrays` up to date."""
         execution, indices = self.execution, self.source.output_indices
+        repeat = repeater(execution)
         if not self.outputs_move:
-            return execution.compute
+            return repeat
         made = [each for each in enumerate(indices) if each[1] not in self.source.input_indices]
 
         def compute_and_collect() -> None:
-            execution.compute()
+            repeat()
             for position, index in made:
                 arrays[index] = execution.output(position)
 

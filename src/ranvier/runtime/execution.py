@@ -507,6 +507,31 @@ def _is_better_copied(binding: Binding) -> bool:
     return choice.nbytes <= (_MOST_COPIED_IF_DIRECT if is_direct else _MOST_COPIED)
 
 
+def repeater(execution: Execution) -> Callable[[], None]:
+    """`compute` for a caller that asks for no timing, and so need not wait for the clock."""
+    idle = execution._idle
+
+    def repeat() -> None:
+        try:
+            del idle[0]
+        except IndexError:
+            execution._claim("start a run")
+        try:
+            launch = execution._launch
+            if launch is None:
+                execution._begin(None)
+                execution._compute(None)
+            elif status := launch():
+                execution._compute(None, status)
+        except BaseException:
+            execution._results = execution._launch = None
+            raise
+        finally:
+            idle.append(None)
+
+    return repeat
+
+
 def prepare(execution: Execution) -> tuple[Sequence[Array | None], bool]:
     """Do all that comes before a run. Gives the arrays that it will write, with None where a shape
     depends on data, and whether runs may write to others."""

@@ -107,7 +107,7 @@ class Interpreter(litert.Interpreter):
 
     def _invoke_original(self, original: Any) -> None:
         original.allocate_tensors()
-        for index, (array, _, _) in self._inputs.items():
+        for index, (array, *_) in self._inputs.items():
             original.set_tensor(index, array)
         original.invoke()
 

@@ -226,7 +226,7 @@ class Launcher:
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
         operands = self._target, shape, expression
-        return Weave.over(*operands) or Turn.over(*operands) or Loop.over(*operands)
+        return Turn.over(*operands) or Weave.over(*operands) or Loop.over(*operands)
 
     def _pool(self, op: ops.Pool2d, x: Value, group: Group, destination: View) -> Launch:
         self._access(self._fusion.view(x), x.dtype)

@@ -64,6 +64,8 @@ class Shortlist:
     def __init__(self, memory: Ptr, dtype: DType, length: Dim, most_wanted: Dim) -> None:
         self._k = k = memory.k
         self._dtype, self._length, self._lanes = dtype, length, k.target.lanes(_key_type(dtype))
+        if isinstance(length, int):
+            self._lanes = min(self._lanes, 1 << max(length, 2).bit_length() - 1)
         self._longest = dims.range_of(_capacity(length, most_wanted))[1] + self._lanes
         self._room = k.let(_capacity(length, most_wanted) + _SPARE)
         self._keys = memory.of(_key_type(dtype))

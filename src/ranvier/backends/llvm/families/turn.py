@@ -9,11 +9,13 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, split_axis
 from ranvier.backends.llvm.loops import cover, nest
+from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.schedule.expression import Access, AnchorResult, Expression, Load
 from ranvier.schedule.views import coalesce
 
 _SIDE = 8
+_STRANDS = 2, 4
 # Up to this width, every target interleaves two vectors in one instruction.
 _ZIPPED_BYTES = 16
 _TYPES = "float64", "int64", "float32", "int32", "int16", "int8", "uint8"
@@ -21,33 +23,47 @@ _TYPES = "float64", "int64", "float32", "int32", "int16", "int8", "uint8"
 
 @dataclass(frozen=True)
 class Turn(Sweep):
-    """Square tiles over the last two axes: `x` runs along one, the result along the other."""
+    """Square tiles over the last two axes: `x` runs along one, the result along the other.
+
+    With several `strands`, the last axis is two in `x`, as it is after a shuffle of pixels.
+    """
 
     x: Access
     expression: Expression
+    strands: int = 1
 
     @classmethod
     def over(cls, target: Target, shape: Shape, expression: Expression) -> Turn | None:
         """None unless an operand and the result run along different, long axes."""
-        extents = coalesce(shape, expression.layouts, range(len(shape)))
-        written = expression.destination
-        long = [axis for axis, extent in extents.items() if typical(extent) >= _SIDE]
-        across = next((axis for axis in long if written and written.strides[axis] == 1), None)
+        extents, written = (
+            coalesce(shape, expression.layouts, range(len(shape))),
+            expression.destination,
+        )
+        across = next((axis for axis in extents if written and written.strides[axis] == 1), None)
         if across is None or not target.shuffles_freely:
             return None
         for position, step in enumerate(expression.steps):
             if not isinstance(step, Load) or step.access.lookups or step.dtype.name not in _TYPES:
                 continue
-            down = next((axis for axis in long if step.access.strides[axis] == 1), None)
-            if down is not None and step.access.is_scattered(across):
-                steps = [*expression.steps]
-                steps[position] = AnchorResult(step.dtype)
-                axes = [*(axis for axis in extents if axis not in (down, across)), down, across]
-                rest = expression._replace(steps=tuple(steps)).along(axes)
-                ordered = tuple(extents[axis] for axis in axes)
-                return cls(
-                    ordered, _side(target, expression, ordered), step.access.along(axes), rest
-                )
+            steps = [*expression.steps]
+            steps[position] = AnchorResult(step.dtype)
+            x, rest = step.access, expression._replace(steps=tuple(steps))
+            columns = _columns(extents, across, rest)
+            others = [axis for axis in extents if axis not in columns]
+            long = (axis for axis in others if typical(extents[axis]) >= _SIDE)
+            down = next((axis for axis in long if x.strides[axis] == 1), None)
+            width = dims.product(extents[axis] for axis in columns)
+            if down is None or typical(width) < _SIDE or not x.is_scattered(across):
+                continue
+            if len(columns) > 1 and not isinstance(extents[down] * width, int):
+                continue
+            axes = [*(axis for axis in others if axis != down), down]
+            ordered = *(extents[axis] for axis in axes), width
+            side = _side(target, expression, ordered)
+            strands = typical(extents[across]) if len(columns) > 1 else 1
+            return cls(
+                ordered, side, x.along([*axes, *columns]), rest.along([*axes, across]), strands
+            )
         return None
 
     @property
@@ -67,11 +83,23 @@ class Turn(Sweep):
     def _tile(self, body: Body, corner: list[Dim], height: int, width: int) -> list[Vec]:
         """The rows of `x` from the corner on."""
         *place, row, column = corner
+        if self.strands > 1:
+            first, numbers = column // self.strands, (divmod(i, self.strands) for i in range(width))
+            starts = (body.at(self.x, [*place, row, first + i, strand]) for i, strand in numbers)
+            return turned([start.load(height) for start in starts])
         if height == width:
             columns = (body.at(self.x, [*place, row, column + i]) for i in range(width))
             return turned([start.load(height) for start in columns])
         last = len(corner) - 1
         return [body.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
+
+
+def _columns(extents: dict[int, Dim], across: int, rest: Expression) -> list[int]:
+    """The result's last axis, and if that is short, the one that all else takes as part of it."""
+    outer = [axis for axis in extents if axis < across][-1:]
+    is_short = extents[across] in _STRANDS
+    joins = outer and all(s[outer[0]] == s[across] * extents[across] for s in rest.layouts)
+    return [*outer, across] if is_short and joins else [across]
 
 
 def _side(target: Target, expression: Expression, shape: Shape) -> int:
