@@ -41,11 +41,12 @@ class Case:
         def broadcast():
             return pick(1, batch), pick(1, heads), pick(1, QUERIES), pick(1, KEYS, KEYS, KEYS)
 
+        cached = f16 if dtype == f32 and seed % 4 == 2 else dtype
         spans = TensorType(i32, (pick(1, batch), 1, QUERIES, 1))
         self.types = Operands(
             TensorType(dtype, (batch, heads, QUERIES, depth)),
-            TensorType(dtype, (batch, shared, KEYS, depth)),
-            TensorType(dtype, (batch, shared, KEYS, width)),
+            TensorType(cached, (batch, shared, KEYS, depth)),
+            TensorType(cached, (batch, shared, KEYS, width)),
             first=pick(None, spans),
             end=pick(None, spans, spans, spans),
             mask=pick(None, None, TensorType(np.dtype(bool), broadcast())),

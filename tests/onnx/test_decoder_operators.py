@@ -23,7 +23,10 @@ def model_of(kind, order, feed, outputs, domain="com.microsoft", **attributes):
     inputs = [name if name in feed else "" for name in order[: 1 + max(map(order.index, feed))]]
     names = [f"y{i}" for i in range(outputs)]
     node = helper.make_node(kind, inputs, names, domain=domain, **attributes)
-    results = [helper.make_tensor_value_info(name, 1, None) for name in names]
+    results = [
+        helper.make_tensor_value_info(name, ports[0].type.tensor_type.elem_type, None)
+        for name in names
+    ]
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([node], kind, ports, results)
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
@@ -85,6 +88,15 @@ def test_positions_and_a_bias_may_be_given(count, length):
     feed |= {"positions": np.arange(count)[None] * 2 + 7, "bias": floats(1, 4, count, length)}
     model = grouped(feed, do_rotary=1)
     assert_agree(compiled_on(model).run(feed), oracle(model).run(None, feed))
+
+
+def test_a_cache_of_float16_is_read_as_it_lies():
+    feed = step([30], 10, 20) | ANGLES
+    feed = {name: x.astype("f2") if x.dtype.kind == "f" else x for name, x in feed.items()}
+    compiled = compiled_on(model := grouped(feed, do_rotary=1))
+    assert_agree(compiled.run(feed), oracle(model).run(None, feed), 2e-3)
+    (node,) = (n for n in internals.simplified(compiled).nodes if n.op.name == "Attention")
+    assert node.inputs[1].dtype == np.float16
 
 
 def test_a_chunk_may_be_padded():

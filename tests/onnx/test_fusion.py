@@ -86,6 +86,18 @@ def test_attention_is_one_operator(scores):
     compare(model, (floats(2, 5, 64), floats(2, 1, 1, 5)))
 
 
+def test_attention_in_float16_is_one_operator():
+    text = """(float16[b, 2, t, 8] q, float16[b, 2, t, 8] k, float16[b, 1, 1, t] mask)
+        => (float16[b, 2, t, 8] y) {
+        turned = Transpose<perm = [0, 1, 3, 2]>(k) raw = MatMul(q, turned) scores = Mul(raw, small)
+        masked = Add(scores, mask) weights = Softmax(masked) y = MatMul(weights, k)
+    }"""
+    model = model_of(text, small=np.float16(0.3))
+    assert operators(model)["Attention"] == 1
+    feed = floats(2, 2, 20, 8), floats(2, 2, 20, 8, seed=1), floats(2, 1, 1, 20)
+    compare(model, tuple(x.astype("f2") for x in feed), tolerance=2e-3)
+
+
 def test_the_scales_of_a_joint_projection_join_the_attention():
     text = """(float[b, t, 32] x) => (float[b, 4, t, 8] y) {
         p = MatMul(x, w) r = Reshape(p, heads) u = Transpose<perm = [2, 0, 3, 1, 4]>(r)

@@ -32,7 +32,8 @@ def attend(op: ops.Attention, given: Operands[Tensor]) -> Tensor:
 
 def spell_out(op: ops.Attention, given: Operands[Tensor]) -> Stages:
     """For a model that wants to see the scores, and for sizes or types that no kernel takes."""
-    scores = _by_shared_head(given.query, given.key.move_axis(2, 3)) * op.scale
+    key, value = (x.cast(given.query.dtype) for x in (given.key, given.value))
+    scores = _by_shared_head(given.query, key.move_axis(2, 3)) * op.scale
     capped = (scores / op.cap).unary("tanh") * op.cap if op.cap > 0 else scores
     masked = _masked(op, given, capped)
     logits = masked
@@ -41,7 +42,7 @@ def spell_out(op: ops.Attention, given: Operands[Tensor]) -> Stages:
     weights = logits.apply(ops.Softmax()).slice(3, 0, masked.shape[3])
     if op.zeroes == "undefined":
         weights = weights.where(weights.compare("==", weights), 0)
-    context = _by_shared_head(weights, given.value)
+    context = _by_shared_head(weights, value)
     if op.zeroes == "empty":
         # The softmax of such a row is NaN, which stays within that row of the context.
         sees_key = logits.compare("!=", -math.inf).reduce("max", [3])

@@ -13,7 +13,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.facts import Facts
 from ranvier.graph.op import PYTHON_STEP, Op
-from ranvier.graph.types import Array, DType, TensorType, boolean, i32, is_float
+from ranvier.graph.types import Array, DType, TensorType, boolean, f16, f32, i32, is_float
 from ranvier.ops.elementwise import widened
 from ranvier.ops.reduction import precise
 
@@ -26,7 +26,8 @@ class Operands(NamedTuple, Generic[T]):
     """
 
     query: T
-    # Neighbouring heads of the query may share one head of these.
+    # Neighbouring heads of the query may share one head of these. Beside a query of float32 they
+    # may be float16, so that a cache of that type is read as it lies.
     key: T
     value: T
     # A query's span is the keys from `first` up to `end`. Both are int32 of (batch, 1, queries, 1),
@@ -81,8 +82,9 @@ class Attention(Op):
         _, shared, keys, _ = key.expect_rank(4)
         width = value.expect_rank(4)[3]
         facts.require(is_float(query.dtype), because=f"attention takes floats, not {query.dtype}")
-        key.expect_dtype(query.dtype)
-        value.expect_dtype(query.dtype)
+        for cached in (key, value):
+            if (query.dtype, cached.dtype) != (f32, f16):
+                cached.expect_dtype(query.dtype)
         facts.same_shape(key.shape[:3], value.shape[:3], because="each key needs a value")
         facts.equal(batch, key.shape[0], because="queries and keys must have one batch")
         facts.equal(depth, key.shape[3], because="queries and keys must be equally wide")

@@ -16,7 +16,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Atom, Dim, Expr
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import f32
+from ranvier.graph.types import f16, f32
 from ranvier.ops.attending import attend
 from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
@@ -163,7 +163,7 @@ def _fuse(graph: Rewriter, steps: list[_Step]) -> Tensor | None:
     if bias and all(bias.shape != part.shape for part in biases) and 1 not in bias.shape[1:]:
         return None
     given = Operands(
-        whole(query, batch, heads, rows, depth),
+        whole(query, batch, heads, rows, depth).cast(f32),
         whole(key, batch, shared, keys, depth),
         whole(value, batch, shared, keys, width),
         mask=found.mask and extra(found.mask),
@@ -246,12 +246,15 @@ def _scaling(node: Node[Op]) -> tuple[Value, float] | None:
 
 
 def _source(graph: Rewriter, operand: _Laid, scale: float | None) -> tuple[_Laid, float]:
-    """The operand before it was moved, repeated and, unless `scale` is None, scaled."""
+    """The operand before it was moved, repeated, widened and, given a `scale`, scaled."""
     for _ in range(REACH):
         if (node := operand.value.producer) is None:
             break
-        if scale is not None and graph.users(operand.value) == 1 and (scaling := _scaling(node)):
+        is_own = graph.users(operand.value) == 1 and operand.value.dtype == f32
+        if scale is not None and is_own and (scaling := _scaling(node)):
             operand, scale = operand._replace(value=scaling[0]), scale * scaling[1]
+        elif node.op == ops.Cast(f32) and node.inputs[0].dtype == f16:
+            operand = operand._replace(value=node.inputs[0])
         elif node.inputs and (layout := factors.before(node, operand.layout)) is not None:
             operand = _Laid(node.inputs[0], layout)
         else:

@@ -14,7 +14,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ShapeError
 from ranvier.graph.limits import MAX_EXTENT
-from ranvier.graph.types import i32, i64
+from ranvier.graph.types import DType, f16, f32, i32, i64
 from ranvier.ops.tensor import Tensor
 
 
@@ -61,6 +61,11 @@ def with_scale(query: Tensor, scale: float) -> tuple[Tensor, float]:
     if scale or isinstance(width, int):
         return query, scale or 1 / math.sqrt(max(dims.typical(width), 1))
     return query * rsqrt(query.like(width)), 1.0
+
+
+def readable(cached: Tensor, dtype: DType) -> Tensor:
+    """Keys or values in a type that attention takes beside queries of this one."""
+    return cached if (dtype, cached.dtype) == (f32, f16) else cached.cast(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:

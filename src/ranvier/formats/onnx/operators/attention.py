@@ -6,7 +6,14 @@ import math
 
 from ranvier import ops
 from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
-from ranvier.formats.recipes.attention import Band, join_heads, rotate, split_heads, with_scale
+from ranvier.formats.recipes.attention import (
+    Band,
+    join_heads,
+    readable,
+    rotate,
+    split_heads,
+    with_scale,
+)
 from ranvier.formats.recipes.elementary import widened
 from ranvier.formats.recipes.movement import pad_axis
 from ranvier.graph.dims import Dim
@@ -39,7 +46,7 @@ def attention(op: OnnxOperator) -> list[Item]:
     wide, scale = with_scale(query.cast(dtype), op.real("scale", 0))
     spans = _band(op).spans(start + start.iota(query.shape[2], i64).unsqueeze(1), lengths)
     bias = _bias(op.optional(3), dtype, key.shape[2])
-    given = Operands(wide, key.cast(dtype), value.cast(dtype), *spans, bias=bias)
+    given = Operands(wide, readable(key, dtype), readable(value, dtype), *spans, bias=bias)
     core = ops.Attention(
         scale,
         cap=op.real("softcap", 0),

@@ -8,7 +8,7 @@ from ranvier import ops
 from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
 from ranvier.formats.onnx.operators.linear import multiply
 from ranvier.formats.onnx.operators.slicing import pieces
-from ranvier.formats.recipes.attention import Band, join_heads, split_heads, with_scale
+from ranvier.formats.recipes.attention import Band, join_heads, readable, split_heads, with_scale
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import ModelError, ShapeError, UnsupportedError
@@ -78,7 +78,7 @@ def multi_head_attention(op: OnnxOperator) -> list[Item]:
         start = op[6].type.expect_rank(4)[2]
         key, value = kept = op[6].concat([key], 2), op[7].concat([value], 2)
     op.no_effect(8)
-    wide = Operands(widened(query), widened(key), widened(value))
+    wide = Operands(widened(query), *(readable(x, widened(query).dtype) for x in (key, value)))
     core, given = _masked(op, wide, start, op.optional(4), op.optional(5))
     shown = spell_out(core, given).masked.cast(query.dtype) if op.wants(3) else None
     return [join_heads(attend(core, given).cast(query.dtype)), *kept, shown]

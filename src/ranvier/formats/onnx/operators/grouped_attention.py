@@ -10,6 +10,7 @@ from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.formats.recipes.attention import (
     Band,
     join_heads,
+    readable,
     rotate,
     split_heads,
     with_scale,
@@ -53,8 +54,8 @@ def group_query_attention(op: OnnxOperator) -> list[Item]:
     step, window = _step(op), op.integer("local_window_size", -1)
     query, key, value = _heads(op, step)
     cache = _cache(op, step, window, key, value)
-    key, value = (widened(part) for part in cache.read)
     wide, scale = with_scale(widened(query).move_axis(2, 1), op.real("scale", 0))
+    key, value = (readable(part, wide.dtype) for part in cache.read)
 
     (batch, length), heads = query.shape[:2], query.shape[2]
     origin = cache.origin or step.before.like(0)

@@ -10,11 +10,11 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.backends.llvm.body import Body
-from ranvier.backends.llvm.codegen import elementary
+from ranvier.backends.llvm.codegen import elementary, narrow_floats
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.loops import sweep
 from ranvier.graph.dims import Dim
-from ranvier.graph.types import f32, i32
+from ranvier.graph.types import f16, f32, i32
 from ranvier.ops.attention import Operands
 from ranvier.schedule.expression import Access, Expression
 
@@ -108,6 +108,11 @@ class Rows:
             if problem.op.zeroes == "empty":
                 result = total.compare("==", 0).select(0, result)
             self.body.write(problem.epilogue, [self.item, row, head, column], 3, lanes, result)
+
+
+def as_floats(x: Vec) -> Vec:
+    """Part of a key or a value, which may be the bits of float16."""
+    return x if x.dtype == f32 else narrow_floats.widen(x, f16)
 
 
 def weight(score: Vec, peak: Vec) -> Vec:

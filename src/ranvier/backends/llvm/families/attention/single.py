@@ -13,16 +13,16 @@ from functools import partial
 import numpy as np
 
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
-from ranvier.backends.llvm.families.attention.problem import BLOCK, Rows, weight
+from ranvier.backends.llvm.families.attention.problem import BLOCK, Rows, as_floats, weight
 from ranvier.backends.llvm.loops import cover, sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.limits import MAX_TENSOR_BYTES
-from ranvier.graph.types import f32, i32
+from ranvier.graph.types import f32, i32, i64
 
 # Processors shuffle cheaply within this many lanes.
 _QUAD = 4
-_FLOATS_PER_LINE = 16
+_LINE_BYTES = 64
 _MOST_HEADS = 8
 
 
@@ -135,7 +135,7 @@ class Single:
             with k.loop(start, stop, runs=True) as key:
                 if not column:
                     self._prefetch(self._a_block_after(key), self.problem.depth)
-                values = [(rows.value(key) + c).load(n) for c, n in parts]
+                values = [as_floats((rows.value(key) + c).load(n)) for c, n in parts]
                 for i in heads:
                     share = (self._scores + (i * self._pitch + key - block)).load()
                     for total, value in zip(sums[i], values, strict=True):
@@ -164,32 +164,40 @@ class Single:
         with k.loop(0, self.problem.width) as column:
             total = k.variable(k.constant(0, f32))
             with k.loop(self.low, self.high) as key:
-                total.value = total.value + (self.rows.value(key) + column).load() * 0
+                total.value = total.value + as_floats((self.rows.value(key) + column).load()) * 0
             (sums + column).store(total.value)
 
     def _places(self, first: Dim, lanes: int) -> Vec:
         return self.k.vector(np.arange(lanes, dtype=i32)) + self.k.index(first).cast(i32)
 
-    def _prefetch(self, start: Ptr, floats: int) -> None:
-        for offset in range(0, floats if self.k.target.prefetches else 0, _FLOATS_PER_LINE):
-            self.k.prefetch(start + offset)
+    def _prefetch(self, start: Ptr, count: int) -> None:
+        if self.k.target.prefetches:
+            for offset in range(0, count, _LINE_BYTES // start.dtype.itemsize):
+                self.k.prefetch(start + offset, soon=True)
 
 
 def _accumulate(place: Ptr, shrink: Vec, more: Vec) -> None:
     place.store(place.load(more.lanes).multiply_add(shrink, more))
 
 
+def _joined(starts: Sequence[Ptr]) -> Vec:
+    """A quad from each. One of float16 is a word, which is cheaper to move as such."""
+    if starts[0].dtype == f32:
+        return concatenate([start.load(_QUAD) for start in starts])
+    return concatenate([start.load_unaligned(i64) for start in starts]).bitcast(starts[0].dtype)
+
+
 def _columns(lines: Sequence[Ptr], count: int) -> list[Vec]:
     """The first few elements of these lines, as a vector for each with a lane for each line."""
     lanes = len(lines)
     if count < _QUAD or lanes < _QUAD:
-        return [concatenate([(line + i).load() for line in lines]) for i in range(count)]
+        return [as_floats(concatenate([(x + i).load() for x in lines])) for i in range(count)]
 
     def paired(a: Vec, b: Vec, pattern: Sequence[int]) -> Vec:
         """The same shuffle of two quads, in each quad."""
         picks = [i % _QUAD + i // _QUAD * lanes for i in pattern]
         return a.shuffle((quad + i for quad in range(0, lanes, _QUAD) for i in picks), b)
 
-    a, b, c, d = (concatenate([x.load(_QUAD) for x in lines[i::_QUAD]]) for i in range(_QUAD))
+    a, b, c, d = (as_floats(_joined(lines[i::_QUAD])) for i in range(_QUAD))
     halves = [(paired(a, b, half), paired(c, d, half)) for half in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [paired(*half, order) for half in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -13,7 +13,7 @@ from functools import partial
 from ranvier.backends.llvm.codegen.kernel import Variable
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
-from ranvier.backends.llvm.families.attention.problem import BLOCK, Rows, weight
+from ranvier.backends.llvm.families.attention.problem import BLOCK, Rows, as_floats, weight
 from ranvier.backends.llvm.families.turn import turned
 from ranvier.backends.llvm.loops import cover, sweep
 from ranvier.graph import dims
@@ -100,7 +100,7 @@ class Tiles:
             with k.loop(first, end) as key:
                 total = squares.value.like(0)
                 for start, column, lanes in parts:
-                    x = (start(key) + column).load(lanes).padded(rows.lanes)
+                    x = as_floats((start(key) + column).load(lanes)).padded(rows.lanes)
                     total = x.multiply_add(x, total)
                 squares.value = squares.value + total
         self._expect(squares.value < math.inf)
@@ -147,9 +147,24 @@ class Tiles:
                     total.value = vector.multiply_add(factor, total.value)
         return [[total.value for total in totals] for totals in sums]
 
+    def _as_floats(
+        self, line: Callable[[Dim], Ptr], width: int, start: Dim, stop: Dim
+    ) -> Callable[[Dim], Ptr]:
+        """A block's keys or values. Narrow ones are widened here, not a scalar at a time."""
+        if line(start).dtype == f32:
+            return line
+        block = self.k.stack(f32, (BLOCK + self._across) * width) + self._across * width
+        with self.k.loop(start, stop, runs=True) as key:
+            for column, lanes in sweep(self.k, width, self.rows.lanes):
+                floats = as_floats((line(key) + column).load(lanes))
+                (block + ((key - start) * width + column)).store(floats)
+        return lambda key: block + (key - start) * width
+
     def _multiply_keys(self, start: Dim, stop: Dim) -> None:
+        keys = self._as_floats(self.rows.key, self.problem.depth, start, stop)
+
         def element(first: Dim, column: Dim, i: int) -> Ptr:
-            return self.rows.key(first + i) + column
+            return keys(first + i) + column
 
         for key, count in cover(self.k, start, stop, self.problem.keys, self._across, True):
             sums = self._product(self.problem.depth, self._queries, partial(element, key), count)
@@ -195,8 +210,10 @@ class Tiles:
         return [total.value for total in totals]
 
     def _add_values(self, start: Dim, stop: Dim, shrinks: list[Vec]) -> None:
+        values = self._as_floats(self.rows.value, self.problem.width, start, stop)
+
         def element(first: Dim, key: Dim, i: int) -> Ptr:
-            return self.rows.value(start + key) + (first + i)
+            return values(start + key) + (first + i)
 
         for column, count in sweep(self.k, self.problem.width, self._across):
             sums = self._product(stop - start, self._scores, partial(element, column), count)
