@@ -125,8 +125,10 @@ class Steps:
                 driver = perf_counter() - started
                 if status:
                     raise call.failure(status)
-                if step.binds or not step.is_direct:
+                if not step.is_direct or (step.binds and not step.is_host):
                     self.accept(number, call.results(), outputs, sizes)
+                elif step.binds:
+                    self._trust(step, call.results(), outputs, sizes)
                 self._copy_updates(step, outputs)
                 return timing_of(step, call, driver)
         except Error as error:
@@ -174,6 +176,15 @@ class Steps:
                 self._arrays[slot] = np.require(result, requirements=["C", "A"])
             elif bound.size and address(result) != address(bound):
                 raise _malformed("did not use the array bound to an output")
+
+    def _trust(
+        self, step: Step, results: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]
+    ) -> None:
+        """`accept` for the host's own code, without checks that would cost a decoder dearly."""
+        self.sizes.update(sizes)
+        for slot, result, bound in zip(step.outputs, results, outputs, strict=True):
+            if bound is None:
+                self._arrays[slot] = result
 
     def _bind(self, number: int) -> _Bound:
         bound, workspaces = self._bound.get(number), self._workspaces
