@@ -1,5 +1,6 @@
 """Cases from Arm's TOSA test generator, judged by Arm's reference model and verifier."""
 
+import copy
 import json
 import random
 import re
@@ -62,9 +63,10 @@ def cases(
     options = ["-o", folder, "--tosa-version", version, "--seed", seed, *_OPTIONS]
     settings = build.parseArgs([*map(str, options), "--tensor-dim-range", extents])
     settings.generate_lib_path = library("GENERATE_LIBRARY")
-    generator = build.TosaTestGen(settings, build._get_tosa_version(version))
-    # Listing cases uses up the special ones in this table, which all generators share.
-    generator.TOSA_OP_LIST = {name: dict(op) for name, op in generator.TOSA_OP_LIST.items()}
+    # A generator fits its class's tables to its version, and uses up the special cases in them.
+    tables = {k: v for k, v in vars(build.TosaTestGen).items() if isinstance(v, dict | list)}
+    kind_of_generator = type("Generator", (build.TosaTestGen,), copy.deepcopy(tables))
+    generator = kind_of_generator(settings, build._get_tosa_version(version))
 
     groups = defaultdict(list)
     kind = "negative" if negative else "positive"
