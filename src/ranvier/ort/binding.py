@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from ranvier.graph.types import Array
-from ranvier.ort.edges import NodeArg
 from ranvier.ort.engine import Engine
 from ranvier.ort.errors import SessionRuntimeError, SessionValueError
 from ranvier.ort.hardware import expect_host
@@ -16,18 +15,15 @@ from ranvier.ort.values import OrtValue, OrtValueVector, array_at, contents_of
 
 
 class _Session(Protocol):
-    def get_inputs(self) -> list[NodeArg]: ...
-
-    def get_overridable_initializers(self) -> list[NodeArg]: ...
+    @property
+    def _feed_names(self) -> frozenset[str]: ...
 
 
 class IOBinding:
     """An output that is bound without memory gets some, which later runs reuse while it fits."""
 
     def __init__(self, session: _Session) -> None:
-        self._session = session
-        inputs = session.get_inputs() + session.get_overridable_initializers()
-        self._names = {x.name for x in inputs}
+        self._session, self._names = session, session._feed_names
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
         # The outputs whose memory is the caller's.

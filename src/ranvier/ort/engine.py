@@ -119,7 +119,7 @@ class RanvierEngine:
             weakref.finalize(self, self._profile.end)
 
     def run(self, names: Names, feed: Feed, options: Any) -> list[Any]:
-        # Small arrays like those of an execution's last run have passed every check already.
+        # Arrays like those of an execution's last run have passed every check already.
         if options is None and self._repeatable:
             try:
                 inputs = []
@@ -239,7 +239,8 @@ class RanvierEngine:
         for name, edge in (self._inputs | fed if fed else self._inputs).items():
             value = feed.get(name)
             arrays += edge.arrays(value if type(value) is np.ndarray else contents_of(value))
-        if not fed and not self._sequences and all(_rank(arrays[i]) == 0 for i in self._scalars):
+        is_usual = not fed and not self._sequences
+        if is_usual and not (self._scalars and any(_rank(arrays[i]) for i in self._scalars)):
             return self._usual, arrays
         sequences = {name: contents_of(feed.get(name)) for name in self._sequences}
         lengths = {name: None if x is None else len(x) for name, x in sequences.items()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
@@ -209,19 +208,40 @@ class RunOptions(_Settings):
 
 
 class Watch:
-    """Stops one run, and never the next one that uses the same execution."""
+    """Calls `stop` if the options are terminated during the block, and never after it."""
 
-    def __init__(self, stop: Callable[[], None]) -> None:
-        self._stop, self.has_fired = stop, False
+    has_fired = False
+    _ended: threading.Event | None = None
+
+    def __init__(self, options: Any, stop: Callable[[], None]) -> None:
+        self._options, self._stop = options, stop
         # Whoever takes the token first, to fire or to end, decides. A signal handler may be one.
         self._token = [None]
+
+    def __enter__(self) -> None:
+        options = self._options
+        if isinstance(options, RunOptions):
+            options._watches.add(self)
+        elif hasattr(options, "terminate"):
+            self._ended = threading.Event()
+            threading.Thread(target=self._poll, args=[self._ended], name="ranvier").start()
+        else:
+            cause = f"run_options is a {type(options).__name__}"
+            raise SessionTypeError(cause, remedy="give RunOptions or None")
+        if options.terminate:
+            self.__exit__()
+            raise terminated()
+
+    def __exit__(self, *details: object) -> None:
+        self.has_fired = not self._take()
+        if self._ended:
+            self._ended.set()
+        else:
+            self._options._watches.discard(self)
 
     def fire(self) -> None:
         if self._take():
             self._stop()
-
-    def end(self) -> None:
-        self.has_fired = not self._take()
 
     def _take(self) -> bool:
         try:
@@ -230,29 +250,11 @@ class Watch:
             return False
         return True
 
-
-@contextmanager
-def watching(options: Any, watch: Watch) -> Iterator[None]:
-    """Fire the watch if the options are terminated during the block."""
-    if not hasattr(options, "terminate"):
-        cause = f"run_options is a {type(options).__name__}"
-        raise SessionTypeError(cause, remedy="give RunOptions or None")
-    ended = None
-    try:
-        if isinstance(options, RunOptions):
-            options._watches.add(watch)
-        else:
-            ended = threading.Event()
-            threading.Thread(target=_poll, args=(options, watch, ended), name="ranvier").start()
-        if options.terminate:
-            raise terminated()
-        yield
-    finally:
-        watch.end()
-        if ended:
-            ended.set()
-        else:
-            options._watches.discard(watch)
+    def _poll(self, ended: threading.Event) -> None:
+        """ONNX Runtime's own object tells nobody when it is set."""
+        while not ended.wait(_POLL_SECONDS):
+            if self._options.terminate:
+                self.fire()
 
 
 def terminated() -> Fail:
@@ -260,13 +262,6 @@ def terminated() -> Fail:
         "Exiting due to terminate flag being set to true.",
         remedy="set `terminate` to False to run with these options again",
     )
-
-
-def _poll(options: Any, watch: Watch, ended: threading.Event) -> None:
-    """ONNX Runtime's own object tells nobody when it is set."""
-    while not ended.wait(_POLL_SECONDS):
-        if options.terminate:
-            watch.fire()
 
 
 def _entry(entries: Mapping[str, str], key: str, owner: str) -> str:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from ranvier.graph.errors import DeadlineError
 from ranvier.graph.types import Array
 from ranvier.native.arrays import address
-from ranvier.ort.options import Watch, terminated, watching
+from ranvier.ort.options import Watch, terminated
 from ranvier.ort.profile import Profile
 from ranvier.runtime import memory
 from ranvier.runtime.compiled import CompiledModel
@@ -41,6 +40,8 @@ class Runner:
 
     def run_into(self, inputs: Arrays, targets: Arrays, options: Any) -> list[Array]:
         """Each output is its target, if that fits and can be written directly, or a new array."""
+        if all(target is None for target in targets):
+            return self.run(inputs, options)
         try:
             bound = self._idle_bound.pop()
         except IndexError:
@@ -61,14 +62,13 @@ class Runner:
         give_back: Callable[[], None],
         options: Any,
     ) -> list[Array]:
-        watch = None if options is None else Watch(partial(abandon, execution))
+        if self._profile:
+            work = self._profile.run_of(execution)(work)
+        watch = None if options is None else Watch(options, partial(abandon, execution))
         try:
-            if not watch and not self._profile:
+            if watch is None:
                 return work()
-            with (
-                watching(options, watch) if watch else nullcontext(),
-                self._profile.run_of(execution) if self._profile else nullcontext(),
-            ):
+            with watch:
                 return work()
         except DeadlineError as error:
             if watch and watch.has_fired:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ranvier.graph.errors import Error
 from ranvier.graph.forks import unforked
+from ranvier.graph.lazy import cached_property
 from ranvier.ort.binding import IOBinding
 from ranvier.ort.edges import NodeArg
 from ranvier.ort.engine import Engine, Feed, ModelMetadata, Names, RanvierEngine
@@ -234,6 +235,10 @@ class InferenceSession:
     def _sess(self) -> Self:
         """ONNX Runtime's native session, whose `run` some programs call."""
         return self
+
+    @cached_property
+    def _feed_names(self) -> frozenset[str]:
+        return frozenset(x.name for x in self.get_inputs() + self.get_overridable_initializers())
 
     def _open_engine(self, given: str | bytes, devices: Sequence[str] | None) -> Engine:
         return RanvierEngine(given, self._sess_options, devices)

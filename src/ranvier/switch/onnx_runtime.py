@@ -16,7 +16,7 @@ from ranvier.graph.errors import Error, UnsupportedError
 from ranvier.ort.engine import Engine, Feed, Names
 from ranvier.ort.errors import BY_NAME, Fail, ModelLoadCanceled, NoSuchFile, is_recast
 from ranvier.ort.hardware import CPU
-from ranvier.ort.options import Watch, settings_of, watching
+from ranvier.ort.options import Watch, settings_of
 from ranvier.ort.process import DEFAULTS
 from ranvier.ort.values import contents_of
 from ranvier.switch import originals
@@ -89,8 +89,8 @@ class OriginalEngine:
     def run(self, names: Names, feed: Feed, options: Any) -> list[Any]:
         given = {name: contents_of(value) for name, value in feed.items()}
         theirs = None if options is None else self._run_options(options)
-        stop = Watch(partial(setattr, theirs, "terminate", True))
-        with nullcontext() if options is None else watching(options, stop), _as_our_errors():
+        stop = partial(setattr, theirs, "terminate", True)
+        with nullcontext() if options is None else Watch(options, stop), _as_our_errors():
             return list(self._session.run(names, given, theirs))
 
     def run_into(self, targets: Mapping[str, Any], feed: Feed, options: Any) -> list[Any]:
