@@ -44,7 +44,7 @@ class Hub(NamedTuple):
 TOKENIZER = "config.json tokenizer.json tokenizer_config.json special_tokens_map.json"
 MINILM = Hub("Xenova/all-MiniLM-L6-v2", f"{TOKENIZER} onnx/model.onnx")
 WHISPER = Hub(
-    "Xenova/whisper-tiny.en",
+    "Xenova/whisper-tiny",
     "config.json vocab.json added_tokens.json"
     " onnx/encoder_model.onnx onnx/decoder_model_merged.onnx",
 )

@@ -5,7 +5,7 @@ import pytest
 
 import ranvier.ort
 from ranvier.runtime import memory
-from tests.support.onnx_text import assert_agree, floats
+from tests.support.onnx_text import assert_agree, floats, oracle, parse
 
 NEGATE = "(float[n, m] x) => (float[n, m] y, float[n, m] z) { y = Neg(x)  z = Abs(y) }"
 
@@ -138,3 +138,29 @@ def test_a_bad_binding_is_refused(ort, open_text, raises, mistake):
 def test_a_binding_serves_one_session(open_text, raises):
     with raises(ValueError):
         open_text(NEGATE).run_with_iobinding(open_text(NEGATE).io_binding())
+
+
+def test_a_cache_is_shared_between_past_and_present(ort, open_text):
+    text = """(float[1, s, 32] q, float[1, 2, p, 16] pk, float[1, 2, p, 16] pv, int32[1] last,
+               bool[t] mask) => (float[1, s, 32] y, float[1, 2, u, 16] nk, float[1, 2, u, 16] nv) {
+        size = Size(mask)  total = Cast<to = 6>(size)
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            q, q, q, pk, pv, last, total)
+    }"""
+    session, whole = open_text(text), floats(1, 4, 32)
+    binding, rows = session.io_binding(), []
+    caches = [np.zeros((1, 2, 2048, 16), np.float32) for _ in range(2)]
+    for past, present, cache in zip(("pk", "pv"), ("nk", "nv"), caches, strict=True):
+        binding.bind_ortvalue_input(past, value := ort.OrtValue.ortvalue_from_numpy(cache))
+        binding.bind_ortvalue_output(present, value)
+    for step in range(4):
+        binding.bind_cpu_input("q", whole[:, step : step + 1])
+        binding.bind_cpu_input("last", np.array([step], np.int32))
+        binding.bind_cpu_input("mask", np.ones(step + 1, bool))
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        rows.append(binding.copy_outputs_to_cpu()[2])
+    empty = np.zeros((1, 2, 0, 16), np.float32)
+    at_once = {"q": whole, "pk": empty, "pv": empty, "last": [3], "mask": [True] * 4}
+    expected = oracle(parse(text)).run(None, at_once)
+    assert_agree([np.concatenate(rows, 1), *(cache[:, :, :4] for cache in caches)], expected)
