@@ -134,6 +134,20 @@ def test_the_rest_of_tensorflow_is_kept(switched, tmp_path):
     assert switched(text).stdout == "kept ranvier.switch.litert Delegate\n"
 
 
+def test_a_broken_original_does_no_harm(switched, tmp_path):
+    (tmp_path / "tflite_runtime").mkdir()
+    (tmp_path / "tflite_runtime" / "__init__.py").touch()
+    (tmp_path / "tflite_runtime" / "interpreter.py").write_text("raise ImportError('NumPy 2')")
+    text = """
+        import tflite_runtime.interpreter as tflite
+        try:
+            tflite.load_delegate("libabsent.so")
+        except ValueError:
+            print(hasattr(tflite, "Delegate"), tflite.Interpreter.__module__)
+    """
+    assert switched(text).stdout == "False ranvier.switch.litert\n"
+
+
 def test_a_python_without_ranvier_says_so(switched, tmp_path):
     (tmp_path / "onnxruntime.py").write_text("print('the original')")
     done = switched("import onnxruntime", python=environment(tmp_path / "bare", []))

@@ -128,8 +128,8 @@ class _Loader:
 
 
 def _borrowed(module: str, name: str) -> Any:
-    if not name.startswith("__") and originals.exists(module):
-        return getattr(originals.load(module), name)
+    if not name.startswith("__") and (original := originals.working(module)):
+        return getattr(original, name)
     raise AttributeError(
         f"module {module!r} has no attribute {name!r}: Ranvier stands in for it, to run models."
         f" For the rest, install {module.partition('.')[0]}"

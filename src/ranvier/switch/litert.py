@@ -23,7 +23,7 @@ def contents(module: str) -> dict[str, Any]:
 
     def load_delegate(library: str, options: Any = None) -> Any:
         """A model that needs the delegate is refused, and then runs on the original with it."""
-        source: Any = originals.load(module) if originals.exists(module) else litert
+        source: Any = originals.working(module) or litert
         return source.load_delegate(library, options)
 
     return {

@@ -36,6 +36,13 @@ def exists(name: str) -> bool:
     return _hidden_by(import_module(name)) is not None
 
 
+def working(name: str) -> ModuleType | None:
+    """The original, unless there is none, or it is broken, as `tflite_runtime` is by NumPy 2."""
+    with suppress(ImportError):
+        return load(name) if exists(name) else None
+    return None
+
+
 def load(name: str) -> ModuleType:
     """The original of a module that hides one."""
     from importlib.util import module_from_spec, spec_from_file_location
