@@ -118,12 +118,27 @@ def test_normalization_over_several_axes():
 
 
 @pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda x: x / (mean(x * x) + 1e-5).unary("sqrt"),
+        lambda x: x * (1 / (mean(x.binary("pow", 2)) + 1e-5).unary("sqrt")) * weights(6),
+        lambda x: x * weights(6) / mean(x * x).unary("sqrt"),
+        # The mean that this takes out is not that of the rows.
+        lambda x: (c := x - mean(x)) / (mean(c * c, (1, 2))).unary("sqrt"),
+    ],
+)
+def test_root_mean_square_normalization(spelling):
+    nodes = simplified(spelling, typed(2, 4, 6)).nodes
+    assert [node.op.centres for node in nodes if isinstance(node.op, ops.Normalize)] == [False]
+
+
+@pytest.mark.parametrize(
     "lookalike",
     [
         lambda x: pytorch(x, (1,)),
         lambda x: (x - mean(x)) / (mean(x * x) + 1e-5).unary("sqrt"),
         lambda x: (c := x - mean(x)) / ((c * c).reduce("add", [2]) / 5).unary("sqrt"),
-        lambda x: (c := x - mean(x)) / (mean(c * c, (1, 2))).unary("sqrt"),
+        lambda x: x / (mean(x * x.flip(2)).unary("abs") + 1).unary("sqrt"),
         lambda x: (e := x.unary("exp")) / e.reduce("add", [1]),
     ],
 )
