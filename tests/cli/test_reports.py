@@ -122,7 +122,7 @@ def test_inspect_gives_expressions_in_the_files_layout_and_the_conditions():
 
 
 def test_inspect_explains_a_shape_that_cannot_work():
-    assert "operator 2 (CONV_2D" in failure("inspect", DIGITS, "--shape", "1,20,28,1")
+    assert "operator 4 (RESHAPE" in failure("inspect", DIGITS, "--shape", "1,20,28,1")
     assert "'picture'" in failure("inspect", DIGITS, "--shape", "image=1,28,28,1")
 
 

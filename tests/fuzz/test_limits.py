@@ -116,17 +116,19 @@ def test_a_constant_that_keeps_doubling_is_left_to_the_run():
     assert constant_bytes(model.outputs(doubled).to_bytes()) <= 1 << 26
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        "MaxPool<kernel_shape = [9000, 9000], pads = [4500, 4500, 4500, 4500]>(one)",
-        "Conv<strides = [9000, 9000], pads = [9000, 9000, 9000, 9000]>(one, one)",
-    ],
-)
-def test_a_vast_window_on_a_constant_is_left_to_the_run(layer):
+def layer_on_a_constant(layer):
     text = f"() => (float[] y) <float[1, 1, 1, 1] one = {{1}}> {{ y = {layer} }}"
-    graph = internals.lower(onnx_text.load(onnx_text.parse(text)))
-    assert not graph.outputs[0].is_constant
+    return internals.lower(onnx_text.load(onnx_text.parse(text))).outputs[0]
+
+
+def test_a_vast_convolution_of_a_constant_is_left_to_the_run():
+    layer = "Conv<strides = [9000, 9000], pads = [9000, 9000, 9000, 9000]>(one, one)"
+    assert not layer_on_a_constant(layer).is_constant
+
+
+def test_a_vast_pool_of_a_constant_costs_what_the_constant_does():
+    layer = "MaxPool<kernel_shape = [9000, 9000], pads = [4500, 4500, 4500, 4500]>(one)"
+    assert layer_on_a_constant(layer).constant.tolist() == [[[[1, 1], [1, 1]]]]
 
 
 def test_a_vast_transform_is_left_to_the_reference():

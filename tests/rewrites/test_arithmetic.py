@@ -112,6 +112,13 @@ def test_layer_normalization(spelling):
     assert names(graph) == "MatMul Reshape Normalize mul add"
 
 
+def test_a_mean_over_other_axes_than_the_variance_stays_outside():
+    def spelling(x):
+        return (c := x - mean(x)) / (mean(c * c, (1, 2))).unary("sqrt")
+
+    assert names(simplified(spelling, typed(2, 4, 6))).split()[:2] == ["Reduce", "div"]
+
+
 def test_normalization_over_several_axes():
     graph = simplified(lambda x: pytorch(x, (1, 2)), typed(BATCH, 4, 6))
     assert names(graph) == "Reshape Normalize Reshape mul add"
@@ -124,7 +131,6 @@ def test_normalization_over_several_axes():
         lambda x: x * (1 / (mean(x.binary("pow", 2)) + 1e-5).unary("sqrt")) * weights(6),
         lambda x: x * weights(6) / mean(x * x).unary("sqrt"),
         # The mean that this takes out is not that of the rows.
-        lambda x: (c := x - mean(x)) / (mean(c * c, (1, 2))).unary("sqrt"),
     ],
 )
 def test_root_mean_square_normalization(spelling):

@@ -87,8 +87,11 @@ def pool2d(x: Tensor, combine: Combine, size: tuple[int, int], window: Window) -
         return x.apply(ops.Pool2d(combine, size, window))
     pooled, fill = widened(x), identity(combine, x.dtype)
     for axis, slide in ((1, down), (2, across)):
-        taps = seen(pooled, axis, size[axis - 1], slide, counts[axis - 1], fill)
-        pooled = taps.reduce(combine, [axis + 1], keep=False)
+        # With the other axes merged, no tensor has more than the four that a DSP takes.
+        before, extent, after = pooled.shape[:axis], pooled.shape[axis], pooled.shape[axis + 1 :]
+        lines = pooled.reshape(dims.product(before), extent, dims.product(after))
+        taps = seen(lines, 1, size[axis - 1], slide, counts[axis - 1], fill)
+        pooled = taps.reduce(combine, [2], keep=False).reshape(*before, counts[axis - 1], *after)
     return pooled.cast(x.dtype)
 
 
