@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ranvier
+from ranvier.model import internals
 from tests.support.onnx_text import assert_agree, compare, compiled_on, floats, load, oracle, parse
 from tests.support.stored import stored_bytes
 
@@ -151,6 +152,16 @@ def test_products_and_lookups_stay_packed():
     assert stored_bytes(load(product(depth=256, columns=96, level=4))) < 256 * 96 * 0.7
     table = random_bytes(96, 256).astype(ml_dtypes.int4)
     assert stored_bytes(load(lookup("bits = 4", table=table, scales=floats(96, 16)))) < table.size
+
+
+def test_weights_stay_packed_when_folds_have_used_up_their_room(monkeypatch):
+    """As happens in a model of a billion parameters."""
+    monkeypatch.setattr("ranvier.graph.builder._MOST_GROWTH", 0)
+    model = product(depth=1024, columns=512, level=4)
+    execution = internals.profiled(compiled_on(model)).execution()
+    execution.set_input(0, floats(1, 1, 1024))
+    execution.compute()
+    assert sum(sample.bytes_moved for _, sample in internals.samples(execution)) < 1024 * 512
 
 
 # Each reads `w`, which has 250 features along this axis.

@@ -33,7 +33,12 @@ def block_rule(target: Target) -> Rule:
 
 
 def _lower(target: Target, graph: Rewriter, node: Node[ops.BlockMatMul]) -> Tensor:
-    return _product(target, node.op, *map(graph.tensor, node.inputs))
+    # Panels count their scales in bytes, which in a large model would use up the room for folds.
+    room, graph.growth_left = graph.growth_left, math.inf
+    try:
+        return _product(target, node.op, *map(graph.tensor, node.inputs))
+    finally:
+        graph.growth_left = room
 
 
 def _product(target: Target, op: ops.BlockMatMul, x: Tensor, *weights: Tensor) -> Tensor:
