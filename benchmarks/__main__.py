@@ -23,6 +23,7 @@ from benchmarks import (
     speed,
     tables,
     tosa,
+    trees,
     zoo,
 )
 from benchmarks.language import suite as language
@@ -57,6 +58,7 @@ SUITES = {
     "zoo": lambda settings: (zoo.TABLE, zoo.measure(settings)),
     "operators": lambda settings: (operators.TABLE, operators.measure(settings)),
     "language": lambda settings: (language.TABLE, language.measure(settings)),
+    "trees": lambda settings: (trees.TABLE, trees.measure(settings)),
     "scaling": lambda settings: (tables.SCALING, scaling.measure(settings)),
     "tosa": lambda settings: (tables.TOSA, tosa.measure(settings)),
     "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),

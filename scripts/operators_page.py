@@ -46,6 +46,7 @@ def listed(operators):
 def text():
     missing = set(schema.BUILTINS) - set(registry.OPERATORS) - {"CUSTOM", "DELEGATE"}
     onnx = dict.fromkeys(supported_operators(), "the standard's real and boolean types")
+    onnx |= {name: "the standard's types" for name in onnx if name.startswith("ai.onnx.ml.")}
     sections = [
         section("TFLite", registry.OPERATORS, [n for n in missing if "PLACEHOLDER" not in n]),
         section("NNAPI", listed(nnapi.OPERATORS)),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ranvier.graph.dims import Shape
 from ranvier.graph.origin import Origin
+from ranvier.graph.strings import Vocabulary
 from ranvier.graph.types import Array, DType, Quantization
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Port(NamedTuple):
     dtype: DType
     shape: Shape | None
     quantization: Quantization | None = None
+    # For strings, whose codes the port's elements then are.
+    vocabulary: Vocabulary | None = None
 
 
 class Argument(NamedTuple):

@@ -51,6 +51,11 @@ def shape_signature(tensor: TensorInfo, shape: tuple[int, ...]) -> tuple[int, ..
     return tensor.shape_signature if -1 in tensor.shape_signature else shape
 
 
+def fits(shape: tuple[int, ...], signature: tuple[int, ...]) -> bool:
+    pairs = zip(shape, signature, strict=False)
+    return len(shape) == len(signature) and all(allowed in (-1, n) for n, allowed in pairs)
+
+
 def _scalar_type(tensor: TensorInfo) -> type:
     if tensor.type in OPAQUE_TYPES:
         return np.bytes_ if tensor.type == "string" else np.object_

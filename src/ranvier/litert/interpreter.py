@@ -12,9 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray
 
-from ranvier.formats import format_of_file
-from ranvier.formats.tflite.reader import ModelFile
-from ranvier.graph.errors import Error, ModelError
+from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
 from ranvier.litert.details import Details, operator_details
 from ranvier.litert.errors import (
@@ -25,9 +23,8 @@ from ranvier.litert.errors import (
     recast,
 )
 from ranvier.litert.loans import Loan
+from ranvier.litert.session import open_file
 from ranvier.litert.subgraph import Shared, Subgraph, checked_index
-from ranvier.model.files import read
-from ranvier.runtime.guard import guarded
 from ranvier.runtime.state import State
 from ranvier.runtime.threads import default_threads
 
@@ -77,7 +74,8 @@ class Interpreter:
             raise InterpreterValueError("give one of `model_path` and `model_content`")
         if experimental_delegates:
             warnings.warn("Ranvier runs the model without the given delegates", stacklevel=2)
-        self._file = _open(model_path or model_content)
+        with raising(InterpreterValueError):
+            self._file = open_file(model_path or model_content)
         self._latest: dict[int, Callable[[], None] | None] = {}
         self._shared = Shared(
             self._file,
@@ -250,13 +248,3 @@ class SignatureRunner:
 
     def get_output_details(self) -> dict[str, Details]:
         return {name: self._subgraph.details(index) for name, index in self._outputs.items()}
-
-
-def _open(model: object) -> ModelFile:
-    with raising(InterpreterValueError):
-        file, name = read(model)
-        if (kind := format_of_file(file, name)) != "tflite":
-            cause = f"this is a model in the {kind.upper()} format, not TFLite"
-            raise ModelError(cause, where=name, remedy="open it with ranvier.load")
-        with guarded(name):
-            return ModelFile(file, name)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from weakref import WeakValueDictionary
 
+from ranvier.formats import format_of_file
 from ranvier.formats.tflite import TfliteSource
+from ranvier.formats.tflite.reader import ModelFile
 from ranvier.graph.dims import Expr
-from ranvier.graph.errors import Error
+from ranvier.graph.errors import Error, ModelError
 from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import Array
+from ranvier.model.files import read
 from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.execution import prepare, repeater, use_state
+from ranvier.runtime.guard import guarded
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.state import State
@@ -93,6 +97,15 @@ class Session:
         except (NeedsValues, Error) as outcome:
             return isinstance(outcome, NeedsValues)
         return False
+
+
+def open_file(model: object) -> ModelFile:
+    file, name = read(model)
+    if (kind := format_of_file(file, name)) != "tflite":
+        cause = f"this is a model in the {kind.upper()} format, not TFLite"
+        raise ModelError(cause, where=name, remedy="open it with ranvier.load")
+    with guarded(name):
+        return ModelFile(file, name)
 
 
 def _resized(port: Port, shape: tuple[int, ...]) -> Port:

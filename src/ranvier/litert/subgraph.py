@@ -16,7 +16,7 @@ from ranvier.graph.deferred import array_of
 from ranvier.graph.errors import Error
 from ranvier.graph.limits import MAX_RANK
 from ranvier.graph.types import Array, DType, i32
-from ranvier.litert.details import Details, shape_signature, tensor_details
+from ranvier.litert.details import Details, fits, shape_signature, tensor_details
 from ranvier.litert.errors import (
     InterpreterRuntimeError,
     InterpreterTypeError,
@@ -98,7 +98,7 @@ class Subgraph:
         tensor = self.graph.tensors[index]
         if min(shape, default=0) < 0 or len(shape) > MAX_RANK:
             raise InterpreterRuntimeError(f"{list(shape)} is not a shape", where=self._where(index))
-        if strict and not _fits(shape, signature := shape_signature(tensor, self._shapes[index])):
+        if strict and not fits(shape, signature := shape_signature(tensor, self._shapes[index])):
             raise InterpreterRuntimeError(
                 f"{list(shape)} differs from {list(signature)} in more than the -1s",
                 where=self._where(index),
@@ -297,11 +297,6 @@ class Subgraph:
 
 def _is_constant(tensor: TensorInfo) -> bool:
     return not tensor.is_variable and bool(tensor.data.length or tensor.sparsity)
-
-
-def _fits(shape: tuple[int, ...], signature: tuple[int, ...]) -> bool:
-    pairs = zip(shape, signature, strict=False)
-    return len(shape) == len(signature) and all(allowed in (-1, n) for n, allowed in pairs)
 
 
 def _with_every_tensor(source: TfliteSource) -> TfliteSource:

@@ -6,6 +6,7 @@ from ranvier.ops.blocks import BlockMatMul
 from ranvier.ops.control import If, Scan, While
 from ranvier.ops.detection import SoftSuppress, Suppress
 from ranvier.ops.elementwise import Binary, Cast, Clamp, Compare, Elementwise, Select, Table, Unary
+from ranvier.ops.forest import Forest
 from ranvier.ops.indexing import Check, Gather, NonZero, Scatter
 from ranvier.ops.linear import Conv2d, DepthwiseConv2d, MatMul, Pool2d, Product, Window
 from ranvier.ops.movement import (
@@ -35,7 +36,8 @@ from ranvier.ops.signal import Fourier
 __all__ = [
     "Accumulate", "ArgReduce", "Attention", "Binary", "Bitcast", "BlockMatMul", "BroadcastTo",
     "Cast", "Check", "Clamp", "Compare", "Concat", "Conv2d", "DepthwiseConv2d", "Elementwise",
-    "Fourier", "Gather", "If", "Iota", "LogSoftmax", "MatMul", "NonZero", "Normalize", "Pad",
+    "Forest", "Fourier", "Gather", "If", "Iota", "LogSoftmax", "MatMul", "NonZero", "Normalize",
+    "Pad",
     "Pool2d", "Product", "ReadSizes", "Reduce", "RegionOp", "Requantize", "Reshape", "RoiAlign",
     "RoiPool", "Rounding", "Scan", "Scatter", "Select", "Sizes", "Slice", "SoftSuppress", "Softmax",
     "Suppress", "Table", "TopK", "Transpose", "Unary", "UpdateSlice", "While", "Window",

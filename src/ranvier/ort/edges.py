@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 
+from ranvier.graph.errors import InputError
 from ranvier.graph.source import Port
+from ranvier.graph.strings import STRING_KINDS, Vocabulary, string_array
 from ranvier.graph.types import Array, DType
 from ranvier.ort.errors import Fail, InvalidArgument, SessionRuntimeError
 from ranvier.runtime.memory import native
@@ -58,7 +60,7 @@ class TensorEdge:
     def described(self, inferred: Port | None = None) -> NodeArg:
         """With any extent that turns out to be fixed filled in."""
         shape = list(self.shape)
-        if inferred is not None and inferred.shape is not None and self.is_plain:
+        if inferred is not None and inferred.shape is not None and self.output_ports == 1:
             if len(shape) != len(inferred.shape):
                 names = (getattr(dim, "name", None) for dim in inferred.shape)
                 shape = [name if str(name).isidentifier() else None for name in names]
@@ -81,8 +83,12 @@ class TensorEdge:
         self._check_shape(array.shape)
         return [array]
 
-    def value(self, arrays: Sequence[Array]) -> Any:
-        """What the program is given for this output."""
+    def strings_in(self, value: Any) -> list[Array]:
+        """Those of an input that `arrays` has taken, which the model may pass on."""
+        return []
+
+    def value(self, arrays: Sequence[Array], given: Sequence[Array] = ()) -> Any:
+        """What the program is given for this output. `given` has the strings that it gave."""
         return arrays[0] if self.is_plain else next(_unpacked(*arrays), None)
 
     def _as_array(self, value: Any) -> Array:
@@ -144,12 +150,107 @@ class SequenceEdge(TensorEdge):
                 raise SessionRuntimeError(cause, where=self._where)
         return list(map(np.asarray, value))
 
-    def value(self, arrays: Sequence[Array]) -> Any:
+    def value(self, arrays: Sequence[Array], given: Sequence[Array] = ()) -> Any:
         elements, layout = arrays
         return list(_unpacked(elements, layout)) if layout.size else None
 
 
-_FORMS = {"tensor": TensorEdge, "sequence": SequenceEdge}
+class StringEdge(TensorEdge):
+    """An array of strings, which crosses as their codes."""
+
+    def __init__(self, entry: Mapping[str, Any], model: str) -> None:
+        super().__init__(entry, model)
+        self._vocabulary: Vocabulary = entry["vocabulary"]
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    @property
+    def output_ports(self) -> int:
+        return 1
+
+    def arrays(self, value: Any) -> list[Array | None]:
+        if value is None:
+            self._expect_optional()
+        array = self._as_array(value)
+        if array.dtype.kind not in STRING_KINDS:
+            cause, remedy = f"it must be strings, not {array.dtype}", "convert it with .astype(str)"
+            raise InvalidArgument(cause, where=self._where, remedy=remedy)
+        self._check_shape(array.shape)
+        try:
+            return [self._vocabulary.encode(array)]
+        except InputError as error:
+            raise InvalidArgument(error.cause, where=self._where, remedy=error.remedy) from None
+
+    def strings_in(self, value: Any) -> list[Array]:
+        return [string_array(value)]
+
+    def value(self, arrays: Sequence[Array], given: Sequence[Array] = ()) -> Any:
+        return self._vocabulary.decode(arrays[0], given)
+
+
+class MapEdge(StringEdge):
+    """An input that is a dictionary, which crosses as its keys and its values."""
+
+    def __init__(self, entry: Mapping[str, Any], model: str) -> None:
+        super().__init__(entry, model)
+        self._keys: DType = entry["keys"]
+
+    def arrays(self, value: Any) -> list[Array | None]:
+        entries = self._entries(value)
+        try:
+            return [self._vector(entries, self._keys), self._vector(entries.values(), self.dtype)]
+        except (TypeError, ValueError, OverflowError, InputError) as error:
+            raise SessionRuntimeError(
+                f"it is not a {self.type}: {error}", where=self._where
+            ) from None
+
+    def strings_in(self, value: Any) -> list[Array]:
+        return [string_array(list(self._entries(value).values()))]
+
+    def _entries(self, value: Any) -> dict[Any, Any]:
+        entries = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if not isinstance(entries, dict):
+            cause = f"it is a {type(value).__name__}"
+            raise InvalidArgument(cause, where=self._where, remedy="give one dictionary")
+        return entries
+
+    def _vector(self, items: Collection[Any], dtype: DType) -> Array:
+        vector = np.fromiter(items, dtype, len(items))
+        return self._vocabulary.encode(vector) if dtype.kind == "O" else vector
+
+
+class MapsEdge(StringEdge):
+    """What `ZipMap` gives: for each row of scores, a dictionary from labels to them."""
+
+    def __init__(self, entry: Mapping[str, Any], model: str) -> None:
+        super().__init__(entry, model)
+        # ONNX Runtime's maps are sorted, and of a label that is listed twice the last counts.
+        columns = dict(sorted({label: i for i, label in enumerate(entry["labels"])}.items()))
+        self._labels = tuple(columns)
+        is_in_order = self._labels == tuple(entry["labels"])
+        self._order = None if is_in_order else np.array(list(columns.values()))
+
+    def described(self, inferred: Port | None = None) -> NodeArg:
+        return NodeArg(self.name, self.type, [])
+
+    def value(self, arrays: Sequence[Array], given: Sequence[Array] = ()) -> Any:
+        rows = (arrays[0] if self._order is None else arrays[0].take(self._order, 1)).tolist()
+        if len(self._labels) == 2:
+            # Most classifiers have two classes, and this is three times as quick.
+            first, second = self._labels
+            return [{first: a, second: b} for a, b in rows]
+        return list(map(dict, map(zip, repeat(self._labels), rows)))
+
+
+_FORMS = {
+    "tensor": TensorEdge,
+    "sequence": SequenceEdge,
+    "strings": StringEdge,
+    "map": MapEdge,
+    "maps": MapsEdge,
+}
 
 
 def edges_of(entries: Sequence[Mapping[str, Any]], model: str) -> dict[str, TensorEdge]:

@@ -17,7 +17,7 @@ from ranvier.graph.forks import unforked
 from ranvier.graph.state import State as Declared
 from ranvier.graph.types import Array, u64
 from ranvier.model import Model, internals
-from ranvier.ort.edges import NodeArg, SequenceEdge, TensorEdge, edges_of
+from ranvier.ort.edges import NodeArg, SequenceEdge, StringEdge, TensorEdge, edges_of
 from ranvier.ort.errors import (
     Fail,
     InvalidArgument,
@@ -112,7 +112,15 @@ class RanvierEngine:
         self._scalars = [i for i, port in enumerate(model.inputs) if port.shape == ()]
         edges = *self._inputs.values(), *self._outputs.values()
         self._is_plain = all(edge.is_plain for edge in edges)
-        self._repeatable = self._usual.idle if self._is_plain and not self._profile else deque()
+        takes_arrays = all(edge.is_plain for edge in self._inputs.values())
+        self._repeatable = self._usual.idle if takes_arrays and not self._profile else deque()
+        self._with_strings = [
+            edge for edge in self._inputs.values() if isinstance(edge, StringEdge)
+        ]
+        self._readers = {
+            name: (edge.value, slice(self._starts[name], self._starts[name] + edge.output_ports))
+            for name, edge in self._outputs.items()
+        }
         if options.optimized_model_filepath:
             save_copy(given, source, options.optimized_model_filepath)
         if self._profile:
@@ -133,11 +141,13 @@ class RanvierEngine:
                     outputs = call(execution, inputs, _decline)
                 finally:
                     self._repeatable.append(execution)
-                if outputs:
+                if outputs and self._is_plain:
                     return self._select(names, outputs) if names else outputs
+                if outputs:
+                    return self._values(self._checked_names(names), outputs, feed)
         names = self._checked_names(names)
         runner, arrays = self._admit(feed, options)
-        return self._values(names, runner.run(arrays, options))
+        return self._values(names, runner.run(arrays, options), feed)
 
     def run_into(self, targets: Mapping[str, Any], feed: Feed, options: Any) -> list[Any]:
         names = self._checked_names(list(targets))
@@ -146,7 +156,7 @@ class RanvierEngine:
             if isinstance(target, np.ndarray) and self._outputs[name].is_plain:
                 buffers[self._starts[name]] = target
         runner, arrays = self._admit(feed, options)
-        return self._values(names, runner.run_into(arrays, buffers, options))
+        return self._values(names, runner.run_into(arrays, buffers, options), feed)
 
     def get_inputs(self) -> list[NodeArg]:
         return [edge.described() for edge in self._inputs.values()]
@@ -220,13 +230,16 @@ class RanvierEngine:
             raise self._unknown("output", error.args[0], self._output_names) from None
         return selected
 
-    def _values(self, names: Sequence[str], outputs: list[Array]) -> list[Any]:
+    def _values(self, names: Sequence[str], outputs: list[Array], feed: Feed) -> list[Any]:
         self.has_run, values = True, []
         if self._is_plain:
             return outputs if names is self._output_names else self._select(names, outputs)
+        given: list[Array] = []
+        for edge in self._with_strings:
+            given += edge.strings_in(contents_of(feed[edge.name]))
         for name in names:
-            edge, start = self._outputs[name], self._starts[name]
-            values.append(edge.value(outputs[start : start + edge.output_ports]))
+            read, ports = self._readers[name]
+            values.append(read(outputs[ports], given))
         return values
 
     def _admit(self, feed: Feed, options: Any) -> tuple[Runner, list[Array | None]]:

@@ -95,7 +95,8 @@ class _Bound:
         if not self._attached or not all(map(operator.is_, given, self._attached)):
             self._attach(inputs, targets)
         self.execution.compute()
-        output = self.execution.output
+        # Strings stay codes until they reach the session's edge.
+        output = partial(Execution.output, self.execution)
         return [output(i) if buffer is None else buffer for i, buffer in enumerate(self._buffers)]
 
     def _attach(self, inputs: Arrays, targets: Arrays) -> None:

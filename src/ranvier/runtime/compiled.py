@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +21,7 @@ from ranvier.runtime.plans.selection import Plans
 from ranvier.runtime.plans.shelf import Policy
 from ranvier.runtime.ports import Key, Ports, expect_seconds
 from ranvier.runtime.precision import resolve_precision
+from ranvier.runtime.strings import StringExecution
 from ranvier.runtime.threads import default_threads
 
 _MOST_THREADS = 1024
@@ -65,6 +66,9 @@ class CompiledModel:
         self._inputs = Ports(self.inputs, "input", self.name)
         self._outputs = Ports(source.outputs, "output", self.name)
         self._loop_timeout = conventions_of(source).loop_timeout
+        has_strings = any(port.vocabulary for port in (*self.inputs, *source.outputs))
+        self._kind = StringExecution if has_strings else Execution
+        self._call: Callable[..., list[Array]] = StringExecution.call if has_strings else call
         # Those that `run` is not using.
         self._executions: deque[Execution] = deque()
 
@@ -100,9 +104,9 @@ class CompiledModel:
             execution = self._executions.pop()
         except IndexError:
             edges = self._inputs, self._outputs
-            execution = Execution(self._plans, *edges, self._loop_timeout, keeps_state=False)
+            execution = self._kind(self._plans, *edges, self._loop_timeout, keeps_state=False)
         try:
-            return call(execution, inputs)
+            return self._call(execution, inputs)
         except MemoryError as error:
             raise out_of_memory(self.name, error) from error
         finally:
@@ -120,7 +124,7 @@ class CompiledModel:
             if loop_timeout < 0:
                 cause, remedy = f"loop_timeout is {loop_timeout}", "give seconds, or None"
                 raise InputError(cause, where=self.name, remedy=remedy)
-        return Execution(self._plans, self._inputs, self._outputs, loop_timeout)
+        return self._kind(self._plans, self._inputs, self._outputs, loop_timeout)
 
     def allocate(self, *, input: Key | None = None, output: Key | None = None) -> Array:
         """Zeros for this input or output, in the memory of the device that uses it.

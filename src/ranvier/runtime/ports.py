@@ -12,6 +12,7 @@ from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.errors import Error, InputError, ShapeError
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
 from ranvier.graph.source import Port
+from ranvier.graph.strings import STRING_KINDS, string_array
 from ranvier.graph.types import Array, show_shape, u8
 from ranvier.runtime import memory
 from ranvier.runtime.guard import out_of_memory
@@ -103,6 +104,8 @@ def input_array(port: Port, data: Any, model: str) -> Array | None:
     if data is None:
         return None
     try:
+        if port.vocabulary and (strings := string_array(data)).dtype.kind in STRING_KINDS:
+            data = port.vocabulary.encode(strings)
         array = data if type(data) is np.ndarray else memory.as_array(data)
         if array is None and memory.is_pool(data):
             array = _from_pool(port, data, None, 0, None)
@@ -176,6 +179,8 @@ def _from_pool(
 
 
 def _conversion(port: Port, array: Array) -> str:
+    if port.vocabulary:
+        return "give strings, of which those integers are the codes"
     if port.quantization and array.dtype.kind == "f":
         scale, zero_point = port.quantization.scale, port.quantization.zero_point
         return f"quantize it: round(x / {scale:.6g}) + {zero_point}, clipped, as {port.dtype}"

@@ -8,12 +8,16 @@ from ranvier import ops
 from ranvier.backends.llvm.block_ops import StageRows
 from ranvier.backends.llvm.families import ranking, regions, rows, sequential, suppression
 from ranvier.backends.llvm.families.blocks import Staging
+from ranvier.backends.llvm.families.forest import ForestWalk
 from ranvier.backends.llvm.family import Family
 from ranvier.graph import dims
 from ranvier.graph.dims import Shape
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
 from ranvier.ops.indexing import INDEX_OUT_OF_RANGE
+
+# A walk down a tree takes about as long as the usual work on this many elements.
+_STEPS_PER_TREE = 3
 
 
 class Lone(NamedTuple):
@@ -52,6 +56,10 @@ def lone_kernel(node: Node[Op]) -> Lone:
             return Lone(suppression.Suppress(scores[0], scores[1], limit), scores)
         case ops.SoftSuppress(decay, limit):
             return Lone(suppression.SoftSuppress(decay, shape[0], shape[1], limit), shape)
+        case ops.Forest():
+            (trees,), votes = others[1].shape, others[2]
+            walk = ForestWalk(node.op, x.dtype, votes.dtype, outer, last, trees, votes.shape[1])
+            return Lone(walk, (outer, trees, _STEPS_PER_TREE))
         case ops.RegionOp():
             fault = "a box is inside out, lies outside the image, or has a wrong batch index"
             return Lone(

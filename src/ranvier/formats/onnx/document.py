@@ -8,13 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ranvier.graph.deferred import Deferred
 from ranvier.graph.errors import ModelError
 from ranvier.graph.lazy import cached_property
+from ranvier.graph.strings import Vocabulary
 from ranvier.graph.types import Array, DType, i64
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+CLASSICAL = "ai.onnx.ml"
+STRING = np.dtype(object)
 RANDOM_FILLS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 RANDOM_OPERATORS = frozenset([*RANDOM_FILLS, "Bernoulli", "Multinomial"])
 # The state that counts runs for the random operators without a seed.
@@ -118,6 +123,20 @@ class Declaration(NamedTuple):
     length: int | None = 1
     # What each axis stands for, such as "DATA_BATCH".
     denotations: tuple[str, ...] = ()
+    # For a map, the type of its keys. Then `dtype` is that of its values.
+    keys: DType | None = None
+    # For the maps that `ZipMap` makes, one for each row of a matrix: the columns' keys.
+    labels: tuple[int | str, ...] = ()
+    vocabulary: Vocabulary | None = None
+
+    @property
+    def element_types(self) -> list[DType]:
+        return [self.dtype] if self.keys is None else [self.keys, self.dtype]
+
+    @property
+    def stored(self) -> DType:
+        """The type that a graph has for the elements."""
+        return i64 if self.dtype == STRING else self.dtype
 
     @property
     def is_packed(self) -> bool:
@@ -125,6 +144,10 @@ class Declaration(NamedTuple):
 
     def as_inputs(self) -> list[Declaration]:
         """The tensors that stand for this input."""
+        if self.keys is not None:
+            vector = Declaration("", i64, (f"{self.name}.entries",), vocabulary=self.vocabulary)
+            parts = {"keys": self.keys, "values": self.dtype}
+            return [vector._replace(name=f"{self.name}.{k}", dtype=v) for k, v in parts.items()]
         if not self.is_sequence:
             return [self]
         return [Declaration(f"{self.name}[{i}]", self.dtype, None) for i in range(self.length or 0)]

@@ -3,6 +3,8 @@
 A sequence enters as one tensor for each item, so each length is a model of its own. A sequence or
 an optional leaves as two: every element in one row, and a layout. The layout is empty if there is
 no value; otherwise it is 1, followed by the rank and the extents of each item.
+
+A map enters as two vectors, of its keys and of its values.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ from ranvier.ops.tensor import Tensor
 def entering(builder: Builder, declared: Declaration, arguments: Iterator[Argument | None]) -> Item:
     """The input, made of as many of the arguments as it takes."""
     tensors = [_tensor(builder, part, next(arguments)) for part in declared.as_inputs()]
-    if not declared.is_sequence:
+    if not declared.is_sequence and declared.keys is None:
         return tensors[0]
     return None if declared.length is None else tuple(filter(None, tensors))
 
@@ -37,7 +39,7 @@ def _tensor(builder: Builder, declared: Declaration, argument: Argument | None) 
     if argument is None and not declared.optional:
         raise InputError(f"the input {declared.name!r} is not optional")
     shape = (0,) if argument is None else argument.shape
-    value = builder.input(TensorType(declared.dtype, shape), declared.name)
+    value = builder.input(TensorType(declared.stored, shape), declared.name)
     if argument is not None and argument.value is not None:
         value = builder.constant(argument.value)
     return None if argument is None else Tensor(builder, value)
@@ -52,7 +54,7 @@ def leaving(builder: Builder, declared: Declaration, item: Item) -> list[Value |
         raise UnsupportedError(f"the output {declared.name!r} is not a {kind}")
     items = item if isinstance(item, tuple) else (item,)
     for each in items:
-        if each.dtype != declared.dtype:
+        if each.dtype != declared.stored:
             raise ModelError(
                 f"the output {declared.name!r} is declared as {declared.dtype}, "
                 f"but computed as {each.dtype}"

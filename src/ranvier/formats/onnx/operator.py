@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
-from ranvier.formats.onnx.document import NEWEST_OPSET
+from ranvier.formats.onnx.document import CLASSICAL, NEWEST_OPSET
 from ranvier.formats.onnx.reader import element_type
 from ranvier.formats.onnx.sizes import MOST_NUMBERS
 from ranvier.formats.operator import Key, Operator
@@ -39,6 +39,7 @@ def at_least(rank: int) -> range:
 
 
 ANY_RANK = at_least(0)
+_NEWEST_VERSIONS = {"": NEWEST_OPSET, CLASSICAL: 5}
 
 
 def lowers(
@@ -48,7 +49,7 @@ def lowers(
 
     def register(lowering: Lowering) -> Lowering:
         for name in names:
-            versions = range(1, (1 if "." in name else NEWEST_OPSET) + 1)
+            versions = range(1, _NEWEST_VERSIONS.get(name.rpartition(".")[0], 1) + 1)
             RULES.register(name, traits=ranks, versions=versions, no_effect=no_effect)(lowering)
         return lowering
 

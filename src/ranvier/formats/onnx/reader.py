@@ -13,6 +13,7 @@ from ranvier.formats.onnx import external
 from ranvier.formats.onnx.document import (
     NEWEST_OPSET,
     OLDEST_OPSET,
+    STRING,
     Body,
     Declaration,
     Document,
@@ -21,6 +22,7 @@ from ranvier.formats.onnx.document import (
     Reference,
 )
 from ranvier.formats.onnx.skeleton import skeleton
+from ranvier.formats.onnx.strings import without_strings
 from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import LimitError, ModelError, UnsupportedError
 from ranvier.graph.files import File
@@ -66,10 +68,10 @@ def read_document(file: File) -> Document:
     for function in functions.values():
         _check_opset(_opsets(function.opset_import), function.node)
     listed = (v for v in model.graph.input if _text(v.name) in graph.constants and _is_typed(v))
-    return Document(
+    document = Document(
         graph,
         tuple(_declaration(v) for v in model.graph.input if _text(v.name) not in graph.constants),
-        tuple(_declaration(v) for v in model.graph.output if _is_typed(v)),
+        tuple(_declaration(v, is_output=True) for v in model.graph.output if _is_typed(v)),
         opsets,
         {name: reader.function(function) for name, function in functions.items()},
         _properties(model),
@@ -77,6 +79,7 @@ def read_document(file: File) -> Document:
         # Until version 4, every initializer had to be listed as an input.
         tuple(map(_declaration, listed)) if model.ir_version >= 4 else (),
     )
+    return without_strings(document)
 
 
 def _check_opset(opsets: Mapping[str, int], nodes: Iterable[onnx.NodeProto]) -> None:
@@ -180,6 +183,8 @@ class Reader:
         return onnx.helper.get_attribute_value(attribute)
 
     def _tensor(self, tensor: onnx.TensorProto) -> Array | Deferred:
+        if tensor.data_type == tensor.STRING:
+            return _strings(tensor)
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         most = _checked_size(shape, dtype)
         if tensor.data_location != tensor.EXTERNAL:
@@ -215,6 +220,13 @@ def _decoded(tensor: onnx.TensorProto) -> Array:
         raise _misfit(tensor) from None
 
 
+def _strings(tensor: onnx.TensorProto) -> Array:
+    if _checked_size(tensor.dims, STRING) != len(tensor.string_data) * STRING.itemsize:
+        raise _misfit(tensor)
+    strings = [string.decode(errors="replace") for string in tensor.string_data]
+    return np.array(strings, STRING).reshape(tuple(tensor.dims))
+
+
 def _unpacked(shape: tuple[int, ...], code: int, data: memoryview) -> Array:
     return _decoded(onnx.TensorProto(dims=shape, data_type=code, raw_data=bytes(data)))
 
@@ -236,7 +248,11 @@ def _is_typed(value: onnx.ValueInfoProto) -> bool:
     return value.type.WhichOneof("value") is not None
 
 
-def _declaration(value: onnx.ValueInfoProto) -> Declaration:
+def _plain_type(code: int) -> DType:
+    return STRING if code == onnx.TensorProto.STRING else element_type(code)
+
+
+def _declaration(value: onnx.ValueInfoProto, is_output: bool = False) -> Declaration:
     optional = value.type.HasField("optional_type")
     type = value.type.optional_type.elem_type if optional else value.type
     if is_sequence := type.HasField("sequence_type"):
@@ -244,14 +260,20 @@ def _declaration(value: onnx.ValueInfoProto) -> Declaration:
     kind = type.WhichOneof("value")
     if kind is None:
         raise ModelError(f"the input {value.name!r} has no type")
+    if kind == "map_type" and not optional and not is_sequence:
+        keys, values = type.map_type.key_type, type.map_type.value_type.tensor_type.elem_type
+        return Declaration(_text(value.name), _plain_type(values), None, keys=_plain_type(keys))
+    if kind == "map_type" and is_output:
+        # ZipMap, which alone can make it, knows the rest.
+        return Declaration(_text(value.name), STRING, None, keys=STRING)
     if kind != "tensor_type":
         raise UnsupportedError(
             f"{value.name!r} has the type {kind.removesuffix('_type')}, but the inputs and "
-            "outputs of a model must be tensors, or sequences of them",
-            remedy="export the model with plain tensors (for a classifier, without ZipMap)",
+            "outputs of a model must be tensors, sequences of them, or maps",
+            remedy="export the model with plain tensors",
         )
     tensor = type.tensor_type
-    dtype = element_type(tensor.elem_type)
+    dtype = (element_type if optional or is_sequence else _plain_type)(tensor.elem_type)
     has_shape = tensor.HasField("shape") and not is_sequence
     shape = tuple(map(_extent, tensor.shape.dim)) if has_shape else None
     meanings = tuple(_text(dim.denotation) for dim in tensor.shape.dim)

@@ -104,7 +104,7 @@ def _check_inputs(
 
 def _is_of_kind(value: Any, kind: int) -> bool:
     if kind in _LISTS:
-        return isinstance(value, list) and all(isinstance(item, _LISTS[kind]) for item in value)
+        return isinstance(value, list) and set(map(type, value)) <= {_LISTS[kind]}
     return isinstance(value, _KINDS.get(kind, object))
 
 

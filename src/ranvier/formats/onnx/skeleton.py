@@ -21,6 +21,8 @@ _INNER = {
     "tensor": {},
 }
 _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
+# An attribute with floats, integers or strings has no tensor, and may have millions of fields.
+_LISTS = 7, 8, 9
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 # Protobuf's own limit.
@@ -45,6 +47,8 @@ def _message(data: memoryview, start: int, end: int, kind: str, depth: int) -> b
         while position < end and depth < _MOST_DEPTH:
             field_start = position
             number, contents, position = _next_field(data, position, end)
+            if kind == "attribute" and number in _LISTS:
+                break
             if position - contents < LEAST_DEFERRED_BYTES:
                 continue
             if (kind, number) == ("tensor", _RAW_DATA):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ranvier.formats.onnx.document import Declaration, Document
+from ranvier.formats.onnx.document import STRING, Declaration, Document
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, ModelError
@@ -107,24 +107,33 @@ def _port(declared: Declaration) -> Port:
         is_named = extent and extent not in _PLACEHOLDERS and "#" not in extent
         return dims.symbol(str(extent) if is_named else f"{declared.name}[{axis}]")
 
+    vocabulary = declared.vocabulary if declared.dtype == STRING else None
+    port = Port(declared.name, declared.stored, None, vocabulary=vocabulary)
     if declared.shape is None:
-        return Port(declared.name, declared.dtype, None)
+        return port
     shape = tuple(dimension(axis, extent) for axis, extent in enumerate(declared.shape))
-    return Port(declared.name, declared.dtype, shape)
+    return port._replace(shape=shape)
 
 
 def _described(declared: Declaration) -> dict[str, Any]:
     with unforked:
         from ranvier.formats.onnx.reader import type_name
 
-    type = f"tensor({type_name(declared.dtype)})"
-    type = f"seq({type})" if declared.is_sequence else type
+    type, form = f"tensor({type_name(declared.dtype)})", "tensor"
+    if declared.keys is not None:
+        type, form = f"map({type_name(declared.keys)},{type})", "maps" if declared.labels else "map"
+    elif declared.is_sequence or declared.vocabulary:
+        form = "sequence" if declared.is_sequence else "strings"
+    type = f"seq({type})" if declared.is_sequence or declared.labels else type
     return {
         "name": declared.name,
         "type": f"optional({type})" if declared.optional else type,
-        "shape": list(declared.shape or ()),
+        "shape": list(declared.shape or ()) if declared.keys is None else [],
         "denotations": declared.denotations,
         "dtype": declared.dtype,
-        "form": "sequence" if declared.is_sequence else "tensor",
+        "form": form,
+        "keys": declared.keys,
+        "labels": declared.labels,
+        "vocabulary": declared.vocabulary,
         "optional": declared.optional,
     }

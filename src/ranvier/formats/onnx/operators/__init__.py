@@ -4,6 +4,7 @@ from ranvier.formats.onnx.operators import (  # noqa: F401
     attention,
     blocks,
     casts,
+    classical,
     contrib,
     control,
     detection,

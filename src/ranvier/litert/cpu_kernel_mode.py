@@ -1,0 +1,5 @@
+"""As `ai_edge_litert.cpu_kernel_mode`."""
+
+from ranvier.litert.options import CpuKernelMode
+
+__all__ = ["CpuKernelMode"]
