@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support.commands import DIGITS
 from tests.support.onnx_text import onnx, parse
 from tests.support.tflite_models import Model, Spec
@@ -124,4 +126,34 @@ def test_an_interpreter_that_is_refused_as_it_runs_keeps_its_inputs(switched):
     """
     done = switched(text, DIGITS)
     assert done.stdout == switched(text, DIGITS, exec=None).stdout
+    assert done.stderr.count("instead: not today") == 1
+
+
+@pytest.mark.parametrize("stage", ["CompiledModel.__init__", "Execution.compute"])
+def test_a_refused_compiled_model_gives_the_originals_answers(switched, stage):
+    text = f"""
+        import numpy as np, ranvier
+        from ai_edge_litert.compiled_model import CompiledModel
+        from ai_edge_litert.tensor_buffer import TensorBuffer
+
+        def refuse(*arguments):
+            raise ranvier.UnsupportedError("not today")
+
+        ranvier.{stage} = refuse
+        with CompiledModel.from_file("negate.tflite") as model:
+            model.resize_input_tensor(0, [3])
+            (x,), (y,) = model.create_input_buffers(0), model.create_output_buffers(0)
+            for number in range(2):
+                x.write(np.arange(3, dtype="f4") + number)
+                model.run_by_name("negate", dict(x=x), dict(y=y))
+                print(y.read(3, np.float32), isinstance(y, TensorBuffer))
+            print(model.get_signature_list())
+    """
+    model = Model()
+    x = model.input(Spec((-1,)))
+    y = model.op("NEG", [x], Spec((-1,)))
+    model.signature("negate", model.outputs(y), {"x": x}, {"y": y})
+    Path("negate.tflite").write_bytes(model.to_bytes())
+    done = switched(text)
+    assert done.stdout == switched(text, exec=None).stdout
     assert done.stderr.count("instead: not today") == 1

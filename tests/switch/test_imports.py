@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
+import ranvier
 from tests.support.commands import DIGITS
 from tests.support.environments import environment
 from tests.support.onnx_text import floats, onnx, parse
@@ -70,6 +72,26 @@ def test_every_runtime_is_ranvier(switched, python):
     ]
 
 
+def test_a_compiled_model_is_ranviers(switched, python):
+    text = """
+        import sys, numpy as np
+        from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator, Options
+        from ai_edge_litert.cpu_options import CpuOptions
+        from ai_edge_litert.environment import Environment
+        from ai_edge_litert.tensor_buffer import TensorBuffer
+
+        options = Options(HardwareAccelerator.CPU, CpuOptions(num_threads=1))
+        model = CompiledModel.from_file(sys.argv[1], None, Environment.create(), options)
+        x = TensorBuffer.create_from_host_memory(np.full(784, -128, np.int8))
+        model.run_by_index(0, [x], outputs := model.create_output_buffers(0))
+        print(outputs[0].read(10, np.int8).tolist())
+    """
+    done = switched(text, DIGITS, python=python, exec=["exec", "--report"])
+    (expected,) = ranvier.load(DIGITS).compile().run(np.full((1, 28, 28, 1), -128, np.int8))
+    assert done.stdout == f"{expected[0].tolist()}\n"
+    assert done.stderr.endswith(f"  Ranvier  {DIGITS}\n")
+
+
 def test_what_optimum_imports_is_there_without_the_original(switched, python_without):
     text = """
         import onnxruntime
@@ -131,7 +153,7 @@ def test_the_rest_of_tensorflow_is_kept(switched, tmp_path):
         import tensorflow as tf
         print(tf.keras, tf.lite.Interpreter.__module__, tf.lite.Delegate.__name__)
     """
-    assert switched(text).stdout == "kept ranvier.switch.litert Delegate\n"
+    assert switched(text).stdout == "kept ranvier.switch.interpreter Delegate\n"
 
 
 def test_a_broken_original_does_no_harm(switched, tmp_path):
@@ -145,7 +167,7 @@ def test_a_broken_original_does_no_harm(switched, tmp_path):
         except ValueError:
             print(hasattr(tflite, "Delegate"), tflite.Interpreter.__module__)
     """
-    assert switched(text).stdout == "False ranvier.switch.litert\n"
+    assert switched(text).stdout == "False ranvier.switch.interpreter\n"
 
 
 def test_a_python_without_ranvier_says_so(switched, tmp_path):

@@ -32,16 +32,14 @@ _HOME = os.path.dirname(os.path.dirname(__file__))
 Contents = Callable[[str], dict[str, Any]]
 
 
-def _of_onnx_runtime(name: str) -> dict[str, Any]:
-    from ranvier.switch.onnx_runtime import contents
+def _made_by(maker: str, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = import_module(f"ranvier.switch.{maker}").contents(name)
+    return found
 
-    return contents(name)
 
-
-def _of_litert(name: str) -> dict[str, Any]:
-    from ranvier.switch.litert import contents
-
-    return contents(name)
+_of_onnx_runtime = partial(_made_by, "onnx_runtime")
+_of_interpreter = partial(_made_by, "interpreter")
+_of_compiled_model = partial(_made_by, "compiled_model")
 
 
 def _nothing(name: str) -> dict[str, Any]:
@@ -60,9 +58,11 @@ REPLACED: dict[str, Contents] = {
     "onnxruntime.capi._pybind_state": _of_onnx_runtime,
     "onnxruntime.capi.onnxruntime_inference_collection": _of_onnx_runtime,
     "onnxruntime.capi.onnxruntime_pybind11_state": _of_onnx_runtime,
-    "tflite_runtime.interpreter": _of_litert,
-    "ai_edge_litert.interpreter": _of_litert,
-    _TENSORFLOW_INTERPRETER: _of_litert,
+    "tflite_runtime.interpreter": _of_interpreter,
+    "ai_edge_litert.interpreter": _of_interpreter,
+    "ai_edge_litert.compiled_model": _of_compiled_model,
+    "ai_edge_litert.tensor_buffer": _of_compiled_model,
+    _TENSORFLOW_INTERPRETER: _of_interpreter,
 }
 # These are Ranvier's only where there is no original.
 _STAND_INS: dict[str, Contents] = {
@@ -70,6 +70,12 @@ _STAND_INS: dict[str, Contents] = {
     "onnxruntime.transformers.io_binding_helper": _of_onnx_runtime,
     "tflite_runtime": _nothing,
     "ai_edge_litert": _nothing,
+    "ai_edge_litert.cpu_kernel_mode": _of_compiled_model,
+    "ai_edge_litert.cpu_options": _of_compiled_model,
+    "ai_edge_litert.environment": _of_compiled_model,
+    "ai_edge_litert.gpu_options": _of_compiled_model,
+    "ai_edge_litert.hardware_accelerator": _of_compiled_model,
+    "ai_edge_litert.options": _of_compiled_model,
     "tensorflow": partial(_of_tensorflow, "lite", ""),
     "tensorflow.lite": partial(_of_tensorflow, "experimental", "Interpreter"),
     "tensorflow.lite.experimental": partial(_of_tensorflow, "", "OpResolverType load_delegate"),

@@ -1,18 +1,18 @@
-"""LiteRT as a switched program finds it: `ranvier.litert`, handing back what it refuses."""
+"""LiteRT's `Interpreter` as a switched program finds it, handing back what Ranvier refuses."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
 from operator import methodcaller
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from ranvier import litert
 from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
 from ranvier.switch import originals
-from ranvier.switch.ledger import Account, is_refusal, may_be_refusal
+from ranvier.switch.ledger import Account
+from ranvier.switch.moving import Movable, or_on_original
 
 T = TypeVar("T")
 _invoke = litert.Interpreter.invoke
@@ -34,24 +34,8 @@ def contents(module: str) -> dict[str, Any]:
     }
 
 
-def _or_on_original(method: Callable[..., T]) -> Callable[..., T]:
-    @wraps(method)
-    def attempt(self: Interpreter, *arguments: Any, **keywords: Any) -> T:
-        try:
-            return method(self, *arguments, **keywords)
-        except Error as error:
-            again: Callable[[Any], T] = methodcaller(method.__name__, *arguments, **keywords)
-            return self._hand_back(error, again)
-
-    return attempt
-
-
-class Interpreter(litert.Interpreter):
+class Interpreter(Movable, litert.Interpreter):
     """A model that Ranvier refuses runs on the original interpreter, if that is installed."""
-
-    _module: ClassVar[str]
-    _original: Any = None
-    _has_run = False
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         given = _SIGNATURE.bind(self, *arguments, **keywords).arguments
@@ -65,10 +49,10 @@ class Interpreter(litert.Interpreter):
         else:
             self._account.runs_on_ranvier()
 
-    allocate_tensors = _or_on_original(litert.Interpreter.allocate_tensors)
-    get_input_details = _or_on_original(litert.Interpreter.get_input_details)
-    get_output_details = _or_on_original(litert.Interpreter.get_output_details)
-    get_tensor_details = _or_on_original(litert.Interpreter.get_tensor_details)
+    allocate_tensors = or_on_original(litert.Interpreter.allocate_tensors)
+    get_input_details = or_on_original(litert.Interpreter.get_input_details)
+    get_output_details = or_on_original(litert.Interpreter.get_output_details)
+    get_tensor_details = or_on_original(litert.Interpreter.get_tensor_details)
 
     def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
         super().resize_tensor_input(input_index, tensor_size, strict)
@@ -89,13 +73,6 @@ class Interpreter(litert.Interpreter):
     def get_signature_runner(self, signature_key: str | None = None) -> Any:
         return SignatureRunner(self, super().get_signature_runner(signature_key), signature_key)
 
-    def _hand_back(self, error: Error, again: Callable[[Any], T]) -> T:
-        cause = error.__cause__ or error
-        if not (is_refusal(cause) or (may_be_refusal(cause) and not self._has_run)):
-            raise error
-        is_certain = is_refusal(cause)
-        return self._account.hand_back(error, is_certain, self._open_original, self._adopt, again)
-
     def _open_original(self) -> Any:
         module, arguments = originals.load(self._module), dict(self._arguments)
         if resolver := arguments.get("experimental_op_resolver_type"):
@@ -111,27 +88,8 @@ class Interpreter(litert.Interpreter):
             original.set_tensor(index, array)
         original.invoke()
 
-    def _adopt(self, original: Any) -> None:
-        # A change of class costs the models that stay on Ranvier nothing at each call.
-        kind: type = type(self)
-        self._original, self.__class__ = original, _handed_back(kind)
-
 
 _SIGNATURE = inspect.signature(litert.Interpreter.__init__)
-
-
-@cache
-def _handed_back(kind: type) -> type[Interpreter]:
-    """The class with every method of Ranvier's forwarded. A program's own overrides stay."""
-
-    def forwarded(name: str) -> Callable[..., Any]:
-        return lambda self, *more, **keywords: getattr(self._original, name)(*more, **keywords)
-
-    ours = inspect.getmembers(litert.Interpreter, inspect.isfunction)
-    names = [name for name, _ in ours if not name.startswith("_")] + ["_get_ops_details"]
-    methods = {name: forwarded(name) for name in names}
-    methods["__getattr__"] = lambda self, name: getattr(self._original, name)
-    return type(kind.__name__, (kind, type("HandedBack", (Interpreter,), methods)), {})
 
 
 class SignatureRunner(litert.SignatureRunner):
