@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 
+import ranvier
 from ranvier import ops
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.lowering import lower_for
-from ranvier.backends.llvm.machine_ops import Gemm, Stencil
+from ranvier.backends.llvm.machine_ops import Gemm, Stencil, Winograd
 from ranvier.backends.llvm.weighted_sum import WeightedSum
+from ranvier.formats.recipes.extremes import range_with_zero
 from ranvier.graph.types import f32, f64, i8, i32, i64, u8
 from ranvier.native.host import host_targets
+from ranvier.tools.export import fixed_graph
+from tests.support import needs
 from tests.support.kernel_cases import CASES as FAMILIES
-from tests.support.kernel_cases import Maker
+from tests.support.kernel_cases import SAME, Maker
 from tests.support.native import Native
 from tests.support.quantized_cases import CASES
 from tests.support.random_graphs import run
@@ -32,10 +36,16 @@ def test_results_equal_the_reference(case, target):
         np.testing.assert_equal(found, run(graph, inputs, sizes), err_msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("case", ["lifted_weights", "run_time_zero_point"])
+@pytest.mark.parametrize("case", ["lifted_weights", "run_time_zero_point", "run_time_weights"])
 def test_operands_of_nine_bits_are_multiplied_as_bytes(case):
     for seed in (1, 2, 4, 5):
         assert [op.dot.inputs for op in lowered(CASES[case](seed).graph, Gemm)] == [u8]
+
+
+@pytest.mark.parametrize("name", ["transformer_dr", "unet_dr", "conv1d_dr"])
+def test_dynamic_range_models_multiply_bytes(name):
+    graph = fixed_graph(ranvier.load(needs.shared(f"models/keras3/{name}.tflite")))
+    assert {op.dot.inputs for op in lowered(graph, Gemm)} - {f32} == {u8}
 
 
 def test_a_layer_requantizes_by_a_ratio_itself():
@@ -76,6 +86,31 @@ def test_requantizing_is_exact_on_both_sides_of_every_step(rounding, shifts, met
     assert [op.rescale.method for op in lowered(graph, Gemm)] == [method]
     inputs = [np.column_stack([rows, fine]).astype(u8)]
     np.testing.assert_equal(Native(graph)(*inputs), run(graph, inputs, {}))
+
+
+@pytest.mark.parametrize(("depth", "side"), [(115, 4), (116, None)])
+@pytest.mark.parametrize("pattern", ["flat", "random"])
+def test_the_large_patch_is_exact_on_the_largest_numbers(depth, side, pattern):
+    make, signs = Maker(0), np.resize([1, -1], (64, 1, 1, 1))
+    conv = ops.Conv2d(input_zero_point=-128, window=SAME)
+    x, weights = np.full((1, 24, 24, depth), 127, i8), np.full((64, 3, 3, depth), 127) * signs
+    if pattern == "random":
+        x[:, make.random.random((24, 24)) < 0.5] = -128
+        weights *= make.random.choice([-1, 1], (64, 3, 3, 1))
+    graph = make.case(make.input(i8, *x.shape).apply(conv, weights.astype(i8))).graph
+    assert [op.side for op in lowered(graph, Winograd)] == ([side] if side else [])
+    np.testing.assert_equal(Native(graph)(x), run(graph, [x], {}))
+
+
+@pytest.mark.parametrize("shape", [(3, 700), (2, 9, 40, 33), (2, 5, 1)])
+@pytest.mark.parametrize("first_axis", [0, 1])
+def test_a_range_is_that_of_numpy(shape, first_axis):
+    make, axes = Maker(0), tuple(range(first_axis, len(shape)))
+    graph, _, (x,) = make.case(*range_with_zero(make.input(f32, *shape), first_axis))
+    native, spoilt = Native(graph, threads=2), np.where(x == x.flat[-1], np.nan, x)
+    for given in (x, np.abs(x), -np.abs(x), spoilt):
+        ends = [end(given, axes, keepdims=True, initial=0) for end in (np.min, np.max)]
+        np.testing.assert_equal(native(given), ends)
 
 
 def test_a_sum_past_32_bits_that_matters_is_kept_whole():

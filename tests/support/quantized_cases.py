@@ -4,7 +4,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.graph.types import f32, i8, i16, i32, i64, u8
-from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
+from tests.support.kernel_cases import CHANNELS, EXTENTS, SAME, Maker
 
 
 def _layer(make, dtype, kinds=("conv", "conv", "matrix")):
@@ -76,6 +76,23 @@ def run_time_zero_point(seed):
     return make.case((x.cast(i16) - zero.cast(i16)).apply(op, weights))
 
 
+def run_time_weights(seed):
+    make = Maker(seed)
+    batch, (rows, depth, columns) = make.pick((), (3,)), make.random.integers(16, 70, 3).tolist()
+    a = make.input(make.pick(i8, u8), *batch, rows, depth, free=(-2,))
+    b = make.input(make.pick(i8, u8), *make.pick((), batch), depth, columns, free=(-1,))
+    own, theirs = (make.pick(0, int(make.array(x.dtype))) for x in (a, b))
+    return make.case(a.apply(ops.MatMul(input_zero_point=own, weight_zero_point=theirs), b))
+
+
+def large_patches(seed):
+    """A 3×3 layer that is wide enough for Winograd's large patch to beat even bytes."""
+    make = Maker(seed)
+    depth, outputs = make.pick(64, 65, 80), make.pick(64, 70, 80)
+    x = make.input(make.pick(i8, u8), 1, make.pick(16, 19), make.pick(15, 20), depth, free=(1, 2))
+    return make.case(make.product(ops.Conv2d, x, (outputs, 3, 3, depth), window=SAME))
+
+
 def float_sum(seed):
     """Every pair of bytes, through ONNX's DequantizeLinear, Add and QuantizeLinear."""
     make = Maker(seed)
@@ -92,5 +109,13 @@ def float_sum(seed):
 
 CASES = {
     make.__name__: make
-    for make in (lifted_weights, byte_depthwise, layer_with_ratio, run_time_zero_point, float_sum)
+    for make in (
+        lifted_weights,
+        byte_depthwise,
+        layer_with_ratio,
+        run_time_zero_point,
+        run_time_weights,
+        large_patches,
+        float_sum,
+    )
 }

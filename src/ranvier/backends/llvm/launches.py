@@ -244,7 +244,7 @@ class Launcher:
         operands = [self._fusion.view(value) for value in anchor.inputs]
         depth, cost = operands[0].shape[3:5], 2 * _PER_PRODUCT
         if isinstance(op, Gemm):
-            depth, cost = operands[0].shape[-op.depth_axes :], _PER_PRODUCT
+            depth, cost = operands[0].shape[-op.depth_axes :], _PER_PRODUCT // op.dot.group
             operands[0] = operands[0].broadcast_to((*shape[:-1], *depth))
             operands[1] = operands[1].broadcast_to((*shape[:-1], *operands[1].shape[-4:]))
         accesses = [*map(self._access, operands, (value.dtype for value in anchor.inputs))]

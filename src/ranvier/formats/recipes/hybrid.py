@@ -6,13 +6,13 @@ its input again, and a last bit can become a whole step there.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.formats.recipes import linear
+from ranvier.formats.recipes.extremes import range_with_zero
 from ranvier.formats.recipes.packed import exact_product, stays_packed
 from ranvier.formats.recipes.quantization import UNBOUNDED, Bounds, activate
 from ranvier.graph.errors import UnsupportedError
@@ -34,21 +34,20 @@ def applies(x: Tensor, weights: Tensor) -> bool:
     return is_float(x.dtype) and is_integer(weights.dtype)
 
 
-def quantize_rows(x: Tensor, asymmetric: bool, axes: Sequence[int] | None = None) -> Rows:
-    """Quantize with a scale that is shared along `axes`: by default, all but the first."""
-    x, axes = x.cast(f32), range(1, x.rank) if axes is None else axes
-    return _asymmetric(x, axes) if asymmetric else _symmetric(x, axes)
+def quantize_rows(x: Tensor, asymmetric: bool, first_axis: int = 1) -> Rows:
+    """Quantize with a scale that is shared along all the axes from this one on."""
+    return (_asymmetric if asymmetric else _symmetric)(x.cast(f32), first_axis)
 
 
-def _symmetric(x: Tensor, axes: Sequence[int]) -> Rows:
-    reach = x.unary("abs").reduce("max", axes)
+def _symmetric(x: Tensor, first_axis: int) -> Rows:
+    reach = x.unary("abs").reduce("max", range(first_axis, x.rank))
     reach = reach.where(reach.compare(">", 0), _MOST)
     steps = (x * (_MOST / reach)).unary("round_away").clamp(-_MOST, _MOST)
     return Rows(steps.cast(i8), reach / _MOST)
 
 
-def _asymmetric(x: Tensor, axes: Sequence[int]) -> Rows:
-    low, high = x.reduce("min", axes).clamp(high=0), x.reduce("max", axes).clamp(low=0)
+def _asymmetric(x: Tensor, first_axis: int) -> Rows:
+    low, high = range_with_zero(x, first_axis)
     scale = ((high - low).cast(f64) / (_MOST - _LEAST)).where(high.compare(">", low), 1)
     # The zero point comes from whichever end loses less precision.
     below, above = low.cast(f64) / scale, high.cast(f64) / scale

@@ -157,7 +157,7 @@ def batch_matmul(op: TfliteOperator) -> Tensor:
     a = a.move_axis(-1, -2) if options.adj_x else a
     b = b.move_axis(-1, -2) if options.adj_y else b
     if hybrid.applies(a, b):
-        rows = hybrid.quantize_rows(a, options.asymmetric_quantize_inputs, axes=[-1])
+        rows = hybrid.quantize_rows(a, options.asymmetric_quantize_inputs, a.rank - 1)
         return hybrid.scaled_product(ops.MatMul(), rows, b)
     return linear.batch_matmul(a, b, op.output)
 

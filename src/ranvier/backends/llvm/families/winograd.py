@@ -1,9 +1,9 @@
 """3×3 convolutions by Winograd's method: 16 products for four pixels, or 36 for sixteen.
 
 A block of patches is transformed, multiplied as one matrix product for each point by the ordinary
-kernel, and transformed back, all while it is in cache. Integers lose nothing in the small patch:
-their weights are made four times too large, which clears the transform's fractions, and 16 bits
-still hold both operands.
+kernel, and transformed back, all while it is in cache. Integers lose nothing: their weights are
+made 4 or 576 times too large, which clears the transform's fractions, and 16 bits still hold both
+operands.
 
 The transforms turn an infinity into NaN, and can overflow where the plain sum would not. So a patch
 with a result that is not finite is done again, directly, from the plain weights.
@@ -22,7 +22,12 @@ from ranvier.backends.llvm.families.gemm import GemmKernel, Range
 from ranvier.backends.llvm.families.normed import NormedKernel
 from ranvier.backends.llvm.families.reduce import fold_lanes
 from ranvier.backends.llvm.families.rescale import arithmetic_mode, rescale
-from ranvier.backends.llvm.families.winograd_transforms import BY_SIDE, SMALL, Line, Transforms
+from ranvier.backends.llvm.families.winograd_transforms import (
+    SMALL,
+    Line,
+    Transforms,
+    transforms_for,
+)
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
 from ranvier.backends.llvm.machine_ops import NormedGemm, Winograd
@@ -33,10 +38,6 @@ from ranvier.graph.types import DType, f64, i16, u8
 from ranvier.ops.movement import concrete
 from ranvier.schedule.expression import Access, AnchorResult, Expression
 
-# How far integer sums are shifted up.
-SCALE_BITS = 2
-# The most that the small transforms multiply a magnitude by.
-INPUT_GAIN, WEIGHT_GAIN = 4, 9
 _LINE_BYTES = 64
 _COLUMNS_PER_PATCH = 12
 
@@ -59,7 +60,7 @@ class WinogradKernel(Family):
 
     @property
     def transforms(self) -> Transforms:
-        return BY_SIDE[self.op.side]
+        return transforms_for(self.op.side, self.op.product.dot.sums)
 
     @property
     def patches(self) -> Shape:
@@ -232,17 +233,22 @@ class WinogradKernel(Family):
         """Each row of the patch's pixels, in one vector of channels or a rescaled pair."""
         parameters, transforms = body.at(self.parameters, [0, channel]), self.transforms
 
-        def biased(done: int) -> Iterator[tuple[Dim, Line]]:
+        def biased(done: int, size: int = self.lanes) -> Iterator[tuple[Dim, Line]]:
             def load(y: Dim, x: Dim) -> Vec:
                 point = (transforms.span * y + x) * self._pitches[1]
-                return (points + (point + channel + done)).load(self.lanes)
+                return (points + (point + channel + done)).load(size)
 
-            bias = (parameters + done).load(self.lanes)
+            bias = (parameters + done).load(size)
             for y, line in self._both_ways(body.k, transforms.from_points, load):
-                yield y, [(s if s.is_float else s >> SCALE_BITS) + bias for s in line]
+                yield y, [(s if s.is_float else transforms.divided(s)) + bias for s in line]
 
         if not (plan := self.op.rescale):
             yield from biased(0)
+            return
+        if transforms is not SMALL:
+            for y, line in biased(0, lanes):
+                pairs = (sums.split(self.lanes) for sums in line)
+                yield y, [rescale(plan, pair, parameters, self.columns) for pair in pairs]
             return
         vectors = [[line for _, line in biased(done)] for done in range(0, lanes, self.lanes)]
         for y, lines in enumerate(zip(*vectors, strict=True)):

@@ -41,7 +41,7 @@ def lower_for(target: Target, graph: Graph) -> Graph:
         graph = apply_rules(graph, rules_of(integral))
     else:
         graph = pools.separate_pools(graph)
-    rules = blocks.block_rule(target), dynamic.dynamic_rule(target), *rules_of(affine, decompose)
+    rules = blocks.block_rule(target), *dynamic.dynamic_rules(target), *rules_of(affine, decompose)
     return _lower_layers(target, apply_rules(graph, rules))
 
 

@@ -15,13 +15,13 @@ from ranvier import ops
 from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.quads import SEGMENT_BYTES
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.lowering.dynamic import subtracted_bytes
+from ranvier.backends.llvm.lowering.dynamic import is_difference_of_bytes
 from ranvier.backends.llvm.lowering.followers import follower
 from ranvier.backends.llvm.lowering.requantizing import find_requantization
 from ranvier.backends.llvm.machine_ops import Rebias, Rescale
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, DType, f16, f32, i8, i32, i64, integer_range, is_float
+from ranvier.graph.types import Array, DType, f16, f32, i8, i16, i32, i64, integer_range, is_float
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
@@ -151,6 +151,19 @@ class Integers(Arithmetic):
         dtype = i8 if low <= least and most <= high else self.dot.weights
         return weights.apply(Rebias(dtype, -self.weight_zero_point))
 
+    def in_16_bits(self) -> Integers | None:
+        """The same product on operands that are stored less their zero points."""
+        if self.dot.inputs.itemsize != 1:
+            return self
+        dot = next((dot for dot in self.target.matrix_dots if dot.inputs == i16), None)
+        if dot is None:
+            return None
+        rows = self.parameters
+        if rows is not None:
+            rows = np.vstack([rows[0] + self.excess, rows[1 : len(rows) - self.is_lifted]])
+        form = Form(i16, self.form.offset - int(self.form.fill))
+        return replace(self, dot=dot, form=form, parameters=rows, excess=0, lift=0)
+
     def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
         inputs, weights, sums = self.bounds
         # Bytes have no room, and wider products are too slow to be worth it.
@@ -246,7 +259,7 @@ def _bounds(product: Node[ops.Product], weights: Array | None) -> Bounds:
 def _input_range(x: Value, zero_point: int) -> tuple[int, int]:
     """Bounds on `x - zero_point`, which take in the zero that pads it."""
     low, high = integer_range(x.dtype)
-    if subtracted_bytes(x):
+    if is_difference_of_bytes(x):
         low, high = -255, 255
     cast = x.produced_by(ops.Cast)
     clamp = cast.inputs[0].produced_by(ops.Clamp) if cast else None

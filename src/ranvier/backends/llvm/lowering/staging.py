@@ -71,7 +71,8 @@ class Stager:
         if (plan := node.op.rescale) and form.storage.itemsize <= 2:
             plan = plan._replace(dtype=form.storage, zero_point=plan.zero_point + form.offset)
             self._builder.nodes.pop()
-            stored = self._builder.add(replace(node.op, rescale=plan), *node.inputs)
+            with self._builder.at(node.origin):
+                stored = self._builder.add(replace(node.op, rescale=plan), *node.inputs)
             self._converted_already[value, form] = Tensor(self._builder, stored)
 
     def _stage(self, value: Value, form: Form) -> Tensor:

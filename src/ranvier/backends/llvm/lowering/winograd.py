@@ -8,9 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.families import winograd
-from ranvier.backends.llvm.families.winograd_transforms import BY_SIDE, LARGE, SMALL, Transforms
-from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats, constant_channels
+from ranvier.backends.llvm.families.winograd_transforms import (
+    LARGE,
+    LARGE_WHOLE,
+    SMALL,
+    Transforms,
+    transforms_for,
+)
+from ranvier.backends.llvm.lowering.arithmetics import (
+    Arithmetic,
+    Floats,
+    Integers,
+    constant_channels,
+)
 from ranvier.backends.llvm.lowering.layers import ProductLayer, in_order
 from ranvier.backends.llvm.lowering.normed import NormedFloats, in_floats, row_cycles
 from ranvier.backends.llvm.lowering.tiles import Size, choose_tile
@@ -49,10 +59,12 @@ class TransformFilters(Op):
 
     def infer(self, facts: Facts, weights: TensorType) -> TensorType:
         outputs, _, _, inputs = weights.shape
-        return TensorType(self.dtype, (BY_SIDE[self.side].points, inputs, outputs))
+        return TensorType(
+            self.dtype, (transforms_for(self.side, self.dtype).points, inputs, outputs)
+        )
 
     def reference(self, weights: Array) -> Array:
-        transforms, (outputs, _, _, inputs) = BY_SIDE[self.side], weights.shape
+        transforms, (outputs, _, _, inputs) = transforms_for(self.side, self.dtype), weights.shape
         taps = transforms.taps / (transforms.divisor if is_float(self.dtype) else 1)
         both_ways, step = np.kron(taps, taps), max(_FILTERS_AT_ONCE // outputs, 1)
         points = np.empty((transforms.points, inputs, outputs), self.dtype)
@@ -79,19 +91,33 @@ class WinogradConvolution(ProductLayer):
             return None
         outputs, height, width, depth = concrete(conv.inputs[1].shape)
         is_plain = (height, width) == (3, 3) and op.window.stride == op.window.dilation == (1, 1)
-        has_pixels = (dims.product(conv.output.shape[1:3]) < _LEAST_PIXELS) is not True
         has_channels = min(outputs, depth) >= max(_LEAST_CHANNELS, target.lanes(f32))
-        gains = winograd.INPUT_GAIN, winograd.WEIGHT_GAIN, 1 << winograd.SCALE_BITS
-        if not (is_plain and has_channels and arithmetic.has_room(*gains)):
+        if not (is_plain and has_channels):
             return None
-        if not isinstance(arithmetic, Floats):
-            return cls(arithmetic, op, SMALL) if has_pixels else None
+        if isinstance(arithmetic, Integers):
+            return cls._for_integers(arithmetic, op)
+        if not isinstance(arithmetic, Floats) or not arithmetic.has_room(*SMALL.gains):
+            return None
         ways = [cls(in_floats(arithmetic), op, transforms) for transforms in (SMALL, LARGE)]
         if isinstance(arithmetic, NormedFloats) and arithmetic.pays(depth, outputs):
             ways.append(cls(arithmetic, op, SMALL))
         best = min(ways, key=cls._cycles)
         direct = math.prod(_extents(conv)) * row_cycles(arithmetic, 9 * depth, outputs)
         return best if direct >= _LEAST_GAIN * best._cycles() else None
+
+    @classmethod
+    def _for_integers(cls, direct: Integers, op: ops.Conv2d) -> WinogradConvolution | None:
+        """The large patch saves more than it costs to multiply 16 bits in place of bytes."""
+        conv, wide = direct.nodes[0], direct.in_16_bits()
+        if (dims.product(conv.output.shape[1:3]) < _LEAST_PIXELS) is True or wide is None:
+            return None
+        ways = (cls(wide, op, way) for way in (SMALL, LARGE_WHOLE) if wide.has_room(*way.gains))
+        best = min(ways, key=cls._cycles, default=None)
+        if best is None or direct.dot == wide.dot:
+            return best
+        outputs, _, _, depth = concrete(conv.inputs[1].shape)
+        cycles = math.prod(_extents(conv)) * _row_cycles(direct, 9 * depth, outputs)
+        return best if cycles >= _LEAST_GAIN * best._cycles() else None
 
     @property
     def padding(self) -> Padding:
@@ -116,14 +142,14 @@ class WinogradConvolution(ProductLayer):
         return x.apply(op, packed, ordered, *(weights if is_float(dot.sums) else ()))
 
     def _cycles(self) -> float:
-        """For floats. The weights are read from memory once, while the products go on."""
+        """The weights are read from memory once, while the products go on."""
         arithmetic, transforms, conv = self.arithmetic, self.transforms, self.nodes[0]
         outputs, _, _, depth = concrete(conv.inputs[1].shape)
         rows = transforms.points * math.prod(-(-n // transforms.side) for n in _extents(conv))
         vectors = (depth + outputs) / arithmetic.target.lanes(f32)
         weight_bytes = transforms.points * depth * outputs * self._weight_size
         waiting = weight_bytes / _MEMORY_BYTES_PER_CYCLE
-        products = max(rows * row_cycles(arithmetic, depth, outputs), waiting)
+        products = max(rows * _row_cycles(arithmetic, depth, outputs), waiting)
         return products + rows * vectors * _PER_POINT[transforms.side]
 
     @property
@@ -150,6 +176,14 @@ class WinogradConvolution(ProductLayer):
             tiles = max(product.cache_bytes // (patch_bytes * product.rows), _LEAST_STREAMING_TILES)
         needed = dims.range_of(dims.ceil_divide(patches, product.rows))[1]
         return product.rows * max(min(tiles, needed), 1)
+
+
+def _row_cycles(arithmetic: Arithmetic, depth: int, columns: int) -> float:
+    if not isinstance(arithmetic, Integers):
+        return row_cycles(arithmetic, depth, columns)
+    dot = arithmetic.dot
+    vectors = -(-columns // arithmetic.target.lanes(dot.sums))
+    return depth / dot.group * vectors / 2 * (1 + dot.temporaries / 3)
 
 
 def _extents(conv: Node[Op]) -> list[int]:

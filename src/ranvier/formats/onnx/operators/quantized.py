@@ -14,6 +14,7 @@ from ranvier.formats.onnx.operators.linear import multiply_integers
 from ranvier.formats.onnx.operators.windows import convolve_integers
 from ranvier.formats.onnx.scaled import Scaled, biased, dequantized
 from ranvier.formats.recipes.elementary import widened
+from ranvier.formats.recipes.extremes import range_with_zero
 from ranvier.graph import dims
 from ranvier.graph.types import DType, f32, i32, i64, is_float, is_integer, u8
 from ranvier.ops.tensor import Tensor
@@ -106,8 +107,7 @@ def dynamic_quantize_linear(op: OnnxOperator) -> list[Tensor]:
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 over the tensor's own range, with its scale and zero point."""
-    low = x.reduce("min", range(x.rank), keep=False).clamp(high=0)
-    high = x.reduce("max", range(x.rank), keep=False).clamp(low=0)
+    low, high = (end.reshape() for end in range_with_zero(x, 0))
     scale = ((high - low) / 255).where(high.compare("!=", low), 1)
     zero = _stored(-low / scale, None, u8)
     return _stored(x / scale, zero, u8), scale, zero
