@@ -21,6 +21,8 @@ _SPARE_REGISTERS, _SPARE_WITHOUT_LOOP = 4, 8
 _MOST_ROWS = 8
 # LLVM loads a matrix product's operands early, and leaves this many registers for all else.
 _MOST_BLOCKS = 20
+# A register holds this many of its steps of one row.
+_MATRIX_STEPS = 2
 # One instruction looks in a table of four registers.
 _TABLE_BYTES = 64
 _FULL_SYSTEM = 15
@@ -46,13 +48,10 @@ class Neon(Target):
 
         That ranks tiles as llvm-mca's models of the cores do: see `benchmarks/neon.py`.
         """
-        if rows > _MOST_ROWS or rows * vectors + rows + self._spare(dot, steps) > self.registers:
+        if rows > _MOST_ROWS or rows * vectors + rows + _spare(steps, self.steps_per_load) > self.registers:
             return math.inf
         step = rows * vectors + vectors + (rows + 3) / self.steps_per_load
         return steps * step + rows * (3 * vectors + 4 * (vectors % 2)) + 16
-
-    def _spare(self, dot: Dot, steps: int) -> int:
-        return _SPARE_REGISTERS if steps > dot.steps_per_load(self) else _SPARE_WITHOUT_LOOP
 
     def repeat_groups(self, first: Ptr, group: int, lanes: int, count: int) -> Iterator[Vec]:
         """A product can take one operand from a lane, so that one load serves several steps."""
@@ -136,15 +135,15 @@ class MatrixDot(Dot):
         # Two rows have two blocks for each vector, and wait as loaded and as one step's operand.
         return -(-rows // 2) * (2 * vectors + 3)
 
-    def steps_per_load(self, target: Target) -> int:
-        return 2
+    def steps_per_load(self, k: Kernel) -> int:
+        return _MATRIX_STEPS
 
     def read(self, rows: Sequence[Ptr], lanes: int, steps: int) -> list[Iterator[Vec]]:
         """An operand for each two rows. A last odd row is paired with itself."""
 
         def operands(pair: Sequence[Ptr]) -> Iterator[Vec]:
-            for start in range(0, steps, 2):
-                count = min(steps - start, 2)
+            for start in range(0, steps, _MATRIX_STEPS):
+                count = min(steps - start, _MATRIX_STEPS)
                 loaded = [(row + start * self.group).load(count * self.group) for row in pair]
                 upper, lower = loaded[0].bitcast(i64), loaded[-1].bitcast(i64)
                 for step in range(count):
@@ -187,10 +186,14 @@ class NeonMatrix(NeonDot):
         if not isinstance(dot, MatrixDot):
             return super().tile_cost(dot, rows, vectors, steps)
         pairs = -(-rows // 2)
-        if 2 * pairs * vectors + self._spare(dot, steps) > _MOST_BLOCKS:
+        if 2 * pairs * vectors + _spare(steps, _MATRIX_STEPS) > _MOST_BLOCKS:
             return math.inf
         step = 2 * pairs * vectors + vectors + 2 * pairs + 1
         return steps * step + rows * (4 * vectors + 4 * (vectors % 2)) + 16
+
+
+def _spare(steps: int, steps_per_turn: int) -> int:
+    return _SPARE_REGISTERS if steps > steps_per_turn else _SPARE_WITHOUT_LOOP
 
 
 def _instruction(name: str, model: Vec, *operands: Vec) -> Vec:

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import DType
-
-if TYPE_CHECKING:
-    from ranvier.backends.llvm.codegen.target import Target
-    from ranvier.backends.llvm.codegen.values import Ptr, Vec
-    from ranvier.ops.tensor import Tensor
+from ranvier.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,9 @@ class Dot:
         latency = 4.4 if self.is_slow_to_sum and products > 4 else 0
         return max(products / 2, loads * 0.55, latency) + 0.1 * vectors + 0.25
 
-    def steps_per_load(self, target: Target) -> int:
+    def steps_per_load(self, k: Kernel) -> int:
         """How many steps `read` serves with one load of each row."""
-        return target.steps_per_load
+        return k.target.steps_per_load
 
     def packed(self, weights: Tensor, width: int) -> Tensor:
         """(..., runs, run, columns) as (..., panels, runs, steps, width * group)."""

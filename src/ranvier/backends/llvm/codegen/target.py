@@ -8,17 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ranvier.backends.llvm.codegen import quads
 from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import DType, i16, i32, i64, integer_range
-
-if TYPE_CHECKING:
-    from ranvier.backends.llvm.codegen.kernel import Kernel
 
 
 class Tuning(NamedTuple):

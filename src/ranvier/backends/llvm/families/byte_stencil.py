@@ -64,10 +64,11 @@ class ByteStencil(StencilKernel):
         (width,), lanes = concrete(self.shape[4:5]), op.piece * op.fold
         origin = body.at(self.x, [image, row, column, 0, 0, channel])
         _, _, across, down, along, _ = self.x.strides
-        weights = [
-            [body.at(self.weights, [piece, 0, x, part * lanes]).load(lanes) for part in _PARTS]
-            for x in range(width)
-        ]
+        starts = [body.at(self.weights, [piece, 0, x, 0]) for x in range(width)]
+
+        @cache
+        def weights(x: int) -> list[Vec]:
+            return [(starts[x] + part * lanes).load(lanes) for part in _PARTS]
 
         @cache
         def operands(offsets: Shape) -> list[Vec]:
@@ -84,7 +85,10 @@ class ByteStencil(StencilKernel):
             totals = self._start(body, piece)
             for x in range(width):
                 inputs = operands(tuple(min(p, count - 1) * across + x * along for p in pixels))
-                totals = [*map(body.k.target.dot, totals, inputs, weights[x])]
+                totals = [*map(body.k.target.dot, totals, inputs, weights(x))]
+            if not op.rescale:
+                # An epilogue that requantizes needs the registers that would keep them.
+                weights.cache_clear()
             parts = self._result(body, totals, piece).split(op.piece)
             yield from ((p, part) for p, part in zip(pixels, parts, strict=True) if p < count)
 

@@ -68,7 +68,7 @@ class FewRows(Family):
         sums = dot.accumulators(start, self.rows)
         long_sums = LongSums(sums.registers, self.steps)
         with long_sums.blocks(self.steps) as (block, length):
-            for done, count in sweep(k, length, dot.steps_per_load(k.target)):
+            for done, count in sweep(k, length, dot.steps_per_load(k)):
                 first = block + done
                 rows = dot.read([x + first * dot.group for x in inputs], self.lanes, count)
                 for step in range(count):

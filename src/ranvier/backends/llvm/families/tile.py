@@ -14,7 +14,6 @@ from ranvier.backends.llvm.body import Body, Place, Tile
 from ranvier.backends.llvm.codegen import narrow_floats
 from ranvier.backends.llvm.codegen.dots import Accumulators
 from ranvier.backends.llvm.codegen.kernel import Kernel, Variable
-from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.families.few_rows import load_weights
 from ranvier.backends.llvm.families.lifting import surplus
@@ -232,7 +231,7 @@ class TiledProduct(Family):
         is_heavy = (self._weight_bytes >= _STREAMED_BYTES) is True
         is_deep = (self._steps >= _LEAST_STREAMED_STEPS) is True
         if not (is_only_tile and is_heavy and is_deep and k.target.prefetches):
-            for run in sweep(k, steps, self._unrolling(k.target, products, chains)):
+            for run in sweep(k, steps, self._unrolling(k, products, chains)):
                 yield [Steps(*run)]
             return
         # Memory delivers half as much again from several places at once as from one.
@@ -244,14 +243,14 @@ class TiledProduct(Family):
             with k.loop(streams * length, steps) as step:
                 yield [Steps(step, 1)]
 
-    def _unrolling(self, target: Target, products: int, chains: int) -> int:
+    def _unrolling(self, k: Kernel, products: int, chains: int) -> int:
         """The steps in one turn of the innermost loop, if possible with none left over."""
-        if (loaded := self.op.dot.steps_per_load(target)) > 1:
+        if (loaded := self.op.dot.steps_per_load(k)) > 1:
             # One turn and a rest would make no loop, and LLVM would then hold too much at once.
             is_short = self._steps in range(loaded + 1, 2 * loaded)
             return max(chains, loaded // 2 if is_short else loaded)
         # Given several steps, LLVM spills one sum of a full tile, and many inside a loop of taps.
-        is_full = self.op.dot.temporaries and products + 4 >= target.registers
+        is_full = self.op.dot.temporaries and products + 4 >= k.target.registers
         if is_full and dims.product(self.depth[:-1]) != 1:
             return 1
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
