@@ -48,7 +48,8 @@ class Neon(Target):
 
         That ranks tiles as llvm-mca's models of the cores do: see `benchmarks/neon.py`.
         """
-        if rows > _MOST_ROWS or rows * vectors + rows + _spare(steps, self.steps_per_load) > self.registers:
+        needed = rows * vectors + rows + _spare(steps, self.steps_per_load)
+        if rows > _MOST_ROWS or needed > self.registers:
             return math.inf
         step = rows * vectors + vectors + (rows + 3) / self.steps_per_load
         return steps * step + rows * (3 * vectors + 4 * (vectors % 2)) + 16
