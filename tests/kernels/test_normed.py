@@ -1,23 +1,34 @@
-"""`precision="fast"`: float products in 16-bit integers, against float64 and against bfloat16."""
+"""Float products in 16-bit integers and crossed ones, against float64 and against bfloat16."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from ranvier import ops
+from ranvier.devices.cpu import compile as compiler
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f32
 from ranvier.native.host import host_targets
-from ranvier.native.processor import _favours_halves, processor_for
+from ranvier.native.processor import Processor, _favours_halves
 from ranvier.ops.tensor import Tensor
 from tests.support.native import Fenced, Native
 
-TARGETS = [target for target in host_targets() if processor_for(target).favours_halves]
-every_target = pytest.mark.parametrize("target", TARGETS)
-pytestmark = pytest.mark.skipif(not TARGETS, reason="this processor gains nothing from 16 bits")
-BEST = TARGETS[0] if TARGETS else None
-DEPTH, COLUMNS = 256, 96
+BEST = host_targets()[0]
+pytestmark = pytest.mark.skipif("avx2" not in host_targets(), reason="only x86 has these kernels")
+every_target = pytest.mark.parametrize("target", sorted({BEST, "avx2"}))
+both_precisions = pytest.mark.parametrize("precision", ["fast", "full"])
+DEPTH, COLUMNS = 384, 192
+
+
+@pytest.fixture(autouse=True)
+def _a_processor_that_gains(monkeypatch):
+    """So that every machine tests the kernels. The best target crosses, and AVX2 does not."""
+
+    def processor(target):
+        return Processor(1 << 20, favours_halves=True, has_spare_adders=target == BEST)
+
+    monkeypatch.setattr(compiler, "processor_for", processor)
 
 
 def _graph(shape, layer):
@@ -25,12 +36,12 @@ def _graph(shape, layer):
     return builder.finish([layer(Tensor(builder, builder.input(TensorType(f32, shape)))).value])
 
 
-def _product(weights, target=BEST, threads=1):
-    """A function of any number of rows, which checks that it ran in integers."""
+def _product(weights, target=BEST, threads=1, precision="fast"):
+    """A function of any number of rows, which notes the kernels that it ran."""
     graph = _graph(
         (1, dims.symbol("rows"), len(weights)), lambda x: x.apply(ops.MatMul(), weights[None])
     )
-    native = Native(graph, target, threads, profile=True, precision="fast")
+    native = Native(graph, target, threads, profile=True, precision=precision)
 
     def run(x):
         (result,) = native(x[None], sizes={"rows": len(x)})
@@ -69,6 +80,31 @@ def test_a_product_is_several_times_closer_than_bfloat16(target, depth, columns)
     assert 1e-5 < error < 1.1e-5 * np.sqrt(depth)
 
 
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize(("depth", "columns"), [(DEPTH, COLUMNS), (1499, 270)])
+def test_crossed_floats_are_nearly_as_close_as_plain_ones(depth, columns, offset):
+    x, weights = _operands(0, 29, depth, columns)
+    x += offset
+    run, exact = _product(weights, precision="full"), _exact(x, weights)
+    assert abs(run(x) - exact).max() < 4e-6 * abs(exact).max()
+    assert "normedkernel" in run.kernels
+
+
+def test_whole_numbers_have_exact_sums_at_full_precision():
+    x, weights = (np.rint(a * 20) for a in _operands(11))
+    np.testing.assert_array_equal(_product(weights, precision="full")(x), _exact(x, weights))
+
+
+@every_target
+def test_the_largest_input_and_the_largest_weight_can_be_added(target):
+    x, weights = _operands(12, rows=16)
+    x[range(16), range(16)] = weights[range(16), range(16)] = 60
+    weights[range(16), range(16, 32)] = 60
+    weights[range(16), np.arange(16) ^ 2] = 60
+    exact = _exact(x, weights)
+    np.testing.assert_allclose(_product(weights, target)(x), exact, atol=1e-3 * abs(exact).max())
+
+
 @every_target
 def test_no_sum_overflows_where_a_row_and_a_column_are_alike(target):
     signs = np.sign(_operands(1, depth=16384, columns=64)[1])
@@ -84,15 +120,15 @@ def test_a_feature_whose_weights_undo_its_size_does_no_harm(ratio):
     _assert_no_worse_than_bfloat16(x, weights)
 
 
-@every_target
+@both_precisions
 @pytest.mark.parametrize("shielded", [slice(7, 8), slice(0, None, 2), slice(48, None)])
 @pytest.mark.parametrize("weight", [0, 1e-6])
-def test_a_huge_feature_does_not_drown_columns_that_hardly_read_it(target, shielded, weight):
+def test_a_huge_feature_does_not_drown_columns_that_hardly_read_it(precision, shielded, weight):
     x, weights = _operands(3, rows=40)
     x[:, 5] = 1e6
     weights[5] = np.sign(weights[5])
     weights[5, shielded] = weight
-    run, exact = _product(weights, target), _exact(x, weights)[:, shielded]
+    run, exact = _product(weights, precision=precision), _exact(x, weights)[:, shielded]
     np.testing.assert_allclose(run(x)[:, shielded], exact, atol=1e-4 * abs(exact).max())
 
 
@@ -111,10 +147,11 @@ def test_a_large_offset_that_the_weights_cancel_is_done_in_floats():
 
 
 @every_target
-def test_rows_of_any_size_and_rows_that_are_not_finite_keep_to_themselves(target):
+@both_precisions
+def test_rows_of_any_size_and_rows_that_are_not_finite_keep_to_themselves(target, precision):
     x, weights = _operands(6)
     weights[9, :3] = 0, 1e-20, -1e-20
-    run = _product(weights, target)
+    run = _product(weights, target, precision=precision)
     before = run(x)
     x[0], x[2], x[3], x[4] = 0, x[2] * 1e-30, x[3] * 1e30, x[4] * 1e-17
     x[6, 9], x[8, 200], x[11, 0] = np.inf, np.nan, -np.inf
@@ -126,18 +163,23 @@ def test_rows_of_any_size_and_rows_that_are_not_finite_keep_to_themselves(target
     np.testing.assert_array_equal(found[untouched], before[untouched])
 
 
-def test_weights_that_are_zero_or_not_finite_mean_what_they_do_in_floats():
+@both_precisions
+def test_weights_that_are_zero_or_not_finite_mean_what_they_do_in_floats(precision):
     x, weights = _operands(7)
     weights[3], weights[:, 4], x[2] = 0, 0, 0
-    np.testing.assert_allclose(_product(weights)(x), _exact(x, weights), atol=0.02)
+    found = _product(weights, precision=precision)(x)
+    np.testing.assert_allclose(found, _exact(x, weights), atol=0.03)
+    assert not found[2].any() and not found[:, 4].any()
     weights[3, 8], weights[10, 20], weights[11, 4] = np.inf, np.nan, -np.inf
-    np.testing.assert_allclose(_product(weights)(x), _exact(x, weights), atol=1e-3)
+    found = _product(weights, precision=precision)(x)
+    np.testing.assert_allclose(found, _exact(x, weights), atol=1e-3)
 
 
-def test_a_rows_bits_depend_on_neither_other_rows_nor_threads():
+@both_precisions
+def test_a_rows_bits_depend_on_neither_other_rows_nor_threads(precision):
     x, weights = _operands(8, rows=150, depth=1024, columns=330)
     x[::7, 3] *= 1e4
-    alone, shared = _product(weights), _product(weights, threads=3)
+    alone, shared = (_product(weights, BEST, threads, precision) for threads in (1, 3))
     whole = alone(x)
     for rows in (1, 2, 3, 5, 9, 150):
         for run in (alone, shared):
@@ -145,7 +187,7 @@ def test_a_rows_bits_depend_on_neither_other_rows_nor_threads():
 
 
 def test_a_bank_of_filters_and_a_small_layer_stay_in_floats():
-    bands = np.maximum(4 - abs(np.arange(DEPTH)[:, None] - 2.5 * np.arange(COLUMNS)), 0)
+    bands = np.maximum(4 - abs(np.arange(DEPTH)[:, None] - 1.9 * np.arange(COLUMNS)), 0)
     for weights in (bands.astype(f32), _operands(9, depth=8, columns=32)[1]):
         run = _product(weights)
         run(np.ones((3, len(weights)), f32))

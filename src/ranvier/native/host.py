@@ -35,11 +35,11 @@ def targets_of_this_architecture() -> list[str]:
 @cache
 def host_targets() -> tuple[str, ...]:
     """The names of the targets that can run here, best first."""
-    features = _features()
-    return tuple(name for name, needs in _NEEDS.items() if needs <= features)
+    found = features()
+    return tuple(name for name, needs in _NEEDS.items() if needs <= found)
 
 
-def _features() -> set[str]:
+def features() -> set[str]:
     if architecture() == "aarch64":
         # Unlike /proc/cpuinfo, which LLVM reads, this is also right under an emulator.
         read, places = ctypes.CDLL(None).getauxval, _ARM_FEATURE_BITS.items()

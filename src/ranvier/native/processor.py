@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ranvier.native.host import _features
+from ranvier.native.host import features
 
-USUAL_CACHE_BYTES = 512 << 10
+_USUAL_CACHE_BYTES = 512 << 10
+# Only AMD has this feature.
+_AMD = "sse4a"
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 # A larger cache is shared by a cluster of cores, and a smaller one is backed by a quick third.
 _LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 256 << 10, 2 << 20
@@ -20,20 +22,27 @@ class Processor(NamedTuple):
     cache_bytes: int
     # Whether it multiplies 16-bit integers much faster than floats.
     favours_halves: bool
+    # Whether it adds vectors in units that do not multiply, and has registers to feed both.
+    has_spare_adders: bool
+
+    def __str__(self) -> str:
+        traits = {"quick int16": self.favours_halves, "spare adders": self.has_spare_adders}
+        return ", ".join([f"{self.cache_bytes >> 10} KiB L2", *filter(traits.get, traits)])
 
 
 @cache
 def processor_for(target: str) -> Processor:
-    return Processor(_cache_bytes(), _favours_halves(target, _features()))
+    found = features()
+    has_spare_adders = _AMD in found and target == "avx512-vnni"
+    return Processor(_cache_bytes(), _favours_halves(target, found), has_spare_adders)
 
 
-def _favours_halves(target: str, features: set[str]) -> bool:
+def _favours_halves(target: str, found: set[str]) -> bool:
     if target != "avx2":
         # Without VNNI, AVX-512 has two ports for the multiply and the add together.
         return target in ("avx-vnni", "avx512-vnni")
     # Skylake and Zen 3 were the first with two integer multipliers of 256 bits.
-    is_amd = "sse4a" in features
-    return ("vaes" if is_amd else "clflushopt") in features
+    return ("vaes" if _AMD in found else "clflushopt") in found
 
 
 def _cache_bytes() -> int:
@@ -42,4 +51,4 @@ def _cache_bytes() -> int:
             if int((folder / "level").read_text()) == 2:
                 size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
                 return min(max(size, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
-    return USUAL_CACHE_BYTES
+    return _USUAL_CACHE_BYTES

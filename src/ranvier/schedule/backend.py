@@ -44,3 +44,5 @@ class Backend(NamedTuple):
     pipeline_threads: int = 0
     # Whether it keeps large constants in a store of its own, apart from the step's.
     has_store: bool = False
+    # One core's second-level cache, which a pipeline should fit.
+    cache_bytes: int = 0

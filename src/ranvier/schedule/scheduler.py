@@ -21,7 +21,7 @@ from ranvier.schedule.aliasing import find_aliases, may_add_nothing
 from ranvier.schedule.arena import Layout, lay_out
 from ranvier.schedule.backend import Backend, Operands, Tasks
 from ranvier.schedule.fusion import ASSEMBLIES, Fusion
-from ranvier.schedule.pipelining import form_pipelines
+from ranvier.schedule.pipelining import Cores, form_pipelines
 from ranvier.schedule.statements import (
     Address,
     Assign,
@@ -55,7 +55,7 @@ def schedule(backend: Backend, graph: Graph) -> Schedule:
     scheduler = _Scheduler(_Shared(backend, {}, set(), itertools.count()), graph)
     block = scheduler.run([*map(Address, inputs)], [*map(Address, outputs)])
     if backend.pipeline_threads:
-        form_pipelines(block, backend.pipeline_threads)
+        form_pipelines(block, Cores(backend.pipeline_threads, backend.cache_bytes))
     return Schedule(block, outputs, lay_out(block, outputs, backend.has_store), scheduler.in_place)
 
 

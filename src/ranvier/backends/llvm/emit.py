@@ -50,7 +50,8 @@ def emit_listing(
     target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
 ) -> Listing:
     tasks = partial(Launcher, target, options.threads)
-    backend = Backend(FusionRules(), tasks, options.threads if pipelines else 0, options.has_store)
+    threads = options.threads if pipelines else 0
+    backend = Backend(FusionRules(), tasks, threads, options.has_store, target.tuning.cache_bytes)
     scheduled = schedule(backend, lower_for(target, graph))
     entry = generate_entry(target, graph, scheduled, options)
     layout = scheduled.layout

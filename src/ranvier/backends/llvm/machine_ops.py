@@ -90,9 +90,8 @@ class Gemm(MachineOp):
 
 @dataclass(frozen=True, kw_only=True)
 class NormedGemm(Gemm):
-    """A float `Gemm` that multiplies `integers`: see `families.normed`. Its weights are words."""
+    """A float `Gemm` that scales its operands first: see `families.normed`."""
 
-    integers: Dot
     layout: Layout
 
 

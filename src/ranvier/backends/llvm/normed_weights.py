@@ -1,10 +1,13 @@
-"""Float weights as 16-bit integers, with all else that `families.normed` needs of them.
+"""Float weights scaled to one norm, with all else that `families.normed` needs of them.
 
 Each input channel is first balanced: its weights are divided by their usual size, by which the
 kernel multiplies the input. So a feature is as large as its effect, and one that is huge only
 because its weights are tiny does not drown the others. Each column is then scaled to one Euclidean
-norm and rounded. What rounding lost is kept as a bfloat16, in pages that are read only to do a sum
-again in floats. The two halves take the room of the float that they replace.
+norm.
+
+Floats are scaled by powers of two, which loses nothing. Integers are rounded, and what that lost is
+kept as a bfloat16, in pages that are read only to do a sum again in floats. The two halves take the
+room of the float that they replace.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.facts import Facts
@@ -24,22 +28,26 @@ from ranvier.ops.movement import concrete
 # No sum exceeds the product of two norms, which stays under 2**31 with what rounding adds to them.
 # An input's norm also bounds its elements, so the kernel need not look for the largest.
 INPUT_NORM, WEIGHT_NORM = 32_700, 65_000
-# A sum's error is about 21,000, whatever its operands. One below this has under six good bits.
-FAINT = 1 << 20
-# The error grows as the root of the depth, and is about half of bfloat16's here.
+# An integer sum's error is about 21,000, and a float sum's 4e-8, whatever their operands. One that
+# is below these has under 6 good bits, or under 14.
+_FAINT_INTEGER, _FAINT_FLOAT = 1 << 20, 2.0**-11
+# The error of integers grows as the root of the depth, and is about half of bfloat16's here.
 MOST_DEPTH = 1 << 14
-STEPS_TOGETHER = 4
+# A step is a word of each column: a float, or a pair of integers. Where a product `crosses`, it
+# takes these steps of each turn two at a time.
+STEPS_PER_TURN = 8
+CROSSED_STEPS = (0, 1), (2, 3), (4, 5)
 _PITCH_GRANULE = 32
 _HEADER_WORDS = 16
+_COLUMN_ROWS = 3
 _LARGEST = 32_767
 _NEGLIGIBLE = 1e-30
 _BALANCING_ROUNDS = 2
 _WEIGHTS_AT_ONCE = 1 << 16
 
 
-def steps_of(depth: Dim) -> Dim:
-    """A step is a pair of weights from each column."""
-    return dims.ceil_divide(depth, 2 * STEPS_TOGETHER) * STEPS_TOGETHER
+def steps_of(depth: Dim, dot: Dot) -> Dim:
+    return dims.ceil_divide(depth, dot.group * STEPS_PER_TURN) * STEPS_PER_TURN
 
 
 def pitch_of(depth: Dim) -> Dim:
@@ -47,9 +55,21 @@ def pitch_of(depth: Dim) -> Dim:
     return dims.ceil_divide(depth, _PITCH_GRANULE) * _PITCH_GRANULE
 
 
+class Method(NamedTuple):
+    """How scaled operands are multiplied: see `families.normed_tile`."""
+
+    dot: Dot
+    crosses: bool
+
+    @property
+    def rounds(self) -> bool:
+        return self.dot.sums != f32
+
+
 class Layout(NamedTuple):
     """Where the parts of a stack of matrices lie, in 32-bit words. Each part has all matrices."""
 
+    method: Method
     matrices: int
     depth: int
     columns: int
@@ -60,20 +80,26 @@ class Layout(NamedTuple):
         return -(-self.columns // self.width)
 
     @property
-    def panel_words(self) -> int:
-        (steps,) = concrete((steps_of(self.depth),))
-        return steps * self.width
+    def steps(self) -> int:
+        (steps,) = concrete((steps_of(self.depth, self.method.dot),))
+        return steps
 
-    def integers(self, matrix: Dim, panel: Dim) -> Dim:
-        """(steps, width) pairs."""
+    @property
+    def panel_words(self) -> int:
+        return self.steps * self.width
+
+    def panel(self, matrix: Dim, panel: Dim) -> Dim:
+        """(steps, width) of them."""
         return (matrix * self.panels + panel) * self.panel_words
 
     def remainders(self, matrix: Dim, panel: Dim) -> Dim:
-        return self.integers(self.matrices + matrix, panel)
+        """Floats have none."""
+        return self.panel(self.matrices * self.method.rounds + matrix, panel)
 
     def scales(self, matrix: Dim, panel: Dim) -> Dim:
-        """What 1 stands for in each column, and then the sum below which each is faint."""
-        return self.remainders(self.matrices, 0) + (matrix * self.panels + panel) * 2 * self.width
+        """What 1 stands for in each column; the sum below which it is faint; its crossed start."""
+        before = self.remainders(self.matrices, 0)
+        return before + (matrix * self.panels + panel) * _COLUMN_ROWS * self.width
 
     def header(self, matrix: Dim) -> Dim:
         """One word, which is 1 if every weight is finite."""
@@ -104,27 +130,25 @@ class PackNormed(Op):
 
     def _pack(self, packed: Array, number: int, matrix: Array) -> None:
         layout, (depth, columns), width = self.layout, matrix.shape, self.layout.width
-        is_finite = bool(np.isfinite(matrix).all())
+        method, is_finite = layout.method, bool(np.isfinite(matrix).all())
         balances = balance(matrix if is_finite else _finite_part(matrix))
         if not is_finite:
             balances[balances == 0] = 1
+        if not method.rounds:
+            balances = _power_of_two(balances) * _scrambled_signs(depth)
         _part(packed, layout.header(number), 1)[:] = is_finite
         _part(packed, layout.balances(number), depth)[:] = balances.view(i32)
-        divisors = np.where(balances > 0, balances, f32.type(1))[:, None]
+        divisors = np.where(balances == 0, f32.type(1), balances)[:, None]
         at_once = max(_WEIGHTS_AT_ONCE // (depth * width), 1)
         for first in range(0, layout.panels, at_once):
             panels = min(at_once, layout.panels - first)
             some = matrix[:, first * width : min((first + panels) * width, columns)]
-            block = np.zeros((2 * layout.panel_words // width, panels * width), f32)
+            block = np.zeros((layout.steps * method.dot.group, panels * width), f32)
             np.divide(some, divisors, out=block[:depth, : some.shape[1]])
-            integers, remainders, scales = _rounded(block, is_finite)
-            faint = np.where(scales > 0, FAINT, 0).astype(i32)
-            for start, rows in (
-                (layout.integers(number, first), integers),
-                (layout.remainders(number, first), remainders),
-                (layout.scales(number, first), np.stack([scales.view(i32), faint])),
-            ):
-                by_panel = _part(packed, start, rows.size).reshape(panels, -1, width)
+            parts = _in_integers(method, block, is_finite) if method.rounds else _in_floats(block)
+            places = layout.scales, layout.panel, layout.remainders
+            for place, rows in zip(places, parts, strict=False):
+                by_panel = _part(packed, place(number, first), rows.size).reshape(panels, -1, width)
                 by_panel[...] = rows.reshape(-1, panels, width).swapaxes(0, 1)
 
 
@@ -145,21 +169,64 @@ def balance(matrix: Array) -> Array:
     return np.where(is_known, rows * (means[is_known] / rows[is_known]).min(), means)
 
 
-def _rounded(block: Array, is_finite: bool) -> tuple[Array, Array, Array]:
-    """Pairs of integers, pairs of their remainders, and what 1 stands for in each column."""
-    finite = block if is_finite else _finite_part(block)
-    peaks = np.maximum(finite.max(0), -finite.min(0))
-    peaks[peaks == 0] = 0 if is_finite else 1
-    units = finite / np.where(peaks > 0, peaks, f32.type(1))
-    norms = np.sqrt(np.einsum("ij,ij->j", units, units))
-    gains = WEIGHT_NORM / np.maximum(norms, f32.type(WEIGHT_NORM / _LARGEST))
+def _in_integers(method: Method, block: Array, is_finite: bool) -> list[Array]:
+    """The words of the scales, of the weights and of their remainders."""
+    units = block if is_finite else _finite_part(block)
+    peaks, norms = _peaks_and_norms(units, is_finite)
+    # Crossing adds a weight to an input.
+    largest = _LARGEST // 2 if method.crosses else _LARGEST
+    gains = WEIGHT_NORM / np.maximum(norms, f32.type(WEIGHT_NORM / largest))
     units *= gains
     nearest = np.rint(units)
     units -= nearest
     if not is_finite:
         units[np.isinf(block)], units[np.isnan(block)] = block[np.isinf(block)], np.nan
-    remainders = (units.view(u32) + 0x8000 >> 16).view(i32)
-    return _paired(nearest.astype(i32)), _paired(remainders), peaks / gains
+    integers, remainders = nearest.astype(i32), (units.view(u32) + 0x8000 >> 16).view(i32)
+    faint = np.where(peaks > 0, _FAINT_INTEGER, 0).astype(i32)
+    scales = (peaks / gains).view(i32), faint, _crossed_start(integers, group=2)
+    return [np.stack(scales), _paired(integers), _paired(remainders)]
+
+
+def _in_floats(block: Array) -> list[Array]:
+    """The words of the scales and of the weights."""
+    with np.errstate(all="ignore"):
+        scales = np.sqrt(2 * np.einsum("ij,ij->j", block, block))
+    is_extreme = ~((scales > _NEGLIGIBLE**0.5) & (scales < np.inf))
+    if is_extreme.any():
+        columns = block[:, is_extreme]
+        peaks, norms = _peaks_and_norms(_finite_part(columns), bool(np.isfinite(columns).all()))
+        scales[is_extreme] = np.minimum(peaks * np.maximum(norms, 1), 1 / _NEGLIGIBLE)
+    scales = _power_of_two(scales)
+    block /= np.where(scales > 0, scales, f32.type(1))
+    faint = np.where(scales > 0, _FAINT_FLOAT, 0).astype(f32)
+    return [np.stack([scales, faint, _crossed_start(block, group=1)]).view(i32), block.view(i32)]
+
+
+def _peaks_and_norms(block: Array, may_be_zero: bool) -> tuple[Array, Array]:
+    """Each column's largest magnitude, by which it is divided in place, and its norm after that."""
+    peaks = np.maximum(block.max(0), -block.min(0))
+    peaks[peaks == 0] = 0 if may_be_zero else 1
+    block /= np.where(peaks > 0, peaks, f32.type(1))
+    return peaks, np.sqrt(np.einsum("ij,ij->j", block, block))
+
+
+def _crossed_start(block: Array, group: int) -> Array:
+    """Takes away the products of weights with each other."""
+    turns = block.reshape(-1, STEPS_PER_TURN, group, block.shape[1])
+    products = (np.einsum("tgj,tgj->j", turns[:, a], turns[:, b]) for a, b in CROSSED_STEPS)
+    return np.asarray(-sum(products))
+
+
+def _power_of_two(sizes: Array) -> Array:
+    """The next one down, or zero."""
+    fractions, exponents = np.frexp(sizes)
+    return np.asarray(np.ldexp(np.sign(fractions), exponents - 1))
+
+
+def _scrambled_signs(count: int) -> Array:
+    """Inputs of one sign would make crossed sums far larger than the results that they leave."""
+    bits = np.arange(count, dtype=u32) ** 2 * u32.type(0x9E3779B1) >> 31
+    return np.asarray(1 - 2 * bits.astype(f32))
 
 
 def _paired(halves: Array) -> Array:

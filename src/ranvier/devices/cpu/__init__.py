@@ -39,9 +39,7 @@ class CpuDevice:
 
     @property
     def version(self) -> str:
-        cache_bytes, favours_halves = processor_for(self.target)
-        traits = f"{cache_bytes >> 10} KiB L2{', quick int16' if favours_halves else ''}"
-        return f"{architecture()} {self.target} ({traits})"
+        return f"{architecture()} {self.target} ({processor_for(self.target)})"
 
     @property
     def runs(self) -> list[str]:

@@ -23,7 +23,8 @@ from ranvier.rewrites.batch import per_item
 def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecutable:
     processor, threads = processor_for(target_name), min(options.threads, MOST_THREADS)
     rounds_products = options.precision == "fast" and processor.favours_halves
-    target = _tuned(target_name, Tuning(processor.cache_bytes, rounds_products))
+    tuning = Tuning(processor.cache_bytes, rounds_products, processor.has_spare_adders)
+    target = _tuned(target_name, tuning)
     # An image is work enough, and taken alone it has fixed sizes and stays in cache.
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):
         graph = per_item(graph) or graph

@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     cache_bytes: int = 512 << 10
     # Whether float products may be done in 16-bit integers.
     rounds_products: bool = False
+    # Whether they may be crossed: see `families.normed_tile`.
+    crosses_products: bool = False
 
 
 class Target:

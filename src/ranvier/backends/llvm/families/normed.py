@@ -1,6 +1,6 @@
-"""Float products in 16-bit integers: which rows a thread rounds and multiplies, and when.
+"""Float products of scaled operands: which rows a thread scales and multiplies, and when.
 
-Rows are rounded a block at a time into the thread's own scratch memory, just before they are
+Rows are scaled a block at a time into the thread's own scratch memory, just before they are
 multiplied. A convolution's row is one window, so it too has a scale of its own, and nothing
 outside the window can reach its results. `normed_tile` has the arithmetic.
 """
@@ -20,11 +20,10 @@ from ranvier.backends.llvm.families.normed_tile import (
     HEADER_BYTES,
     MOST_ROWS,
     MOST_STREAMING_ROWS,
-    FloatTile,
     NormedTile,
-    RoundRows,
+    PlainTile,
+    ScaleRows,
     Slot,
-    prefetches_per_step,
 )
 from ranvier.backends.llvm.families.rescale import arithmetic_mode
 from ranvier.backends.llvm.family import Family
@@ -42,6 +41,8 @@ from ranvier.schedule.views import dense_strides, dot
 _LOWER_TILES = 1, 2, 4
 _LINE_BYTES = 64
 _PANEL_BLOCK_BYTES = 32 << 10
+# Where rows are counted as the step runs, prefetching keeps pace from this many tiles on.
+_PACED_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class NormedKernel(GemmKernel):
 
     @cached_property
     def callees(self) -> tuple[Family, ...]:
-        return RoundRows(self.op.rows), FloatTile(self.op.rows, self.op.vectors), *self._tiles
+        method, rows = self.op.layout.method, self.op.rows
+        return ScaleRows(method, rows), PlainTile(method, rows, self.op.vectors), *self._tiles
 
     def emit(self, body: Body) -> None:
         k, (batches, rows, panels) = body.k, self._ranges(body)
@@ -71,7 +73,7 @@ class NormedKernel(GemmKernel):
                 some = first, k.let(dims.minimum(first + block, rows[1]))
                 with k.loop(0, some[1] - first, height, runs=True) as done:
                     self._balance(body, calls, matrix, (first + done, some[1]))
-                    calls.point(Slot.ROUNDED, self._rounded(calls, done))
+                    calls.point(Slot.SCALED, self._scaled(calls, done))
                     calls.run(self.callees[0])
                 self._multiply_block(body, calls, matrix, some, panels)
 
@@ -89,7 +91,7 @@ class NormedKernel(GemmKernel):
 
     @property
     def _tile_bytes(self) -> int:
-        return HEADER_BYTES + self.op.rows * self._pitch * 2
+        return HEADER_BYTES + self.op.rows * self._pitch * self.op.layout.method.dot.inputs.itemsize
 
     @property
     def _are_weights_resident(self) -> bool:
@@ -110,13 +112,21 @@ class NormedKernel(GemmKernel):
         lower = [height for height in _LOWER_TILES if height < op.rows]
         if isinstance(rows, int) and not self.ragged:
             lower = [height for height in lower if 0 < rows % op.rows <= height][:1]
-        prefetches = not self._are_weights_resident
         return [
-            NormedTile(op.integers, height, op.vectors, prefetches and height > MOST_STREAMING_ROWS)
-            for height in (*lower, op.rows)
+            NormedTile(op.layout.method, n, op.vectors, self._spacing * (n > MOST_STREAMING_ROWS))
+            for n in (*lower, op.rows)
         ]
 
-    def _rounded(self, calls: _Calls, row: Dim) -> Ptr:
+    @property
+    def _spacing(self) -> int:
+        """Prefetches take time too, so they are no closer than half of a block's tiles need."""
+        if self._are_weights_resident:
+            return 0
+        tiles = self._block_tiles // 2 if isinstance(self.extents["rows"], int) else _PACED_TILES
+        choices = (4, 2) if self.op.layout.method.crosses else (2,)
+        return next((n for n in choices if 4 * self.width * n <= _LINE_BYTES * tiles), 1)
+
+    def _scaled(self, calls: _Calls, row: Dim) -> Ptr:
         return calls.scratch + (self._float_bytes + row // self.op.rows * self._tile_bytes)
 
     def _place(self, matrix: Dim, row: Dim) -> Place:
@@ -152,14 +162,14 @@ class NormedKernel(GemmKernel):
         with k.loop(*panels, block, runs=True) as first:
             last = k.let(dims.minimum(first + block, panels[1]))
             # After the last panel come the first, which the next block of rows will want.
-            following = layout.integers(matrix, last) % layout.integers(layout.matrices, 0)
+            following = layout.panel(matrix, last) % layout.panel(layout.matrices, 0)
             calls.point(Slot.AHEAD, calls.weights + following)
             with k.loop(0, rows[1] - rows[0], height, runs=True) as done:
                 start = k.let(rows[0] + done)
                 count = k.let(dims.minimum(rows[1] - start, height), 1, height)
-                calls.point(Slot.ROUNDED, self._rounded(calls, done))
+                calls.point(Slot.SCALED, self._scaled(calls, done))
                 with k.loop(first, last, runs=True) as panel:
-                    calls.point(Slot.INTEGERS, calls.weights + layout.integers(matrix, panel))
+                    calls.point(Slot.WEIGHTS, calls.weights + layout.panel(matrix, panel))
                     calls.point(Slot.SCALES, calls.weights + layout.scales(matrix, panel))
                     with k.when(calls.run_lowest(self._tiles, count) > 0):
                         self._balance(body, calls, matrix, (start, rows[1]))
@@ -187,7 +197,7 @@ class NormedKernel(GemmKernel):
     def _prefetch_pace(self, rows: Dim) -> Dim:
         """Such that the next block of panels arrives as this one is done."""
         tiles = dims.maximum(dims.ceil_divide(rows - MOST_STREAMING_ROWS, self.op.rows), 1)
-        share = dims.ceil_divide(4 * self.width, prefetches_per_step(self.width) * tiles)
+        share = dims.ceil_divide(4 * self.width * self._spacing, tiles)
         return dims.minimum(share, _LINE_BYTES)
 
 

@@ -1,28 +1,40 @@
-"""The three steps of a float product in 16-bit integers, each for one tile of rows.
+"""The three steps of a float product whose operands are scaled to one norm, each for one tile.
 
-`RoundRows` scales each row to one norm and rounds it. `NormedTile` multiplies those rows by a
-panel of weights. The error of a sum is then the same for all, so a sum that is large is also
-accurate. A few small ones are chance. Many side by side mean that something else in the row has
-drowned them, and `FloatTile` does those again. A row's verdicts depend on that row alone.
+`ScaleRows` scales each row, and `NormedTile` multiplies those rows by a panel of weights. Operands
+of like size allow two shortcuts, alone or together:
+
+- They can be rounded to 16-bit integers, of which an instruction multiplies twice as many.
+- Their products can be crossed, as Winograd found in 1968: `(a + x) * (b + w)` is `a * w + b * x`,
+  plus `a * b` and `w * x`, which are the same for a whole row and a whole column. So adders that
+  would be idle do part of the multipliers' work. In integers that is exact.
+
+Either way the error of a sum is the same for all, so a sum that is large is also accurate. A few
+small ones are chance. Many side by side mean that something else in the row has drowned them, and
+`PlainTile` does those again. A row's verdicts depend on that row alone.
 
 These kernels know no size and no epilogue, so all layers share them.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
+from itertools import chain, zip_longest
+
+import numpy as np
 
 from ranvier.backends.llvm.body import Body
-from ranvier.backends.llvm.codegen.dots import Dot
-from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
-from ranvier.backends.llvm.families.reduce import fold_lanes
+from ranvier.backends.llvm.codegen.kernel import Variable
+from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.normed_weights import (
+    CROSSED_STEPS,
     INPUT_NORM,
     MOST_DEPTH,
-    STEPS_TOGETHER,
+    STEPS_PER_TURN,
+    Method,
     pitch_of,
     steps_of,
 )
@@ -31,28 +43,31 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.types import boolean, f32, i16, i32, u8
 
 MOST_ROWS = 8
-# Before a tile's rounded rows stand what 1 means in each, and how many faint sums it takes to
-# have a vector of its sums done again.
-HEADER_BYTES = 2 * MOST_ROWS * 4
+HEADER_BYTES = 128
 # A tile this low waits for its weights, which arrive faster from several places at once.
 MOST_STREAMING_ROWS = 2
-STEPS_PER_TURN = 2
+_STREAMS = 4
+_STREAMING_DISTANCE = 1024
 _DEPTH = dims.symbol("depth", 1, MOST_DEPTH)
 # Outside this range, squares have overflowed or lost their bits.
-_LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e38
+_LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e37
 # A feature this many times smaller than its row's norm is rounded more coarsely than by bfloat16.
 _DROWNED = 400
 # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER = 1.5 * 2**23
+_EXPONENT_BITS = 0x7F800000
+_PLAIN_STEPS = sorted({*range(STEPS_PER_TURN)} - {*chain(*CROSSED_STEPS)})
+# Plain steps go between crossed ones, which keeps both kinds of unit busy.
+_CROSSED_TURN = [*filter(None, chain(*zip_longest(CROSSED_STEPS, zip(_PLAIN_STEPS, strict=True))))]
 
 
 class Slot(IntEnum):
-    # The balanced rows, and the header that their rounded form follows.
+    # The balanced rows, and the header that their scaled form follows.
     FLOATS = 1
-    ROUNDED = 2
+    SCALED = 2
     # These four point into a `Layout`.
     HEADER = 3
-    INTEGERS = 4
+    WEIGHTS = 4
     REMAINDERS = 5
     SCALES = 6
     # (rows, width), and (vectors, rows) of numbers that are negative where the sums will do.
@@ -63,61 +78,87 @@ class Slot(IntEnum):
     PACE = 10
 
 
-class _Rounded:
-    def __init__(self, body: Body, depth: Dim, rows: int) -> None:
-        start, self.pitch = body.pointer(Slot.ROUNDED, u8), body.k.let(pitch_of(depth), low=1)
+class _Scaled:
+    """A tile's rows, and for each what 1 stands for, its crossed start, and its limit: how many
+    faint sums it takes to have a vector of its sums done again."""
+
+    def __init__(self, body: Body, method: Method, depth: Dim, rows: int) -> None:
+        start, self.pitch = body.pointer(Slot.SCALED, u8), body.k.let(pitch_of(depth), low=1)
         self.scales = start.of(f32)
         self.limits = self.scales.of(i32) + MOST_ROWS
-        self.rows = [(start + HEADER_BYTES).of(i16) + row * self.pitch for row in range(rows)]
+        self.starts = self.scales.of(method.dot.sums) + 2 * MOST_ROWS
+        first = (start + HEADER_BYTES).of(method.dot.inputs)
+        self.rows = [first + row * self.pitch for row in range(rows)]
 
 
 @dataclass(frozen=True)
-class RoundRows(Family):
+class ScaleRows(Family):
+    method: Method
     rows: int
     depth: Dim = _DEPTH
 
     def emit(self, body: Body) -> None:
         k, lanes = body.k, body.k.target.lanes(f32)
-        rounded = _Rounded(body, self.depth, self.rows)
-        floats = [body.pointer(Slot.FLOATS, f32) + row * rounded.pitch for row in range(self.rows)]
-        partial_sums = [k.variable(k.constant(0, f32, lanes)) for _ in floats]
+        scaled = _Scaled(body, self.method, self.depth, self.rows)
+        floats = [body.pointer(Slot.FLOATS, f32) + row * scaled.pitch for row in range(self.rows)]
+        totals = [k.variable(k.constant(0, f32, lanes)) for _ in floats]
         with k.loop(0, self.depth, lanes, runs=True) as start:
-            for row, total in zip(floats, partial_sums, strict=True):
+            for row, total in zip(floats, totals, strict=True):
                 x = (row + start).load(lanes)
                 total.value = x.multiply_add(x, total.value)
-        totals = [fold_lanes("add", total.value) for total in partial_sums]
-        for position, parts in enumerate(partial_sums):
-            (rounded.limits + position).store(self._limit(parts.value, totals[position]))
-        squares = concatenate(totals + totals[-1:] * (MOST_ROWS - self.rows))
+        parts = [total.value for total in totals]
+        squares = _fold_each(Vec.__add__, parts)
         is_usual = (squares >= _LEAST_SQUARES) & (squares <= _MOST_SQUARES)
-        scales = is_usual.select(squares, 1).generic("sqrt") * (1 / INPUT_NORM)
-        rounded.scales.store(scales)
-        gains = 1 / scales
-        each = [gains.part(row).splat(2 * lanes) for row in range(self.rows)]
-        with k.loop(0, self.depth, 2 * lanes, runs=True) as start:
-            for row, integers, gain in zip(floats, rounded.rows, each, strict=True):
-                nearest = (row + start).load(2 * lanes).multiply_add(gain, _ROUNDER)
-                (integers + start).store(nearest.bitcast(i16).shuffle(range(0, 4 * lanes, 2)))
+        scales = is_usual.select(self._scales(squares, parts), 1)
+        scaled.scales.store(is_usual.select(scales, 0))
+        scaled.limits.store(is_usual.select(self._limits(squares, parts), 0))
+        self._scale(floats, scaled, 1 / scales)
         has_finite_weights = body.pointer(Slot.HEADER, i32).load() > 0
-        with k.when(k.target.any(~is_usual) | ~has_finite_weights):
-            kept = k.stack(i32, MOST_ROWS)
-            kept.store(is_usual.cast(i32))
-            with k.loop(0, self.rows) as number:
-                with k.when((kept + number).load() < 1):
-                    is_zero = self._is_zero(floats[0] + number * rounded.pitch, lanes)
-                    (rounded.limits + number).store(is_zero.cast(i32) * (lanes + 1))
-                with k.when(~has_finite_weights):
-                    (rounded.limits + number).store(0)
+        with k.when(k.target.any(~is_usual)), k.loop(0, self.rows) as number:
+            limit = scaled.limits + number
+            with k.when(limit.load() < 1):
+                is_zero = self._is_zero(floats[0] + number * scaled.pitch, lanes)
+                limit.store(is_zero.cast(i32) * (lanes + 1))
+        with k.when(~has_finite_weights):
+            scaled.limits.store(k.constant(0, i32, MOST_ROWS))
 
-    def _limit(self, parts: Vec, total: Vec) -> Vec:
+    def _scales(self, squares: Vec, parts: list[Vec]) -> Vec:
+        if not self.method.rounds:
+            norms = squares.generic("sqrt") * math.sqrt(2)
+            return (norms.bitcast(i32) & _EXPONENT_BITS).bitcast(f32)
+        if self.method.crosses:
+            # An element must leave half of the range to a weight. None is over its lane's norm.
+            squares = squares.maximum(_fold_each(Vec.maximum, parts) * 4)
+        return squares.generic("sqrt") * (1 / INPUT_NORM)
+
+    def _limits(self, squares: Vec, parts: list[Vec]) -> Vec:
         """One faint sum is enough in a row where a few features dwarf the rest.
 
         Each lane has summed the squares of its own features, so most lanes are then nearly empty.
         """
-        k, lanes = parts.k, parts.lanes
-        floor = total * (k.index(self.depth).cast(f32) * (1 / (lanes * _DROWNED**2)))
-        is_spiky = ((parts < floor) & (parts > 0)).count() >= lanes // 2
+        k, lanes = squares.k, parts[0].lanes
+        floors = squares * (k.index(self.depth).cast(f32) * (1 / (lanes * _DROWNED**2)))
+        are_weak = [((x < floors.part(row)) & (x > 0)).cast(i32) for row, x in enumerate(parts)]
+        is_spiky = _fold_each(Vec.__add__, are_weak) >= lanes // 2
         return is_spiky.select(k.constant(1, i32), lanes // 4 + 2)
+
+    def _scale(self, floats: list[Ptr], scaled: _Scaled, gains: Vec) -> None:
+        k, dot = gains.k, self.method.dot
+        lanes, words = k.target.lanes(dot.inputs), k.target.lanes(dot.sums)
+        each = [gains.part(row).splat(lanes) for row in range(self.rows)]
+        crossed = [k.variable(k.constant(0, dot.sums, words)) for _ in floats]
+        with k.loop(0, self.depth, lanes, runs=True) as start:
+            for row, result, gain, total in zip(floats, scaled.rows, each, crossed, strict=True):
+                x = (row + start).load(lanes)
+                if self.method.rounds:
+                    x = x.multiply_add(gain, _ROUNDER).bitcast(i16).shuffle(range(0, 2 * lanes, 2))
+                else:
+                    x = x * gain
+                (result + start).store(x)
+                if self.method.crosses:
+                    total.value = k.target.dot(total.value, x, _partners(x))
+        if self.method.crosses:
+            scaled.starts.store(-_fold_each(Vec.__add__, [total.value for total in crossed]))
 
     def _is_zero(self, row: Ptr, lanes: int) -> Vec:
         k = row.k
@@ -127,76 +168,132 @@ class RoundRows(Family):
         return ~k.target.any((bits.value << 1).compare("!=", 0))
 
 
+def _fold_each(combine: Callable[[Vec, Vec], Vec], vectors: Sequence[Vec]) -> Vec:
+    """`MOST_ROWS` lanes, in each of which all the lanes of one vector are combined."""
+
+    def halved(first: Vec, second: Vec | None = None) -> Vec:
+        lanes = first.lanes * (1 if second is None else 2)
+        return combine(*(first.shuffle(range(parity, lanes, 2), second) for parity in (0, 1)))
+
+    level = [*vectors, *[vectors[-1]] * (MOST_ROWS - len(vectors))]
+    while len(level) > 1:
+        level = [*map(halved, level[::2], level[1::2])]
+    (folded,) = level
+    while folded.lanes > MOST_ROWS:
+        folded = halved(folded)
+    return folded
+
+
+def _partners(x: Vec) -> Vec:
+    """The second step of each crossed pair in the place of the first, and zeros elsewhere."""
+    words, partner = x.bitcast(i32), dict(CROSSED_STEPS)
+    turns, steps = np.divmod(np.arange(words.lanes), STEPS_PER_TURN)
+    picked = (
+        int(turn) * STEPS_PER_TURN + partner[step] if step in partner else words.lanes
+        for turn, step in zip(turns, steps, strict=True)
+    )
+    return words.shuffle(picked, words.like(0)).bitcast(x.dtype)
+
+
 @dataclass(frozen=True)
 class NormedTile(Family):
     """Returns whether some of the sums must be done again."""
 
-    dot: Dot
+    method: Method
     rows: int
     vectors: int
-    prefetches: bool
+    # The steps from one prefetch of other panels to the next, or 0 for none.
+    spacing: int
     depth: Dim = _DEPTH
 
     def emit(self, body: Body) -> None:
-        k, lanes = body.k, body.k.target.lanes(i32)
-        width, steps = self.vectors * lanes, steps_of(self.depth)
-        rounded, panel = _Rounded(body, self.depth, self.rows), body.pointer(Slot.INTEGERS, i16)
-        sums = self.dot.accumulators([k.constant(0, i32, lanes)] * self.vectors, self.rows)
+        k, dot, lanes = body.k, self.method.dot, body.k.target.lanes(i32)
+        width, steps = self.vectors * lanes, steps_of(self.depth, dot)
+        scaled = _Scaled(body, self.method, self.depth, self.rows)
+        panel, scales = body.pointer(Slot.WEIGHTS, dot.sums), body.pointer(Slot.SCALES, f32)
+        is_low = self.rows <= MOST_STREAMING_ROWS
+        # Integers may be summed in any way, but floats only in the way of a full tile.
+        in_streams = is_low and self.method.rounds
+        crosses = self.method.crosses and not in_streams
 
-        def weights(step: Dim, vector: int) -> Vec:
-            return (panel + 2 * (step * width + vector * lanes)).load(2 * lanes)
+        def start(row: int, vector: int) -> Vec:
+            if not crosses:
+                return k.constant(0, dot.sums, lanes)
+            of_column = (scales + (2 * width + vector * lanes)).of(dot.sums).load(lanes)
+            return of_column + (scaled.starts + row).load()
 
-        def multiply(step: Dim) -> None:
-            inputs = self.dot.read([row + 2 * step for row in rounded.rows], lanes, 1)
-            sums.step(inputs, partial(weights, step))
-
-        if self.rows <= MOST_STREAMING_ROWS:
-            length = k.let(steps // STEPS_TOGETHER)
+        sums = [[k.variable(start(r, v)) for v in range(self.vectors)] for r in range(self.rows)]
+        if in_streams:
+            length = k.let(steps // _STREAMS)
             with k.loop(0, length, runs=True) as step:
-                for stream in range(STEPS_TOGETHER):
-                    multiply(stream * length + step)
+                for stream in range(_STREAMS):
+                    self._multiply(sums, scaled.rows, panel, [stream * length + step])
         else:
             ahead, pace = k.variable((k.words + Slot.AHEAD).load()), (k.words + Slot.PACE).load()
-            with k.loop(0, steps, STEPS_PER_TURN, runs=True) as first:
-                for step in range(STEPS_PER_TURN):
-                    for _ in range(prefetches_per_step(width) if self.prefetches else 0):
-                        k.prefetch(k.pointer(ahead.value))
-                        ahead.value = ahead.value + pace
-                    multiply(first + step)
+            turn = _CROSSED_TURN if crosses else [(0,), (1,)]
+            with k.loop(0, steps, sum(map(len, turn)), runs=True) as first:
+                for together in turn:
+                    for step in together:
+                        soon = panel + ((first + step) * width + _STREAMING_DISTANCE)
+                        for v in range(self.vectors if is_low else 0):
+                            k.prefetch(soon + v * lanes)
+                        if self.spacing and step % self.spacing == 0:
+                            k.prefetch(k.pointer(ahead.value))
+                            ahead.value = ahead.value + pace
+                    self._multiply(sums, scaled.rows, panel, [first + step for step in together])
             (k.words + Slot.AHEAD).store(ahead.value)
+        k.leave(self._finish(body, sums, scaled).cast(k.word))
 
+    def _multiply(
+        self, sums: list[list[Variable]], rows: list[Ptr], panel: Ptr, steps: list[Dim]
+    ) -> None:
+        """One plain step, or two that are crossed."""
+        target, dot, lanes = panel.k.target, self.method.dot, panel.k.target.lanes(i32)
+        weights = [
+            [
+                (panel + (s * self.vectors + v) * lanes).load(lanes).bitcast(dot.weights)
+                for s in steps
+            ]
+            for v in range(self.vectors)
+        ]
+        for row, totals in zip(rows, sums, strict=True):
+            x = [target.repeat_group(row + step * dot.group, dot.group, lanes) for step in steps]
+            for total, w in zip(totals, weights, strict=True):
+                factors = (x[0], w[0]) if len(steps) == 1 else (x[0] + w[1], x[1] + w[0])
+                total.value = target.dot(total.value, *factors)
+
+    def _finish(self, body: Body, sums: list[list[Variable]], scaled: _Scaled) -> Vec:
+        k, lanes = body.k, body.k.target.lanes(i32)
         results, verdicts = body.pointer(Slot.RESULTS, f32), body.pointer(Slot.VERDICTS, i32)
-        all_verdicts = k.constant(-1, i32)
+        all_verdicts, width = k.constant(-1, i32), self.vectors * lanes
         for v in range(self.vectors):
             scales = body.pointer(Slot.SCALES, f32) + v * lanes
-            scale, faint = scales.load(lanes), (scales + width).of(i32).load(lanes)
-            for row in range(self.rows):
-                total = sums.total(row, v)
-                size = total.generic("abs", k.constant(0, boolean))
-                verdict = (size < faint).count() - (rounded.limits + row).load()
+            scale, faint = scales.load(lanes), (scales + width).of(self.method.dot.sums).load(lanes)
+            for row, totals in enumerate(sums):
+                total = totals[v].value
+                size = (
+                    abs(total) if total.is_float else total.generic("abs", k.constant(0, boolean))
+                )
+                verdict = (size < faint).count() - (scaled.limits + row).load()
                 (verdicts + (v * MOST_ROWS + row)).store(verdict)
                 all_verdicts = all_verdicts & verdict
-                result = total.cast(f32) * scale * (rounded.scales + row).load()
+                result = total.cast(f32) * scale * (scaled.scales + row).load()
                 (results + (row * width + v * lanes)).store(result)
-        k.leave((all_verdicts >= 0).cast(k.word))
-
-
-def prefetches_per_step(width: int) -> int:
-    """Enough for two tiles to fetch a panel between them."""
-    return -(-width // 32)
+        return all_verdicts >= 0
 
 
 @dataclass(frozen=True)
-class FloatTile(Family):
-    """Does the vectors of sums that failed their verdicts again, in floats. The verdicts of rows
-    that the tile lacked may be anything, as nothing reads their results."""
+class PlainTile(Family):
+    """Does the vectors of sums that failed their verdicts again, as plain floats. The verdicts of
+    rows that the tile lacked may be anything, as nothing reads their results."""
 
+    method: Method
     rows: int
     vectors: int
     depth: Dim = _DEPTH
 
     def emit(self, body: Body) -> None:
-        k, lanes = body.k, body.k.target.lanes(f32)
+        k, dot, lanes = body.k, self.method.dot, body.k.target.lanes(f32)
         width, pitch = self.vectors * lanes, pitch_of(self.depth)
         floats, results = body.pointer(Slot.FLOATS, f32), body.pointer(Slot.RESULTS, f32)
         with k.loop(0, self.vectors) as v:
@@ -204,17 +301,23 @@ class FloatTile(Family):
             with k.when(k.target.any(fails)):
                 scale = (body.pointer(Slot.SCALES, f32) + v * lanes).load(lanes)
                 totals = [k.variable(scale.like(0)) for _ in range(self.rows)]
-                with k.loop(0, steps_of(self.depth), runs=True) as step:
-                    integers, remainders = (
-                        (body.pointer(slot, i32) + (step * width + v * lanes)).load(lanes)
-                        for slot in (Slot.INTEGERS, Slot.REMAINDERS)
-                    )
-                    first = (integers << 16 >> 16).cast(f32) + (remainders << 16).bitcast(f32)
-                    second = (integers >> 16).cast(f32) + (remainders & -1 << 16).bitcast(f32)
-                    for member, weights in enumerate((first * scale, second * scale)):
+                with k.loop(0, steps_of(self.depth, dot), runs=True) as step:
+                    for member, unit in enumerate(self._weights(body, step * width + v * lanes)):
+                        weights = unit * scale
                         for row, total in enumerate(totals):
-                            x = (floats + (row * pitch + 2 * step + member)).load()
+                            x = (floats + (row * pitch + dot.group * step + member)).load()
                             total.value = weights.multiply_add(x, total.value)
                 for row, total in enumerate(totals):
                     place = results + (row * width + v * lanes)
                     place.store(fails.part(row).select(total.value, place.load(lanes)))
+
+    def _weights(self, body: Body, offset: Dim) -> list[Vec]:
+        lanes = body.k.target.lanes(f32)
+        words = (body.pointer(Slot.WEIGHTS, i32) + offset).load(lanes)
+        if not self.method.rounds:
+            return [words.bitcast(f32)]
+        remainders = (body.pointer(Slot.REMAINDERS, i32) + offset).load(lanes)
+        return [
+            (words << 16 >> 16).cast(f32) + (remainders << 16).bitcast(f32),
+            (words >> 16).cast(f32) + (remainders & -1 << 16).bitcast(f32),
+        ]

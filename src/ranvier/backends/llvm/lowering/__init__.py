@@ -50,8 +50,7 @@ def _find_layer(target: Target, graph: Graph, anchor: Value) -> Layer | None:
         return Pool(target, pool)
     if product := anchor.produced_by(ops.Product):
         arithmetic = choose_arithmetic(target, graph, product)
-        if target.tuning.rounds_products:
-            arithmetic = NormedFloats.improve(arithmetic) or arithmetic
+        arithmetic = NormedFloats.improve(arithmetic) or arithmetic
         return next(layer for kind in _PRODUCT_LAYERS if (layer := kind.offer(arithmetic)))
     return None
 

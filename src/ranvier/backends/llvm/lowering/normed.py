@@ -1,4 +1,4 @@
-"""Which float products `precision="fast"` does in 16-bit integers, and in what tiles."""
+"""Which float products are done with operands scaled to one norm, how, and in what tiles."""
 
 from __future__ import annotations
 
@@ -11,46 +11,53 @@ from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.families.normed_tile import MOST_ROWS
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats, constant_channels
 from ranvier.backends.llvm.machine_ops import NormedGemm
-from ranvier.backends.llvm.normed_weights import MOST_DEPTH, Layout, PackNormed
+from ranvier.backends.llvm.normed_weights import MOST_DEPTH, Layout, Method, PackNormed, steps_of
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Expr
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
-from ranvier.graph.types import f32, i16
+from ranvier.graph.types import Array, f16, f32, i16
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
-# The cycles that it takes to round a vector of the input, to finish one of sums, and for a row.
-_PER_INPUT, _PER_RESULT, _PER_ROW = 3, 2.5, 14
+# The cycles that it takes to scale a vector of the input, to finish one of sums, and for a row.
+_PER_INPUT, _PER_RESULT, _PER_ROW = 5, 5, 10
 _SEPARATE_ADD_COST = 1.25
-_LEAST_GAIN = 1.1
+_CROSSED_COST = 0.72
+_LEAST_GAIN = 1.08
 # Narrower layers may be folded, which fills their vectors.
 _LEAST_VECTORS = 2
 _MOST_VECTORS = 5
+# Fewer rows of floats wait for their weights, however they are multiplied.
+_LEAST_FLOAT_ROWS = 12
+# Floats are summed in one run, whose worst error is 4e-5 here.
+_MOST_FLOAT_DEPTH = 5 << 10
 _SAMPLED_COLUMNS = 32
 # Trained weights spread over a third to a tenth of the depth.
 _LEAST_SPREAD = 1 / 24
+_SHORT_FRACTIONS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class NormedFloats(Floats):
-    """The kernel rounds rows of floats, and multiplies them with `integers`."""
-
-    integers: Dot
+    method: Method
 
     @classmethod
     def improve(cls, plain: Arithmetic) -> NormedFloats | None:
-        product, dots = plain.nodes[0], plain.target.matrix_dots
-        integers = next((dot for dot in dots if (dot.inputs, dot.group) == (i16, 2)), None)
+        product, method = plain.nodes[0], _best_method(plain)
         is_dense = isinstance(product.op, ops.Conv2d | ops.MatMul)
-        if not integers or not is_dense or plain.dot.sums != f32 or not constant_channels(product):
+        if not method or not is_dense or plain.dot.sums != f32 or not constant_channels(product):
             return None
-        normed = cls(**vars(plain), integers=integers)
+        normed = cls(**vars(plain), method=method)
         size, columns = concrete((product.inputs[1].type.size, constant_channels(product)))
-        return normed if normed.pays(size // columns, columns) and _is_spread(product) else None
+        if not normed.pays(size // columns, columns):
+            return None
+        sample = _some_columns(product)
+        return normed if _is_spread(sample) and normed._suits(sample) else None
 
     def pays(self, depth: int, columns: int) -> bool:
-        fits = depth <= MOST_DEPTH and columns >= _LEAST_VECTORS * self.target.lanes(f32)
+        most = MOST_DEPTH if self.method.rounds else _MOST_FLOAT_DEPTH
+        fits = depth <= most and columns >= _LEAST_VECTORS * self.target.lanes(f32)
         before, after = (row_cycles(way, depth, columns) for way in (in_floats(self), self))
         return fits and before >= _LEAST_GAIN * after
 
@@ -58,30 +65,54 @@ class NormedFloats(Floats):
         """The operator and its packed weights, for (matrices, depth, columns)."""
         (matrices, depth, columns), lanes = concrete(weights.shape), self.target.lanes(f32)
         height, vectors = self._tile(rows, -(-columns // lanes))
-        layout = Layout(matrices, depth, columns, vectors * lanes)
-        op = NormedGemm(
-            *(self.dot, columns, depth_axes, height, vectors),
-            cache_bytes=self.target.tuning.cache_bytes,
-            integers=self.integers,
-            layout=layout,
-        )
+        layout = Layout(self.method, matrices, depth, columns, vectors * lanes)
+        cache_bytes = self.target.tuning.cache_bytes
+        shape = columns, depth_axes, height, vectors
+        op = NormedGemm(self.dot, *shape, cache_bytes=cache_bytes, layout=layout)
         return op, weights.apply(PackNormed(layout))
+
+    def _suits(self, sample: Array) -> bool:
+        if self.method.rounds:
+            return True
+        rows = dims.product(self.nodes[0].output.shape[:-1])
+        with np.errstate(all="ignore"):
+            # Weights that are small whole numbers may be meant to give exact sums.
+            are_short = (sample * _SHORT_FRACTIONS % 1 == 0).all()
+            are_halves = np.array_equal(sample.astype(f16), sample)
+        # A product that may have one row keeps halves as they are.
+        stays_narrow = are_halves and isinstance(rows, Expr) and rows.name is not None
+        return not (are_short or stays_narrow or (rows < _LEAST_FLOAT_ROWS) is True)
 
     def _tile(self, rows: Dim, total_vectors: int) -> tuple[int, int]:
         """The last panel is computed whole, and the last rows take a lower tile."""
-        dot, tallest = self.integers, max(min(dims.range_of(rows)[1], MOST_ROWS), 1)
+        (dot, crosses), tallest = self.method, max(min(dims.range_of(rows)[1], MOST_ROWS), 1)
 
         def cycles(tile: tuple[int, int]) -> float:
             height, vectors = tile
-            return -(-total_vectors // vectors) * dot.step_cycles(height, vectors) / height
+            step = dot.step_cycles(height, vectors)
+            if crosses:
+                step = max(height * vectors * _CROSSED_COST, height + vectors) / 2 + 0.4 * vectors
+            return -(-total_vectors // vectors) * step / height
+
+        def registers(height: int, vectors: int) -> int:
+            # Crossing holds two steps of both operands, and their two sums.
+            return (height + 2) * vectors + 4 if crosses else dot.registers(height, vectors)
 
         tiles = [
             (height, vectors)
             for vectors in range(1, _MOST_VECTORS + 1)
             for height in range(1, tallest + 1)
-            if dot.registers(height, vectors) <= self.target.registers
+            if registers(height, vectors) <= self.target.registers
         ]
         return min(tiles, key=cycles)
+
+
+def _best_method(plain: Arithmetic) -> Method | None:
+    tuning, dots = plain.target.tuning, plain.target.matrix_dots
+    halves = next((dot for dot in dots if (dot.inputs, dot.group) == (i16, 2)), None)
+    if tuning.rounds_products and halves:
+        return Method(halves, tuning.crosses_products)
+    return Method(Dot(f32, f32, f32), crosses=True) if tuning.crosses_products else None
 
 
 def in_floats(arithmetic: Floats) -> Floats:
@@ -95,21 +126,28 @@ def row_cycles(arithmetic: Arithmetic, depth: int, columns: int) -> float:
     plain = depth * vectors / 2
     if not isinstance(arithmetic, NormedFloats):
         return plain
-    products = plain / 2 * (_SEPARATE_ADD_COST if arithmetic.integers.temporaries else 1)
+    dot, crosses = arithmetic.method
+    (steps,) = concrete((steps_of(depth, dot),))
+    cost = _CROSSED_COST if crosses else _SEPARATE_ADD_COST if dot.temporaries else 1
+    products = steps * vectors / 2 * cost
     return products + _PER_INPUT * depth / lanes + _PER_RESULT * vectors + _PER_ROW
 
 
-def _is_spread(product: Node[Op]) -> bool:
+def _some_columns(product: Node[Op]) -> Array:
+    """The weights of a few output channels, as a row for each."""
+    weights, columns = product.inputs[1].constant, constant_channels(product)
+    assert weights is not None
+    by_column = weights if isinstance(product.op, ops.Conv2d) else np.moveaxis(weights, -1, 0)
+    sample = by_column[:: max(columns // _SAMPLED_COLUMNS, 1)]
+    return sample.astype(float).reshape(len(sample), -1)
+
+
+def _is_spread(sample: Array) -> bool:
     """Whether columns read much of the depth, as those of a bank of filters do not.
 
     A column that reads a few features gains nothing from the rest of a row's norm but its error.
     """
-    weights, columns = product.inputs[1].constant, constant_channels(product)
-    assert weights is not None
-    is_by_row = isinstance(product.op, ops.Conv2d)
-    by_column = weights if is_by_row else np.moveaxis(weights, -1, 0)
-    sample = by_column[:: max(columns // _SAMPLED_COLUMNS, 1)].astype(float)
-    squares = np.square(sample.reshape(len(sample), -1))
+    squares = np.square(sample)
     with np.errstate(all="ignore"):
         # Neither a column's scale nor a feature's matters, as both are balanced away.
         squares = np.nan_to_num(squares / squares.sum(1, keepdims=True))

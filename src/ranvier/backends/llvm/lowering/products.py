@@ -93,7 +93,10 @@ def multiply(
 def _pieces_of_depth(arithmetic: Arithmetic, weights: Tensor, rows: Dim) -> list[tuple[Dim, Dim]]:
     """(first, count) of each. A deep panel and the rows that pass it would not stay in cache."""
     *_, runs, run, _ = weights.shape
-    is_plain = type(arithmetic) is Floats and weights.is_constant and runs == 1
+    is_rounded = isinstance(arithmetic, NormedFloats) and arithmetic.method.rounds
+    is_plain = (
+        isinstance(arithmetic, Floats) and not is_rounded and weights.is_constant and runs == 1
+    )
     fits = rows * run * weights.dtype.itemsize <= arithmetic.target.tuning.cache_bytes
     if not is_plain or not isinstance(run, int) or run < 2 * _PIECE_DEPTH or fits is True:
         return [(0, run)]

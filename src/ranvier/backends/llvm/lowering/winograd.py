@@ -155,7 +155,7 @@ class WinogradConvolution(ProductLayer):
     @property
     def _weight_size(self) -> int:
         arithmetic = self.arithmetic
-        dot = arithmetic.integers if isinstance(arithmetic, NormedFloats) else arithmetic.dot
+        dot = arithmetic.method.dot if isinstance(arithmetic, NormedFloats) else arithmetic.dot
         return dot.weights.itemsize
 
     def _product(self, points: Tensor, patches: Dim) -> tuple[Gemm, Tensor]:
