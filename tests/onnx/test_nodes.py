@@ -49,8 +49,7 @@ def test_a_sample_on_the_cpu(batch):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("test_string_concat", "type string"),
-        ("test_sequence_insert_at_back", "type sequence"),
+        ("test_string_concat", "on strings"),
         ("test_adam", "Adam"),
     ],
 )

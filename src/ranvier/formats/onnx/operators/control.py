@@ -17,6 +17,10 @@ from ranvier.ops.tensor import Tensor
 
 # Any large odd number keeps the random streams of nested loops apart.
 _EPOCH_MULTIPLIER = 0x9E3779B97F4A7C15
+_MAKERS_OF_CONTAINERS = frozenset([
+    "Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert",
+    "SequenceMap", "SplitToSequence",
+])  # fmt: skip
 
 
 class Closure:
@@ -83,6 +87,8 @@ def branch(op: OnnxOperator) -> list[Item]:
     closure, condition = Closure(op, "then_branch", "else_branch"), op[0].reshape()
     if _is_guessed_not_to_squeeze(op):
         condition = op.constant(False)
+    elif is_model_input(op[0]) and _gives_more_than_tensors(op.attribute("then_branch", Body)):
+        condition = op.constant(op.static(0, "the condition")).reshape()
     if condition.constant is not None:
         taken = "then_branch" if condition.constant else "else_branch"
         return closure.run(taken, op.builder, closure.tensors)
@@ -92,6 +98,16 @@ def branch(op: OnnxOperator) -> list[Item]:
 
     blocks = block("then_branch"), block("else_branch")
     return list(ranks.branch(condition, *blocks, closure.tensors))
+
+
+def is_model_input(x: Tensor) -> bool:
+    """Then the model can be compiled for each of its values."""
+    return x.builder.sources(x.value) == [x.value]
+
+
+def _gives_more_than_tensors(body: Body) -> bool:
+    makers = (each.type for each in body.operators if set(each.outputs) & set(body.outputs))
+    return not _MAKERS_OF_CONTAINERS.isdisjoint(makers)
 
 
 def _is_guessed_not_to_squeeze(op: OnnxOperator) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ranvier.formats.onnx import sizes
 from ranvier.formats.onnx.document import Body
 from ranvier.formats.onnx.operator import Item, OnnxOperator, lowers
-from ranvier.formats.onnx.operators.control import Closure, only_tensors
+from ranvier.formats.onnx.operators.control import Closure, is_model_input, only_tensors
 from ranvier.formats.onnx.operators.slicing import pieces
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
@@ -88,6 +88,8 @@ def split(op: OnnxOperator) -> Items:
     if given is not None and given.rank == 1:
         _check_length(dims.range_of(given.type.size)[0])
         return tuple(pieces(x, axis, sizes.read(given, 0, most=MAX_SEQUENCE)))
+    if given is not None and is_model_input(given):
+        given = op.constant(op.static(1, "the length of the items"))
     extent, each = x.shape[axis], sizes.read_one(given, 1) if given else 1
     count = dims.ceil_divide(extent, each)
     if isinstance(count, Expr):
