@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from ranvier.devices import reference
+from ranvier.native.host import host_targets
+from ranvier.native.processor import processor_for
 from tests.support import needs
 from tests.support.commands import (
     DIGITS,
@@ -291,6 +293,16 @@ def test_compare_names_the_first_tensor_that_diverges():
     assert first["difference"]["relative"] == pytest.approx(0.2)
     assert "'y', from operator 3 (Mul)" in ranvier(*arguments, status=1).stdout
     assert report(*arguments, "--tolerance", 0.21)["agree"]
+
+
+def test_compare_shows_what_fast_precision_costs():
+    weights = np.random.default_rng(1).normal(size=(256, 128)).astype(np.float32)
+    nodes, ports = [("MatMul", ["x", "w"], "y")], ({"x": [16, 256]}, {"y": [16, 128]})
+    path = onnx_model("wide.onnx", nodes, *ports, {"w": weights})
+    found = report("compare", path, "--precision", "fast", "--against", "cpu")
+    error = found["outputs"][0]["difference"]["relative"]
+    assert found["agree"]
+    assert 1e-5 < error < 1e-3 if processor_for(host_targets()[0]).favours_halves else error == 0
 
 
 def test_compare_a_float_model_with_its_quantized_twin():
