@@ -43,6 +43,9 @@ static void *allocate(size_t bytes) {
 __attribute__((force_align_arg_pointer))
 #endif
 void _start(void) {
+#ifdef NET_SEED_OFFSET
+  transfer(READ, arena + NET_SEED_OFFSET, sizeof(uint64_t));
+#endif
   for (int i = 0; i < NET_INPUT_COUNT; i++) inputs[i] = allocate(net_inputs[i].bytes);
   for (int i = 0; i < NET_OUTPUT_COUNT; i++) outputs[i] = allocate(net_outputs[i].bytes);
   for (;;) {

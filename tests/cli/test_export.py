@@ -10,8 +10,13 @@ import numpy as np
 import pytest
 
 from ranvier import LimitError, load
+from ranvier.formats.recipes import activations
+from ranvier.formats.recipes.quantization import Encoding, without_wide_tables
+from ranvier.graph.builder import Builder
+from ranvier.graph.types import Quantization, TensorType
 from ranvier.native.elf import read_object
 from ranvier.native.host import host_targets
+from ranvier.ops.tensor import Tensor
 from ranvier.tools.export import export
 from ranvier.tools.export.machines import PROCESSORS, Machine
 from ranvier.tools.samples import random_array
@@ -25,6 +30,7 @@ from tests.support.commands import (
     report,
     tflite,
 )
+from tests.support.native import Native
 from tests.support.random_graphs import assert_same
 from tests.support.sketches import sketch
 
@@ -195,3 +201,47 @@ def test_too_much_state_is_refused_before_it_is_copied(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 1 << 28
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("target", "demand"), [("x86-64", "cet"), ("aarch64", "bti")])
+def test_a_hardened_link_accepts_an_object_that_unwinds(target, demand, tmp_path):
+    found = report("export", DIGITS, "--target", target, "-o", tmp_path)
+    link = needs.program("ld.lld", "lld"), "-shared", "-z", f"{demand}-report=error"
+    subprocess.run([*link, found["object"], "-o", tmp_path / "net.so"], check=True)
+    dump = needs.program("readelf", "binutils"), "--wide", "--syms", "--debug-dump=frames"
+    text = subprocess.check_output([*dump, found["object"]], text=True)
+    assert text.count(" FDE ") == text.count(" FUNC ") > 2
+
+
+@pytest.mark.parametrize("target", ["x86-64", "aarch64"])
+def test_a_small_model_gives_a_small_object(target, tmp_path):
+    path = tflite("mnist_lstm_int8")
+    found = report("export", path, "--target", target, "-o", tmp_path)
+    assert found["object_bytes"] <= 3 * path.stat().st_size + (32 << 10)
+
+
+@pytest.mark.parametrize("function", [activations.logistic, activations.tanh])
+def test_a_computed_function_equals_its_table(function):
+    def graph():
+        builder = Builder()
+        x = Tensor(builder, builder.input(TensorType(np.dtype(np.int16), every.shape)))
+        output = Encoding(x.dtype, Quantization((2.0**-15,), (0,)))
+        result = function(x.quantized_as(Quantization((0.0003,), (0,))), output)
+        return builder.finish([result.value])
+
+    every = np.arange(-(1 << 15), 1 << 15, dtype=np.int16)
+    with without_wide_tables():
+        computed = Native(graph())
+    assert computed.executable.constants.nbytes < 8192 and not computed.executable.weights
+    assert_same(computed(every), Native(graph())(every))
+
+
+def test_the_caller_seeds_what_the_model_does_not(tmp_path):
+    nodes = [("RandomUniformLike", ["x"], "y")]
+    model = onnx_model(tmp_path / "m.onnx", nodes, {"x": [8]}, {"y": [8]})
+    one, again, two = (
+        run_exported(tmp_path, model, HERE, BASELINE, np.uint64(seed).tobytes() + bytes(64))
+        for seed in (1, 1, 2)
+    )
+    assert one == again
+    assert len(set(np.frombuffer(one + two, np.float32))) == 32

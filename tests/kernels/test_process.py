@@ -162,9 +162,9 @@ def test_a_step_stops_at_its_deadline():
         return x.apply(ops.Scan(body, dims.symbol("steps"), carried=1, sliced=0))
 
     native, x = Native(graph_of(compute, f32, 4096)), np.zeros(4096, f32)
-    native.control.deadline_ns = time.monotonic_ns() + 10**12
+    native.control.deadline_ns = time.perf_counter_ns() + 10**12
     assert (native(x, sizes={"steps": 1000})[0] == 1000).all()
-    native.control.deadline_ns = time.monotonic_ns() + 10**7
+    native.control.deadline_ns = time.perf_counter_ns() + 10**7
     for steps in (1 << 30, 1):
         with pytest.raises(DeadlineError):
             native(x, sizes={"steps": steps})
@@ -207,7 +207,7 @@ def test_a_helper_compiles_the_same_code_and_is_not_needed(survives, monkeypatch
     target = target_named(host_targets()[0], architecture())
     kernels = [Runs(dtype, fills=True) for dtype in (u8, i16, i32)]
     expected = dict(crew.Crew().compile(target, kernels))
-    monkeypatch.setattr(crew, "processors", lambda: 2)
+    monkeypatch.setattr(crew.system, "processors", lambda: 2)
     with crew.Crew() as helpers:
         helpers.hire()
         (helper,) = helpers._helpers

@@ -12,6 +12,7 @@ import pytest
 
 import ranvier
 from ranvier.devices import registry
+from ranvier.native.systems import system
 from ranvier.runtime.threads import default_threads
 from tests.support.sketches import doubler
 
@@ -100,9 +101,10 @@ V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 def test_default_threads_respect_affinity_and_quotas(
     tmp_path, monkeypatch, membership, files, expected
 ):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(system, "_root", tmp_path)
     contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (contents | {"proc/self/cgroup": membership}).items() if membership else ():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert default_threads(tmp_path) == expected
+    assert default_threads() == expected

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from ranvier.devices.cpu import CpuDevice
 from ranvier.devices.protocol import Control, Options
 from ranvier.graph import dims
 from ranvier.native.frame import Slot
-from ranvier.native.memory import address_of, function_address, libc, pages
+from ranvier.native.memory import address_of, function_address, pages
+from ranvier.native.systems import system
 from ranvier.schedule import arena
 
 _OVERREAD = 3
@@ -21,7 +23,12 @@ def _whole_pages(nbytes):
 
 
 def _forbid(page):
-    assert libc.mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    place = ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*place, no_access, ctypes.byref(before))
+    else:
+        assert system.libc.mprotect(*place, 0) == 0
 
 
 def guarded(array, *, at_end=True):

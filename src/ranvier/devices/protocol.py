@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from ranvier.graph.errors import DeadlineError, Error
@@ -58,7 +58,7 @@ class Sample(NamedTuple):
 class Control(ctypes.Structure):
     """Memory that running code watches. Any thread may set `stop`, which gives a DeadlineError.
 
-    `deadline_ns` is a time of `time.monotonic_ns`, or zero. A device need not watch it: the
+    `deadline_ns` is a time of `time.perf_counter_ns`, or zero. A device need not watch it: the
     runtime sets `stop` when it passes, unless every executable `is_direct`.
     `threads`, unless it is zero, may be fewer than the executable was prepared for.
     """
@@ -72,7 +72,7 @@ class Control(ctypes.Structure):
 
     def is_due(self) -> bool:
         """Whether the run should stop."""
-        return bool(self.stop or 0 < self.deadline_ns <= monotonic_ns())
+        return bool(self.stop or 0 < self.deadline_ns <= perf_counter_ns())
 
 
 class Call(Protocol):
@@ -194,12 +194,17 @@ class MovableCall(Protocol):
 
 def is_host(device: Device) -> bool:
     """Whether it is Ranvier's own code on the caller's processor, so that its faults are ours."""
-    return getattr(device, "is_host", False)
+    return _states(device, "is_host")
 
 
 def is_last_resort(device: Device) -> bool:
     """Whether it refuses nothing, but is so slow that it gets only what all others refuse."""
-    return getattr(device, "is_last_resort", False)
+    return _states(device, "is_last_resort")
+
+
+def _states(device: Device, fact: str) -> bool:
+    """A plug-in that borrows one of our classes does not inherit its standing."""
+    return bool(getattr(device, "__dict__", {}).get(fact, vars(type(device)).get(fact)))
 
 
 def stopped() -> DeadlineError:

@@ -3,6 +3,9 @@
 A small file is read into memory. A large one stays on disk and is read a tensor at a time; a
 mapping keeps it in being after its name has gone. If it is overwritten in place, the change is
 noticed, so a later plan is refused rather than given other weights.
+
+Where a mapping would keep the file from being replaced, none is kept. Far more is read into memory
+there, and a file that is larger still has to be in its place whenever a new plan needs it.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -25,32 +28,24 @@ from ranvier.graph.limits import MAX_FILE_BYTES
 from ranvier.native import cache
 from ranvier.native.mapping import Mapping
 from ranvier.native.memory import pages
+from ranvier.native.systems import system
+from ranvier.native.systems.base import Stamp
 from ranvier.runtime.guard import out_of_memory
 
 # The most bytes of one model's files that are kept in memory.
-MOST_IN_MEMORY = 8 << 20
+MOST_IN_MEMORY = 256 << 20 if system.mappings_lock_files else 8 << 20
 _CHUNK = 1 << 20
 # A second write within one tick of a file system's clock leaves the time of change as it was.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
-class _Stamp(NamedTuple):
-    """Any write changes it, since no program can set the time of change."""
+def _stamp_of(stream: BinaryIO) -> Stamp:
+    return system.stamp(stream.fileno())
 
-    device: int
-    inode: int
-    size: int
-    modified: int
-    changed: int
 
-    @classmethod
-    def of(cls, stream: BinaryIO) -> _Stamp:
-        s = os.fstat(stream.fileno())
-        return cls(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
-
-    def is_settled(self) -> bool:
-        tick = _FINE_TICK_NS if self.changed % 10**9 else _COARSE_TICK_NS
-        return time.time_ns() - self.changed > tick
+def _is_settled(stamp: Stamp) -> bool:
+    tick = _FINE_TICK_NS if stamp.changed % 10**9 else _COARSE_TICK_NS
+    return time.time_ns() - stamp.changed > tick
 
 
 def read(model: object) -> tuple[File, str]:
@@ -81,7 +76,7 @@ def open_file(path: Path, most_in_memory: int) -> File:
         if status.st_size > MAX_FILE_BYTES:
             cause = f"the file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}"
             raise LimitError(cause, where=path)
-        with path.open("rb") as stream:
+        with open(system.open_to_read(path), "rb") as stream:
             kind_of_file = _Small if status.st_size <= max(most_in_memory, 0) else _Large
             return kind_of_file(stream, path.absolute())
     except FileNotFoundError:
@@ -102,14 +97,14 @@ class _OnDisk(File):
         return open_file(path, MOST_IN_MEMORY - kept)
 
     def _identify(
-        self, stream: BinaryIO, stamp: _Stamp, pieces: Iterable[bytes | memoryview]
+        self, stream: BinaryIO, stamp: Stamp, pieces: Iterable[bytes | memoryview]
     ) -> None:
         """Find the digest, which the cache may remember from when the file had this stamp."""
-        key, is_settled = cache.key("digest", stamp), stamp.is_settled()
+        key, is_settled = cache.key("digest", stamp), _is_settled(stamp)
         is_costly = self.size >= LEAST_SLOWLY_HASHED
         known = cache.load(key, "digest") if is_costly else None
         self.digest = known if isinstance(known, str) else digest_of(self.size, pieces)
-        if _Stamp.of(stream) != stamp:
+        if _stamp_of(stream) != stamp:
             raise self._changed("while it was being read")
         if is_costly and is_settled and known is None:
             cache.store(key, "digest", self.path.name if self.path else "", self.digest)
@@ -121,17 +116,18 @@ class _OnDisk(File):
 
 class _Small(_OnDisk):
     def __init__(self, stream: BinaryIO, path: Path) -> None:
-        stamp = _Stamp.of(stream)
+        stamp = _stamp_of(stream)
         super().__init__(stream.read(), path)
         self._identify(stream, stamp, [self._data])
 
 
 class _Large(_OnDisk):
     def __init__(self, stream: BinaryIO, path: Path) -> None:
-        self._stamp = stamp = _Stamp.of(stream)
-        self._mapping, self._location = Mapping(stream.fileno(), stamp.size), path
-        super().__init__(self._mapping.view, path)
-        if not stamp.is_settled() and stamp.changed % 10**9:
+        self._stamp = stamp = _stamp_of(stream)
+        self._mapping = None if system.mappings_lock_files else Mapping(stream.fileno(), stamp.size)
+        super().__init__(self._mapping.view if self._mapping else b"", path)
+        self.size, self._location = stamp.size, path
+        if not _is_settled(stamp) and stamp.changed % 10**9:
             time.sleep(_FINE_TICK_NS / 1e9)
         self._identify(stream, stamp, _chunks(stream))
         self._checked_without_name = 0.0
@@ -148,8 +144,8 @@ class _Large(_OnDisk):
 
     @contextmanager
     def skimmed(self) -> Iterator[memoryview]:
-        with self._unchanged():
-            yield self._data
+        with self._unchanged() as stream:
+            yield Mapping(stream.fileno(), self.size).view if stream else self._data
 
     def without(self, spans: Iterable[Span]) -> memoryview:
         image, position = memoryview(pages(self.size)), 0
@@ -164,45 +160,46 @@ class _Large(_OnDisk):
         """The file, or None if only the mapping is left of it. Raises if it has been written to."""
         stream = self._reopened()
         if stream is None:
-            self._check_mapping()
+            if self._mapping is None:
+                raise self._changed("since the model was loaded")
+            self._check_mapping(self._mapping)
             yield None
             self._mapping.put_back()
             return
         with stream:
             # A touch, a new link or new permissions change the stamp too.
-            if (stamp := _Stamp.of(stream)) != self._stamp:
+            if (stamp := _stamp_of(stream)) != self._stamp:
                 if stamp.size != self.size or digest_of(self.size, _chunks(stream)) != self.digest:
                     raise self._changed("since the model was loaded")
                 self._stamp = stamp
             yield stream
-            self._mapping.put_back()
-            if _Stamp.of(stream)[:4] != stamp[:4]:
+            if _stamp_of(stream)[:4] != stamp[:4]:
                 raise self._changed("since the model was loaded")
 
     def _reopened(self) -> BinaryIO | None:
         try:
             if os.stat(self._location).st_ino != self._stamp.inode:
                 return None
-            stream = self._location.open("rb")
+            stream = open(system.open_to_read(self._location), "rb")  # noqa: SIM115
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
-        if _Stamp.of(stream)[:2] == self._stamp[:2]:
+        if _stamp_of(stream)[:2] == self._stamp[:2]:
             return stream
         stream.close()
         return None
 
-    def _check_mapping(self) -> None:
+    def _check_mapping(self, mapping: Mapping) -> None:
         """A file without a name has no stamp to ask for, so each burst of reads hashes it anew."""
         is_checked = time.monotonic() < self._checked_without_name
-        if not self._mapping.is_whole() or not (is_checked or self._is_mapping_unchanged()):
+        if not mapping.is_whole() or not (is_checked or self._is_unchanged(mapping)):
             raise self._changed("since the model was loaded")
         self._checked_without_name = time.monotonic() + 1
 
-    def _is_mapping_unchanged(self) -> bool:
+    def _is_unchanged(self, mapping: Mapping) -> bool:
         def chunks() -> Iterator[memoryview]:
             for start in range(0, self.size, 32 * _CHUNK):
                 yield self._data[start : start + 32 * _CHUNK]
-                self._mapping.put_back()
+                mapping.put_back()
 
         return digest_of(self.size, chunks()) == self.digest
 

@@ -20,6 +20,7 @@ from ranvier.native import versions
 from ranvier.native.arrays import aligned, aligned_bytes
 from ranvier.native.frame import SLACK
 from ranvier.native.mapping import Mapping
+from ranvier.native.systems import system
 
 # The format, the key, the model's name, the packages' versions, the checksum of all that follows,
 # and the number of parts.
@@ -36,7 +37,7 @@ def size_of(parts: Sequence[memoryview]) -> int:
 def write(path: Path, key: str, model: str, parts: Sequence[memoryview]) -> None:
     pieces, label = _pieces(parts, key), model.encode(errors="replace")
     fields = key.encode(), label, versions.of_packages(), _checksum(pieces, len(parts)), len(parts)
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(system.create_private(path), "wb") as file:
         file.writelines([_HEADER.pack(_FORMAT, *fields), *pieces])
     os.utime(path, ns=(time.time_ns(), _SEAL_NS))
 
@@ -46,16 +47,19 @@ def read(path: str, key: str, is_wanted: bool) -> list[memoryview] | None:
 
     One that is not wanted, but only looked at, may be outdated and does not count as used.
     """
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = system.open_to_read(path)
     try:
         status = os.fstat(descriptor)
-        if not _is_private(status) or status.st_size < _HEADER.size:
+        # An entry holds code, so whoever can write one can run as its reader.
+        if not stat.S_ISREG(status.st_mode) or not system.is_trusted(descriptor, status):
+            return None
+        if status.st_size < _HEADER.size:
             return None
         mapping = Mapping(descriptor, status.st_size) if status.st_size >= _LEAST_MAPPED else None
         whole = mapping.view if mapping else _copy(descriptor, status.st_size)
         # Through the mapping, these two would bring in the pages round them.
-        header = os.pread(descriptor, _HEADER.size + 8, 0).ljust(_HEADER.size + 8)
-        trailer = os.pread(descriptor, len(key), status.st_size - len(key))
+        header = _read_at(descriptor, _HEADER.size + 8, 0).ljust(_HEADER.size + 8)
+        trailer = _read_at(descriptor, len(key), status.st_size - len(key))
     finally:
         os.close(descriptor)
     format, stored_key, _, packages, checksum, count = _HEADER.unpack_from(header)
@@ -79,7 +83,7 @@ def read(path: str, key: str, is_wanted: bool) -> list[memoryview] | None:
 
 
 def label_of(path: Path) -> str:
-    with path.open("rb") as file:
+    with open(system.open_to_read(path), "rb") as file:
         label: bytes = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))[2]
     return label.rstrip(b"\0").decode(errors="replace")
 
@@ -96,14 +100,13 @@ def _pieces(parts: Sequence[memoryview], key: str) -> list[bytes | memoryview]:
 
 def _copy(descriptor: int, size: int) -> memoryview:
     copy = aligned_bytes(size).data
-    copy[:] = os.pread(descriptor, size, 0).ljust(size)
+    copy[:] = _read_at(descriptor, size, 0).ljust(size)
     return copy.toreadonly()
 
 
-def _is_private(status: os.stat_result) -> bool:
-    """An entry holds code, so whoever can write one can run as its reader."""
-    is_ours = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
-    return is_ours and stat.S_ISREG(status.st_mode)
+def _read_at(descriptor: int, size: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
 
 
 def _checksum(pieces: Iterable[bytes | memoryview], seed: int) -> int:

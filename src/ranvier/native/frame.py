@@ -27,24 +27,25 @@ class Slot(IntEnum):
     # The function that replaces a growing buffer, and what it was last asked for.
     GROW = 6
     WANTED_BYTES = 7
-    # The system's service.
+    # The system's services of these names.
     CLOCK = 8
+    TICKS_PER_SECOND = 9
     # `int poll(void)` lets Python handle signals, and gives zero if all is well.
-    POLL = 9
-    NEXT_POLL = 10
-    POOL = 11
-    HEAP = 12
+    POLL = 10
+    NEXT_POLL = 11
+    POOL = 12
+    HEAP = 13
     # The workspace's words: an address and a capacity per growing buffer, then the profile.
-    TABLE = 13
+    TABLE = 14
     # How many of the growing buffers hold no output.
-    TEMPORARIES = 14
+    TEMPORARIES = 15
     # The function that runs the step, and the address of those that let go of the GIL, take it
     # back and make an integer.
-    STEP = 15
-    PYTHON = 16
+    STEP = 16
+    PYTHON = 17
     # The address of a list of the addresses of the weights in the store.
-    WEIGHTS = 17
-    FIRST_TENSOR = 18
+    WEIGHTS = 18
+    FIRST_TENSOR = 19
 
 
 class Status(IntEnum):
@@ -65,21 +66,43 @@ class PoolWord(IntEnum):
     """The words of the pool, after the system's services. The mailboxes follow."""
 
     # The function that a worker runs.
-    WORKER = 8
-    BUSY = 9
-    STARTED_WORKERS = 10
-    KERNEL = 11
-    ARGUMENTS = 12
-    FLOAT_MODE = 13
+    WORKER = 9
+    BUSY = 10
+    STARTED_WORKERS = 11
+    KERNEL = 12
+    ARGUMENTS = 13
+    FLOAT_MODE = 14
+
+
+class Mail(IntEnum):
+    IDLE = 0
+    OPEN = 1
+    RUNNING = 2
+    ASLEEP = 3
+    DISMISSED = 4
+
+
+class MailboxWord(IntEnum):
+    """The words of a mailbox after its `Mail`."""
+
+    BEGIN = 1
+    END = 2
+    # Zero unless the worker ran the share.
+    NANOSECONDS = 3
+    # How much faster than the caller the worker has been, in parts of the caller's speed.
+    LEAD = 4
+    # What the worker is told when it starts, and the system's name for it.
+    SHARE = 5
+    THREAD = 6
 
 
 class HeapWord(IntEnum):
     """The words of the heap, after the system's services."""
 
-    LOCK = 8
+    LOCK = 9
     # How many blocks wait in the list.
-    COUNT = 9
-    RUNS = 10
+    COUNT = 10
+    RUNS = 11
     # For each power of two: the runs for which its blocks wait, and one more than the run that
     # returned the last block to be unmapped.
     PATIENCE = 16

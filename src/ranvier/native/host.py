@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 from functools import cache
+
+from ranvier.native.cpuid import x86_features
+from ranvier.native.systems import system
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -19,12 +20,10 @@ _NEEDS = {
     "neon": {"asimd"},
     "portable": set(),
 }
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURE_BITS = {"asimd": (_AT_HWCAP, 1), "asimddp": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
 
 def architecture() -> str:
-    return os.uname().machine
+    return system.architecture
 
 
 def targets_of_this_architecture() -> list[str]:
@@ -35,18 +34,14 @@ def targets_of_this_architecture() -> list[str]:
 @cache
 def host_targets() -> tuple[str, ...]:
     """The names of the targets that can run here, best first."""
-    found = features()
-    return tuple(name for name, needs in _NEEDS.items() if needs <= found)
+    return tuple(name for name, needs in _NEEDS.items() if needs <= features())
 
 
+def targets_within(target: str) -> list[str]:
+    """Those that can run here and need nothing beyond what this one does, best first."""
+    return [name for name in host_targets() if _NEEDS[name] <= _NEEDS[target]]
+
+
+@cache
 def features() -> set[str]:
-    if architecture() == "aarch64":
-        # Unlike /proc/cpuinfo, which LLVM reads, this is also right under an emulator.
-        read, places = ctypes.CDLL(None).getauxval, _ARM_FEATURE_BITS.items()
-        return {name for name, (word, bit) in places if read(ctypes.c_ulong(word)) >> bit & 1}
-    # The kernel lists only the features whose registers it also saves.
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next((set(line.split()) for line in lines if line.startswith("flags")), set())
-    except OSError:
-        return set()
+    return x86_features() if architecture() == "x86_64" else system.arm_features()

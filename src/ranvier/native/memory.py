@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
+import weakref
 
 from ranvier.graph.errors import LimitError, ResultCode
 from ranvier.graph.types import Array
 from ranvier.native.frame import ARRAY_DATA_OFFSET
-from ranvier.native.host import architecture
-
-libc = ctypes.CDLL(None, use_errno=True)
+from ranvier.native.systems import system
 
 
 def address_of(buffer: mmap.mmap) -> int:
@@ -37,7 +37,7 @@ def out_of_memory(nbytes: int) -> LimitError:
 def pages(size: int) -> mmap.mmap:
     """Zeroed memory that costs nothing until it is touched, and that a forked child copies."""
     try:
-        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+        return system.pages(max(size, 1))
     except OSError:
         raise out_of_memory(size) from None
 
@@ -46,13 +46,11 @@ class Code:
     """Machine code in memory, which is never writable and executable at once."""
 
     def __init__(self, code: bytes) -> None:
-        self._pages = pages(len(code))
-        self._pages.write(code)
-        self.address = address_of(self._pages)
-        start, size = ctypes.c_void_p(self.address), ctypes.c_size_t(len(code))
-        if libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise OSError(ctypes.get_errno(), "cannot make generated code executable")
-        if architecture() == "aarch64":
-            # Arm's instruction cache does not see writes. NumPy has already loaded this library.
-            clear_cache = ctypes.CDLL("libgcc_s.so.1")["__clear_cache"]
-            clear_cache(start, ctypes.c_void_p(self.address + len(code)))
+        try:
+            self.address = system.map_code(code)
+        except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise out_of_memory(len(code)) from None
+            error.strerror = f"generated code cannot be made executable: {error.strerror}"
+            raise
+        weakref.finalize(self, system.unmap_code, self.address, len(code)).atexit = False

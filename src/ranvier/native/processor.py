@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.native.host import features
+from ranvier.native.systems import system
 
 _USUAL_CACHE_BYTES = 512 << 10
 # Only AMD has this feature.
 _AMD = "sse4a"
-_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 # A larger cache is shared by a cluster of cores, and a smaller one is backed by a quick third.
 _LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 256 << 10, 2 << 20
 
@@ -46,9 +44,5 @@ def _favours_halves(target: str, found: set[str]) -> bool:
 
 
 def _cache_bytes() -> int:
-    for folder in sorted(_CACHES.glob("index*")):
-        with suppress(OSError, ValueError):
-            if int((folder / "level").read_text()) == 2:
-                size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
-                return min(max(size, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
-    return _USUAL_CACHE_BYTES
+    size = system.second_level_cache_bytes() or _USUAL_CACHE_BYTES
+    return min(max(size, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)

@@ -10,6 +10,8 @@ from functools import cache
 
 import numpy as np
 
+from ranvier.native.systems import system
+
 _PACKAGES = ("llvmlite-", "ml_dtypes-", "onnx-", "onnx_weekly-")
 
 
@@ -39,7 +41,8 @@ def digest_of_our_code(stamp: list[tuple[str, int, int]]) -> str:
 
 
 def of_the_runtime() -> dict[str, str]:
-    return {"Python": "{}.{}".format(*sys.version_info), "NumPy": np.__version__}
+    python = "{}.{}".format(*sys.version_info)
+    return {"system": system.name, "Python": python, "NumPy": np.__version__}
 
 
 def of_the_rest() -> dict[str, str]:

@@ -16,7 +16,7 @@ from ranvier.graph.types import Array, u8
 from ranvier.native import cache
 from ranvier.native.arrays import aligned_bytes
 from ranvier.native.frame import SLACK
-from ranvier.native.mapping import trim_heap
+from ranvier.native.systems import system
 
 _KIND = "weights"
 _LIVE: WeakValueDictionary[str, Weight] = WeakValueDictionary()
@@ -68,7 +68,7 @@ def settle(weights: Sequence[Weight], model: str, on_disk: bool) -> bool:
     )
     for weight in in_order:
         weight.array  # noqa: B018
-    trim_heap()
+    system.trim_heap()
     return is_stored
 
 

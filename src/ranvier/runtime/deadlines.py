@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from ranvier.devices.protocol import Control
+from ranvier.graph.forks import after_fork
 
 
 class _Watchdog:
@@ -38,7 +38,7 @@ class _Watchdog:
     def _watch(self) -> None:
         with self._changed:
             while True:
-                now, waits = monotonic_ns(), []
+                now, waits = perf_counter_ns(), []
                 for control in self._watched.values():
                     if control.deadline_ns <= now:
                         control.stop = 1
@@ -48,5 +48,4 @@ class _Watchdog:
 
 
 WATCHDOG = _Watchdog()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=WATCHDOG.forget)
+after_fork(WATCHDOG.forget)

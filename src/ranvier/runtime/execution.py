@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from time import monotonic_ns, perf_counter
+from time import perf_counter, perf_counter_ns
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy import ndarray
@@ -392,7 +392,7 @@ class Execution:
                 remedy="give a timeout above zero",
                 code=ResultCode.MISSED_DEADLINE_PERSISTENT,
             )
-        return monotonic_ns() + _nanoseconds(timeout)
+        return perf_counter_ns() + _nanoseconds(timeout)
 
     def _stop(self) -> None:
         self._control.stop = 1
@@ -400,7 +400,7 @@ class Execution:
 
     def _explain_stop(self, error: DeadlineError, timeout: float | None) -> None:
         """Devices know only that they were stopped. This says why."""
-        is_late = 0 < self._control.deadline_ns <= monotonic_ns()
+        is_late = 0 < self._control.deadline_ns <= perf_counter_ns()
         error.cause = f"the run took over {timeout:g} s" if is_late else "the run was cancelled"
         error.remedy = "allow more time, or give smaller inputs" if is_late else ""
         error.where, error.args = self._name, (error.cause,)

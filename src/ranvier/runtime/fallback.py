@@ -11,7 +11,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import monotonic_ns
+from time import perf_counter_ns
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Attempt:
     def _run_with_fallback(self, steps: Steps, status: int | None) -> bool:
         """False if the whole model must run again."""
         for number, step in enumerate(steps.plan.steps):
-            started = monotonic_ns()
+            started = perf_counter_ns()
             try:
                 self._run_step(steps, number, status)
             except Error as error:
@@ -85,7 +85,7 @@ class Attempt:
         if not isinstance(error, DeadlineError) or is_host:
             return is_device_fault(error, is_host)
         # A device may have a deadline of its own, while the caller's have time left.
-        loop_may_be_over = 0 < self._control.loop_timeout_ns <= monotonic_ns() - started
+        loop_may_be_over = 0 < self._control.loop_timeout_ns <= perf_counter_ns() - started
         return not loop_may_be_over and not self._control.is_due()
 
     def _rerun_step(self, steps: Steps, number: int) -> bool:

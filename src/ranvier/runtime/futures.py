@@ -25,6 +25,9 @@ def dependencies(after: object, model: str) -> list[Future[Any]]:
     return futures
 
 
+_PATIENCE_SECONDS = 0.1
+
+
 class Run(Future[T]):
     """`finish` is called exactly once, before any waiter wakes or any callback runs."""
 
@@ -63,6 +66,10 @@ class Run(Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
+            # On Windows, Ctrl-C does not end a wait for a lock.
+            while timeout is None and not self.done():
+                with suppress(TimeoutError):
+                    self.exception(_PATIENCE_SECONDS)
             return super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from weakref import WeakSet
+
+from ranvier.graph.forks import after_fork
 
 
 class ForkSafeLock:
@@ -32,5 +33,4 @@ def _renew_all() -> None:
         lock.renew()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all)
+after_fork(_renew_all)

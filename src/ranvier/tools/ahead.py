@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.devices.cpu import CpuDevice
+from ranvier.devices.cpu import CpuDevice, check
 from ranvier.graph import dims
 from ranvier.graph.dims import Expr
 from ranvier.graph.errors import Error, InputError, ShapeError, UnsupportedError
@@ -20,6 +20,7 @@ from ranvier.graph.source import Port
 from ranvier.model import internals
 from ranvier.native import cache
 from ranvier.native.host import targets_of_this_architecture
+from ranvier.native.systems import system
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.plans.shelf import THREADS_AHEAD
 from ranvier.tools import notices
@@ -28,7 +29,7 @@ from ranvier.tools.subject import Subject
 # Open extents of 1, and batches, may need plans of their own. These are the first and the others.
 _PROBES = ((1, 1), (1, 64), (3, 64))
 # Kernels are in the plans already, and digests go by this machine's inodes.
-_KEPT = ("plan", "summary", "weights")
+_KEPT = ("plan", "summary", "weights", "check")
 _UNLIMITED_MEGABYTES = 1 << 40
 
 
@@ -54,6 +55,8 @@ def compile_ahead(subject: Subject, targets: Sequence[str], folder: Path) -> Ahe
                     _compile(
                         entry, target, threads, needs_a_plan=entry is subject or not subject.shapes
                     )
+        for target in targets:
+            check.store_ahead(target)
         nbytes = _publish()
     if is_new:
         folder.chmod(0o755)
@@ -123,7 +126,7 @@ def _publish() -> int:
         raise Error("nothing could be written", where=cache.directory(), remedy="check the folder")
     for entry in entries:
         if entry.kind in _KEPT:
-            entry.path.chmod(0o644)
+            system.publish(entry.path)
         else:
             entry.path.unlink()
     return sum(entry.nbytes for entry in entries if entry.kind in _KEPT)

@@ -20,6 +20,7 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array, is_float
+from ranvier.native.systems import system
 
 _HELD_BYTES = 1 << 23
 _LONGEST_KEY = 60_000
@@ -50,24 +51,14 @@ def _renamed(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")
     try:
         with partial.open("wb") as file:
-            _keep_permissions(path, file.fileno())
+            # Before anything is written, so that a private file is never open to others.
+            with suppress(FileNotFoundError):
+                system.copy_permissions(path, partial)
             yield file
         os.replace(partial, path)
     finally:
         if os.path.lexists(partial):
             partial.unlink()
-
-
-def _keep_permissions(path: Path, descriptor: int) -> None:
-    """Before anything is written, so that a private file's contents are never open to others."""
-    with suppress(FileNotFoundError):
-        status = path.stat()
-        # Only root may give a file away, and some file systems have no owners or modes.
-        for owner in (-1, status.st_uid):
-            with suppress(OSError):
-                os.fchown(descriptor, owner, status.st_gid)
-        with suppress(PermissionError):
-            os.fchmod(descriptor, status.st_mode & 0o777)
 
 
 def remedy_for(error: OSError, otherwise: str) -> str:

@@ -21,7 +21,7 @@ from pathlib import Path
 from ranvier.backends.llvm.codegen.compiler import compile_object
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.family import Family
-from ranvier.native.system import processors
+from ranvier.native.systems import system
 
 # Each holds its own LLVM, and what is left to share beyond this is less than its start.
 _MOST_HELPERS = 3
@@ -44,7 +44,7 @@ class Crew(ExitStack):
     def __init__(self, threads: int = 1) -> None:
         super().__init__()
         # A model's threads already allow for a container's ration of the processors.
-        self._most_helpers = min(_MOST_HELPERS, max(threads - 1, 1), processors() - 1)
+        self._most_helpers = min(_MOST_HELPERS, max(threads - 1, 1), system.processors() - 1)
         self._helpers: list[subprocess.Popen[bytes]] = []
         self._folder: Path | None = None
 
@@ -92,7 +92,7 @@ class Crew(ExitStack):
         for kernel, path in claimed:
             while not path.exists() and time.monotonic() < deadline:
                 time.sleep(0.001)
-            yield kernel, path.read_bytes() if path.exists() else _compile(target, kernel)
+            yield kernel, _read(path) if path.exists() else _compile(target, kernel)
 
 
 def serve(folder: str) -> None:
@@ -114,6 +114,12 @@ def _claim(path: Path) -> bool:
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True
+
+
+def _read(path: Path) -> bytes:
+    """The helper may not have finished renaming it."""
+    with open(system.open_to_read(path), "rb") as file:
+        return file.read()
 
 
 def _compile(target: Target, kernel: Family) -> bytes:

@@ -21,7 +21,7 @@ from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.backends.llvm.entry import ENTRY
 from ranvier.backends.llvm.family import Family
-from ranvier.backends.llvm.system import Clock, ask
+from ranvier.backends.llvm.system import Clock, ask, offers
 from ranvier.graph.types import i32
 from ranvier.native.frame import (
     BLOCK_WORDS,
@@ -32,7 +32,7 @@ from ranvier.native.frame import (
     Slot,
     Status,
 )
-from ranvier.native.system import Service
+from ranvier.native.systems.conventions import Service
 
 _SMALLEST_BLOCK = 4096
 _LEAST_FOR_HUGE_PAGES = 4 << 20
@@ -202,8 +202,9 @@ def _learn_patience(size: Vec) -> None:
 def _mapped(size: Vec) -> Vec:
     k = size.k
     address = ask(k.words, Service.MAP, size=size)
-    with k.when((address > 0) & (size >= _LEAST_FOR_HUGE_PAGES)):
-        ask(k.words, Service.PREFER_HUGE_PAGES, address=address, size=size)
+    if offers(k, Service.PREFER_HUGE_PAGES):
+        with k.when((address > 0) & (size >= _LEAST_FOR_HUGE_PAGES)):
+            ask(k.words, Service.PREFER_HUGE_PAGES, address=address, size=size)
     return address
 
 

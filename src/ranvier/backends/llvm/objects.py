@@ -41,4 +41,5 @@ def _recall(target: Target, name: str) -> bytes | None:
 
 
 def _key(target: Target, name: str) -> str:
-    return cache.key(llvmlite.__version__, target.triple, target.name, name)
+    convention = type(target.convention).__name__
+    return cache.key(llvmlite.__version__, target.triple, convention, target.name, name)

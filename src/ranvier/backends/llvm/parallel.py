@@ -15,7 +15,6 @@ native threads that start when a run first has a share for them.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import partial
 
 from ranvier.backends.llvm.body import Body
@@ -26,8 +25,8 @@ from ranvier.backends.llvm.system import Clock, adopt_float_mode, ask, save_floa
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.types import f32, i32, u8
-from ranvier.native.frame import MAILBOX_WORDS, PoolWord
-from ranvier.native.system import Service
+from ranvier.native.frame import MAILBOX_WORDS, Mail, MailboxWord, PoolWord
+from ranvier.native.systems.conventions import Service
 
 # A few microseconds.
 _SPINS_PER_YIELD = 128
@@ -45,27 +44,6 @@ _INERTIA = 8
 _FORGETTING = 64
 
 
-class _Mail(IntEnum):
-    IDLE = 0
-    OPEN = 1
-    RUNNING = 2
-    ASLEEP = 3
-
-
-class _Field(IntEnum):
-    """The words of a mailbox after its `_Mail`."""
-
-    BEGIN = 1
-    END = 2
-    # Zero unless the worker ran the share.
-    NANOSECONDS = 3
-    # How much faster than the caller the worker has been, where `_PAR` is the caller's speed.
-    LEAD = 4
-    # What the worker is told when it starts, and the system's name for it.
-    SHARE = 5
-    THREAD = 6
-
-
 @dataclass(frozen=True)
 class ShareOut(Family):
     """`share_out(pool, kernel, arguments, work, granule, threads, picoseconds)`."""
@@ -78,7 +56,7 @@ class ShareOut(Family):
 
 @dataclass(frozen=True)
 class Worker(Family):
-    """`worker(mailbox)`, which never returns."""
+    """`worker(mailbox)`, which returns only if it is dismissed."""
 
     def emit(self, body: Body) -> None:
         _work(body.k)
@@ -120,17 +98,17 @@ def _share_out(k: Kernel) -> None:
     dealt = k.variable(k.index(_PAR))
     own = boundary(dealt.value)
     with workers() as share:
-        _field(k, share, _Field.BEGIN).store(boundary(dealt.value))
+        _field(k, share, MailboxWord.BEGIN).store(boundary(dealt.value))
         dealt.value = dealt.value + _speed(k, share)
-        _field(k, share, _Field.END).store(boundary(dealt.value))
-        _field(k, share, _Field.NANOSECONDS).store(0)
-        with k.when(_mail(k, share).exchange(_Mail.OPEN).compare("==", _Mail.ASLEEP)):
+        _field(k, share, MailboxWord.END).store(boundary(dealt.value))
+        _field(k, share, MailboxWord.NANOSECONDS).store(0)
+        with k.when(_mail(k, share).exchange(Mail.OPEN).compare("==", Mail.ASLEEP)):
             ask(pool, Service.WAKE, place=_mail(k, share))
     nanoseconds = _run(k, k.index(0), own, 0)
     with workers() as share:
         mail = _mail(k, share)
-        is_open = mail.load_atomic().compare("==", _Mail.OPEN)
-        with k.when(is_open), k.when(mail.replace(_Mail.OPEN, _Mail.IDLE)):
+        is_open = mail.load_atomic().compare("==", Mail.OPEN)
+        with k.when(is_open), k.when(mail.replace(Mail.OPEN, Mail.IDLE)):
             _run(k, *_range(k, share), share)
     with workers() as share:
         _wait_for(k, share)
@@ -142,16 +120,16 @@ def _start_workers(k: Kernel, wanted: Vec) -> None:
     """One that fails to start is like one that is always late."""
     pool, started = k.words, k.words + PoolWord.STARTED_WORKERS
     with k.loop(k.symbol(started.load() + 1), k.symbol(wanted + 1)) as share:
-        _field(k, share, _Field.SHARE).store(k.index(share))
+        _field(k, share, MailboxWord.SHARE).store(k.index(share))
         started.store(k.index(share))
-        function, handle = (pool + PoolWord.WORKER).load(), _field(k, share, _Field.THREAD)
+        function, handle = (pool + PoolWord.WORKER).load(), _field(k, share, MailboxWord.THREAD)
         ask(pool, Service.START_THREAD, handle=handle, function=function, argument=_mail(k, share))
 
 
 def _wait_for(k: Kernel, share: Dim) -> None:
     spins = k.variable(k.index(0))
     with k.forever() as leave_if:
-        leave_if(_mail(k, share).load_atomic().compare("!=", _Mail.RUNNING))
+        leave_if(_mail(k, share).load_atomic().compare("!=", Mail.RUNNING))
         k.target.pause(k)
         spins.value = spins.value + 1
         with k.when(spins.value > _SPINS_PER_YIELD):
@@ -160,12 +138,12 @@ def _wait_for(k: Kernel, share: Dim) -> None:
 
 
 def _learn_speed(k: Kernel, share: Dim, granule: Vec, own: Vec, own_nanoseconds: Vec) -> None:
-    (begin, end), nanoseconds = _range(k, share), _field(k, share, _Field.NANOSECONDS).load()
+    (begin, end), nanoseconds = _range(k, share), _field(k, share, MailboxWord.NANOSECONDS).load()
 
     def rate(work: Vec, time: Vec) -> Vec:
         return ((work + granule - 1) / granule).cast(f32) / time.cast(f32)
 
-    lead = _field(k, share, _Field.LEAD)
+    lead = _field(k, share, MailboxWord.LEAD)
     is_timed = (nanoseconds.minimum(own_nanoseconds) > _LEAST_TIMED_NANOSECONDS) & (own > 0)
     with k.when(is_timed):
         ratio = rate(end - begin, nanoseconds) / rate(own, own_nanoseconds)
@@ -176,29 +154,33 @@ def _learn_speed(k: Kernel, share: Dim, granule: Vec, own: Vec, own_nanoseconds:
 
 
 def _work(k: Kernel) -> None:
-    share = k.symbol((k.words + _Field.SHARE).load())
+    share = k.symbol((k.words + MailboxWord.SHARE).load())
     pool = k.words = (k.words + -share * MAILBOX_WORDS).of(u8).of(k.word)
     mailbox, clock = _mail(k, share), Clock(pool + Service.CLOCK)
+    asleep = k.stack(i32, 1)
+    asleep.store(Mail.ASLEEP)
     # The time is zero until the worker has begun to yield.
     spins, idle_since = k.variable(k.index(0)), k.variable(k.index(0))
     with k.forever():
-        with k.when(mailbox.load_atomic().compare("==", _Mail.OPEN)):
+        with k.when(mailbox.load_atomic().compare("==", Mail.OPEN)):
             spins.value = idle_since.value = 0
-            with k.when(mailbox.replace(_Mail.OPEN, _Mail.RUNNING)):
+            with k.when(mailbox.replace(Mail.OPEN, Mail.RUNNING)):
                 adopt_float_mode(pool + PoolWord.FLOAT_MODE)
-                _field(k, share, _Field.NANOSECONDS).store(_run(k, *_range(k, share), share))
-                mailbox.exchange(_Mail.IDLE)
+                _field(k, share, MailboxWord.NANOSECONDS).store(_run(k, *_range(k, share), share))
+                mailbox.exchange(Mail.IDLE)
         k.target.pause(k)
         spins.value = spins.value + 1
         with k.when(spins.value > _SPINS_PER_YIELD):
+            with k.when(mailbox.load_atomic().compare("==", Mail.DISMISSED)):
+                k.leave(0)
             now = clock.nanoseconds()
             spins.value, idle_since.value = 0, (idle_since.value > 0).select(idle_since.value, now)
             is_tired = now - idle_since.value > _AWAKE_NANOSECONDS
             with k.when(~is_tired):
                 ask(pool, Service.YIELD)
             with k.when(is_tired):
-                mailbox.replace(_Mail.IDLE, _Mail.ASLEEP)
-                ask(pool, Service.WAIT, place=mailbox, value=_Mail.ASLEEP)
+                mailbox.replace(Mail.IDLE, Mail.ASLEEP)
+                ask(pool, Service.WAIT, place=mailbox, value=Mail.ASLEEP, expected=asleep)
                 idle_since.value = 0
 
 
@@ -216,13 +198,13 @@ def _mail(k: Kernel, share: Dim) -> Ptr:
     return (k.words + share * MAILBOX_WORDS).of(i32)
 
 
-def _field(k: Kernel, share: Dim, field: _Field) -> Ptr:
+def _field(k: Kernel, share: Dim, field: MailboxWord) -> Ptr:
     return k.words + (share * MAILBOX_WORDS + field)
 
 
 def _range(k: Kernel, share: Dim) -> tuple[Vec, Vec]:
-    return _field(k, share, _Field.BEGIN).load(), _field(k, share, _Field.END).load()
+    return _field(k, share, MailboxWord.BEGIN).load(), _field(k, share, MailboxWord.END).load()
 
 
 def _speed(k: Kernel, share: Dim) -> Vec:
-    return _field(k, share, _Field.LEAD).load() + _PAR
+    return _field(k, share, MailboxWord.LEAD).load() + _PAR

@@ -5,12 +5,15 @@ Only `assess` and `prepare` import the compiler, so a cached model starts withou
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
+from ranvier.devices.cpu import check
 from ranvier.devices.protocol import Executable, Options, Refusal
 from ranvier.graph.forks import unforked
-from ranvier.native.host import architecture, host_targets
+from ranvier.native.host import architecture, host_targets, targets_within
 from ranvier.native.processor import processor_for
+from ranvier.native.systems import system
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph, Node
@@ -29,13 +32,17 @@ def _seconds(node: Node[Op]) -> float:
 
 
 class CpuDevice:
-    """`target` names an instruction set other than the best that this processor has."""
+    """`target` names an instruction set other than the best that this processor has.
+
+    So does RANVIER_TARGET, for a device that is given none.
+    """
 
     name = "cpu"
     is_host = defers_weights = True
 
     def __init__(self, target: str | None = None) -> None:
-        self.target = target or host_targets()[0]
+        self._chosen = target or os.environ.get("RANVIER_TARGET", "").strip().lower()
+        self.target = self._chosen or host_targets()[0]
 
     @property
     def version(self) -> str:
@@ -44,16 +51,20 @@ class CpuDevice:
     @property
     def runs(self) -> list[str]:
         """The versions of code compiled ahead that it can run, the best first."""
-        targets = host_targets()
-        usable = targets[targets.index(self.target) :] if self.target in targets else [self.target]
-        return [f"{architecture()} {target}" for target in usable]
+        return [f"{architecture()} {target}" for target in self._targets()]
+
+    def _targets(self) -> list[str]:
+        if self.target not in host_targets():
+            return [self.target]
+        return targets_within(self.target) if self._chosen else list(host_targets())
 
     def unavailable(self) -> str | None:
-        if architecture() not in ("x86_64", "aarch64"):
-            return f"there is no code generator for {architecture()} processors"
+        if architecture() not in system.convention.architectures:
+            return f"there is no code generator for {system.name} on {architecture()} processors"
         if self.target not in host_targets():
-            return f"this processor does not have {self.target}"
-        return None
+            known = ", ".join(host_targets())
+            return f"this processor does not have {self.target}: RANVIER_TARGET may be {known}"
+        return check.failure(self._targets())
 
     def assess(self, node: Node[Op]) -> Refusal | float:
         with unforked:

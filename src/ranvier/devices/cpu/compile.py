@@ -17,6 +17,7 @@ from ranvier.native.host import architecture
 from ranvier.native.linker import LinkError
 from ranvier.native.pool import MOST_THREADS
 from ranvier.native.processor import processor_for
+from ranvier.native.systems import system
 from ranvier.rewrites.batch import per_item
 
 
@@ -38,4 +39,4 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
 @cache
 def _tuned(name: str, tuning: Tuning) -> Target:
     plain = target_named(name, architecture())
-    return type(plain)(plain.triple, tuning)
+    return type(plain)(plain.triple, tuning, system.convention)

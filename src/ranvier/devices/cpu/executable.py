@@ -29,12 +29,12 @@ from ranvier.native.memory import (
     out_of_memory,
     pages,
 )
-from ranvier.native.pool import HEAP, POOL, offer_worker
-from ranvier.native.system import Service, service_address
+from ranvier.native.pool import HEAP, POOL, SERVICES, offer_worker
+from ranvier.native.systems.conventions import Service
 
 _ON_HEAP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int)
-_CLOCK = service_address(Service.CLOCK)
+_CLOCK = SERVICES[Service.CLOCK], SERVICES[Service.TICKS_PER_SECOND]
 _ROW = ctypes.c_int64 * 2
 _ROW_BYTES = ctypes.sizeof(_ROW)
 # A result keeps a block of up to this many times its size.
@@ -112,7 +112,8 @@ class CpuWorkspace:
         words[Slot.CONSTANTS] = data_address(image.constants)
         words[Slot.WEIGHTS] = data_address(executable.weight_addresses)
         words[Slot.CONTROL] = ctypes.addressof(control)
-        words[Slot.CLOCK], words[Slot.POLL] = _CLOCK, function_address(self._poll)
+        words[Slot.CLOCK], words[Slot.TICKS_PER_SECOND] = _CLOCK
+        words[Slot.POLL] = function_address(self._poll)
         words[Slot.POOL], words[Slot.HEAP] = POOL, HEAP
         words[Slot.TABLE] = ctypes.addressof(self.table)
         if image.arena_bytes > MOST_KEPT_BYTES:

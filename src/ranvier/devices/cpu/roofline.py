@@ -13,10 +13,11 @@ from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.devices.cpu import CpuDevice
 from ranvier.graph.types import Array, f32, i32, u8
-from ranvier.native.host import architecture, host_targets
 from ranvier.native.linker import link
 from ranvier.native.memory import Code
+from ranvier.native.systems import system
 
 _ROWS, _VECTORS = 6, 2
 _STEPS = 100_000
@@ -28,7 +29,7 @@ _TRIES = 7
 @cache
 def measure() -> tuple[float, float, float]:
     """Multiply-accumulates per second in float32 and on any int8 weights, and bytes per second."""
-    target = target_named(host_targets()[0], architecture())
+    target = target_named(CpuDevice().target, system.architecture, system.convention)
     memory = np.ones(_MEMORY_BYTES, u8)
     rates = []
     for dot in (Dot(f32, f32, f32), next(d for d in target.matrix_dots if not d.weight_range)):

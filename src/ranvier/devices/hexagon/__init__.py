@@ -5,10 +5,10 @@ Only `assess` and `prepare` import the compiler.
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 from ranvier.devices.protocol import Executable, Options, Refusal
+from ranvier.native.systems import system
 
 if TYPE_CHECKING:
     from ranvier.devices.hexagon.dsp import Connect
@@ -36,7 +36,7 @@ class HexagonDevice:
     def unavailable(self) -> str | None:
         if self._connect:
             return None
-        if sys.platform != "linux":
+        if not system.runs_linux_programs:
             return "the emulator, qemu-hexagon, runs only on Linux"
         from ranvier.devices.hexagon.emulator import find_emulator
 

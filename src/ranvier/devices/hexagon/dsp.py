@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 from ranvier.devices.hexagon.transport import VERSION, Pool, Transport
 from ranvier.devices.protocol import Control, stopped
 from ranvier.graph.errors import DeviceError
+from ranvier.graph.forks import after_fork
 
 _WAIT_SECONDS = 0.02
 
@@ -45,7 +45,7 @@ class Dsp:
         self.session: Session | None = None
         self._last_log = ""
         atexit.register(self.shut_down)
-        os.register_at_fork(after_in_child=self._disown)
+        after_fork(self._disown)
 
     @contextmanager
     def held(self, control: Control) -> Iterator[Session]:

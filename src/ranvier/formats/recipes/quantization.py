@@ -7,7 +7,9 @@ LiteRT does even where its published source reads as float32. The difference can
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -209,10 +211,29 @@ def requantize(x: Tensor, output: Encoding, activation: Bounds = UNBOUNDED) -> T
     return activate(x.quantized_as(output.quantization), activation)
 
 
+_computing_wide_functions = ContextVar("computing_wide_functions", default=False)
+
+
+@contextmanager
+def without_wide_tables() -> Iterator[None]:
+    """What is lowered in the block computes its 16-bit functions: slower, but 128 KiB smaller."""
+    token = _computing_wide_functions.set(True)
+    try:
+        yield
+    finally:
+        _computing_wide_functions.reset(token)
+
+
+def wants_table(x: Tensor) -> bool:
+    return x.dtype.itemsize == 1 or not _computing_wide_functions.get()
+
+
 def tabulate(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """An elementwise function of an 8- or 16-bit tensor, worked out now for every value."""
     least, most = integer_range(x.dtype)
     if x.dtype.itemsize > 2:
         raise ModelError(f"an operand must have 8 or 16 bits, but is {x.type}")
+    if not wants_table(x):
+        return function(x)
     table = function(x.like(np.arange(least, most + 1)).quantized_as(x.quantization))
     return x.apply(ops.Table(), table).quantized_as(table.quantization)

@@ -25,6 +25,7 @@ from ranvier.formats.recipes.quantization import (
     rescale,
     single,
     split_multiplier,
+    wants_table,
 )
 from ranvier.formats.recipes.recurrent import Gate, Lstm, per_unit, stacked
 from ranvier.formats.recipes.recurrent_float import BasicStep, Svdf, basic_gates
@@ -68,12 +69,16 @@ def _looked_up(x: Tensor, function: Callable[[Tensor, int], Tensor], integer_bit
     return x.apply(ops.Table(), _table(function, integer_bits))
 
 
+def _in_fixed_point(x: Tensor, function: Callable[[Tensor, int], Tensor], bits: int) -> Tensor:
+    return _looked_up(x, function, bits) if wants_table(x) else function(x, bits)
+
+
 def _logistic(x: Tensor) -> Tensor:
-    return _looked_up(x, fixed_point.logistic, _GATE_BITS)
+    return _in_fixed_point(x, fixed_point.logistic, _GATE_BITS)
 
 
 def _tanh(x: Tensor, integer_bits: int = _GATE_BITS) -> Tensor:
-    return _looked_up(x, fixed_point.tanh, integer_bits)
+    return _in_fixed_point(x, fixed_point.tanh, integer_bits)
 
 
 def _ratio(a: float, b: float, result: float) -> float:

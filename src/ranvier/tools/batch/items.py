@@ -82,7 +82,7 @@ class Files:
             if name not in done:
                 path = self._prefix + name
                 status = status_of(path)
-                yield Item(name, Path(path), stamp_from(status), status.st_size if status else 0)
+                yield Item(name, Path(path), stamp_from(status), status.size if status else 0)
 
     def _is_there(self, name: str) -> bool:
         try:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import time
 from pathlib import Path
 from typing import IO, NamedTuple
+
+from ranvier.native.systems import system
+from ranvier.native.systems.base import Stamp
 
 # The coarsest clock that a file system keeps. Within one tick a file can change unnoticed.
 _TICK_NS = 2_000_000_000
@@ -35,19 +37,19 @@ def stamp_of(path: str | Path, *, is_ours: bool = False) -> str:
     return stamp_from(status_of(path), is_ours=is_ours)
 
 
-def status_of(path: str | Path) -> os.stat_result | None:
+def status_of(path: str | Path) -> Stamp | None:
     try:
-        return os.stat(path)
+        return system.stamp(path)
     except OSError:
         return None
 
 
-def stamp_from(status: os.stat_result | None, *, is_ours: bool = False) -> str:
+def stamp_from(status: Stamp | None, *, is_ours: bool = False) -> str:
     if status is None:
         return ""
-    if not is_ours and abs(time.time_ns() - status.st_ctime_ns) < _TICK_NS:
+    if not is_ours and abs(time.time_ns() - status.changed) < _TICK_NS:
         return ""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return f"{status.size} {status.modified} {status.changed} {status.inode}"
 
 
 def digest_of(file: IO[bytes], copy: IO[bytes] | None = None) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ranvier.graph.dims import static_shape
+from ranvier.graph.dims import static_shape, typical
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.source import Port
@@ -38,7 +38,7 @@ def export(model: Model, shapes: Shapes, machine: Machine, folder: Path, name: s
     from ranvier.tools.export.library import build_library
 
     with guarded(model.name):
-        graph = fixed_graph(model, shapes)
+        graph = _compact_graph(model, shapes)
         library = build_library(machine, graph, f"{name}_run")
     inputs, outputs = _ports(model.inputs, graph.inputs), _ports(model.outputs, graph.outputs)
     header = header_text(name, machine, library, inputs, outputs)
@@ -69,6 +69,23 @@ def fixed_graph(model: Model, shapes: Shapes | None = None) -> Graph:
     graph = simplify(internals.lower(model, fixed))
     flat = unrolled(graph)
     return graph if flat is graph else simplify(flat)
+
+
+def _compact_graph(model: Model, shapes: Shapes) -> Graph:
+    """Tables of 65,536 entries are kept only if they are small beside the weights."""
+    from ranvier import ops
+    from ranvier.formats.recipes.quantization import without_wide_tables
+
+    graph = fixed_graph(model, shapes)
+    nodes = list(graph.walk())
+    lookups = (node.inputs for node in nodes if isinstance(node.op, ops.Table))
+    tables = {table for x, table in lookups if x.dtype.itemsize > 1}
+    weights = {value for node in nodes for value in node.inputs if value.is_constant} - tables
+    table_bytes, weight_bytes = (sum(typical(v.type.nbytes) for v in s) for s in (tables, weights))
+    if 2 * table_bytes <= weight_bytes:
+        return graph
+    with without_wide_tables():
+        return fixed_graph(model, shapes)
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...]:

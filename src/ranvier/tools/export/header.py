@@ -10,7 +10,7 @@ from ranvier.graph.types import f32
 from ranvier.native.frame import SLACK
 from ranvier.ops.movement import concrete
 from ranvier.schedule.arena import ALIGNMENT
-from ranvier.tools.export.library import Library
+from ranvier.tools.export.library import SEED_OFFSET, Library
 from ranvier.tools.export.machines import Machine
 
 _HEADER = """\
@@ -46,7 +46,7 @@ typedef struct {{
 /* The model's state is in this many bytes at the start of the arena. Zero them before the first
    run, and to start again. The rest of the arena is free between runs. */
 #define {NAME}_STATE_BYTES {library.state_bytes}
-
+{seed}
 {tensors}
 /* What each status means. */
 static const char *const {name}_statuses[] = {{
@@ -62,6 +62,11 @@ int {library.function}(void *arena, const void *const inputs[], void *const outp
 
 #endif
 """
+_SEED = """\
+/* The model draws random numbers and has no seed of its own. After zeroing the state, write a
+   uint64_t this many bytes into the arena. The same seed, zero included, gives the same numbers. */
+#define {NAME}_SEED_OFFSET {offset}
+"""
 
 
 def header_text(
@@ -76,6 +81,7 @@ def header_text(
         library=library,
         alignment=f"The arena, the inputs and the outputs {rule}.",
         ALIGNMENT=ALIGNMENT,
+        seed=_SEED.format(NAME=name.upper(), offset=SEED_OFFSET) if library.takes_a_seed else "",
         padding=SLACK if machine.is_dsp else 0,
         tensors="\n".join(tensors),
         statuses="\n".join(f"  {_string(status)}," for status in library.statuses),

@@ -3,6 +3,7 @@
 The caller's arena has the step's own arena at its end. If the model has state, a word and two
 copies of the state come first. A run reads one copy and writes the other, so a failed run changes
 nothing. The word says which is current, or is zero while the initial state in the weights is.
+A generator that the model does not seed then starts from the caller's seed, which follows the word.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from ranvier.graph.errors import Error, LimitError, UnsupportedError
 from ranvier.graph.facts import Requirement
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.op import Op
-from ranvier.graph.types import u8
+from ranvier.graph.types import u8, u64
 from ranvier.native.elf import read_object
 from ranvier.native.frame import SLACK, Slot, Status
 from ranvier.native.image import Failure
@@ -36,6 +37,9 @@ _MOST_BYTES = 1 << 30
 _WEIGHTS = "ranvier_weights"
 _OWN_STATUSES = "ok", "a buffer is not aligned"
 _MISALIGNED = 1
+SEED_OFFSET = 8
+# Keeps the counters of neighbouring seeds far apart.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Library(NamedTuple):
@@ -44,6 +48,7 @@ class Library(NamedTuple):
     arena_bytes: int
     # How much of the arena's start says where the state is, and holds it.
     state_bytes: int
+    takes_a_seed: bool
     # What each status that the function returns means.
     statuses: list[str]
 
@@ -77,13 +82,15 @@ def build_library(machine: Machine, graph: Graph, function: str) -> Library:
         listing.entry.module,
         *(kernel.generate(target) for kernel in listing.kernels),
         _data_module(weights),
+        _flags_module(machine.protections),
     ]
     code = compile_library(target, modules, public=function)
     if missing := [s.name for s in read_object(code).symbols if s.is_global and not s.section]:
         cause = f"the generated code would need {missing[0]} from a library"
         raise UnsupportedError(cause, remedy="report this, and run the model from Python")
     statuses = [*_OWN_STATUSES, *map(_describe, listing.entry.failures)]
-    return Library(code, function, arena_bytes, state_bytes, statuses)
+    takes_a_seed = any(state.is_random for state in graph.state)
+    return Library(code, function, arena_bytes, state_bytes, takes_a_seed, statuses)
 
 
 def _refusals(machine: Machine, node: Node[Op]) -> Iterator[Refusal]:
@@ -120,8 +127,15 @@ def _emit_run(
 
         source = current.compare("==", 0).select(weights, copy(current))
         destination = copy(following)
-        for offset in accumulate(states[:-1], initial=0):
-            inputs.append(source + offset)
+        offsets = accumulate(states[:-1], initial=0)
+        for number, (state, offset) in enumerate(zip(graph.state, offsets, strict=True)):
+            if state.is_random:
+                # A first run writes the first copy, so the second is free to hold its counter.
+                counter = copy(current.compare("==", 0).select(current.like(2), current)) + offset
+                with k.when(current.compare("==", 0)):
+                    seed = k.pointer(arena + SEED_OFFSET).of(u64).load()
+                    k.pointer(counter).of(u64).store(seed * _SEED_STRIDE + (number << 48))
+            inputs.append(counter if state.is_random else source + offset)
             outputs.append(destination + offset)
     tensors = inputs + outputs
     frame = k.stack(k.word, Slot.FIRST_TENSOR + len(tensors) + len(listing.entry.symbols))
@@ -139,6 +153,13 @@ def _emit_run(
 def _data_module(data: bytes) -> str:
     escaped = "\\" + data.hex("\\")
     return f'@{_WEIGHTS} = hidden constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}'
+
+
+def _flags_module(flags: Sequence[str]) -> str:
+    nodes = [f'!{{i32 8, !"{flag}", i32 1}}' for flag in flags]
+    listed = ", ".join(f"!{number}" for number in range(len(nodes)))
+    lines = (f"!{number} = {node}" for number, node in enumerate(nodes))
+    return "\n".join([f"!llvm.module.flags = !{{{listed}}}", *lines])
 
 
 def _describe(failure: Failure) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.graph.errors import InputError
+from ranvier.native.systems.conventions import Convention
 
 if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.target import Target
@@ -28,6 +29,22 @@ PROCESSORS = {
     },
     "hexagon": {"hexagonv66": "hvx"},
 }
+
+
+# The module flags from which LLVM writes the note that a hardened link looks for in each object.
+_PROTECTIONS = {
+    "x86-64": ("cf-protection-branch", "cf-protection-return"),
+    "aarch64": ("branch-target-enforcement", "sign-return-address", "guarded-control-stack"),
+}
+
+
+class _Exported(Convention):
+    """It calls no system. What protects branches is a no-op on a processor without the feature."""
+
+    attributes = "uwtable", '"branch-target-enforcement"', '"sign-return-address"="non-leaf"'
+
+
+_EXPORTED = _Exported()
 
 
 class Machine(NamedTuple):
@@ -55,4 +72,10 @@ class Machine(NamedTuple):
         from ranvier.backends.llvm.codegen.targets import target_named
 
         name = PROCESSORS[self.architecture][self.processor]
-        return Hvx() if self.is_dsp else target_named(name, self.architecture.replace("-", "_"))
+        if self.is_dsp:
+            return Hvx(_EXPORTED)
+        return target_named(name, self.architecture.replace("-", "_"), _EXPORTED)
+
+    @property
+    def protections(self) -> tuple[str, ...]:
+        return _PROTECTIONS.get(self.architecture, ())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.types import Array
-from ranvier.tools.measuring.machine import peak_resident_bytes
+from ranvier.native.systems import system
 from ranvier.tools.subject import Subject
 
 
@@ -31,7 +31,8 @@ class Start(NamedTuple):
 def empty_cache() -> Iterator[None]:
     """Use a new compile cache, here and in child processes."""
     before = os.environ.get("RANVIER_CACHE")
-    with tempfile.TemporaryDirectory(prefix="ranvier-") as os.environ["RANVIER_CACHE"]:
+    folder = tempfile.TemporaryDirectory(prefix="ranvier-", ignore_cleanup_errors=True)
+    with folder as os.environ["RANVIER_CACHE"]:
         try:
             yield
         finally:
@@ -65,6 +66,7 @@ def serve() -> None:
             ready = time.perf_counter()
             compiled.run(*inputs)
             finished = time.perf_counter()
-            pickle.dump(Start(ready - started, finished - ready, peak_resident_bytes()), reply)
+            peak = system.peak_resident_bytes()
+            pickle.dump(Start(ready - started, finished - ready, peak), reply)
         except Error as error:
             pickle.dump(error, reply)

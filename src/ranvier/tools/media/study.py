@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ranvier.model import Model
 from ranvier.native import cache
+from ranvier.native.systems import system
 from ranvier.tools.media.preparation import Preparation
 
 # What made an output: scores that sum to one, scores that each stand alone, or a linear layer.
@@ -19,9 +20,7 @@ class Study(NamedTuple):
 
 
 def study(model: Model, path: Path, signature: str | None) -> Study:
-    status = path.stat()
-    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    key = cache.key(str(path.resolve()), stamp, signature)
+    key = cache.key(str(path.resolve()), system.stamp(path), signature)
     found = cache.load(key, "study")
     if not isinstance(found, Study):
         from ranvier.tools.media.edges import examine

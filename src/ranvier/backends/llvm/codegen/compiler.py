@@ -5,7 +5,6 @@ A target machine keeps state while it compiles, so one thread at a time does, an
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +13,7 @@ from typing import Any
 from llvmlite import binding
 
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.graph.forks import unforked
+from ranvier.graph.forks import after_fork, unforked
 
 
 def _free_llvmlite() -> None:
@@ -22,7 +21,7 @@ def _free_llvmlite() -> None:
     binding.ffi.lib._lock._lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_free_llvmlite)
+after_fork(_free_llvmlite)
 
 
 def compile_object(target: Target, modules: Sequence[str], *, quick: bool = False) -> bytes:
@@ -54,8 +53,10 @@ def _machine(target: Target, quick: bool) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     _set_options(target.llvm_options)
+    reserved = target.convention.arm_features if target.architecture == "aarch64" else ""
+    features = ",".join(filter(None, (target.features, reserved)))
     return binding.Target.from_triple(target.triple).create_target_machine(
-        target.processor, target.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
+        target.processor, features, opt=0 if quick else 2, reloc="pic", codemodel="small"
     )
 
 

@@ -23,7 +23,7 @@ class Splat(ir.Constant):  # type: ignore[misc]
 
 
 class Instruction:
-    __slots__ = ("_reference", "_text", "type")
+    __slots__ = ("_reference", "_text", "calling_convention", "type")
 
     def __init__(self, type: Any, reference: str, text: str) -> None:
         self.type, self._reference, self._text = type, reference, text
@@ -61,10 +61,11 @@ class QuickBuilder(ir.IRBuilder):  # type: ignore[misc]
     def call(self, function: Any, arguments: list[Any]) -> Instruction:
         result, listed = function.type.pointee.return_type, ", ".join(map(_typed, arguments))
         type = _VOID if isinstance(result, ir.VoidType) else result
-        return self._emit(type, f"call {type!s} {function.get_reference()}({listed})")
+        callee = f"{function.calling_convention} {type!s} {function.get_reference()}"
+        return self._emit(type, f"call {callee}({listed})")
 
-    def _binary(self, name: str, a: Any, b: Any) -> Instruction:
-        return self._emit(a.type, f"{name} {_typed(a)}, {b.get_reference()}")
+    def _binary(self, opcode: str, a: Any, b: Any, name: str = "") -> Instruction:
+        return self._emit(a.type, f"{opcode} {_typed(a)}, {b.get_reference()}")
 
     def _cast(self, name: str, value: Any, type: Any) -> Any:
         if str(value.type) == str(type):

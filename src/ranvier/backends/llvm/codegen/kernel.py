@@ -65,7 +65,8 @@ class Kernel:
         word = llvm_type(self.word)
         signature = ir.FunctionType(word, [POINTER, *[word] * integers])
         function = ir.Function(self.module, signature, name)
-        function.attributes.add("nounwind")
+        function.attributes.update(("nounwind", *target.convention.attributes))
+        function.calling_convention = target.convention.calling
         function.linkage = "internal" if module else ""
         self._entry = target.builder(self, QuickBuilder(function.append_basic_block()))
         self.llvm = target.builder(self, QuickBuilder(function.append_basic_block()))
@@ -232,6 +233,7 @@ class Kernel:
             word = llvm_type(self.word)
             declared = ir.Function(self.module, ir.FunctionType(word, [POINTER]), name)
             declared.linkage = "external hidden"
+            declared.calling_convention = self.target.convention.calling
         return Ptr(self, self.module.globals[name], u8)
 
     def call(self, function: Ptr, *arguments: Vec | Ptr | Dim) -> Vec:
@@ -241,6 +243,7 @@ class Kernel:
         # llvmlite reads the signature off the callee, which an opaque pointer does not carry.
         callee = self.llvm.gep(function.llvm, [self.index(0).llvm], source_etype=llvm_type(u8))
         callee.type = ir.PointerType(signature)
+        callee.calling_convention = self.target.convention.calling
         return Vec(self, self.llvm.call(callee, values), self.word)
 
     def intrinsic(self, name: str, dtype: DType, lanes: int, *arguments: Vec | Ptr) -> Vec:

@@ -17,6 +17,7 @@ from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.graph.types import DType, i16, i32, i64, integer_range
+from ranvier.native.systems.conventions import LINUX, Convention
 
 
 class Tuning(NamedTuple):
@@ -28,6 +29,9 @@ class Tuning(NamedTuple):
     rounds_products: bool = False
     # Whether they may be crossed: see `families.normed_tile`.
     crosses_products: bool = False
+
+
+_USUAL_TUNING = Tuning()
 
 
 class Target:
@@ -68,8 +72,11 @@ class Target:
     matrix_dots: tuple[Dot, ...] = (Dot(i16, i16, i32),)
     depthwise_dots: tuple[Dot, ...] = (Dot(i16, i16, i32),)
 
-    def __init__(self, triple: str, tuning: Tuning = Tuning()) -> None:  # noqa: B008
-        self.triple, self.tuning = triple, tuning
+    def __init__(
+        self, triple: str, tuning: Tuning = _USUAL_TUNING, convention: Convention = LINUX
+    ) -> None:
+        self.triple, self.tuning, self.convention = triple, tuning, convention
+        self.architecture = triple.partition("-")[0]
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

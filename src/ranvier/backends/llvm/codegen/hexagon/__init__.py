@@ -12,6 +12,7 @@ from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, llvm_type
 from ranvier.graph.types import DType, boolean, i8, i16, i32, u8, u16
+from ranvier.native.systems.conventions import LINUX, Convention
 
 
 class Hvx(Target):
@@ -31,9 +32,9 @@ class Hvx(Target):
     matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i8, i16, i32, group=2))
     depthwise_dots = (Dot(i16, i16, i32, group=2, temporaries=1),)
 
-    def __init__(self) -> None:
+    def __init__(self, convention: Convention = LINUX) -> None:
         # For any other environment, LLVM saves registers by calling a library.
-        super().__init__("hexagon-unknown-linux-musl")
+        super().__init__("hexagon-unknown-linux-musl", convention=convention)
 
     def builder(self, k: Kernel, llvm: Any) -> HvxBuilder:
         return HvxBuilder(k, llvm)
