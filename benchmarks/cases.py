@@ -20,6 +20,7 @@ OPEN_EXTENT = 16000
 GROUPS = {
     "float": r".*_f(32|16)",
     "quantized": r".*_u?int8",
+    "dynamic range": r".*_(dr|hybrid|aeqdynamic.*)",
     "float MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_f(32|16)",
     "quantized MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_u?int8",
     "ONNX": r"onnx_.*",
@@ -72,7 +73,10 @@ def matching(folder, suffix, *patterns):
 
 
 def tflite_cases(pattern):
-    return map(tflite_case, matching("tflite", ".tflite", pattern))
+    paths = (
+        path for folder in ("tflite", "keras3") for path in matching(folder, ".tflite", pattern)
+    )
+    return map(tflite_case, paths)
 
 
 def onnx_cases(pattern):

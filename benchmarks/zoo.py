@@ -1,5 +1,6 @@
 """Large networks: at full precision against peers in float32, and fast against their defaults."""
 
+import os
 import re
 import statistics
 from functools import partial
@@ -15,6 +16,7 @@ from ranvier.tools.measuring.timing import interleave
 
 PEERS = ("onnxruntime", "openvino")
 FOLDERS = ("resnet50", "efficientnet", "dinov2", "distilbert")
+QUANTIZED = ("resnet50_int8",)
 
 
 class Contest(NamedTuple):
@@ -27,6 +29,8 @@ FLOAT_CONTESTS = {
     "full, peers in float32": Contest("full", False, FLOAT_TOLERANCE),
     "fast, peers' defaults": Contest("fast", True, FAST_TOLERANCE),
 }
+# The oracle sums in floats, which tips a rounding here and there. That grows to a few output steps.
+QUANTIZED_CONTESTS = {"int8, peers' defaults": Contest("full", True, 0.03)}
 
 TABLE = tables.Table(
     "Large networks",
@@ -58,7 +62,8 @@ def measure(settings):
         return
     for case in _cases(settings):
         try:
-            yield from _measure(case, FLOAT_CONTESTS, settings)
+            contests = QUANTIZED_CONTESTS if case.name in QUANTIZED else FLOAT_CONTESTS
+            yield from _measure(case, contests, settings)
         except ranvier.Error as error:
             yield {"model": case.name, "error": str(error)}
 
@@ -83,16 +88,29 @@ def summarize(rows):
 
 
 def _cases(settings):
-    for name in FOLDERS:
+    for name in (*FOLDERS, *QUANTIZED):
         if re.search(settings.filter, name):
             path = settings.zoo / name / "model.onnx"
             if not path.exists():
                 raise SystemExit(f"there is no {path}: run ../shared/tools/zoo {settings.zoo}")
             with np.load(path.with_name("inputs.npz")) as feed:
                 inputs = [feed[port.name] for port in ranvier.load(path).inputs]
-            yield cases.Case(name, path, inputs, cases.onnx_oracle)
+            oracle = _unoptimized if name in QUANTIZED else cases.onnx_oracle
+            yield cases.Case(name, path, inputs, oracle)
     if re.search(settings.filter, "minilm"):
         yield from (case._replace(name="minilm") for case in cases.onnx_cases("onnx_minilm$"))
+
+
+def _unoptimized(job):
+    """Without VNNI, the byte products of ONNX Runtime's optimized graph saturate."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(str(job.path), options, ["CPUExecutionProvider"])
+    names = (port.name for port in session.get_inputs())
+    return session.run(None, dict(zip(names, job.inputs, strict=True)))
 
 
 def _measure(case, contests, settings):
