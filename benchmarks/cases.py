@@ -61,7 +61,9 @@ def tflite_case(path, batch=1, stretch=(1, 1)):
         if len(shape) == 4:
             shape[1:3] *= stretch
         inputs.append(random_array(rng, np.dtype(details["dtype"]), shape.tolist()))
-    return Case(path.stem, path, inputs, litert_oracle)
+    # Between quantized layers, a float's last bit can tip a value by 1/127 of its row's range.
+    tolerance = 1 / 127 if re.fullmatch(r"transformer_(dr|aeq.*)", path.stem) else None
+    return Case(path.stem, path, inputs, litert_oracle, tolerance)
 
 
 def matching(folder, suffix, *patterns):

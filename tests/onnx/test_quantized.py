@@ -121,3 +121,13 @@ def test_an_index_out_of_range_is_an_error():
     assert compiled.run(np.array([-1, 0]))[0].tolist() == [1.5, 0.5]
     with pytest.raises(ranvier.DataError, match="out of range"):
         compiled.run(np.array([-4]))
+
+
+def test_padding_between_quantized_layers_stays_on_integers():
+    text = """(uint8[1, 2, 5, 5] x) => (uint8[1, 2, 8, 6] y) {
+        a = DequantizeLinear(x, scale, zero)  b = Pad(a, pads)  y = QuantizeLinear(b, scale, zero)
+    }"""
+    model = parse(text, scale=np.float32(0.3), zero=np.uint8(77), pads=[0, 0, 1, 0, 0, 0, 2, 1])
+    graph = internals.simplified(load(model).compile(["reference"]))
+    assert all(is_integer(node.output.dtype) for node in graph.walk())
+    compare(model, np.arange(50, dtype=np.uint8).reshape(1, 2, 5, 5), tolerance=0)

@@ -37,10 +37,10 @@ class WeightedSum(ops.Elementwise):
 def weighted_sum(op: WeightedSum, x: Vec, y: Vec) -> Vec:
     k, target, lanes = x.k, x.k.target, max(x.lanes, y.lanes)
     multiplies_pairs = any(dot.group == 2 for dot in target.depthwise_dots)
-    if not (multiplies_pairs and target.shuffles_freely) or lanes not in (8, 16, 32):
+    size = min(lanes, target.lanes(i16))
+    if not (multiplies_pairs and target.shuffles_freely) or size not in (8, 16, 32) or lanes % size:
         a, b = (v.cast(i32).splat(lanes) * w for v, w in zip((x, y), op.weights, strict=True))
         return (a + b + op.offset >> op.shift).clamp(*op.bounds)
-    size = min(lanes, target.lanes(i16))
     parts = divmod(np.tile(op.weights, size // 2), 1 << _LOW_BITS)
     high, low = (k.vector(part.astype(i16)) for part in parts)
     offset, results = k.constant(op.offset, i32, size // 2), []

@@ -118,6 +118,14 @@ def _can_join_sums(bias: Scaled, scale: Array) -> bool:
     return comparable and np.allclose(bias.scale.ravel(), scale.ravel(), rtol=1e-6, atol=0)
 
 
+def _pads_with_zero(op: OnnxOperator) -> bool:
+    """In the opsets whose amounts and value are operands."""
+    if len(op.given) < 2:
+        return False
+    fill = op.optional(2)
+    return fill is None or (fill.constant is not None and not fill.constant.any())
+
+
 def lower_on_integers(op: OnnxOperator) -> list[Tensor] | None:
     """The operator's results, if it can work on the integers behind its first operand."""
     first = op.operand(0)
@@ -129,6 +137,11 @@ def lower_on_integers(op: OnnxOperator) -> list[Tensor] | None:
         return [dequantized(op, scaled._replace(integers=integers))]
     picks = op.name == "Resize" and op.attributes.get("mode", "nearest") == "nearest"
     picks &= op.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    if op.name == "Pad" and scaled.is_uniform and _pads_with_zero(op):
+        scale, zero_point = scaled.scale.reshape(()), scaled.zero_point.reshape(())
+        fill = scaled.integers.like(zero_point)
+        padded = op.lower_as("Pad", scaled.integers, op[1], fill, op.optional(3))
+        return [dequantized(op, Scaled(padded, scale, zero_point))]
     if not scaled.is_uniform or not (picks or op.name in _MOVES):
         return None
     if op.name == "Squeeze" and not scaled.integers.type.is_static and not op.axes(1):

@@ -13,7 +13,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.recipes import linear
 from ranvier.formats.recipes.extremes import range_with_zero
-from ranvier.formats.recipes.packed import exact_product, stays_packed
+from ranvier.formats.recipes.packed import LEAST_PACKED_WEIGHTS, exact_product, stays_packed
 from ranvier.formats.recipes.quantization import UNBOUNDED, Bounds, activate
 from ranvier.graph.errors import UnsupportedError
 from ranvier.graph.types import f32, f64, i8, i16, integer_range, is_float, is_integer, u8
@@ -21,6 +21,8 @@ from ranvier.ops import Window
 from ranvier.ops.tensor import Tensor
 
 _LEAST, _MOST = integer_range(i8)
+# With so many rows, time goes on the products and not on reading the weights.
+_MANY_ROWS = 16
 
 
 class Rows(NamedTuple):
@@ -90,7 +92,9 @@ def fully_connected(
     bits: int = 8,
 ) -> Tensor:
     rows = quantize_rows(linear.as_rows(x, weights), asymmetric)
-    if stays_packed(weights, bits):
+    is_light = (weights.type.size < LEAST_PACKED_WEIGHTS) is True
+    has_many_rows = (rows.steps.shape[0] >= _MANY_ROWS) is True
+    if stays_packed(weights, bits) and not (is_light and has_many_rows):
         sums = scale_sums(exact_product(rows.steps, signed(weights), bits), rows, weights)
     else:
         sums = scaled_product(ops.MatMul(), rows, weights.transpose(1, 0))

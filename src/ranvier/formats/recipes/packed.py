@@ -16,6 +16,8 @@ from ranvier.graph.types import f32, i8, i32, is_float, u8
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
+# Fewer stay in cache as bytes, which multiply faster and on more devices.
+LEAST_PACKED_WEIGHTS = 1 << 18
 _USUAL_BLOCK = 32
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ranvier import ops
 from ranvier.formats.recipes import blockwise, hybrid, linear, pooling, resize, volume, windows
-from ranvier.formats.recipes.packed import exact_product, stays_packed
+from ranvier.formats.recipes.packed import LEAST_PACKED_WEIGHTS, exact_product, stays_packed
 from ranvier.formats.recipes.quantization import Bounds, activate, affine
 from ranvier.formats.recipes.transposed import convolve_transposed
 from ranvier.formats.recipes.volume import Slide
@@ -23,8 +23,6 @@ LAYER = f"{QUANTIZED}, hybrid"
 _HYBRID_ONLY = ["asymmetric_quantize_inputs"]
 # Shuffled weights lie in blocks of this many outputs and inputs.
 _SHUFFLED_BLOCK = 4, 16
-# Fewer stay in cache as bytes, which multiply faster and on more devices.
-_LEAST_PACKED_WEIGHTS = 1 << 18
 
 
 def _bias(op: TfliteOperator, position: int, outputs: Dim) -> Tensor | None:
@@ -129,7 +127,7 @@ def fully_connected(op: TfliteOperator) -> Tensor | list[Tensor]:
 
 def _packed_sums(x: Tensor, weights: Tensor, bits: int) -> Tensor | None:
     """The sums of an int8 layer whose weights are many enough to be worth keeping packed."""
-    is_large = (weights.type.size >= _LEAST_PACKED_WEIGHTS) is True
+    is_large = (weights.type.size >= LEAST_PACKED_WEIGHTS) is True
     if not (is_large and x.dtype == i8 and stays_packed(weights, bits)):
         return None
     if linear.weight_zero_point(weights):

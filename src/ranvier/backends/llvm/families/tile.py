@@ -249,9 +249,8 @@ class TiledProduct(Family):
             # One turn and a rest would make no loop, and LLVM would then hold too much at once.
             is_short = self._steps in range(loaded + 1, 2 * loaded)
             return max(chains, loaded // 2 if is_short else loaded)
-        # Given several steps, LLVM spills one sum of a full tile, and many inside a loop of taps.
-        is_full = self.op.dot.temporaries and products + 4 >= k.target.registers
-        if is_full and dims.product(self.depth[:-1]) != 1:
+        # Given several steps, LLVM spills sums of a full tile.
+        if self.op.dot.temporaries and products + 4 >= k.target.registers:
             return 1
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)
