@@ -113,6 +113,14 @@ def test_a_range_is_that_of_numpy(shape, first_axis):
         np.testing.assert_equal(native(given), ends)
 
 
+def test_a_grouped_convolution_does_not_read_past_the_callers_array():
+    make = Maker(0)
+    x = make.input(u8, 1, 8, 8, 4)
+    weights = x.like(make.array(i8, 32, 1, 1, 2), i8)
+    graph, sizes, inputs = make.case(x.apply(ops.Conv2d(groups=2), weights))
+    np.testing.assert_equal(Native(graph)(*inputs, at_end=True), run(graph, inputs, sizes))
+
+
 def test_a_sum_past_32_bits_that_matters_is_kept_whole():
     make = Maker(0)
     x = make.input(u8, 8, 512)

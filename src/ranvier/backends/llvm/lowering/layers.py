@@ -64,7 +64,10 @@ class ProductLayer(Layer):
 
     @property
     def reads_past_rows(self) -> bool:
-        return self.nodes[0].inputs[0].shape[-1] % self.arithmetic.dot.group != 0
+        product = self.nodes[0]
+        # A convolution's weights have the depth of one of its groups.
+        depth = product.inputs[int(isinstance(product.op, ops.Conv2d))].shape[-1]
+        return depth % self.arithmetic.dot.group != 0
 
 
 def in_order(columns: Tensor, order: Array) -> Tensor:

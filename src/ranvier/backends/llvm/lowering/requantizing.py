@@ -13,7 +13,7 @@ from ranvier.backends.llvm.lowering.scales import plan_ratio, plan_rescale
 from ranvier.backends.llvm.machine_ops import Rescale
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, f32, i8, i64, integer_range, u8
+from ranvier.graph.types import Array, f32, i8, i32, i64, integer_range, u8
 
 
 class Requantization(NamedTuple):
@@ -40,6 +40,8 @@ def find_requantization(
 
 def _by_ratio(chain: _Chain, bias: Array, reach: Array) -> Requantization | None:
     """ONNX's way: `saturate(round_even(float32(sums) * ratio) + zero_point)`."""
+    if (np.abs(bias) + reach).max() > integer_range(i32)[1]:
+        return None
     if chain.take(ops.Cast(i64)) is not None and (wide_bias := chain.take(ops.Binary("add"))):
         bias = bias + wide_bias[0]
     is_rectified = chain.take(ops.Clamp(0, np.inf)) is not None
