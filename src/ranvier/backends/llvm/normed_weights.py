@@ -37,6 +37,11 @@ MOST_DEPTH = 1 << 14
 # takes these steps of each turn two at a time.
 STEPS_PER_TURN = 8
 CROSSED_STEPS = (0, 1), (2, 3), (4, 5)
+# Memory delivers a third more from several places at once, so each has its share of every turn.
+STREAMS = 4
+STEPS_PER_STREAM = STEPS_PER_TURN // STREAMS
+# Keeps the streams from falling in the same sets of a cache.
+_STAGGER_WORDS = 17 * 16
 _PITCH_GRANULE = 32
 _HEADER_WORDS = 16
 _COLUMN_ROWS = 3
@@ -53,6 +58,12 @@ def steps_of(depth: Dim, dot: Dot) -> Dim:
 def pitch_of(depth: Dim) -> Dim:
     """The elements that a row of the input takes, with the zeros that fill its last vector."""
     return dims.ceil_divide(depth, _PITCH_GRANULE) * _PITCH_GRANULE
+
+
+def step_offset(turn: Dim, step: Dim, width: int, gap: Dim) -> Dim:
+    """The words from a panel's start to a step of one of its turns. Streams are `gap` apart."""
+    stream, within = step // STEPS_PER_STREAM, step % STEPS_PER_STREAM
+    return stream * gap + (turn * STEPS_PER_STREAM + within) * width
 
 
 class Method(NamedTuple):
@@ -88,17 +99,21 @@ class Layout(NamedTuple):
     def panel_words(self) -> int:
         return self.steps * self.width
 
+    @property
+    def gap(self) -> int:
+        return self.matrices * self.panels * self.panel_words // STREAMS + _STAGGER_WORDS
+
     def panel(self, matrix: Dim, panel: Dim) -> Dim:
-        """(steps, width) of them."""
-        return (matrix * self.panels + panel) * self.panel_words
+        """Its start in the first stream."""
+        return (matrix * self.panels + panel) * (self.panel_words // STREAMS)
 
     def remainders(self, matrix: Dim, panel: Dim) -> Dim:
         """Floats have none."""
-        return self.panel(self.matrices * self.method.rounds + matrix, panel)
+        return self.method.rounds * STREAMS * self.gap + self.panel(matrix, panel)
 
     def scales(self, matrix: Dim, panel: Dim) -> Dim:
         """What 1 stands for in each column; the sum below which it is faint; its crossed start."""
-        before = self.remainders(self.matrices, 0)
+        before = (1 + self.method.rounds) * STREAMS * self.gap
         return before + (matrix * self.panels + panel) * _COLUMN_ROWS * self.width
 
     def header(self, matrix: Dim) -> Dim:
@@ -145,11 +160,21 @@ class PackNormed(Op):
             some = matrix[:, first * width : min((first + panels) * width, columns)]
             block = np.zeros((layout.steps * method.dot.group, panels * width), f32)
             np.divide(some, divisors, out=block[:depth, : some.shape[1]])
-            parts = _in_integers(method, block, is_finite) if method.rounds else _in_floats(block)
-            places = layout.scales, layout.panel, layout.remainders
-            for place, rows in zip(places, parts, strict=False):
-                by_panel = _part(packed, place(number, first), rows.size).reshape(panels, -1, width)
-                by_panel[...] = rows.reshape(-1, panels, width).swapaxes(0, 1)
+            scales, *parts = (
+                _in_integers(method, block, is_finite) if method.rounds else _in_floats(block)
+            )
+            _put_panels(packed, layout.scales(number, first), scales, width)
+            for place, words in zip((layout.panel, layout.remainders), parts, strict=False):
+                turns = words.reshape(-1, STREAMS, STEPS_PER_STREAM, panels * width)
+                for stream in range(STREAMS):
+                    start = place(number, first) + stream * layout.gap
+                    _put_panels(packed, start, turns[:, stream], width)
+
+
+def _put_panels(packed: Array, start: Dim, rows: Array, width: int) -> None:
+    """Store all the rows of each `width` columns together."""
+    by_panel = np.moveaxis(rows.reshape(*rows.shape[:-1], -1, width), -2, 0)
+    _part(packed, start, rows.size).reshape(by_panel.shape)[...] = by_panel
 
 
 def balance(matrix: Array) -> Array:

@@ -64,6 +64,12 @@ class QuickBuilder(ir.IRBuilder):  # type: ignore[misc]
         callee = f"{function.calling_convention} {type!s} {function.get_reference()}"
         return self._emit(type, f"call {callee}({listed})")
 
+    def pin(self, value: Any, register: str) -> Instruction:
+        """The value, through assembly that is empty but that no access to memory may pass."""
+        constraints = f"={register},0,~{{memory}}"
+        text = f'call {value.type!s} asm sideeffect "", "{constraints}"({_typed(value)})'
+        return self._emit(value.type, text)
+
     def _binary(self, opcode: str, a: Any, b: Any, name: str = "") -> Instruction:
         return self._emit(a.type, f"{opcode} {_typed(a)}, {b.get_reference()}")
 

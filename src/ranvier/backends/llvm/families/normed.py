@@ -19,7 +19,6 @@ from ranvier.backends.llvm.families.gemm import GemmKernel, Range
 from ranvier.backends.llvm.families.normed_tile import (
     HEADER_BYTES,
     MOST_ROWS,
-    MOST_STREAMING_ROWS,
     NormedTile,
     PlainTile,
     ScaleRows,
@@ -29,7 +28,7 @@ from ranvier.backends.llvm.families.rescale import arithmetic_mode
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
 from ranvier.backends.llvm.machine_ops import NormedGemm
-from ranvier.backends.llvm.normed_weights import pitch_of
+from ranvier.backends.llvm.normed_weights import STEPS_PER_STREAM, pitch_of
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.lazy import cached_property
@@ -41,8 +40,8 @@ from ranvier.schedule.views import dense_strides, dot
 _LOWER_TILES = 1, 2, 4
 _LINE_BYTES = 64
 _PANEL_BLOCK_BYTES = 32 << 10
-# Where rows are counted as the step runs, prefetching keeps pace from this many tiles on.
-_PACED_TILES = 4
+_MANY_TILES = _MANY_THREADS = 4
+_LEAD_WORDS = 1024
 
 
 @dataclass(frozen=True)
@@ -108,23 +107,39 @@ class NormedKernel(GemmKernel):
 
     @cached_property
     def _tiles(self) -> list[NormedTile]:
+        """From the lowest up. If two are of full height, the first is for blocks of few tiles."""
         op, rows = self.op, self.extents["rows"]
         lower = [height for height in _LOWER_TILES if height < op.rows]
         if isinstance(rows, int) and not self.ragged:
             lower = [height for height in lower if 0 < rows % op.rows <= height][:1]
-        return [
-            NormedTile(op.layout.method, n, op.vectors, self._spacing * (n > MOST_STREAMING_ROWS))
-            for n in (*lower, op.rows)
+        heights = [(height, 1) for height in lower]
+        heights += [(op.rows, 1)] if self._may_have_few_tiles else []
+        shapes = [
+            (height, self._prefetches(height, n))
+            for height, n in (*heights, (op.rows, _MANY_TILES))
         ]
+        return [NormedTile(op.layout.method, n, op.vectors, lines) for n, lines in shapes]
 
     @property
-    def _spacing(self) -> int:
-        """Prefetches take time too, so they are no closer than half of a block's tiles need."""
-        if self._are_weights_resident:
+    def _may_have_few_tiles(self) -> bool:
+        has_plenty = self.extents["rows"] >= _MANY_THREADS * _MANY_TILES * self.op.rows
+        return not self._are_weights_resident and (
+            has_plenty is not True or self._block_tiles < 2 * _MANY_TILES
+        )
+
+    def _prefetches(self, height: int, tiles: int) -> int:
+        """Enough for so many tiles to fetch every line between them. More would slow them.
+
+        The processor does that for a single row, but not among the loads of several.
+        """
+        if self._are_weights_resident or height == 1:
             return 0
-        tiles = self._block_tiles // 2 if isinstance(self.extents["rows"], int) else _PACED_TILES
-        choices = (4, 2) if self.op.layout.method.crosses else (2,)
-        return next((n for n in choices if 4 * self.width * n <= _LINE_BYTES * tiles), 1)
+        return -(-self._turn_bytes // (_LINE_BYTES * tiles))
+
+    @property
+    def _turn_bytes(self) -> int:
+        """What a turn reads from each stream."""
+        return 4 * self.width * STEPS_PER_STREAM
 
     def _scaled(self, calls: _Calls, row: Dim) -> Ptr:
         return calls.scratch + (self._float_bytes + row // self.op.rows * self._tile_bytes)
@@ -158,12 +173,13 @@ class NormedKernel(GemmKernel):
         k, layout, height = body.k, self.op.layout, self.op.rows
         block = max(_PANEL_BLOCK_BYTES // (4 * layout.panel_words), 1)
         block = layout.panels if self._are_weights_resident else block
-        calls.set(Slot.PACE, k.index(self._prefetch_pace(rows[1] - rows[0])))
+        tiles = (rows[1] - rows[0]) // height
+        has_few = k.holds(tiles < _MANY_TILES if self._may_have_few_tiles else False)
+        calls.set(Slot.PACE, has_few.select(_LINE_BYTES, k.index(self._prefetch_pace(tiles))))
         with k.loop(*panels, block, runs=True) as first:
             last = k.let(dims.minimum(first + block, panels[1]))
-            # After the last panel come the first, which the next block of rows will want.
-            following = layout.panel(matrix, last) % layout.panel(layout.matrices, 0)
-            calls.point(Slot.AHEAD, calls.weights + following)
+            ahead = self._prefetch_start(k, matrix, (first, last), panels, has_few)
+            calls.point(Slot.AHEAD, calls.weights + ahead)
             with k.loop(0, rows[1] - rows[0], height, runs=True) as done:
                 start = k.let(rows[0] + done)
                 count = k.let(dims.minimum(rows[1] - start, height), 1, height)
@@ -171,7 +187,7 @@ class NormedKernel(GemmKernel):
                 with k.loop(first, last, runs=True) as panel:
                     calls.point(Slot.WEIGHTS, calls.weights + layout.panel(matrix, panel))
                     calls.point(Slot.SCALES, calls.weights + layout.scales(matrix, panel))
-                    with k.when(calls.run_lowest(self._tiles, count) > 0):
+                    with k.when(calls.run_lowest(self._tiles, count, has_few) > 0):
                         self._balance(body, calls, matrix, (start, rows[1]))
                         remainders = calls.weights + layout.remainders(matrix, panel)
                         calls.point(Slot.REMAINDERS, remainders)
@@ -194,11 +210,23 @@ class NormedKernel(GemmKernel):
             line = Tile(1, columns, f32, lambda _: place, lambda _, *part: fetch(row, *part))
             body.write_tile(self.epilogue, line)
 
-    def _prefetch_pace(self, rows: Dim) -> Dim:
-        """Such that the next block of panels arrives as this one is done."""
-        tiles = dims.maximum(dims.ceil_divide(rows - MOST_STREAMING_ROWS, self.op.rows), 1)
-        share = dims.ceil_divide(4 * self.width * self._spacing, tiles)
-        return dims.minimum(share, _LINE_BYTES)
+    def _prefetch_start(
+        self, k: Kernel, matrix: Dim, block: Range, panels: Range, has_few: Vec
+    ) -> Dim:
+        """Many tiles fetch the next panels as they do these. A few stay just ahead of the first."""
+        layout, (first, last) = self.op.layout, block
+        # After the last panels come the next matrix's first, or this one's again.
+        again = layout.panel(dims.minimum(matrix + 1, layout.matrices - 1), panels[0])
+        following = k.holds(last < panels[1]).select(
+            k.index(layout.panel(matrix, last)), k.index(again)
+        )
+        return k.symbol(
+            has_few.select(k.index(layout.panel(matrix, first) + _LEAD_WORDS), following)
+        )
+
+    def _prefetch_pace(self, tiles: Dim) -> Dim:
+        lines = max(self._prefetches(self.op.rows, _MANY_TILES), 1) * dims.maximum(tiles, 1)
+        return dims.minimum(dims.ceil_divide(self._turn_bytes, lines), _LINE_BYTES)
 
 
 def _vectors_along(k: Kernel, run: Dim, lanes: int) -> Iterator[tuple[Dim, int]]:
@@ -217,6 +245,7 @@ class _Calls:
         self.results = k.stack(f32, kernel.op.rows * kernel.width)
         self._words = k.stack(k.word, 2 + max(Slot)) + 1
         (self._words + -1).store(kernel.op.layout.depth)
+        self.set(Slot.GAP, k.index(kernel.op.layout.gap))
         self.point(Slot.FLOATS, self.scratch)
         self.point(Slot.RESULTS, self.results)
         self.point(Slot.VERDICTS, k.stack(i32, kernel.op.vectors * MOST_ROWS))
@@ -230,9 +259,10 @@ class _Calls:
     def run(self, kernel: Family) -> None:
         self._k.call(self._k.function(kernel.name), self._words, 0, 1, 0)
 
-    def run_lowest(self, tiles: list[NormedTile], rows: Dim) -> Vec:
+    def run_lowest(self, tiles: list[NormedTile], rows: Dim, has_few: Vec) -> Vec:
         k, (*lower, tallest) = self._k, tiles
         function = k.function(tallest.name).as_word()
         for tile in reversed(lower):
-            function = k.holds(rows <= tile.rows).select(k.function(tile.name).as_word(), function)
+            suits = has_few if tile.rows == tallest.rows else k.holds(rows <= tile.rows)
+            function = suits.select(k.function(tile.name).as_word(), function)
         return k.call(k.pointer(function), self._words, 0, 1, 0)

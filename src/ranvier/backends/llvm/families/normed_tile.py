@@ -33,9 +33,12 @@ from ranvier.backends.llvm.normed_weights import (
     CROSSED_STEPS,
     INPUT_NORM,
     MOST_DEPTH,
+    STEPS_PER_STREAM,
     STEPS_PER_TURN,
+    STREAMS,
     Method,
     pitch_of,
+    step_offset,
     steps_of,
 )
 from ranvier.graph import dims
@@ -44,10 +47,6 @@ from ranvier.graph.types import boolean, f32, i16, i32, u8
 
 MOST_ROWS = 8
 HEADER_BYTES = 128
-# A tile this low waits for its weights, which arrive faster from several places at once.
-MOST_STREAMING_ROWS = 2
-_STREAMS = 4
-_STREAMING_DISTANCE = 1024
 _DEPTH = dims.symbol("depth", 1, MOST_DEPTH)
 # Outside this range, squares have overflowed or lost their bits.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e37
@@ -55,6 +54,7 @@ _LEAST_SQUARES, _MOST_SQUARES = 1e-30, 1e37
 _DROWNED = 400
 # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER = 1.5 * 2**23
+_X86_VECTOR_REGISTER = "v"
 _EXPONENT_BITS = 0x7F800000
 _PLAIN_STEPS = sorted({*range(STEPS_PER_TURN)} - {*chain(*CROSSED_STEPS)})
 # Plain steps go between crossed ones, which keeps both kinds of unit busy.
@@ -73,9 +73,11 @@ class Slot(IntEnum):
     # (rows, width), and (vectors, rows) of numbers that are negative where the sums will do.
     RESULTS = 7
     VERDICTS = 8
-    # What to prefetch, and the bytes from one prefetch to the next.
-    AHEAD = 9
-    PACE = 10
+    # The words from one stream of weights to the next.
+    GAP = 9
+    # What to prefetch in the first stream, and the bytes from one prefetch to the next.
+    AHEAD = 10
+    PACE = 11
 
 
 class _Scaled:
@@ -202,8 +204,8 @@ class NormedTile(Family):
     method: Method
     rows: int
     vectors: int
-    # The steps from one prefetch of other panels to the next, or 0 for none.
-    spacing: int
+    # How many lines of each stream it prefetches in a turn.
+    prefetches: int
     depth: Dim = _DEPTH
 
     def emit(self, body: Body) -> None:
@@ -211,56 +213,57 @@ class NormedTile(Family):
         width, steps = self.vectors * lanes, steps_of(self.depth, dot)
         scaled = _Scaled(body, self.method, self.depth, self.rows)
         panel, scales = body.pointer(Slot.WEIGHTS, dot.sums), body.pointer(Slot.SCALES, f32)
-        is_low = self.rows <= MOST_STREAMING_ROWS
-        # Integers may be summed in any way, but floats only in the way of a full tile.
-        in_streams = is_low and self.method.rounds
-        crosses = self.method.crosses and not in_streams
+        gap = k.symbol((k.words + Slot.GAP).load())
 
         def start(row: int, vector: int) -> Vec:
-            if not crosses:
+            if not self.method.crosses:
                 return k.constant(0, dot.sums, lanes)
             of_column = (scales + (2 * width + vector * lanes)).of(dot.sums).load(lanes)
             return of_column + (scaled.starts + row).load()
 
         sums = [[k.variable(start(r, v)) for v in range(self.vectors)] for r in range(self.rows)]
-        if in_streams:
-            length = k.let(steps // _STREAMS)
-            with k.loop(0, length, runs=True) as step:
-                for stream in range(_STREAMS):
-                    self._multiply(sums, scaled.rows, panel, [stream * length + step])
-        else:
-            ahead, pace = k.variable((k.words + Slot.AHEAD).load()), (k.words + Slot.PACE).load()
-            turn = _CROSSED_TURN if crosses else [(0,), (1,)]
-            with k.loop(0, steps, sum(map(len, turn)), runs=True) as first:
-                for together in turn:
-                    for step in together:
-                        soon = panel + ((first + step) * width + _STREAMING_DISTANCE)
-                        for v in range(self.vectors if is_low else 0):
-                            k.prefetch(soon + v * lanes)
-                        if self.spacing and step % self.spacing == 0:
-                            k.prefetch(k.pointer(ahead.value))
-                            ahead.value = ahead.value + pace
-                    self._multiply(sums, scaled.rows, panel, [first + step for step in together])
-            (k.words + Slot.AHEAD).store(ahead.value)
+        ahead, pace = k.variable((k.words + Slot.AHEAD).load()), (k.words + Slot.PACE).load()
+
+        def prefetch(stream: Dim) -> None:
+            for line in range(self.prefetches):
+                k.prefetch(k.pointer(ahead.value + pace * line).of(i32) + stream * gap)
+
+        def multiply(turn: Dim, together: Sequence[Dim]) -> None:
+            columns = [(turn * STEPS_PER_TURN + step) * dot.group for step in together]
+            weights = [panel + step_offset(turn, step, width, gap) for step in together]
+            self._multiply(sums, [[row + i for i in columns] for row in scaled.rows], weights)
+
+        with k.loop(0, steps // STEPS_PER_TURN, runs=True) as turn:
+            if self.method.crosses:
+                for number, together in enumerate(_CROSSED_TURN):
+                    if number < STREAMS:
+                        prefetch(number)
+                    multiply(turn, together)
+            else:
+                # Unrolled further, it would spill where there are 16 registers.
+                with k.loop(0, STREAMS) as stream:
+                    prefetch(stream)
+                    for step in range(STEPS_PER_STREAM):
+                        multiply(turn, [stream * STEPS_PER_STREAM + step])
+            ahead.value = ahead.value + pace * self.prefetches
+        (k.words + Slot.AHEAD).store(ahead.value)
         k.leave(self._finish(body, sums, scaled).cast(k.word))
 
     def _multiply(
-        self, sums: list[list[Variable]], rows: list[Ptr], panel: Ptr, steps: list[Dim]
+        self, sums: list[list[Variable]], rows: list[list[Ptr]], steps: list[Ptr]
     ) -> None:
         """One plain step, or two that are crossed."""
-        target, dot, lanes = panel.k.target, self.method.dot, panel.k.target.lanes(i32)
+        target, dot = steps[0].k.target, self.method.dot
+        lanes = target.lanes(dot.sums)
         weights = [
-            [
-                (panel + (s * self.vectors + v) * lanes).load(lanes).bitcast(dot.weights)
-                for s in steps
-            ]
+            [(step + v * lanes).load(lanes).bitcast(dot.weights) for step in steps]
             for v in range(self.vectors)
         ]
         for row, totals in zip(rows, sums, strict=True):
-            x = [target.repeat_group(row + step * dot.group, dot.group, lanes) for step in steps]
+            x = [target.repeat_group(place, dot.group, lanes) for place in row]
             for total, w in zip(totals, weights, strict=True):
                 factors = (x[0], w[0]) if len(steps) == 1 else (x[0] + w[1], x[1] + w[0])
-                total.value = target.dot(total.value, *factors)
+                total.value = _pinned(target.dot(total.value, *factors))
 
     def _finish(self, body: Body, sums: list[list[Variable]], scaled: _Scaled) -> Vec:
         k, lanes = body.k, body.k.target.lanes(i32)
@@ -282,6 +285,11 @@ class NormedTile(Family):
         return all_verdicts >= 0
 
 
+def _pinned(x: Vec) -> Vec:
+    """LLVM would otherwise put a long turn's loads before its products, and spill them."""
+    return Vec(x.k, x.k.llvm.pin(x.llvm, _X86_VECTOR_REGISTER), x.dtype, x.lanes)
+
+
 @dataclass(frozen=True)
 class PlainTile(Family):
     """Does the vectors of sums that failed their verdicts again, as plain floats. The verdicts of
@@ -295,6 +303,7 @@ class PlainTile(Family):
     def emit(self, body: Body) -> None:
         k, dot, lanes = body.k, self.method.dot, body.k.target.lanes(f32)
         width, pitch = self.vectors * lanes, pitch_of(self.depth)
+        gap = k.symbol((k.words + Slot.GAP).load())
         floats, results = body.pointer(Slot.FLOATS, f32), body.pointer(Slot.RESULTS, f32)
         with k.loop(0, self.vectors) as v:
             fails = (body.pointer(Slot.VERDICTS, i32) + v * MOST_ROWS).load(self.rows) >= 0
@@ -302,7 +311,8 @@ class PlainTile(Family):
                 scale = (body.pointer(Slot.SCALES, f32) + v * lanes).load(lanes)
                 totals = [k.variable(scale.like(0)) for _ in range(self.rows)]
                 with k.loop(0, steps_of(self.depth, dot), runs=True) as step:
-                    for member, unit in enumerate(self._weights(body, step * width + v * lanes)):
+                    offset = step_offset(step // STEPS_PER_TURN, step % STEPS_PER_TURN, width, gap)
+                    for member, unit in enumerate(self._weights(body, offset + v * lanes)):
                         weights = unit * scale
                         for row, total in enumerate(totals):
                             x = (floats + (row * pitch + dot.group * step + member)).load()

@@ -95,8 +95,8 @@ class NormedFloats(Floats):
             return -(-total_vectors // vectors) * step / height
 
         def registers(height: int, vectors: int) -> int:
-            # Crossing holds two steps of both operands, and their two sums.
-            return (height + 2) * vectors + 4 if crosses else dot.registers(height, vectors)
+            # Crossing holds two steps of both operands, their two sums, and two to spare.
+            return (height + 2) * vectors + 6 if crosses else dot.registers(height, vectors)
 
         tiles = [
             (height, vectors)
