@@ -3,12 +3,14 @@
 
 python3 dev.py demo           classify the sample picture
 python3 dev.py test [ARGS]    run the tests; ARGS go to pytest
+python3 dev.py oldest [ARGS]  run a sample of them on the oldest dependencies, in build/oldest
 python3 dev.py check          run the linter, the type checker and the import rules
 python3 dev.py setup          only install everything, the benchmarks' peers included
 """
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,25 +22,36 @@ import tomllib
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
+OLDEST = ROOT / "build" / "oldest"
 BIN = VENV / "bin"
+# The tests that need no more than the group `oldest`, and how many to take from each file.
+SAMPLED = "graph", "ops", "recipes", "rewrites", "kernels", "tflite", "nnapi", "onnx", "litert"
+SAMPLE_SIZE = 4
 
 
 def call(*command):
-    environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}"}
+    programs = Path(command[0]).parent
+    environment = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', '')}"}
     if status := subprocess.call(command, cwd=ROOT, env=environment):
         sys.exit(status)
 
 
-def install(*arguments):
+def install(*arguments, venv=VENV):
     """Run pip, unless it has run with these arguments since pyproject.toml last changed."""
-    if not (BIN / "pip").exists() and subprocess.call([sys.executable, "-m", "venv", VENV]):
+    if not (venv / "bin/pip").exists() and subprocess.call([sys.executable, "-m", "venv", venv]):
         sys.exit("Could not make .venv. On Debian and Ubuntu, install python3-venv first.")
     request = repr((ROOT, arguments)).encode() + (ROOT / "pyproject.toml").read_bytes()
-    stamp = VENV / f"installed-{hashlib.sha256(request).hexdigest()[:16]}"
+    stamp = venv / f"installed-{hashlib.sha256(request).hexdigest()[:16]}"
     if not stamp.exists():
-        print("Installing into .venv ...", file=sys.stderr)
+        print(f"Installing into {venv.relative_to(ROOT)} ...", file=sys.stderr)
         call(
-            BIN / "python", "-m", "pip", "install", "-q", "--disable-pip-version-check", *arguments
+            venv / "bin/python",
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--disable-pip-version-check",
+            *arguments,
         )
         stamp.touch()
 
@@ -52,6 +65,23 @@ def install_everything():
     install("--no-deps", *groups["without-dependencies"])
 
 
+def test_on_oldest(*arguments):
+    if sys.version_info >= (3, 13):
+        print("Skipped: NumPy 1.26 was made for Python 3.11 and 3.12.", file=sys.stderr)
+        return
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    project, peers = settings["project"], settings["dependency-groups"]["oldest"]
+    allowed = *project["dependencies"], *project["optional-dependencies"]["onnx"]
+    lowest = (re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in allowed)
+    install("-e", ".", *lowest, *peers, venv=OLDEST)
+    folders = (f"tests/{folder}" for folder in SAMPLED)
+    others = (f"--ignore=tests/onnx/test_{name}.py" for name in ("exports", "real_models"))
+    sample = f"--at-most={SAMPLE_SIZE}", *others
+    call(
+        OLDEST / "bin/pytest", "-n", "auto", "--dist", "worksteal", *sample, *(arguments or folders)
+    )
+
+
 def main(command="", *arguments):
     if command == "demo":
         install("-e", ".")
@@ -59,6 +89,8 @@ def main(command="", *arguments):
     elif command == "test":
         install_everything()
         call(BIN / "pytest", "-n", "auto", "--dist", "worksteal", *arguments)
+    elif command == "oldest":
+        test_on_oldest(*arguments)
     elif command == "check":
         install_everything()
         call(BIN / "ruff", "check", ".")

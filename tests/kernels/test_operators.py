@@ -8,6 +8,7 @@ from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.emit import emit_listing
 from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.formats.recipes.control import branch
+from ranvier.formats.recipes.forests import Trees, Votes, Walks
 from ranvier.graph.types import boolean, f32, f64, i8, i16, i32, i64, is_float, u8, u64
 from ranvier.native.host import architecture, host_targets
 from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
@@ -106,6 +107,26 @@ def regions(make):
     return [image.apply(op, *operands) for op in (ops.RoiAlign(size, samples), ops.RoiPool(size))]
 
 
+def forests(make):
+    """Each tree's branches lead to later ones, which they may share, or to its leaves."""
+    trees, size, features = make.pick(1, 3, 8, 19), make.pick(1, 6, 40), make.pick(1, 7, 200)
+    x, random = (
+        awkward(make, make.pick(f32, f64), make.pick(*EXTENTS), features, free=(0,)),
+        make.random,
+    )
+    count, targets = trees * size, make.pick(1, 3, 21)
+    onward = np.arange(count) % size + random.integers(1, 4, (2, count))
+    firsts = np.arange(count) // size * size
+    sides = np.where(onward < size, firsts + onward, ~(firsts + onward % size))
+    tests = random.integers(0, 6, count), random.integers(0, features, count)
+    limits = random.integers(-2, 3, count) / 2, random.random(count) < 0.5
+    walks = Walks(x, Trees(*tests, *limits, *sides, firsts[::size], count, {}))
+    leaves = np.repeat(np.arange(count), make.pick(1, 4))
+    weights = random.normal(size=len(leaves)).astype(x.dtype)
+    votes = Votes(leaves, random.integers(0, targets, len(leaves)), weights)
+    return [walks.tally(votes, targets, make.pick("add", "min", "max"))]
+
+
 def two_pass_pools(make):
     size, combine = make.pick((2, 2), (3, 3), (5, 5), (1, 13), (9, 4)), make.pick("max", "add")
     window, (height, width) = make.window(size)
@@ -142,6 +163,7 @@ KINDS = {
     suppression: "suppress",
     soft_suppression: "softsuppress",
     regions: "regions",
+    forests: "forestwalk",
     two_pass_pools: "separablepool",
     short_axes: "weave",
 }

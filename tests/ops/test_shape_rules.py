@@ -30,7 +30,7 @@ def test_every_operator_gives_the_types_that_it_promised():
         seen.update(type(node.op) for node in case.graph.nodes)
     exported = (getattr(ops, name) for name in ops.__all__)
     abstract = {ops.Elementwise, ops.Product, ops.RegionOp}
-    # Its operands must be laid out by a lowering, so tests/onnx/test_trees.py draws them.
+    # Its operands must be laid out by a lowering, so tests/kernels/test_operators.py draws them.
     assert seen | {ops.Forest} == {kind for kind in exported if issubclass(kind, Op)} - abstract
 
 

@@ -149,7 +149,8 @@ class Attention(Op):
         if self.outside is None:
             scores, value = (scores + bias)[:, is_inside], value[:, is_inside]
         else:
-            others = self.outside if self.replaces else scores + self.outside
+            outside = np.full_like(scores, self.outside)
+            others = outside if self.replaces else scores + outside
             scores = np.where(is_inside, scores + bias, others)
         sink = np.full((heads, 1), -np.inf) if given.sink is None else given.sink
         logits = np.hstack([precise(scores), precise(sink)])

@@ -51,6 +51,13 @@ def widened(x: Array) -> Array:
     return x.astype(f32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
+def _applied(function: Callable[..., Any], *operands: Array) -> Array:
+    """In the first operand's type. Scalars get an axis, or NumPy 1 would promote them."""
+    result = np.asarray(function(*(np.atleast_1d(widened(x)) for x in operands)))
+    is_scalar = not any(x.ndim for x in operands)
+    return (result.reshape(()) if is_scalar else result).astype(operands[0].dtype)
+
+
 def round_away(x: Array) -> Array:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -160,7 +167,7 @@ class Unary(Elementwise):
         return x
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(_UNARY[self.function][1](widened(x))).astype(x.dtype)
+        return _applied(_UNARY[self.function][1], x)
 
     def symbolic(self, *contents: Array) -> Array | None:
         return _each(operator.neg, *contents) if self.function == "neg" else None
@@ -177,7 +184,7 @@ class Binary(Elementwise):
         return _joined(facts, a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
-        return np.asarray(_BINARY[self.function][1](widened(a), widened(b))).astype(a.dtype)
+        return _applied(_BINARY[self.function][1], a, b)
 
     def symbolic(self, *contents: Array) -> Array | None:
         function = self.function
@@ -243,7 +250,7 @@ class Clamp(Elementwise):
 
     def reference(self, x: Array) -> Array:
         low, high = self.bounds(x.dtype)
-        return np.asarray(np.minimum(np.maximum(widened(x), low), high)).astype(x.dtype)
+        return _applied(lambda wide: np.minimum(np.maximum(wide, low), high), x)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from ranvier.graph.facts import Facts
 from ranvier.graph.op import Op
 from ranvier.graph.types import Array, TensorType, i64, u8, u64
 
-_K0, _K1, _K2 = map(np.uint64, (0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F))
+# Each has an axis, as NumPy 1 would make a float of a uint64 scalar and an int.
+_K0, _K1, _K2 = np.array([[0xC3A5C85C97CB3127], [0xB492B66FBE98F273], [0x9AE16A3B2F90404F]], u64)
 _BLOCK = 64
 # The eight bytes at an offset, from each key.
 _Fetch = Callable[[int], Any]
@@ -32,7 +33,7 @@ class Fingerprint(Op):
 
         def fetch(offset: int, width: int = 8) -> Any:
             word = np.ascontiguousarray(keys[..., offset : offset + width])
-            return word.view(f"<u{width}")[..., 0].astype(u64)
+            return word.view(f"<u{width}").astype(u64)
 
         factor = _K2 + 2 * length
         if length < 8:
@@ -44,7 +45,7 @@ class Fingerprint(Op):
             hashes = _hash_medium(fetch, length, factor)
         else:
             hashes = _hash_long(fetch, length)
-        return np.asarray(hashes).astype(i64)
+        return np.asarray(hashes)[..., 0].astype(i64)
 
 
 def _rotate(x: Any, count: int) -> Any:
@@ -77,7 +78,7 @@ def _hash_long(fetch: _Fetch, length: int) -> Any:
     x: Any = seed * _K2 + fetch(0)
     y: Any = seed * _K1 + 113
     z: Any = _fold(y * _K2 + 113) * _K2
-    v: tuple[Any, Any] = np.uint64(0), np.uint64(0)
+    v: tuple[Any, Any] = 0 * _K0, 0 * _K0
     w = v
 
     def absorb(at: int, a: Any, b: Any) -> tuple[Any, Any]:

@@ -70,13 +70,13 @@ class RoiAlign(RegionOp):
 
     def resample(self, lines: Array, start: np.float32, end: np.float32, axis: int) -> Array:
         bins, last = self.size[axis], len(lines) - 1
-        step = np.maximum(end - start, 1) / np.float32(bins)
+        step = np.maximum(end - start, np.float32(1)) / np.float32(bins)
         samples = self.samples[axis] or math.ceil(step)
         gap = step / np.float32(samples)
-        firsts = step * np.arange(bins, dtype=f32) + start + gap / 2
+        firsts = step * np.arange(bins, dtype=f32) + start + gap / np.float32(2)
         total = np.zeros((bins, *lines.shape[1:]))
         for sample in range(samples):
-            places = np.minimum(firsts + gap * sample, last)
+            places = np.minimum(firsts + gap * np.float32(sample), last)
             before = places.astype(np.intp)
             share = (places - before)[:, None, None]
             total += lines[before] * (1 - share) + lines[np.minimum(before + 1, last)] * share
@@ -90,7 +90,8 @@ class RoiPool(RegionOp):
     def resample(self, lines: Array, start: np.float32, end: np.float32, axis: int) -> Array:
         first, last = round_away(np.array([start, end]))
         bins = self.size[axis]
-        edges = (last - first + 1) / np.float32(bins) * np.arange(bins + 1, dtype=f32) + first
+        step = (last - first + np.float32(1)) / np.float32(bins)
+        edges = step * np.arange(bins + 1, dtype=f32) + first
         result = np.zeros((bins, *lines.shape[1:]), f32)
         for i in range(bins):
             touched = lines[math.floor(edges[i]) : math.ceil(edges[i + 1])]

@@ -84,7 +84,7 @@ def combine(function: str, a: Vec, b: Vec) -> Vec:
 
 
 def _round_away(x: Vec) -> Vec:
-    just_under_half = float(np.nextafter(x.dtype.type(0.5), 0))
+    just_under_half = float(np.nextafter(0.5, 0, dtype=x.dtype))
     return x.k.target.round(x + x.like(just_under_half).generic("copysign", x), "trunc")
 
 
@@ -176,7 +176,7 @@ def _cast(x: Element, dtype: DType) -> Vec:
     if dtype.itemsize < 4:
         return value.clamp(low, high).cast(i32)
     # The largest integer is not a float, so what is past it is chosen afterwards.
-    below = float(np.nextafter(value.dtype.type(high + 1), 0))
+    below = float(np.nextafter(float(high + 1), 0, dtype=value.dtype))
     return (value > below).select(high, value.clamp(low, below).cast(dtype))
 
 

@@ -229,8 +229,8 @@ def detect(op: NnapiOperator) -> list[Tensor]:
     op.require(min(scales) > 0, because="the scales must be positive")
     # NNAPI needs a score above one threshold, and an overlap below the other.
     thresholds = detection.Thresholds(
-        float(np.nextafter(np.float32(op.real("score_threshold")), np.inf)),
-        float(np.nextafter(np.float32(op.real("overlap_threshold")), -np.inf)),
+        float(np.nextafter(np.float32(op.real("score_threshold")), np.float32("inf"))),
+        float(np.nextafter(np.float32(op.real("overlap_threshold")), np.float32("-inf"))),
     )
     each = op.positive("limit_per_class" if is_regular else "classes_per_detection")
     op.no_effect("classes_per_detection" if is_regular else "limit_per_class")

@@ -77,10 +77,11 @@ def fit(
     Each is moved by half of the error that the line makes in the middle of its segment.
     """
     least, most = integer_range(i16)
-    input_scale, output_scale = np.array([domain[0], scale], precision)
+    # Each has an axis, as NumPy 1 would take a scalar times an int to float64.
+    input_scale, output_scale = np.array([[domain[0]], [scale]], precision)
     first, last = input_scale * (least - domain[1]), input_scale * (most - domain[1])
     step = (last - first) / _SEGMENTS
-    per_unit = (most - least + 1) / (output_scale * most - output_scale * least)
+    per_unit = float(most - least + 1) / (output_scale * most - output_scale * least)
 
     def steps(points: Array) -> Array:
         values = function(like.like(points, precision)).constant
@@ -92,7 +93,7 @@ def fit(
         exact = steps(points)
         starts = round_away(exact[:-1])
         errors = round_away((exact[1:] + starts) / 2) - round_away(steps(points[:-1] + step / 2))
-        knots = np.append(starts - round_away(errors / 2), round_away(steps(np.array([last]))))
+        knots = np.append(starts - round_away(errors / 2), round_away(steps(last)))
         return np.asarray(np.clip(np.nan_to_num(knots), least, most), i16)
 
 

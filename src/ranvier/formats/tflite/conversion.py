@@ -74,5 +74,5 @@ def fake_quantize(op: TfliteOperator) -> Tensor:
     scale = (f32.type(options.max) - f32.type(options.min)) / (last - first)
     zero_point = round_away(np.clip(first - f32.type(options.min) / scale, first, last))
     low, high = float((first - zero_point) * scale), float((last - zero_point) * scale)
-    steps = ((op.input(0).clamp(low, high) - low) * float(1 / scale)).unary("round_away")
+    steps = ((op.input(0).clamp(low, high) - low) * float(f32.type(1) / scale)).unary("round_away")
     return steps * float(scale) + low

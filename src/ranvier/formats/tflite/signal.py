@@ -113,8 +113,8 @@ def hadamard_rotation(op: TfliteOperator) -> Tensor:
     result, done = x, 1
     while done < size:
         factor = min(size // done, _HADAMARD_FACTOR)
-        numbers = np.arange(factor)
-        signs = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers) / math.sqrt(factor)
+        parities = [[(i & j).bit_count() for j in range(factor)] for i in range(factor)]
+        signs = (-1.0) ** np.array(parities) / math.sqrt(factor)
         # Each pass transforms the fastest digit of the index, then makes it the slowest.
         digits = result.reshape(-1, size // factor, factor).apply(ops.MatMul(), signs)
         result, done = digits.transpose(0, 2, 1), done * factor

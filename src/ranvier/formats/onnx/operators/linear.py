@@ -71,7 +71,8 @@ def general_product(op: OnnxOperator) -> Tensor:
         a, b = pair
         left, right = oriented(a.integers, "transA"), oriented(b.integers, "transB")
         sums = multiply_integers(left, right, a.zero_point, b.zero_point.ravel())
-        return rescaled(op, sums, alpha * a.scale.reshape(()) * b.scale, bias, -1, right.shape[0])
+        scale = (alpha * a.scale.reshape(1)).reshape(()) * b.scale
+        return rescaled(op, sums, scale, bias, -1, right.shape[0])
     left = oriented(op[0], "transA")
     result = packed_product(op, left, 1 - columns) or multiply(left, oriented(op[1], "transB"))
     if is_integer(result.dtype) and not (alpha.is_integer() and beta.is_integer()):
