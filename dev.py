@@ -24,8 +24,9 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 OLDEST = ROOT / "build" / "oldest"
 BIN = VENV / "bin"
-# The tests that need no more than the group `oldest`, and how many to take from each file.
-SAMPLED = "graph", "ops", "recipes", "rewrites", "kernels", "tflite", "nnapi", "onnx", "litert"
+# The tests that `oldest` draws from, and how many it takes from each file.
+SAMPLED = "ops", "recipes", "rewrites", "kernels", "tflite", "nnapi", "onnx", "litert", "ort"
+SAMPLED += "cli/test_run.py", "cli/test_media.py"
 SAMPLE_SIZE = 4
 
 
@@ -75,8 +76,9 @@ def test_on_oldest(*arguments):
     lowest = (re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in allowed)
     install("-e", ".", *lowest, *peers, venv=OLDEST)
     folders = (f"tests/{folder}" for folder in SAMPLED)
-    others = (f"--ignore=tests/onnx/test_{name}.py" for name in ("exports", "real_models"))
-    sample = f"--at-most={SAMPLE_SIZE}", *others
+    sample = f"--at-most={SAMPLE_SIZE}", "--ignore=tests/onnx/test_search.py"
+    # A test that needs some other peer is skipped here, since the full run has had it.
+    os.environ.pop("CI", None)
     call(
         OLDEST / "bin/pytest", "-n", "auto", "--dist", "worksteal", *sample, *(arguments or folders)
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import ranvier
+import ranvier.litert
 from benchmarks.cases import MODELS
 from benchmarks.processes import median_runs
 from ranvier.tools.measuring.startup import empty_cache
@@ -65,9 +66,24 @@ def _repeat(call, times):
         call()
 
 
+def _buffered(api, data, x):
+    model = api.from_buffer(data)
+    inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
+
+    def call():
+        inputs[0].write(x)
+        model.run_by_index(0, inputs, outputs)
+        return outputs[0].read(x.size, np.float32)
+
+    np.testing.assert_array_equal(call(), 2 * x.ravel())
+    return call
+
+
 def _calls(settings):
+    from ai_edge_litert.compiled_model import CompiledModel
     from ai_edge_litert.interpreter import Interpreter
 
+    apis = ranvier.litert.CompiledModel, CompiledModel
     data, x = one_operator()
     compiled = ranvier.load(data).compile(threads=1)
     execution = compiled.execution()
@@ -88,6 +104,7 @@ def _calls(settings):
     execution.compute()
     correct = all(np.array_equal(y, their_call()) for y in (our_call(), execution.output(0)))
     for title, calls in {
+        "CompiledModel's write, run and read": [_buffered(api, data, x) for api in apis],
         "compute() against invoke()": (execution.compute, interpreter.invoke),
         "run() against set, invoke and get": (our_call, their_call),
     }.items():

@@ -70,7 +70,7 @@ def test_colour_pictures_read_alike(file):
         saved(Image.fromarray(GREY).convert("RGB")),
         saved(GREY.astype("<u2") * 257),
         saved((GREY.astype(np.uint16) * 257).astype(">u2"), "TIFF"),
-        saved(GREY.astype(np.uint16) * 257, "PPM"),
+        saved(GREY.astype(np.int32) * 257, "PPM"),
         saved(GREY.astype(np.float32) / 255, "TIFF"),
     ],
 )

@@ -106,7 +106,7 @@ def test_runs_by_name_and_by_index_follow_the_buffers(api):
             assert contents(outputs["less"]).tolist() == ((scale - 1) * X).tolist()
         names, buffers = model.get_signature_by_index(0), model.create_output_buffers(0)
         given, less = [inputs[name] for name in names["inputs"]], names["outputs"].index("less")
-        for sign in (1, -1, 1):
+        for sign in (1, -1, 1, -1):
             model.run_by_index(0, given, buffers)
             assert contents(buffers[less]).tolist() == (6 * sign * X).tolist()
             given.reverse()

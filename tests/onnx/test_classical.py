@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ranvier
+from tests.support import commands
 from tests.support.classical import (
     agree,
     helper,
@@ -228,3 +229,24 @@ def test_maps_as_inputs(type, attributes, entries):
 def test_codes_are_never_taken_for_numbers(nodes, message):
     with pytest.raises(ranvier.Error, match=message):
         load(model_of(nodes, [value_info("x", WORDS)], "y"))
+
+
+def test_the_commands_give_strings(tmp_path):
+    labels = {"classlabels_strings": ["a", "longer", "the longest"]}
+    weights = {"coefficients": floats(15), "intercepts": floats(3)}
+    nodes = [
+        node("LinearClassifier", "x", "label scores", **weights, **labels),
+        node("ZipMap", "scores", "maps", **labels),
+    ]
+    model = model_of(nodes, [value_info("x", X)], "label maps")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    np.save(rows := tmp_path / "rows.npy", X)
+    expected = compiled_on(model).run(X)[0].tolist()
+    assert commands.report("run", path, rows)["outputs"][0]["strings"] == expected
+    commands.ranvier("run", path, rows, "-o", tmp_path / "y.npz")
+    assert np.load(tmp_path / "y.npz")["label"].tolist() == expected
+    commands.ranvier("batch", path, rows, "-o", tmp_path / "out")
+    stored = map(np.load, (tmp_path / "out").rglob("*.npy"))
+    assert [y.ravel().tolist() for y in stored if y.dtype.kind == "U"] == [expected]
+    for against in ("reference", "onnxruntime"):
+        commands.ranvier("compare", path, rows, "--against", against)

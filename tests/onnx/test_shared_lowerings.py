@@ -32,7 +32,9 @@ def test_functions_are_accurate_from_tiny_to_infinite(name):
     sizes = np.array([0, 1e-30, 1e-7, 1e-3, 0.5, 0.9999, 1, 1.0001, 3, 89, 1e5, 1e30, np.inf])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+        expected = getattr(np, "arc" + name[1:] if name[0] == "a" else name)(
+            x.astype(np.float64)
+        ).astype(np.float32)
     np.testing.assert_allclose(run(getattr(elementary, name), x), expected, rtol=1e-6)
 
 

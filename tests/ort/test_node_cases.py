@@ -41,4 +41,5 @@ def test_case(name):
     for have, want in zip(session.run(None, feed), expected, strict=True):
         pairs = zip(have, want, strict=True) if isinstance(want, list) else [(have, want)]
         for a, b in pairs:
-            np.testing.assert_allclose(a, b, case.rtol, case.atol, strict=True)
+            assert (a.dtype, a.shape) == (b.dtype, b.shape)
+            np.testing.assert_allclose(a, b, case.rtol, case.atol)

@@ -134,7 +134,7 @@ def test_what_is_no_file_is_refused(tmp_path):
         ((PICTURE.astype(np.float32),), "quantize it"),
         ((PICTURE.view(np.uint8),), "must be int8, not uint8"),
         ((PICTURE.astype(object),), "must be int8, not object"),
-        ((PICTURE.astype("T"),), "must be int8, not String"),
+        ((PICTURE.astype(str),), "must be int8, not <U"),
         ((PICTURE[0],), "batch axis"),
         ((PICTURE.repeat(3, -1),), "[1, 28, 28, 3]"),
         ((PICTURE[:, :2, :2],), "[1, 2, 2, 1]"),

@@ -1,5 +1,6 @@
 """Calls the `ranvier` command, and makes small models for it."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -14,9 +15,15 @@ ROOT = Path(__file__).resolve().parents[2]
 DIGITS, SEVEN = SAMPLE / "digits.tflite", SAMPLE / "seven.png"
 
 
+def runner():
+    """Before 8.2, click keeps the two streams apart only if it is told to."""
+    is_old = "mix_stderr" in inspect.signature(CliRunner).parameters
+    return CliRunner(mix_stderr=False) if is_old else CliRunner()
+
+
 def ranvier(*arguments, status=0):
     """An exception that would have shown as a traceback fails the test."""
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = runner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 

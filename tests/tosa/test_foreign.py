@@ -1,13 +1,13 @@
 """TOSA among other dialects. `mlir-opt` vouches for each text, before and after we refine it."""
 
 import pytest
-from click.testing import CliRunner
 
 import ranvier
 from ranvier.cli import main
 from ranvier.formats.tosa import emit_file, emit_mlir
 from ranvier.model import internals
 from tests.support import needs
+from tests.support.commands import runner
 from tests.support.tosa_modules import GENERIC, SHAPE, mlir_opt
 from tests.support.tosa_text import load
 
@@ -173,7 +173,7 @@ def test_a_broadcast_with_a_value_that_stays_unranked_is_accepted():
 
 
 def piped(data, *options):
-    result = CliRunner().invoke(main, ["inspect", "-", *options], data, catch_exceptions=False)
+    result = runner().invoke(main, ["inspect", "-", *options], data, catch_exceptions=False)
     return result.stdout_bytes + result.stderr_bytes
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -186,7 +187,9 @@ def _is_vector(shape: tuple[int, ...]) -> bool:
 
 def _show_output(output: Summary, is_long: bool) -> None:
     text = f"output {terminal.shortened(output.name)!r}: {output.dtype}{show_shape(output.shape)}"
-    if output.least is not None and math.isnan(output.least):
+    if output.strings:
+        text += f" = {reprlib.repr(output.strings)}"
+    elif output.least is not None and math.isnan(output.least):
         text += " holds NaN"
     elif output.mean is not None and output.least == output.largest:
         text += f" = {output.mean:.6g}"

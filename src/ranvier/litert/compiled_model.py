@@ -87,9 +87,10 @@ class CompiledModel:
         except ValueError:  # An array is in the place of a buffer.
             is_bound = False
         try:
-            if not is_bound or entry.destroyed != TensorBuffer._destroyed:
-                entry.bind(input_buffers, output_buffers)
-            entry.compute()
+            if is_bound and entry.destroyed == TensorBuffer._destroyed:
+                entry.compute()
+            else:
+                entry.run_on_others(input_buffers, output_buffers)
         except InterpreterValueError:
             raise
         except (Error, MemoryError) as error:

@@ -21,6 +21,7 @@ from ranvier.runtime.state import State
 
 # What LiteRT calls the main graph of a model that has no signatures.
 _PLACEHOLDER = "<placeholder signature>"
+_MOST_COPIED = 1 << 18
 # Names with their tensors' indices.
 Named = list[tuple[str, int]]
 
@@ -43,6 +44,8 @@ class EntryPoint:
         self.last_inputs: list[TensorBuffer] | None = None
         self.last_outputs: list[TensorBuffer] | None = None
         self.destroyed = 0
+        self._small_forms: object = None
+        self._stand_ins: list[list[TensorBuffer]] | None = None
         self._start({index: self._tensors[index].shape for index in source.input_indices})
         self.compute: Callable[[], None] = self._session.execution.compute
 
@@ -69,8 +72,39 @@ class EntryPoint:
         if shape != self._input_shapes[index]:
             self._start(self._input_shapes | {index: shape})
 
-    def bind(self, inputs: Sequence[TensorBuffer], outputs: Sequence[TensorBuffer]) -> None:
-        self.last_inputs, self.destroyed = None, TensorBuffer._destroyed
+    def run_on_others(
+        self, inputs: Sequence[TensorBuffer], outputs: Sequence[TensorBuffer]
+    ) -> None:
+        """Small buffers like the last ones are copied, which is quicker than binding them."""
+        try:
+            forms = [x._form for x in inputs], [y._form for y in outputs]
+        except AttributeError:
+            forms = None
+        if forms is None or forms != self._small_forms:
+            self._bind(inputs, outputs)
+            self.compute()
+            nbytes = sum(array_in(each).nbytes for each in (*inputs, *outputs))
+            # Copying an output that the run does not fill would overwrite the rest of its buffer.
+            sizes = (self.nbytes(index) for _, index in self.outputs)
+            is_filled = all(
+                array_in(y).nbytes == size for y, size in zip(outputs, sizes, strict=True)
+            )
+            if nbytes <= _MOST_COPIED and is_filled and not self._session.outputs_move:
+                self._small_forms = forms
+            return
+        if self._stand_ins is None:
+            sides = [[TensorBuffer(array_in(each).copy()) for each in s] for s in (inputs, outputs)]
+            self._bind(*sides)
+            self._small_forms, self._stand_ins = forms, sides
+        for own, given in zip(self._stand_ins[0], inputs):  # noqa: B905 (slower)
+            own._elements[:] = given._elements
+        self.compute()
+        for own, given in zip(self._stand_ins[1], outputs):  # noqa: B905
+            given._elements[:] = own._elements
+
+    def _bind(self, inputs: Sequence[TensorBuffer], outputs: Sequence[TensorBuffer]) -> None:
+        self.last_inputs = self._small_forms = self._stand_ins = None
+        self.destroyed = TensorBuffer._destroyed
         given = {i: self._as_input(i, x) for i, x in self._paired(self.inputs, inputs, "input")}
         targets = self._paired(self.outputs, outputs, "output")
         shapes = self._input_shapes | {index: x.shape for index, x in given.items()}
@@ -104,7 +138,8 @@ class EntryPoint:
         }
         session = Session(self._source, blanks, self._threads, self._state)
         self._output_shapes = {index: y.shape for index, y in session.bind(blanks).items()}
-        self._session, self._input_shapes, self.last_inputs = session, shapes, None
+        self._session, self._input_shapes = session, shapes
+        self.last_inputs = self._small_forms = self._stand_ins = None
 
     def _shape(self, index: int) -> tuple[int, ...]:
         """The file's, for an output whose shape depends on data."""

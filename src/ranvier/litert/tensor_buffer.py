@@ -21,6 +21,8 @@ class TensorBuffer:
         self._array: Array | None = array
         self._dtype: DType | None = array.dtype
         self._shape, self._elements = array.shape, array.reshape(-1)
+        # Equal for buffers that can stand in for each other.
+        self._form: object = array.dtype, array.shape, array.flags.writeable
 
     @classmethod
     def create_from_host_memory(cls, data_array: Array) -> Self:
@@ -56,7 +58,7 @@ class TensorBuffer:
         return {"dtype": self._elements.dtype.name, "shape": list(self._shape)}
 
     def destroy(self) -> None:
-        self._array = self._dtype = None
+        self._array = self._dtype = self._form = None
         self._elements = np.empty(0, u8)
         TensorBuffer._destroyed += 1
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, repeat
 from typing import Any
@@ -21,6 +21,7 @@ from ranvier.ort.errors import Fail, InvalidArgument, SessionRuntimeError
 from ranvier.runtime.memory import native
 
 Extents = list[int | str | None]
+_MOST_WRITTEN_OUT = 64
 
 
 @dataclass
@@ -228,20 +229,28 @@ class MapsEdge(StringEdge):
         super().__init__(entry, model)
         # ONNX Runtime's maps are sorted, and of a label that is listed twice the last counts.
         columns = dict(sorted({label: i for i, label in enumerate(entry["labels"])}.items()))
-        self._labels = tuple(columns)
-        is_in_order = self._labels == tuple(entry["labels"])
+        self._zip, is_in_order = _zipper(tuple(columns)), tuple(columns) == entry["labels"]
         self._order = None if is_in_order else np.array(list(columns.values()))
 
     def described(self, inferred: Port | None = None) -> NodeArg:
         return NodeArg(self.name, self.type, [])
 
     def value(self, arrays: Sequence[Array], given: Sequence[Array] = ()) -> Any:
-        rows = (arrays[0] if self._order is None else arrays[0].take(self._order, 1)).tolist()
-        if len(self._labels) == 2:
-            # Most classifiers have two classes, and this is three times as quick.
-            first, second = self._labels
-            return [{first: a, second: b} for a, b in rows]
-        return list(map(dict, map(zip, repeat(self._labels), rows)))
+        scores = arrays[0] if self._order is None else arrays[0].take(self._order, 1)
+        return self._zip(scores.tolist())
+
+
+def _zipper(labels: Sequence[object]) -> Callable[[list[list[float]]], list[dict[object, float]]]:
+    """A display that is written out for the labels is over twice as quick as `dict` and `zip`.
+
+    Only numbered names go into its source.
+    """
+    if len(labels) > _MOST_WRITTEN_OUT:
+        return lambda rows: list(map(dict, map(zip, repeat(labels), rows)))
+    numbers = range(len(labels))
+    entries, names = ", ".join(f"k{i}: v{i}" for i in numbers), "".join(f"v{i}," for i in numbers)
+    source = f"lambda rows: [{{{entries}}} for {names} in rows]"
+    return eval(source, {f"k{i}": label for i, label in enumerate(labels)})  # type: ignore[no-any-return]
 
 
 _FORMS = {

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranvier.graph.strings import STRING_KINDS, Vocabulary
 from ranvier.graph.types import Array
 from ranvier.tools.units import several
 
@@ -45,6 +46,9 @@ EQUAL = Difference(0.0, 0.0, 0.0, 0, integers=False)
 
 
 def difference(found: Array, expected: Array) -> Difference:
+    if found.dtype.kind in STRING_KINDS and expected.dtype.kind in STRING_KINDS:
+        words = Vocabulary(tuple({*found.ravel().tolist(), *expected.ravel().tolist()}))
+        found, expected = words.encode(found), words.encode(expected)
     integers = found.dtype.kind in "biu" and expected.dtype.kind in "biu"
     if found.shape != expected.shape:
         return Difference(math.inf, math.inf, math.inf, max(expected.size, 1), integers)

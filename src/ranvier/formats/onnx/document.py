@@ -172,6 +172,8 @@ class Document(NamedTuple):
     external_files: tuple[Path, ...]
     # The initializers that are also listed as inputs, which a caller may therefore give.
     overridable: tuple[Declaration, ...] = ()
+    # Every tensor of the main graph whose integers are codes for strings.
+    strings: tuple[Declaration, ...] = ()
 
     def fed(self, lengths: Mapping[str, int | None], initializers: Collection[str]) -> Document:
         """The model for sequences of these lengths, with these initializers as further inputs."""

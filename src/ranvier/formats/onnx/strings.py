@@ -64,6 +64,7 @@ def without_strings(document: Document) -> Document:
         inputs=tuple(map(coded, document.inputs)),
         outputs=tuple(map(coded, filter(None, outputs))),
         overridable=tuple(map(coded, document.overridable)),
+        strings=tuple(coded(Declaration(name, STRING, None)) for name in sorted(coder.strings)),
     )
 
 
@@ -84,7 +85,7 @@ class _Coder:
         # The empty string is zero, which is what fills the gaps in a tensor.
         self.codes = {"": 0}
         # The names of tensors of strings, and of maps to strings.
-        self._strings = {x.name for x in inputs if x.dtype == STRING}
+        self.strings = {x.name for x in inputs if x.dtype == STRING}
         self._keyed_by_strings = {x.name for x in inputs if x.keys is not None and x.keys == STRING}
         # For what `ZipMap` makes.
         self._labels: dict[str, tuple[int | str, ...]] = {}
@@ -94,7 +95,7 @@ class _Coder:
         for name, array in graph.constants.items():
             if _is_strings(array):
                 constants[name] = self._encode(array)
-                self._strings.add(name)
+                self.strings.add(name)
         for position in graph.schedule:
             operator = operators[position]
             try:
@@ -105,8 +106,8 @@ class _Coder:
                 raise
             operators[position] = operator._replace(attributes=attributes)
             if makes_strings:
-                self._strings.update(operator.outputs[: None if operator.type == "Split" else 1])
-                self._strings.discard("")
+                self.strings.update(operator.outputs[: None if operator.type == "Split" else 1])
+                self.strings.discard("")
         return replace(graph, constants=constants, operators=tuple(operators))
 
     def output(self, name: str, declared: Declaration | None) -> Declaration | None:
@@ -114,10 +115,10 @@ class _Coder:
             keys = STRING if isinstance(labels[0], str) else i64
             return Declaration(name, f32, (None, len(labels)), keys=keys, labels=labels)
         if declared is None:
-            return Declaration(name, STRING, None) if name in self._strings else None
+            return Declaration(name, STRING, None) if name in self.strings else None
         if declared.keys is not None:
             raise UnsupportedError(f"the output {name!r} is a map that ZipMap does not make")
-        if (declared.dtype == STRING) != (name in self._strings):
+        if (declared.dtype == STRING) != (name in self.strings):
             raise ModelError(f"only one of the output {name!r} and its declaration has strings")
         return declared
 
@@ -142,13 +143,13 @@ class _Coder:
                 if _is_strings(value) or name.startswith("value_string"):
                     return {"value": self._encode(value)}, True
         to_strings = np.array_equal(attributes.get("to", 0), _STRING_CODE)
-        if operator.name == "Cast" and (to_strings or source in self._strings):
-            if to_strings != (source in self._strings):
+        if operator.name == "Cast" and (to_strings or source in self.strings):
+            if to_strings != (source in self.strings):
                 raise UnsupportedError("it converts between strings and numbers", remedy=_REMEDY)
             return attributes | {"to": _INT64_CODE}, True
         allowed = _MOVERS.get(operator.name) or _READERS.get(operator.name) or slice(0)
-        kinds = [name in self._strings for name in operator.inputs[allowed]]
-        is_misused = sum(name in self._strings for name in operator.reads) > sum(kinds)
+        kinds = [name in self.strings for name in operator.inputs[allowed]]
+        is_misused = sum(name in self.strings for name in operator.reads) > sum(kinds)
         if is_misused or any(map(_is_strings, attributes.values())):
             raise UnsupportedError("it is not supported on strings", remedy=_REMEDY)
         if len(set(kinds)) > 1:
@@ -157,7 +158,7 @@ class _Coder:
 
     def _classical(self, operator: Operator, source: str) -> tuple[dict[str, Any], bool]:
         attributes = {k: v for k, v in operator.attributes.items() if not _is_empty_list(v)}
-        is_string = source in self._strings
+        is_string = source in self.strings
         if operator.type == "CategoryMapper" or "classes_strings" in attributes:
             attributes = _as_keys_and_values(attributes, from_strings=is_string)
 
@@ -183,7 +184,7 @@ class _Coder:
                 raise ModelError("it has no labels")
             self._labels.update(dict.fromkeys(operator.outputs, tuple(labels)))
             gives = False
-        if takes != is_string or not self._strings.isdisjoint(operator.inputs[1:]):
+        if takes != is_string or not self.strings.isdisjoint(operator.inputs[1:]):
             raise ModelError(
                 f"it takes {'strings' if takes else 'numbers'}, but is given the other"
             )

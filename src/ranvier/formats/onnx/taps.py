@@ -20,8 +20,9 @@ def every_tensor(name: str, document: Document, inputs: Sequence[Port]) -> dict[
         scope = run_main_graph(name, document, arguments)
     except NeedsValues:
         raise UnsupportedError("the graph depends on the values of inputs", where=name) from None
-    return {
+    numeric = {
         label: Declaration(label, item.dtype, None)
         for label, item in scope.names.items()
         if label and isinstance(item, Ranked)
     }
+    return numeric | {each.name: each for each in document.strings if each.name in numeric}

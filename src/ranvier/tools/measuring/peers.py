@@ -153,7 +153,14 @@ def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
         if job.signature is not None or job.is_inner:
             job = _on_a_copy(job, Path(folder) / job.path.name)
         run = PEERS[peer](job)
-        return run, [array.copy() for array in run()]
+        return run, list(map(_as_array, run()))
+
+
+def _as_array(output: Any) -> Array:
+    """ZipMap's dictionaries become rows of scores. Exporters list labels in the same order."""
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        return np.array([list(row.values()) for row in output], np.float32)
+    return np.array(output)
 
 
 def _on_a_copy(job: Job, copy: Path) -> Job:

@@ -42,6 +42,8 @@ class Summary(NamedTuple):
     mean: float | None
     largest: float | None
     top: list[list[Class]]
+    # The elements of an output of strings.
+    strings: Sequence[str] = ()
 
 
 class Scores(NamedTuple):
@@ -131,6 +133,8 @@ class Answerer(NamedTuple):
         }
         return [
             Summary(port.name, str(x.dtype), x.shape, *_statistics(x, port), tops.get(position, []))
+            if not port.vocabulary
+            else Summary(port.name, "string", x.shape, None, None, None, [], x.ravel().tolist())
             for position, (port, x) in enumerate(zip(self.ports, outputs, strict=True))
         ]
 
@@ -330,6 +334,7 @@ def _statistics(x: Array, port: Port) -> tuple[float | None, float | None, float
 
 
 def real_values(x: Array, port: Port) -> Array:
+    x = port.vocabulary.encode(x) if port.vocabulary else x
     return np.abs(x) if x.dtype.kind == "c" else to_real(x, port).astype(np.float64, copy=False)
 
 

@@ -37,7 +37,8 @@ def runs(compiled: CompiledModel, reader: Reader, source: Source) -> Generator[R
 def run_steps(compiled: CompiledModel, steps: Iterator[Step]) -> Generator[Run]:
     first = next(steps)
     if first.start is None:
-        yield Run(None, None, first.feeds, compiled.run(*(feed.array for feed in first.feeds)))
+        outputs = compiled.run(*(feed.array for feed in first.feeds))
+        yield Run(None, None, first.feeds, _without_objects(compiled, outputs))
         return
     # An execution carries the model's own variables from one window to the next.
     with compiled.execution() as execution:
@@ -49,4 +50,12 @@ def run_steps(compiled: CompiledModel, steps: Iterator[Step]) -> Generator[Run]:
             execution.compute()
             outputs = [execution.output(position).copy() for position in range(count)]
             state = {position: outputs[output] for position, output in step.carried.items()}
-            yield Run(step.start, step.end, step.feeds, outputs)
+            yield Run(step.start, step.end, step.feeds, _without_objects(compiled, outputs))
+
+
+def _without_objects(compiled: CompiledModel, outputs: list[Array]) -> list[Array]:
+    """Strings get the width of the model's longest, so that they can be saved and stacked."""
+    for position, x in enumerate(outputs):
+        if x.dtype.kind == "O" and (vocabulary := compiled.outputs[position].vocabulary):
+            outputs[position] = x.astype(f"U{max(1, *map(len, vocabulary.words))}")
+    return outputs

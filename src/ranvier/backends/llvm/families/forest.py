@@ -24,7 +24,8 @@ from ranvier.graph.dims import Dim
 from ranvier.graph.types import DType, i32
 from ranvier.ops.forest import NO_VOTE, PAIR_WORDS, Field, node_address
 
-_WALKS = 8
+# As many as x86 has registers for. It is even, so that a group starts at a pair of roots.
+_WALKS = 10
 # A few trees serve a block of rows before the next few are fetched. Its keys stay in cache.
 _BLOCK_BYTES = 1 << 17
 _MOST_BLOCK_ROWS = 2048
