@@ -14,7 +14,15 @@ from benchmarks.operators.onnx_models import case, contrib, given, subgraph, wei
 
 _CONTAINERS = """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
 SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SplitToSequence"""
+_CLASSICAL = """ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer
+FeatureVectorizer Imputer LabelEncoder LinearClassifier LinearRegressor Normalizer OneHotEncoder
+SVMClassifier SVMRegressor Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor
+ZipMap"""
 UNTIMED = {
+    **dict.fromkeys(
+        (f"ai.onnx.ml.{name}" for name in _CLASSICAL.split()),
+        "it needs a fitted model; the suite `trees` has those of the ensembles",
+    ),
     "Constant": "it leaves no work in a plan",
     **dict.fromkeys(["Expm1", "Log1p"], "ONNX Runtime does not have it"),
     **dict.fromkeys(_CONTAINERS.split(), "it only puts tensors in a container, or takes them out"),
