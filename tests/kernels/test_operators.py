@@ -132,8 +132,8 @@ def two_pass_pools(make):
     window, (height, width) = make.window(size)
     dtype, channels = make.pick(f32, f32, i8 if combine == "max" else i32), make.pick(*CHANNELS)
     pool, width = ops.Pool2d(combine, size, window), width + make.pick(12, 40)
-    planes = awkward(make, dtype, make.pick(1, 2), make.pick(1, 3), height, width, free=(0, 1, 2))
-    pixels = awkward(make, dtype, 1, height, width, channels, free=(1,))
+    planes = awkward(make, dtype, make.pick(1, 2), make.pick(1, 3), height, width, free=(0, 2, 3))
+    pixels = awkward(make, dtype, 1, height, width, channels, free=(1, 2))
     return [planes.move_axis(1, -1).apply(pool).move_axis(-1, 1), pixels.apply(pool) * 3]
 
 
@@ -147,6 +147,8 @@ def short_axes(make):
         x.transpose(0, 2, 1),
         x.transpose(0, 2, 1) + x.slice(1, 0, 1).transpose(0, 2, 1),
         x.gather(places, 2),
+        x.gather(x.iota(x.shape[2] * strands) / strands, 2),
+        x + make.input(x.dtype, make.pick(1, length) if make.symbolic else 1, free=(0,)),
         make.input(x.dtype, make.pick(5, 9), 2, strands, length).transpose(3, 1, 0, 2) + 1,
         make.input(x.dtype, make.pick(9, 16, 35), length, free=(0,)).transpose(1, 0),
         fixed.gather(np.arange(length).repeat(strands), 1).gather(np.array([1, 1, 0]), 0),

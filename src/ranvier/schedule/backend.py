@@ -19,6 +19,8 @@ class Operands(NamedTuple):
 
     fusion: Fusion
     locate: Callable[[Value], Address]
+    # Gives working memory of a type, for one task.
+    reserve: Callable[[TensorType], Address]
 
     def start(self, view: View) -> Address:
         """The address of a view's first element."""
@@ -33,8 +35,8 @@ class Tasks(Protocol):
 
     def copy(self, source: View, destination: View, origin: Origin) -> Task: ...
 
-    def lone(self, node: Node[Op], reserve: Callable[[TensorType], Address]) -> Task:
-        """A node whose operands and results are all dense. `reserve` gives it working memory."""
+    def lone(self, node: Node[Op]) -> Task:
+        """A node whose operands and results are all dense."""
 
 
 class Backend(NamedTuple):

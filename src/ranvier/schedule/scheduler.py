@@ -154,7 +154,7 @@ class _Scheduler:
         if isinstance(node.op, ops.Scatter):
             old = self._dense(node.inputs[0])
             self._move(old, results[0], node.output.type, node.origin, overwrites=True)
-        task = self._tasks().lone(node, lambda type: self._result(Value(type)))
+        task = self._tasks().lone(node)
         task.overwrites = isinstance(node.op, ops.Scatter)
         self._add(task)
 
@@ -345,10 +345,13 @@ class _Scheduler:
             self._block.append(task)
 
     def _tasks(self) -> Tasks:
-        return self._shared.backend.tasks(Operands(self._fusion, self._locate))
+        return self._shared.backend.tasks(self._operands())
+
+    def _operands(self) -> Operands:
+        return Operands(self._fusion, self._locate, lambda type: self._result(Value(type)))
 
     def _start(self, view: View) -> Address:
-        return Operands(self._fusion, self._locate).start(view)
+        return self._operands().start(view)
 
     def _locate(self, value: Value) -> Address:
         if value.data is not None:

@@ -240,6 +240,18 @@ class Body:
         is_checked = any(extent is not None for _, _, extent in access.lookups)
         if is_checked and not access.counts and self.k.target.shuffles_freely:
             return self._gather_checked(access, place, axis, lanes)
+        if isinstance(step, int) or access.lookups:
+            return self._gather_singly(access, place, axis, lanes)
+        # An extent that might have been 1, and so broadcast, seldom is.
+        k, start = self.k, self.at(access, place)
+        found = k.variable(k.constant(0, start.dtype, lanes))
+        with k.when(is_contiguous := k.holds(dims.equals(step, 1))):
+            found.value = start.load(lanes)
+        with k.when(~is_contiguous):
+            found.value = self._gather_singly(access, place, axis, lanes)
+        return found.value
+
+    def _gather_singly(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         places = ([*place[:axis], place[axis] + lane, *place[axis + 1 :]] for lane in range(lanes))
         return concatenate([self.load(access, one, axis, 1) for one in places])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -208,15 +207,14 @@ class Launcher:
         store = self._access(destination.broadcast_to(shape), dtype)
         return self._launch(self._loop(shape, Expression((Load(load),), store)), shape, 2)
 
-    def lone(self, node: Node[Op], reserve: Callable[[TensorType], Address]) -> Launch:
+    def lone(self, node: Node[Op]) -> Launch:
         self._origins[node.origin] = None
         x, (kernel, shape, fault) = node.inputs[0], lone_kernel(node)
         self._fault = DataError(fault, where=node.origin) if fault else None
         # A scatter's result starts as a copy of its first operand.
         for value in (*node.inputs[isinstance(node.op, ops.Scatter) :], *node.outputs):
             self._access(self._fusion.view(value), value.dtype)
-        if kernel.scratch != 0:
-            self._addresses.append(reserve(TensorType(u8, (self._threads, kernel.scratch))))
+        self._add_scratch(kernel)
         launch = self._launch(kernel, shape, _LONE_STEPS)
         launch.size = node.outputs[0].type.size
         if isinstance(node.op, ops.Softmax) and len(x.shape) > 2:
@@ -235,8 +233,13 @@ class Launcher:
             self._expression(group, group.result.shape, destination),
         )
         kernel = SeparablePool(op, x.dtype, x.shape, shape, epilogue, len(self._addresses) + 1)
-        self._addresses.append(temporary(TensorType(u8, (self._threads, kernel.scratch))))
+        self._add_scratch(kernel)
         return self._launch(kernel, shape, epilogue.effort + sum(op.size))
+
+    def _add_scratch(self, kernel: Family) -> None:
+        if kernel.scratch != 0:
+            memory = TensorType(u8, (self._threads, kernel.scratch))
+            self._addresses.append(self._operands.reserve(memory))
 
     def _layer(self, anchor: Node[Op], group: Group, destination: View) -> Launch:
         op, shape = anchor.op, group.result.shape

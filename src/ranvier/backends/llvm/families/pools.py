@@ -28,6 +28,7 @@ from ranvier.schedule.views import MachineOp
 # A load that straddles recent stores would wait for them, so several lines go between the passes.
 _MOST_LINES = 16
 _BYTES_OF_LINES = 8192
+_LANES_OF_OPEN_LINES = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class TwoPassPool(MachineOp):
 
 @dataclass(frozen=True)
 class SeparablePool(Family):
-    """The image is dense, in slot 1. Its width and channels are fixed."""
+    """The image is dense, in slot 1. Its channels are fixed."""
 
     op: ops.Pool2d
     dtype: DType
@@ -59,15 +60,16 @@ class SeparablePool(Family):
         return (self._lines + 1) * self._pitch * self.dtype.itemsize
 
     @property
-    def _pitch(self) -> int:
+    def _pitch(self) -> Dim:
         """A strided load may run a step past the border."""
         _, _, width, channels = self.image
         length = (width + sum(self.op.window.padding[1]) + self.op.window.stride[1]) * channels
-        return dims.typical(dims.ceil_divide(length, ALIGNMENT) * ALIGNMENT)
+        return dims.ceil_divide(length, ALIGNMENT) * ALIGNMENT
 
     @property
-    def _lines(self) -> int:
-        return min(max(_BYTES_OF_LINES // (self._pitch * self.dtype.itemsize), 1), _MOST_LINES)
+    def _lines(self) -> Dim:
+        fitting = dims.floor_divide(_BYTES_OF_LINES // self.dtype.itemsize, self._pitch)
+        return dims.minimum(dims.maximum(fitting, 1), _MOST_LINES)
 
     def emit(self, body: Body) -> None:
         k, lanes = body.k, body.k.target.lanes(self.dtype)
@@ -120,7 +122,9 @@ class SeparablePool(Family):
                 body.write(self.epilogue, [image, row, column, channel], 3, lanes, pooled)
 
     def _lanes(self, body: Body, extent: Dim) -> int:
-        return min(body.k.target.lanes(self.dtype), 1 << dims.typical(extent).bit_length() - 1)
+        """A line that turns out to be shorter than a vector goes one element at a time."""
+        fitting = extent if isinstance(extent, int) else _LANES_OF_OPEN_LINES
+        return min(body.k.target.lanes(self.dtype), 1 << fitting.bit_length() - 1)
 
     def _combined(self, taps: Iterable[Vec]) -> Vec:
         return functools.reduce(functools.partial(arithmetic.combine, self.op.combine), taps)

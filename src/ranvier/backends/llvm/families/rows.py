@@ -21,7 +21,7 @@ from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
 
 _BLOCK = 64
-_CACHED_ELEMENTS = 4096
+_CACHED_ELEMENTS = 2048
 
 
 def _totals(
@@ -40,10 +40,14 @@ def _totals(
     return [fold_lanes("add", total.value) for total in totals]
 
 
+def _rows_together(columns: Dim, most: int) -> int:
+    return min(max(_CACHED_ELEMENTS // max(dims.typical(columns), 1), 1), most)
+
+
 def _peak(row: Ptr, columns: Dim) -> Vec:
     """A NaN may be missed here, because it spoils the sum anyway."""
     k, lanes = row.k, row.k.target.lanes(row.dtype)
-    if isinstance(columns, int) and k.target.shuffles_freely:
+    if isinstance(columns, int) and columns and k.target.shuffles_freely:
         lanes = 4 * lanes if columns >= 8 * lanes else min(lanes, 1 << (columns - 1).bit_length())
     largest = k.variable(k.constant(-math.inf, row.dtype, lanes))
     for start, count in sweep(k, columns, lanes):
@@ -90,7 +94,7 @@ class LogSoftmax(Softmax):
 
     def emit(self, body: Body) -> None:
         k, lanes = body.k, body.k.target.lanes(self.dtype)
-        together = min(max(_CACHED_ELEMENTS // dims.typical(self.columns), 1), lanes)
+        together = _rows_together(self.columns, lanes)
         peaks, sums = k.stack(self.dtype, lanes), k.stack(self.dtype, lanes)
         sums.store(k.constant(1, self.dtype, lanes))
         with k.loop(body.begin, body.end, together, runs=True) as first:
@@ -146,34 +150,49 @@ class Normalize(Family):
         return dims.product(self.shape[:-1])
 
     def emit(self, body: Body) -> None:
-        k, columns = body.k, self.shape[-1]
-        with k.loop(body.begin, body.end, runs=True) as row:
-            x = body.pointer(self.slot, self.dtype) + row * columns
-            mean, variance = self._moments(body, x)
-            scale = 1 / (variance + self.op.epsilon).generic("sqrt")
-            place = [k.let(i) for i in unflatten(row, self.shape[:-1])]
-            for start, lanes in sweep(k, columns, k.target.lanes(self.dtype)):
-                element = (x + start).load(lanes)
-                result = (element if mean is None else element - mean) * scale
-                body.write(self.epilogue, [*place, start], len(place), lanes, result)
+        """Each pass takes several short rows in turn, since within one it waits for the last."""
+        k, columns, lanes = body.k, self.shape[-1], body.k.target.lanes(self.dtype)
+        together = _rows_together(columns, lanes)
+        means, squares = k.stack(self.dtype, together), k.stack(self.dtype, together)
+        share = 1 / k.index(columns).cast(self.dtype)
+        with k.loop(body.begin, body.end, together, runs=True) as first:
+            x = body.pointer(self.slot, self.dtype) + first * columns
+            rows = k.let(dims.minimum(body.end - first, together)) if together > 1 else 1
+            with k.loop(0, rows, runs=True) as row:
+                rough = self._total(body, x + row * columns) * share
+                ((means if self.op.centres else squares) + row).store(rough)
+            if self.op.centres:
+                with k.loop(0, rows, runs=True) as row:
+                    mean, variance = self._moments(
+                        body, x + row * columns, (means + row).load(), share
+                    )
+                    (means + row).store(mean)
+                    (squares + row).store(variance)
+            with k.loop(0, rows, runs=True) as row:
+                scale = 1 / ((squares + row).load() + self.op.epsilon).generic("sqrt")
+                centre = (means + row).load() if self.op.centres else None
+                place = [k.let(i) for i in unflatten(first + row, self.shape[:-1])]
+                for start, count in sweep(k, columns, lanes):
+                    element = (x + (row * columns + start)).load(count)
+                    result = (element if centre is None else element - centre) * scale
+                    body.write(self.epilogue, [*place, start], len(place), count, result)
 
-    def _moments(self, body: Body, x: Ptr) -> tuple[Vec | None, Vec]:
-        """The mean, if the row is to be centred on it, and the mean square about that."""
-        columns = self.shape[-1]
-        share = 1 / body.k.index(columns).cast(self.dtype)
+    def _total(self, body: Body, x: Ptr) -> Vec:
+        """Of the elements if the row is to be centred, and otherwise of their squares."""
 
-        def first_terms(start: Dim, lanes: int) -> list[Vec]:
+        def terms(start: Dim, lanes: int) -> list[Vec]:
             element = (x + start).load(lanes)
             return [element if self.op.centres else element * element]
 
-        rough = _totals(body, columns, self.dtype, 1, first_terms)[0] * share
-        if not self.op.centres:
-            return None, rough
+        return _totals(body, self.shape[-1], self.dtype, 1, terms)[0]
 
-        def moments(start: Dim, lanes: int) -> list[Vec]:
+    def _moments(self, body: Body, x: Ptr, rough: Vec, share: Vec) -> tuple[Vec, Vec]:
+        """The mean and the variance. The rough mean's error is all it would leave of a flat row."""
+
+        def terms(start: Dim, lanes: int) -> list[Vec]:
             centred = (x + start).load(lanes) - rough
             return [centred, centred * centred]
 
-        # That mean is off by roundings, which are all that it would leave of a flat row.
-        error, squares = (total * share for total in _totals(body, columns, self.dtype, 2, moments))
+        sums = _totals(body, self.shape[-1], self.dtype, 2, terms)
+        error, squares = (total * share for total in sums)
         return rough + error, (squares - error * error).maximum(0)

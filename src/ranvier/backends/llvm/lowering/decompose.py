@@ -127,14 +127,21 @@ def list_true_positions(graph: Rewriter, node: Node[ops.NonZero]) -> Tensor:
 def repeat_by_broadcast(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
     """Repeating each element of the last axis takes a shuffle, not a load for each."""
     x, indices = map(graph.tensor, node.inputs)
-    if node.op != ops.Gather(x.rank - 1) or indices.rank != 1 or indices.constant is None:
+    if node.op != ops.Gather(x.rank - 1) or indices.rank != 1:
         return None
-    length = dims.typical(x.shape[-1])
-    times = indices.constant.size // max(length, 1)
-    if times not in _REPEATS or x.shape[-1] != length:
-        return None
-    is_repeat = np.array_equal(indices.constant, np.arange(length).repeat(times))
-    return _repeated(x, times) if is_repeat else None
+    times = next((n for n in _REPEATS if indices.shape[0] == n * x.shape[-1]), None)
+    return _repeated(x, times) if times and _counts_by(indices.value, times) else None
+
+
+def _counts_by(indices: Value, times: int) -> bool:
+    """Whether they are 0, 1, 2 and so on, each this many times."""
+    if indices.constant is not None:
+        return np.array_equal(indices.constant, np.arange(indices.constant.size) // times)
+    quotient = indices.produced_by(ops.Binary)
+    if quotient is None or quotient.op.function != "div":
+        return False
+    numbers, divisor = quotient.inputs
+    return bool(numbers.produced_by(ops.Iota)) and divisor.shape == () and divisor.constant == times
 
 
 @rewrite(ops.Gather)

@@ -32,21 +32,21 @@ def separate_pools(graph: Graph) -> Graph:
 def pool_in_two_passes(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None:
     op, x = node.op, graph.tensor(node.inputs[0])
     (rows, columns), step, (_, _, width, _) = op.size, op.window.stride[1], node.output.shape
-    (top, bottom), (left, right) = op.window.padding
-    fixed = dims.static_shape((*x.shape[2:], width, top, bottom, left, right))
-    if fixed is None or 0 in fixed[:3] or max(op.size) > _LONGEST_SIDE or is_narrow(x.dtype):
-        return None
     batch, height, _, channels = x.shape
+    if not isinstance(channels, int) or node.output.type.size == 0 or x.type.size == 0:
+        return None
+    if max(op.size) > _LONGEST_SIDE or is_narrow(x.dtype):
+        return None
     two_passes = TwoPassPool(op)
     order = _CHANNELS_FIRST if channels == 1 else _order_of_planes(graph, x.value)
-    if order and step <= _LONGEST_PLANAR_STEP and fixed[2] >= _SHORTEST_VECTOR:
+    if order and step <= _LONGEST_PLANAR_STEP and dims.typical(width) >= _SHORTEST_VECTOR:
         planes = x.transpose(*order).reshape(batch * channels, height, x.shape[2], 1)
         pooled = planes.apply(two_passes).reshape(*permuted(node.output.shape, order))
         return pooled.transpose(*inverse(order))
     # A kernel that computes the image can write it between borders, but nothing else can.
     spares_a_copy = op.window.padding != NO_PADDING and x.value.producer is None
     is_less_work = rows * columns > _LEAST_GAIN * (rows * step + columns + 2)
-    pays = fixed[1] >= _SHORTEST_VECTOR and (spares_a_copy or is_less_work)
+    pays = channels >= _SHORTEST_VECTOR and (spares_a_copy or is_less_work)
     return x.apply(two_passes) if pays else None
 
 

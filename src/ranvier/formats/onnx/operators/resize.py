@@ -75,7 +75,9 @@ def resize(op: OnnxOperator) -> Tensor:
 def _turn(item: tuple[int, _Change]) -> int:
     """Inner axes are fetched one element at a time, so they go while the tensor is smallest."""
     axis, change = item
-    shrinks = (change.new < change.old) is True
+    scale = change.scale.constant
+    # A picture of any size that is brought to a fixed one is usually larger.
+    shrinks = isinstance(change.new, int) if scale is None else scale < 1
     return axis - MAX_RANK * 2 if shrinks else -axis
 
 
