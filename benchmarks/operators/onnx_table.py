@@ -13,19 +13,23 @@ from benchmarks.operators import detections
 from benchmarks.operators.onnx_models import case, contrib, given, subgraph, weights, x
 
 _CONTAINERS = """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
-SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SplitToSequence"""
-_CLASSICAL = """ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer
-FeatureVectorizer Imputer LabelEncoder LinearClassifier LinearRegressor Normalizer OneHotEncoder
-SVMClassifier SVMRegressor Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor
-ZipMap"""
+SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
+SplitToSequence"""
+_BLOCKED = (
+    "AveragePool Conv GlobalAveragePool GlobalMaxPool MaxPool ReorderInput ReorderOutput Upsample"
+)
+_GPU_ONLY = (
+    "BiasAdd BiasSplitGelu GemmFastGelu GroupNorm NhwcConv RelativePositionBias SkipGroupNorm"
+)
 UNTIMED = {
-    **dict.fromkeys(
-        (f"ai.onnx.ml.{name}" for name in _CLASSICAL.split()),
-        "it needs a fitted model; the suite `trees` has those of the ensembles",
-    ),
     "Constant": "it leaves no work in a plan",
     **dict.fromkeys(["Expm1", "Log1p"], "ONNX Runtime does not have it"),
     **dict.fromkeys(_CONTAINERS.split(), "it only puts tensors in a container, or takes them out"),
+    **{
+        f"com.microsoft.nchwc.{name}": "its layout is that of one processor's ONNX Runtime"
+        for name in _BLOCKED.split()
+    },
+    **{f"com.microsoft.{name}": "ONNX Runtime has it only for a GPU" for name in _GPU_ONLY.split()},
 }
 _UNARY = """Abs Asinh Atan Ceil Celu Cos Cosh Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish
 Identity IsInf IsNaN LeakyRelu Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
@@ -142,6 +146,9 @@ def normalizations(s):
     yield case("LRN", image, size=5)
     tokens, tables = x(1, s.tokens, dtype=i32, span=(0, 2)), weights(s.tokens, s.width)
     yield contrib("EmbedLayerNormalization", tokens, tokens, *[tables] * 3, row, row, outputs=2)
+    stored = *[weights(s.tokens, s.width, dtype=u8)] * 3, *[weights(s.width, dtype=u8)] * 2
+    encodings = *[0.01] * 5, *[u8(128)] * 5
+    yield contrib("QEmbedLayerNormalization", tokens, tokens, *stored, None, *encodings, outputs=2)
 
 
 def pools(s):
@@ -157,6 +164,7 @@ def pools(s):
     yield case("MaxPool", x(*s.nchw, dtype=u8), kernel_shape=[3, 3], strides=[2, 2])
     yield case("MaxPool", x(1, 16, 8, s.side, s.side), kernel_shape=[2] * 3, strides=[2] * 3)
     yield case("MaxPool", image, kernel_shape=[2, 2], strides=[2, 2], outputs=2)
+    yield contrib("NhwcMaxPool", x(*s.nhwc, dtype=u8), kernel_shape=[3, 3], strides=[2, 2])
     yield case("LpPool", image, kernel_shape=[2, 2], strides=[2, 2])
     yield from (case(f"Global{name}Pool", image) for name in ("Average", "Max", "Lp"))
     yield case("GlobalAveragePool", x(1, s.channels * 32, 7, 7))
@@ -288,6 +296,11 @@ def products(s):
     yield case("Einsum", x(12, s.tokens, 64), x(12, s.tokens, 64), equation="hqd,hkd->hqk")
     yield case("Einsum", x(1, 100, c), image, equation="bqc,bchw->bqhw")
     yield case("Einsum", text, text, equation="btd,btd->bt")
+    yield contrib("TransposeMatMul", x(12, s.tokens, 64), x(12, s.tokens, 64), transB=1)
+    yield contrib("CausalConvWithState", x(1, s.width, s.tokens), weights(s.width, 1, 4), outputs=2)
+    codes, scales = weights(s.width**2 // 2, dtype=u8), weights(s.width**2 // 64)
+    sizes = {"K": s.width, "N": s.width, "block_size": 64, "quant_type": 1}
+    yield contrib("MatMulBnb4", text, codes, scales, **sizes)
     yield case("Det", x(s.tokens, 3, 3))
 
 
@@ -297,6 +310,8 @@ def integer_products(s):
     yield case("ConvInteger", image, weights(c, c, 3, 3, dtype=u8), u8(128))
     yield case("MatMulInteger", text, matrix, u8(128))
     yield case("QLinearConv", image, *_BYTES, kernel, *_WEIGHTS, *_SUMS, tolerance=_STEP)
+    operands = x(*s.nhwc, dtype=u8), *_BYTES, kernel, *_WEIGHTS, *_SUMS
+    yield contrib("QLinearConv", *operands, channels_last=1, tolerance=_STEP)
     yield case("QLinearMatMul", text, *_BYTES, matrix, *_WEIGHTS, *_SUMS, tolerance=_STEP)
     yield contrib("QGemm", text, *_BYTES, matrix, *_WEIGHTS, None, *_SUMS, tolerance=_STEP)
     yield contrib("MatMulIntegerToFloat", text, matrix, 0.05, 0.002, u8(128))

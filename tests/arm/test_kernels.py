@@ -16,7 +16,7 @@ from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.graph.types import i8
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
-from tests.support import quantized_cases
+from tests.support import operator_cases, quantized_cases
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on
 from tests.support.commands import DIGITS, tflite
 from tests.support.kernel_cases import CASES, Maker
@@ -36,6 +36,8 @@ def cases(first_seed):
     for family, make in CASES.items():
         for seed in range(first_seed, first_seed + SEEDS.get(family, 3)):
             yield f"{family} {seed}", *make(seed)
+    for kind in operator_cases.KINDS:
+        yield f"{kind.__name__} {first_seed}", *operator_cases.case(kind, first_seed)
     for seed in range(first_seed, first_seed + 8):
         case = random_graph(seed)
         yield f"random graph {seed}", case.graph, *case.sample(0)
