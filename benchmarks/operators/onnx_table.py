@@ -127,6 +127,9 @@ def rankings(s):
     for classes, limit, least in ((s.classes, 100, 0.25), (1, 300, 0.001), (1, s.boxes, None)):
         scores = given(detections.scores(1, classes, s.boxes))
         yield case("NonMaxSuppression", boxes, scores, [limit], [0.45], least and [least])
+    # Most boxes are candidates here, and many must be tried to reach the limit.
+    scattered, scores = x(1, s.boxes, 4, span=(1, 60)), x(1, s.classes, s.boxes, span=(0, 1))
+    yield case("NonMaxSuppression", scattered, scores, [300], [0.45], [0.25], center_point_box=1)
 
 
 def normalizations(s):

@@ -40,7 +40,7 @@ def sampled_ranking(make):
 
 
 def extremes(make):
-    shape = make.pick(*EXTENTS), make.pick(*CHANNELS, 128, 200), make.pick(*CHANNELS, 130, 300)
+    shape = make.pick(*EXTENTS), make.pick(*CHANNELS, 128, 200), make.pick(*CHANNELS, 40, 130, 300)
     x = awkward(make, make.pick(f32, f32, f64, i8, i32), *shape, free=(2,))
     axis, combine = make.pick(1, 2), make.pick("max", "min")
     return [

@@ -26,6 +26,8 @@ from ranvier.schedule.views import coalesce
 
 _BLOCK = 64
 _MOST_CHAINS = 4
+# A vector of any multiple of this many lanes loads in few pieces.
+_WHOLE_LOAD = 8
 
 
 def fold_lanes(combine: str, x: Vec) -> Vec:
@@ -101,7 +103,7 @@ class Reduction(Sweep):
 
     def emit(self, body: Body) -> None:
         for place, lanes in self.places(body):
-            total = self._reduce(body, place, lanes)
+            total = self._reduce(body, place, lanes).part(0, lanes)
             body.write(self.epilogue, place, len(place) - 1, lanes, total)
 
     def _terms(self, body: Body, place: Sequence[Dim], lanes: int) -> Iterator[tuple[Dim, Vec]]:
@@ -114,11 +116,12 @@ class Reduction(Sweep):
                     x = body.compute(self.prologue, [at], len(at) - 1, count)
                     yield first, fill_lanes(x, self.across, start)
                 else:
-                    yield first, body.compute(self.prologue, [at], len(place) - 1, lanes)
+                    x = body.compute(self.prologue, [at], len(place) - 1, lanes)
+                    yield first, fill_lanes(x, _carried(lanes), start)
 
     def _reduce(self, body: Body, place: Sequence[Dim], lanes: int) -> Vec:
         k, dtype = body.k, self.prologue.dtype
-        start = k.constant(identity(self.combine, dtype), dtype, max(lanes, self.across))
+        start = k.constant(identity(self.combine, dtype), dtype, max(_carried(lanes), self.across))
         terms = self._terms(body, place, lanes)
         if self.finds_position:
             return self._position(start, terms)
@@ -170,9 +173,16 @@ def _widened(
     if not is_plain or not isinstance(extent, int) or lanes == 1 or not target.shuffles_freely:
         return lanes
     wide = _MOST_CHAINS * target.loop_lanes(prologue.widest)
+    if overlaps and lanes < extent < wide and extent % _WHOLE_LOAD == 0:
+        return extent
     while wide > lanes and (extent < wide or (overlaps and extent % wide and extent < 4 * wide)):
         wide //= 2
     return max(wide, lanes)
+
+
+def _carried(lanes: int) -> int:
+    """LLVM would take a vector of any other size round a loop as scalars."""
+    return 1 << (lanes - 1).bit_length()
 
 
 def _vectors(extent: Dim, lanes: int) -> Dim:
