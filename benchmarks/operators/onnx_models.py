@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from ranvier import ort
 
 _CONTRIB = "com.microsoft"
+_DOMAINS = {_CONTRIB: 1, "ai.onnx.ml": 3}
 _IR_VERSION = 11
 
 
@@ -70,7 +71,9 @@ class Case(NamedTuple):
             )
 
         settings = [
-            f"{k}={v}" for k, v in self.attributes.items() if isinstance(v, int | str | list)
+            f"{k}={v}"
+            for k, v in self.attributes.items()
+            if isinstance(v, int | str | list) and np.size(v) <= 8
         ]
         parts = [self.name, *map(show, self.operands[:4]), *settings]
         return " ".join(part.replace(" ", "") for part in parts if part)
@@ -97,7 +100,10 @@ class Case(NamedTuple):
         ]
         outputs = [onnx.ValueInfoProto(name=result) for result in results]
         graph = helper.make_graph([node], "operator", inputs, outputs, constants)
-        imports = [helper.make_opsetid("", self.opset), helper.make_opsetid(_CONTRIB, 1)]
+        imports = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(*each) for each in _DOMAINS.items()),
+        ]
         return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION), feed
 
     def start(self, threads):

@@ -21,6 +21,7 @@ _BLOCKED = (
 _GPU_ONLY = (
     "BiasAdd BiasSplitGelu GemmFastGelu GroupNorm NhwcConv RelativePositionBias SkipGroupNorm"
 )
+_MAPS = "CastMap CategoryMapper DictVectorizer ZipMap"
 UNTIMED = {
     "Constant": "it leaves no work in a plan",
     **dict.fromkeys(["Expm1", "Log1p"], "ONNX Runtime does not have it"),
@@ -28,6 +29,14 @@ UNTIMED = {
     **{
         f"com.microsoft.nchwc.{name}": "its layout is that of one processor's ONNX Runtime"
         for name in _BLOCKED.split()
+    },
+    **{
+        f"ai.onnx.ml.{name}": "it takes or gives maps or text, not numbers"
+        for name in _MAPS.split()
+    },
+    **{
+        f"ai.onnx.ml.TreeEnsemble{kind}": "benchmarks/trees.py times it"
+        for kind in ("", "Classifier", "Regressor")
     },
     **{f"com.microsoft.{name}": "ONNX Runtime has it only for a GPU" for name in _GPU_ONLY.split()},
 }
@@ -370,6 +379,32 @@ def recurrence(s):
     yield contrib("DynamicQuantizeLSTM", *operands, *encodings, hidden_size=size, tolerance=0.02)
 
 
+def classical(s):
+    def learned(name, *operands, **attributes):
+        return case(f"ai.onnx.ml.{name}", *operands, **attributes)
+
+    def numbers(count):
+        return np.random.default_rng(count).uniform(-0.2, 0.2, count).tolist()
+
+    count, width, labels = s.tokens * 8, s.channels, list(range(10))
+    rows, codes = x(count, width), x(count, dtype=i64, span=(0, 10))
+    yield from (learned("Binarizer", rows), learned("Normalizer", rows, norm="L2"))
+    yield learned("Scaler", rows, offset=numbers(width), scale=numbers(width))
+    yield learned("Imputer", rows, imputed_value_floats=numbers(width), replaced_value_float=np.nan)
+    yield learned("ArrayFeatureExtractor", rows, [1, 2, 5])
+    yield learned("FeatureVectorizer", rows, rows, inputdimensions=[width] * 2)
+    yield learned("LabelEncoder", codes, keys_int64s=labels, values_floats=numbers(10))
+    yield learned("OneHotEncoder", codes, cats_int64s=labels)
+    yield learned("LinearRegressor", rows, coefficients=numbers(width), intercepts=[0.5])
+    model = {"coefficients": numbers(10 * width), "intercepts": numbers(10)}
+    yield learned("LinearClassifier", rows, classlabels_ints=labels, outputs=2, **model)
+    model = {"kernel_type": "RBF", "kernel_params": [0.002, 0.0, 3.0], "rho": [0.1]}
+    model |= {"support_vectors": numbers(s.tokens * width), "coefficients": numbers(s.tokens)}
+    yield learned("SVMRegressor", rows, n_supports=s.tokens, **model)
+    model |= {"vectors_per_class": [s.tokens // 2] * 2, "classlabels_ints": [0, 1]}
+    yield learned("SVMClassifier", rows, outputs=2, **model)
+
+
 def control(s):
     row = f"float[{s.width}]"
     ways = {"then_branch": "Neg", "else_branch": "Abs"}
@@ -386,5 +421,6 @@ def control(s):
 
 KINDS = (
     elementwise, conversions, reductions, rankings, normalizations, pools, resampling, movement,
-    indexing, creation, signals, products, integer_products, attention, recurrence, control,
+    indexing, creation, signals, products, integer_products, attention, recurrence,
+    classical, control,
 )  # fmt: skip
