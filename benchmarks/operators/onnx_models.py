@@ -73,7 +73,7 @@ class Case(NamedTuple):
         settings = [
             f"{k}={v}"
             for k, v in self.attributes.items()
-            if isinstance(v, int | str | list) and np.size(v) <= 8
+            if np.size(v) <= 8 and np.array(v).dtype.kind in "iU"
         ]
         parts = [self.name, *map(show, self.operands[:4]), *settings]
         return " ".join(part.replace(" ", "") for part in parts if part)
