@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036
@@ -23,7 +24,9 @@ import tomllib
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 OLDEST = ROOT / "build" / "oldest"
-BIN = VENV / "bin"
+# "bin", or "Scripts" on Windows.
+PROGRAMS = Path(sysconfig.get_path("scripts", "venv")).name
+BIN = VENV / PROGRAMS
 # The tests that `oldest` draws from, and how many it takes from each file.
 SAMPLED = "ops", "recipes", "rewrites", "kernels", "tflite", "nnapi", "onnx", "litert", "ort"
 SAMPLED += "cli/test_run.py", "cli/test_media.py"
@@ -39,14 +42,15 @@ def call(*command):
 
 def install(*arguments, venv=VENV):
     """Run pip, unless it has run with these arguments since pyproject.toml last changed."""
-    if not (venv / "bin/pip").exists() and subprocess.call([sys.executable, "-m", "venv", venv]):
+    has_pip = any((venv / PROGRAMS).glob("pip*"))
+    if not has_pip and subprocess.call([sys.executable, "-m", "venv", venv]):
         sys.exit("Could not make .venv. On Debian and Ubuntu, install python3-venv first.")
     request = repr((ROOT, arguments)).encode() + (ROOT / "pyproject.toml").read_bytes()
     stamp = venv / f"installed-{hashlib.sha256(request).hexdigest()[:16]}"
     if not stamp.exists():
         print(f"Installing into {venv.relative_to(ROOT)} ...", file=sys.stderr)
         call(
-            venv / "bin/python",
+            venv / PROGRAMS / "python",
             "-m",
             "pip",
             "install",
@@ -80,7 +84,13 @@ def test_on_oldest(*arguments):
     # A test that needs some other peer is skipped here, since the full run has had it.
     os.environ.pop("CI", None)
     call(
-        OLDEST / "bin/pytest", "-n", "auto", "--dist", "worksteal", *sample, *(arguments or folders)
+        OLDEST / PROGRAMS / "pytest",
+        "-n",
+        "auto",
+        "--dist",
+        "worksteal",
+        *sample,
+        *(arguments or folders),
     )
 
 

@@ -12,7 +12,6 @@ import marshal
 import os
 import pickle
 import re
-import sys
 import time
 from _blake2 import blake2b
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,10 +26,11 @@ from ranvier.graph.errors import printable
 from ranvier.graph.interruptions import is_interruption, tolerating
 from ranvier.graph.types import Array, DType, u8
 from ranvier.native import entry_files, versions
+from ranvier.native.systems import system
 
 _DEFAULT_MEGABYTES = 32 << 10
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.[a-z]+(\.[0-9a-f]{16}\.partial)?")
-_KINDS = ("plan", "summary", "model", "kernel", "weights", "digest", "study")
+_KINDS = ("plan", "summary", "model", "kernel", "weights", "digest", "study", "check")
 _BLOCK = 4096
 _ABANDONED_SECONDS = 600
 # For each directory, what this process may write before it has to look at the total again.
@@ -52,13 +52,7 @@ class Entry(NamedTuple):
 def directory() -> Path:
     if chosen := os.environ.get("RANVIER_CACHE"):
         return Path(os.path.expanduser(chosen))
-    if sys.platform == "linux":
-        # Importing platformdirs for this would take longer than the rest of a warm start.
-        home = os.environ.get("XDG_CACHE_HOME", "")
-        return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ranvier")
-    import platformdirs
-
-    return platformdirs.user_cache_path("ranvier")
+    return system.cache_folder()
 
 
 def size_limit() -> int:
@@ -228,7 +222,8 @@ def _write(key: str, kind: str, model: str, parts: Sequence[memoryview]) -> None
         if is_interruption(error):
             raise
         # A folder that was compiled ahead is often read-only, and the lesser kinds save little.
-        if kind in ("plan", "weights"):
+        # Nor can Windows replace an entry that another process has just written and mapped.
+        if kind in ("plan", "weights") and not has(key, kind):
             _complain(f"{error.strerror}: set RANVIER_CACHE to a folder that can be written")
     finally:
         _remove(partial)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ranvier.formats.recipes.quantization import Encoding, affine, dequantize, single, tabulate
 from ranvier.graph.types import Array, DType, f32, i16, i32, integer_range, is_float
+from ranvier.native.systems import system
 from ranvier.ops.elementwise import round_away
 from ranvier.ops.tensor import Tensor
 
@@ -64,7 +65,7 @@ def through_floats(x: Tensor, function: Function, output: Encoding) -> Tensor:
 def by_c_library(name: str, x: Tensor) -> Tensor:
     """A function of a float32 constant. LiteRT calls this library, whose last bit is its own."""
     assert x.constant is not None
-    function = ctypes.CDLL(None)[name]
+    function = system.libc[name]
     function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
     return x.like(np.array([function(real) for real in x.constant.tolist()]))
 
