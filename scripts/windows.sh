@@ -9,8 +9,8 @@ cd "$(dirname "$0")/.."
 
 root=$PWD/build/windows
 export WINEPREFIX=$root/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
-# No Mono, Gecko or debugger's window, and the C library that comes with this Python.
-export WINEDLLOVERRIDES='mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b'
+# No Mono, Gecko or debugger's window, and the C and C++ libraries that come with this Python.
+export WINEDLLOVERRIDES='mscoree=;mshtml=;winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b'
 
 # Python 3.12 needs a function that Wine 8 lacks.
 if [ ! -e "$root/python/python.exe" ]; then
@@ -34,6 +34,13 @@ fi
 
 if [ ! -e "$WINEPREFIX/system.reg" ]; then
   wine winecfg -v win10 </dev/null >/dev/null 2>&1
+fi
+
+# Rust's library, and so tokenizers, takes random bytes from a DLL that Wine 8 lacks.
+random=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
+if [ ! -e "$random" ]; then
+  clang --target=x86_64-windows -c -x c /dev/null -o "$root/empty.obj"
+  lld-link /dll /noentry /export:ProcessPrng=advapi32.SystemFunction036 "/out:$random" "$root/empty.obj"
 fi
 
 [ $# -gt 0 ] || set -- -m pytest -q -p no:cacheprovider @tests/systems/windows.txt
