@@ -57,7 +57,8 @@ class Files:
         if not all(os.path.join(path, "").startswith(self._prefix) for path in paths):
             raise InputError("the pattern leaves its folder", remedy="put no .. after a wildcard")
         found = {path.removeprefix(self._prefix) for path in _files_below(paths, ignored)}
-        self.names: Sequence[str] = sorted(found)
+        # With slashes, so that the results are the same on every system.
+        self.names: Sequence[str] = sorted(name.replace(os.sep, "/") for name in found)
 
     def include(self, names: Iterable[Name]) -> None:
         """Add those of an earlier run's inputs that are still there, though not named now."""

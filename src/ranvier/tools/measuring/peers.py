@@ -34,6 +34,10 @@ class Job(NamedTuple):
     # Whether a peer chooses its own precision, rather than float32.
     keeps_defaults: bool = False
 
+    @property
+    def needs_a_copy(self) -> bool:
+        return self.signature is not None or self.is_inner
+
 
 def _import(module: str, package: str) -> Any:
     try:
@@ -58,9 +62,11 @@ def quiet_native_log() -> Iterator[None]:
 
 def _litert(job: Job, resolver: str = "AUTO") -> Runner:
     litert = _import("ai_edge_litert.interpreter", "ai-edge-litert")
+    # It maps a file for as long as it lives, and Windows could not then delete the copy.
+    model = (None, job.path.read_bytes()) if job.needs_a_copy else (str(job.path),)
     with quiet_native_log():
         interpreter = litert.Interpreter(
-            str(job.path),
+            *model,
             num_threads=job.threads,
             experimental_op_resolver_type=litert.OpResolverType[resolver],
         )
@@ -150,7 +156,7 @@ def expect_known(peer: str) -> None:
 def start(peer: str, job: Job) -> tuple[Runner, list[Array]]:
     """The peer ready to run the job, and the outputs of its first run."""
     with tempfile.TemporaryDirectory() as folder, _blaming(peer, job):
-        if job.signature is not None or job.is_inner:
+        if job.needs_a_copy:
             job = _on_a_copy(job, Path(folder) / job.path.name)
         run = PEERS[peer](job)
         return run, list(map(_as_array, run()))
