@@ -1,6 +1,8 @@
 """The builder's life cycle and validation, and operations that no case pins down."""
 
+import mmap
 import pickle
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import pytest
@@ -434,3 +436,32 @@ def test_a_rank_may_depend_on_a_computed_shape(device):
         found, count = compiled.run(numbers, -sizes)
         assert found.tolist() == (-numbers).reshape(sizes).squeeze().tolist()
         assert count == found.ndim
+
+
+def test_a_constant_from_any_memory_is_its_bytes():
+    raw = np.float32([1.5, -2]).tobytes()
+    mapped, shared = mmap.mmap(-1, 8), SharedMemory(create=True, size=8)
+    shared.unlink()
+    mapped[:] = shared.buf[:] = raw
+    for pool in (mapped, shared, raw, memoryview(np.repeat(np.frombuffer(raw, np.uint8), 2))[::2]):
+        builder = ModelBuilder()
+        x, bias, y = (builder.add_operand(FLOATS, [2]) for _ in range(3))
+        builder.set_operand_value(bias, pool)
+        builder.add_operation(Op.ADD, [x, bias, constant(builder, nnapi.FuseCode.RELU)], [y])
+        builder.identify_inputs_and_outputs([x], [y])
+        assert builder.finish().compile(["reference"]).run([1, 1])[0].tolist() == [2.5, 0]
+        builder = ModelBuilder()
+        refused(builder.set_operand_value, builder.add_operand(FLOATS, [8]), pool, match="32 bytes")
+    # Nothing still looks into them.
+    mapped.close()
+    shared.close()
+
+
+def test_the_devices_that_are_listed_can_be_named():
+    names = [device.name for device in nnapi.devices()]
+    assert {"cpu", "reference"} <= set(names)
+    builder = ModelBuilder()
+    x, y = (builder.add_operand(FLOATS, [2]) for _ in range(2))
+    builder.add_operation(Op.FLOOR, [x], [y])
+    builder.identify_inputs_and_outputs([x], [y])
+    assert builder.finish().compile(names).devices == tuple(names)

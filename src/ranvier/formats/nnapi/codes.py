@@ -1,4 +1,4 @@
-"""NNAPI's names and codes for operand types and operations."""
+"""NNAPI's names and codes for operand types, operations and their parameters."""
 
 from enum import IntEnum
 
@@ -22,6 +22,22 @@ class OperandType(IntEnum):
     TENSOR_QUANT8_SYMM = 13
     TENSOR_QUANT8_ASYMM_SIGNED = 14
     MODEL = 15
+
+
+class FuseCode(IntEnum):
+    """The activation that an operation applies to its result."""
+
+    NONE = 0
+    RELU = 1
+    RELU1 = 2
+    RELU6 = 3
+
+
+class PaddingCode(IntEnum):
+    """A scheme of implicit padding."""
+
+    SAME = 1
+    VALID = 2
 
 
 class OperationType(IntEnum):

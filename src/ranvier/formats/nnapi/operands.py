@@ -13,18 +13,9 @@ from ranvier.formats.nnapi.codes import OperandType
 from ranvier.formats.nnapi.network import ASYMMETRIC, SYMMETRIC, Lifetime, Operand
 from ranvier.graph.errors import InputError
 from ranvier.graph.limits import MAX_EXTENT, MAX_RANK
-from ranvier.graph.types import (
-    Array,
-    DType,
-    Quantization,
-    boolean,
-    f32,
-    integer_range,
-    is_float,
-    u8,
-)
+from ranvier.graph.types import Array, DType, Quantization, f32, integer_range, is_float
 
-_MOST_BYTES = (1 << 32) - 1
+MOST_BYTES = (1 << 32) - 1
 
 
 def declare(type: OperandType, extents: Sequence[int], scale: float, zero_point: int) -> Operand:
@@ -39,8 +30,8 @@ def declare(type: OperandType, extents: Sequence[int], scale: float, zero_point:
             f"the dimensions {list(extents)} are out of range",
             remedy=f"give at most {MAX_RANK}, each from 1 to {MAX_EXTENT:,}, or 0 if unknown",
         )
-    if extents and math.prod(extents) * operand.dtype.itemsize > _MOST_BYTES:
-        raise InputError(f"{operand} is past the limit of {_MOST_BYTES:,} bytes")
+    if extents and math.prod(extents) * operand.dtype.itemsize > MOST_BYTES:
+        raise InputError(f"{operand} is past the limit of {MOST_BYTES:,} bytes")
     if type is not OperandType.TENSOR_INT32:
         check_quantization(operand)
     return operand
@@ -86,6 +77,20 @@ def with_value(operand: Operand, value: Any) -> Operand:
     """The operand as a constant that holds a copy of the value, or as omitted if that is None."""
     if value is None:
         return replace(operand, lifetime=Lifetime.OMITTED, value=None, model=None)
+    count, array = _constant_size(operand), _converted(value, operand.dtype)
+    if array.size != count:
+        raise InputError(f"{operand} takes {count:,} elements, but is given {array.size:,}")
+    return replace(operand, lifetime=Lifetime.CONSTANT, value=array.reshape(operand.extents))
+
+
+def expect_bytes(operand: Operand, length: int) -> None:
+    """Check that the operand can be a constant of this many bytes."""
+    needed = _constant_size(operand) * operand.dtype.itemsize
+    if length != needed:
+        raise InputError(f"{operand} takes {needed:,} bytes, but is given {length:,}")
+
+
+def _constant_size(operand: Operand) -> int:
     if operand.type is OperandType.MODEL:
         raise InputError("a MODEL cannot hold numbers", remedy="use set_operand_value_from_model")
     if operand.rank is None or 0 in operand.extents:
@@ -93,16 +98,7 @@ def with_value(operand: Operand, value: Any) -> Operand:
             f"a constant needs a fully known shape, but this is {operand}",
             remedy="give add_operand every dimension",
         )
-    count = math.prod(operand.extents)
-    if isinstance(value, bytes | bytearray | memoryview):
-        raw, needed = bytes(value), count * operand.dtype.itemsize
-        if len(raw) != needed:
-            raise InputError(f"{operand} takes {needed:,} bytes, but is given {len(raw):,}")
-        value = np.frombuffer(raw, u8 if operand.dtype == boolean else operand.dtype)
-    array = _converted(value, operand.dtype)
-    if array.size != count:
-        raise InputError(f"{operand} takes {count:,} elements, but is given {array.size:,}")
-    return replace(operand, lifetime=Lifetime.CONSTANT, value=array.reshape(operand.extents))
+    return math.prod(operand.extents)
 
 
 def _converted(value: Any, dtype: DType) -> Array:

@@ -23,6 +23,8 @@ from ranvier.ops.tensor import Tensor
 class NnapiSource:
     network: Network
     is_relaxed: bool = False
+    # True only where the program has asked for its model to be cached.
+    is_on_disk: bool = False
 
     @property
     def conventions(self) -> Conventions:

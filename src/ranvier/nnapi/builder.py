@@ -18,9 +18,9 @@ from ranvier.formats.nnapi.source import NnapiSource
 from ranvier.graph.errors import InputError, LimitError, ResultCode, StateError
 from ranvier.graph.limits import MAX_OPERATORS
 from ranvier.graph.origin import Origin
+from ranvier.graph.types import Array, boolean, u8
 from ranvier.model import Model, internals
-
-__all__ = ["ModelBuilder", "OperandType", "OperationType"]
+from ranvier.runtime import memory
 
 _Code = TypeVar("_Code", bound=IntEnum)
 
@@ -57,9 +57,14 @@ class ModelBuilder:
         return index
 
     def set_operand_value(self, index: int, value: Any) -> None:
-        """Make the operand a constant, copied from numbers or bytes, or omit it with None."""
+        """Make the operand a constant, copied from numbers or memory, or omit it with None."""
         with self._changing(operand_place(index)):
-            self._operands[index] = operands.with_value(self._operand(index), value)
+            operand = self._operand(index)
+            if memory.is_pool(value):
+                # An error's traceback would keep a view, and the pool could then not be closed.
+                operands.expect_bytes(operand, _bytes_of(value).size)
+                value = _bytes_of(value).view(u8 if operand.dtype == boolean else operand.dtype)
+            self._operands[index] = operands.with_value(operand, value)
 
     def set_operand_value_from_model(self, index: int, model: Model) -> None:
         """Make a MODEL operand refer to a finished model: a branch, a condition or a body."""
@@ -136,6 +141,11 @@ class ModelBuilder:
         if not 0 <= _integer(index, "an operand's index") < count:
             raise InputError(f"there is no operand {index}: {count} have been added")
         return self._operands[index]
+
+
+def _bytes_of(pool: Any) -> Array:
+    is_strided = isinstance(pool, memoryview) and not pool.c_contiguous
+    return memory.region(bytes(pool) if is_strided else pool)
 
 
 def _present(argument: Any, what: str) -> Any:
