@@ -15,7 +15,8 @@ MODULES = {
         ShapeError StateError UnsupportedError install load
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
-    "ranvier.nnapi": "ModelBuilder OperandType OperationType",
+    "ranvier.nnapi": "FuseCode ModelBuilder OperandType OperationType PaddingCode devices",
+    "ranvier.testing": "check_device",
 }
 MEMBERS = {
     ranvier.LanguageModel: "chat complete tokens",

@@ -6,7 +6,7 @@ from ranvier.graph.facts import Facts
 from ranvier.graph.types import integer_range, is_integer
 from ranvier.rewrites import Trace, simplify
 from ranvier.rewrites.batch import per_item
-from tests.support import random_moves as moves
+from ranvier.testing import moves
 from tests.support.random_graphs import assert_same, random_graph, run
 
 # Fewer kinds of move meet each other more often.

@@ -160,6 +160,8 @@ def _each(function: Callable[..., Any], *contents: Array) -> Array:
 
 @dataclass(frozen=True)
 class Unary(Elementwise):
+    """A function of each element. `not` inverts bits, and `clz` counts leading zeros."""
+
     function: UnaryFunction
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
@@ -196,6 +198,8 @@ class Binary(Elementwise):
 
 @dataclass(frozen=True)
 class Compare(Elementwise):
+    """Booleans. A NaN is unequal to everything."""
+
     relation: Relation
 
     def infer(self, facts: Facts, a: TensorType, b: TensorType) -> TensorType:
@@ -217,6 +221,8 @@ class Compare(Elementwise):
 
 @dataclass(frozen=True)
 class Select(Elementwise):
+    """`a` where the boolean condition holds, and `b` elsewhere."""
+
     def infer(
         self, facts: Facts, condition: TensorType, a: TensorType, b: TensorType
     ) -> TensorType:

@@ -32,6 +32,8 @@ def concrete(shape: Shape) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Reshape(Movement):
+    """The same elements, in row-major order, in another shape."""
+
     shape: Shape
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
@@ -67,6 +69,8 @@ class Bitcast(Op):
 
 @dataclass(frozen=True)
 class Transpose(Movement):
+    """Axis `i` of the result is axis `permutation[i]` of `x`."""
+
     permutation: tuple[int, ...]
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
@@ -82,6 +86,8 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class BroadcastTo(Movement):
+    """`x` repeated along its axes of extent 1, and along new leading axes."""
+
     shape: Shape
 
     def infer(self, facts: Facts, x: TensorType) -> TensorType:
@@ -157,6 +163,8 @@ class Pad(Movement):
 
 @dataclass(frozen=True)
 class Concat(Movement):
+    """The parts one after another along an axis."""
+
     axis: int
 
     def infer(self, facts: Facts, *parts: TensorType) -> TensorType:
