@@ -1,22 +1,27 @@
 """Runs NNAPI's conformance cases through the public API, and prints a table by operation.
 
     python conformance/nnapi.py [--device reference] [--device cpu] [--match TEXT] [--sample N]
+                                [--library]
 
 The cases, and the rules and tolerances used here, are in ../shared/conformance/nnapi.
 """
 
 import argparse
+import ctypes
 import os
 import random
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT.parent / "shared" / "conformance" / "nnapi"
 sys.path[0] = str(ROOT)
 
+from ranvier.tools.nnapi_library import write_library  # noqa: E402
+from tests.support import nnapi_client  # noqa: E402
 from tests.support.nnapi_cases import check_case, load_cases, operations_of  # noqa: E402
 
 
@@ -25,6 +30,7 @@ def main():
     parser.add_argument("--device", action="append", help="default: reference and cpu")
     parser.add_argument("--match", default="", help="only cases whose names contain this")
     parser.add_argument("--sample", type=int, help="only this many cases, chosen at random")
+    parser.add_argument("--library", action="store_true", help="through libneuralnetworks.so")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=Path, default=CASES, help="the folder of cases")
     arguments = parser.parse_args()
@@ -38,12 +44,16 @@ def main():
     totals, passed = Counter(), Counter()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["RANVIER_CACHE"] = cache
+        check = check_case
+        if arguments.library:
+            library = ctypes.CDLL(write_library(Path(cache, "lib")).library)
+            check = partial(nnapi_client.check_case, library)
         for case in cases:
             rows = [*operations_of(case), "all cases"]
             totals.update(rows)
             for device in devices:
                 try:
-                    check_case(case, device, thorough=True)
+                    check(case, device, thorough=True)
                 except Exception as error:
                     notes = " ".join(getattr(error, "__notes__", [f"in {case['name']}"]))
                     print(f"{device} failed {notes}: {error!r}", file=sys.stderr, flush=True)

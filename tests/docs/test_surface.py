@@ -15,8 +15,7 @@ MODULES = {
         ShapeError StateError UnsupportedError install load
     """,
     "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
-    "ranvier.nnapi": "FuseCode ModelBuilder OperandType OperationType PaddingCode devices",
-    "ranvier.testing": "check_device",
+    "ranvier.nnapi": "ModelBuilder OperandType OperationType",
 }
 MEMBERS = {
     ranvier.LanguageModel: "chat complete tokens",

@@ -16,7 +16,7 @@ except KeyboardInterrupt:  # From here on, click answers Ctrl-C.
 
 COMMANDS = (
     "run", "exec", "generate", "inspect", "explain", "bench", "profile", "compare", "batch",
-    "compile", "export", "devices", "cache",
+    "compile", "export", "nnapi-library", "devices", "cache",
 )  # fmt: skip
 
 
@@ -29,8 +29,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -15,7 +15,8 @@ import re
 import time
 from _blake2 import blake2b
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -37,6 +38,7 @@ _ABANDONED_SECONDS = 600
 _allowance: dict[Path, int] = {}
 # By the names of their files: the entries that something alive in this process needs.
 _held: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_located: ContextVar[Path | None] = ContextVar("cache", default=None)
 
 
 class Entry(NamedTuple):
@@ -49,7 +51,19 @@ class Entry(NamedTuple):
     used: float
 
 
+@contextmanager
+def located(folder: Path) -> Iterator[None]:
+    """For this thread and this block, the cache is that folder."""
+    token = _located.set(folder)
+    try:
+        yield
+    finally:
+        _located.reset(token)
+
+
 def directory() -> Path:
+    if folder := _located.get():
+        return folder
     if chosen := os.environ.get("RANVIER_CACHE"):
         return Path(os.path.expanduser(chosen))
     return system.cache_folder()

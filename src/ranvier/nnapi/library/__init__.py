@@ -1,0 +1,1 @@
+"""What `libneuralnetworks.so` calls. `table` states its functions, and the rest is what they do."""
