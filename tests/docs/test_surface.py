@@ -14,7 +14,11 @@ MODULES = {
         InternalError LanguageModel LimitError Model ModelError OutputSizeError ResultCode
         ShapeError StateError UnsupportedError install load
     """,
-    "ranvier.litert": "Interpreter OpResolverType SignatureRunner load_delegate",
+    "ranvier.litert": """
+        CompiledModel CpuKernelMode CpuOptions Environment EnvironmentOptions GpuOptions
+        HardwareAccelerator Interpreter OpResolverType Options SignatureRunner TensorBuffer
+        load_delegate
+    """,
     "ranvier.nnapi": "ModelBuilder OperandType OperationType",
 }
 MEMBERS = {

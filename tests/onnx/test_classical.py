@@ -191,6 +191,8 @@ def test_zip_map(labels):
     model = model_of(nodes[:2], [value_info("x", X)], "label zipped")
     ours, theirs = sessions_agree(model, {"x": X}, {"x": X[:1]}, {"x": X[:1]}, {"x": X[:0]})
     assert [y.type for y in ours.get_outputs()] == [y.type for y in theirs.get_outputs()]
+    values = ours.run_with_ort_values(None, {"x": ranvier.ort.OrtValue.ortvalue_from_numpy(X)})
+    assert [y.data_type() for y in values] == [y.type for y in theirs.get_outputs()]
     # Outside a session, the scores stay a matrix in the order of the model's labels.
     label, scores = compiled_on(model_of(nodes, [value_info("x", X)], "label maps")).run(X)
     assert label.tolist() == [labels[i] for i in scores.argmax(1)]

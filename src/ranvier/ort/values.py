@@ -103,6 +103,9 @@ class OrtValue:
         return code_of(self._first_tensor().dtype)
 
     def data_type(self) -> str:
+        if isinstance(self._contents, list) and not self.is_tensor_sequence():
+            key = "string" if isinstance(next(iter(self._contents[0])), str) else "int64"
+            return f"seq(map({key},tensor(float)))"
         name = type_name(self._first_tensor().dtype)
         return name if self.is_tensor() else f"seq({name})"
 
