@@ -6,7 +6,6 @@ The exit status is 1 if a model failed or gave a wrong output.
 import argparse
 import json
 import os
-import re
 import sys
 from functools import partial
 from importlib import metadata
@@ -15,11 +14,12 @@ from pathlib import Path
 from benchmarks import (
     batch,
     cases,
-    chart,
+    headline,
     hexagon,
     nnapi,
     operators,
     overhead,
+    pages,
     scaling,
     speed,
     tables,
@@ -30,7 +30,6 @@ from benchmarks import (
 from benchmarks.language import suite as language
 from ranvier.tools.measuring import machine
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
 PACKAGES = (
     "ranvier",
     "llvmlite",
@@ -45,8 +44,13 @@ PACKAGES = (
 def speed_suite(title, find_cases, peers, settings):
     peers = [peer for peer in peers if peer in settings.against]
     found = find_cases(settings.filter)
-    rows = (row for case in found for row in speed.measure(case, peers, settings))
+    contests = [speed.EQUAL, speed.DEFAULTS]
+    rows = (row for case in found for row in speed.measure(case, peers, contests, settings))
     return tables.speed(title, peers, settings.threads), rows
+
+
+def zoo_suite(settings):
+    return tables.speed("Large networks", zoo.PEERS, settings.threads), zoo.measure(settings)
 
 
 def peak_suite(settings):
@@ -56,7 +60,7 @@ def peak_suite(settings):
 SUITES = {
     "tflite": partial(speed_suite, "TFLite models", cases.tflite_cases, ["litert", "openvino"]),
     "onnx": partial(speed_suite, "ONNX models", cases.onnx_cases, ["onnxruntime"]),
-    "zoo": lambda settings: (zoo.TABLE, zoo.measure(settings)),
+    "zoo": zoo_suite,
     "operators": lambda settings: (operators.TABLE, operators.measure(settings)),
     "language": lambda settings: (language.TABLE, language.measure(settings)),
     "trees": lambda settings: (trees.TABLE, trees.measure(settings)),
@@ -89,7 +93,8 @@ def parse_settings():
     add("--seconds", type=float, default=1.0, help="how long to time each runtime on each model")
     add("--zoo", type=Path, metavar="FOLDER", help="the models of the suites `zoo` and `language`")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
-    add("--write-docs", action="store_true", help="put tables and chart in docs/performance.md")
+    add("--read", type=Path, nargs="+", metavar="FILE", help="measure nothing: sum up these files")
+    add("--write-docs", action="store_true", help="put the summary in the README and the manual")
     settings = parser.parse_args()
     if settings.suite == ["all"]:
         settings.suite = list(SUITES)
@@ -101,13 +106,11 @@ def parse_settings():
 
 def describe_machine():
     installed = {found.name: found.version for found in metadata.distributions()}
-    facts = {
+    return {
         "processor": machine.processor(),
         "cores": os.cpu_count(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
     }
-    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    return facts, f"{facts['processor']}, {facts['cores']} cores, with {versions}."
 
 
 def show(table, rows):
@@ -121,48 +124,41 @@ def show(table, rows):
     return shown
 
 
-def write_docs(sentence, sections, speeds):
-    """Replace what stands between the page's two markers, and leave its prose alone."""
-    page = DOCS / "performance.md"
-    options = re.sub(r" --json[ =]\S+", "", " ".join(["", *sys.argv[1:]])).strip()
-    options = re.sub(r"--zoo[ =]\S+", "--zoo FOLDER", options)
-    parts = [f"Measured with `python -m benchmarks {options}` on {sentence}"]
-    if timed := [row for row in speeds if "runtimes" in row]:
-        first = [row for row in timed if row["threads"] == timed[0]["threads"]]
-        (DOCS / "performance.svg").write_text(chart.svg(first), "utf-8")
-        parts.append("![Speed over each peer, by model](performance.svg)")
-    parts += [table.markdown(rows) for table, rows in sections if rows]
-    between = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.S)
-    figures = "\n\n".join(parts) + "\n"
-    page.write_text(between.sub(lambda _: figures, page.read_text("utf-8")), "utf-8")
+def measure(settings):
+    """Each suite's rows, by its name."""
+    results = {name: show(*SUITES[name](settings)) for name in settings.suite}
+    if settings.filter and not any("model" in row for rows in results.values() for row in rows):
+        raise SystemExit(f"no model's name matches {settings.filter!r}")
+    return results
+
+
+def read(paths):
+    """The machine and the results of earlier runs on it, joined."""
+    results = {}
+    for path in paths:
+        report = json.loads(path.read_text("utf-8"))
+        facts = report.pop("machine")
+        for name, rows in report.items():
+            results.setdefault(name, []).extend(rows)
+    return facts, results
 
 
 def main():
     settings = parse_settings()
-    facts, sentence = describe_machine()
-    print(sentence)
-    results, sections = {}, []
-    for name in settings.suite:
-        table, rows = SUITES[name](settings)
-        results[name] = show(table, rows)
-        if name == "operators":
-            # There are too many cases for a page, which has only their medians and the worst.
-            summary = show(operators.SUMMARY, operators.summarize(results[name]))
-            sections.append((operators.SUMMARY, summary))
-        else:
-            sections.append((table, results[name]))
-        if name == "zoo":
-            sections.append((zoo.SUMMARY, show(zoo.SUMMARY, zoo.summarize(results[name]))))
-    every_row = [row for rows in results.values() for row in rows]
-    if settings.filter and not any("model" in row for row in every_row):
-        raise SystemExit(f"no model's name matches {settings.filter!r}")
-    speeds = results.get("tflite", []) + results.get("onnx", [])
-    means = show(tables.MEANS, speed.geometric_means(speeds))
+    if settings.read:
+        facts, results = read(settings.read)
+    else:
+        facts = describe_machine()
+        print(f"{facts['processor']}, {facts['cores']} cores")
+        results = measure(settings)
     if settings.json:
-        report = {"machine": facts, "geometric_means": means, **results}
-        settings.json.write_text(json.dumps(report, indent=1) + "\n")
-    if settings.write_docs:
-        write_docs(sentence, [(tables.MEANS, means), *sections], speeds)
+        settings.json.write_text(json.dumps({"machine": facts, **results}, indent=1) + "\n")
+    if standings := headline.standings(results):
+        summary = headline.summarize(standings)
+        show(headline.table(summary), summary)
+        if settings.write_docs:
+            pages.write(facts, standings)
+    every_row = (row for rows in results.values() for row in rows)
     return any("error" in row or not row.get("correct", True) for row in every_row)
 
 

@@ -16,16 +16,6 @@ SEED = 0
 # One second of sound, for an input whose length the file leaves open.
 OPEN_EXTENT = 16000
 
-# A group's title, and the names of its models.
-GROUPS = {
-    "float": r".*_f(32|16)",
-    "quantized": r".*_u?int8",
-    "dynamic range": r".*_(dr|hybrid|aeqdynamic.*)",
-    "float MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_f(32|16)",
-    "quantized MLPerf and MobileNet": r"(mlperf|mobilenet)_.*_u?int8",
-    "ONNX": r"onnx_.*",
-}
-
 
 class Case(NamedTuple):
     name: str

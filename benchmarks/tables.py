@@ -41,7 +41,7 @@ class Table(NamedTuple):
         titles = [column.title for column in self.columns]
         rule = ["---"] + ["---:"] * (len(titles) - 1)
         lines = [f"| {' | '.join(cells)} |" for cells in [titles, rule, *map(self.cells, rows)]]
-        return "\n".join([f"### {self.title}", "", *lines])
+        return "\n".join(lines)
 
 
 def text(title, width, key):
@@ -91,24 +91,14 @@ def runtime_columns(peers):
 
 
 def speed(title, peers, threads):
-    columns = [text("Model", 35, "model"), text("Threads", 7, "threads"), *runtime_columns(peers)]
+    columns = [text("Model", 35, "model"), text("Precision", 24, "contest")]
+    columns += [text("Threads", 7, "threads"), *runtime_columns(peers)]
     if len(threads) > 1:
         columns.append(ratio("Scaling", "over_fewest_threads"))
     columns += [duration("Compile", "cold_compile_seconds"), OUR_ERROR]
     return Table(title, columns)
 
 
-MEANS = Table(
-    "Geometric means",
-    [
-        text("Models", 35, "group"),
-        text("Threads", 7, "threads"),
-        Column("Over", 12, lambda row: PEER_TITLES[row["peer"]]),
-        text("Count", 5, "models"),
-        ratio("Mean", "ratio"),
-        ratio("Least", "least"),
-    ],
-)
 SCALING = Table(
     "Larger inputs",
     [

@@ -10,7 +10,7 @@ import statistics
 import numpy as np
 
 from benchmarks.operators.sizes import SIZES
-from benchmarks.tables import CHECK, Column, Table, duration, ratio, text
+from benchmarks.tables import CHECK, Table, duration, ratio, text
 from ranvier import Error
 from ranvier.tools.measuring.timing import turn
 
@@ -22,11 +22,6 @@ TABLE = Table(
     "Single operators, worst first",
     [text("Case", 90, "model"), duration("Ranvier", "ranvier"), duration("Peer", "peer"),
      ratio("Ratio", "ratio"), CHECK],
-)  # fmt: skip
-SUMMARY = Table(
-    "Single operators",
-    [text("Format", 12, "format"), text("Cases", 5, "cases"), ratio("Median", "median"),
-     ratio("Worst", "worst"), Column("Under 1.0×", 10, lambda row: row["slower"])],
 )  # fmt: skip
 
 
@@ -70,16 +65,8 @@ def compare(label, case, threads, seconds):
         gc.enable()
     # The best round is the one that the rest of the machine disturbed least.
     own, peer = (min(map(statistics.median, rounds)) for rounds in zip(*turns, strict=True))
-    return {"model": label, "ranvier": own, "peer": peer, "ratio": peer / own, "correct": correct}
-
-
-def summarize(rows):
-    for format in ("onnx", "tflite"):
-        ratios = [r["ratio"] for r in rows if "ratio" in r and r["model"].startswith(f"{format} ")]
-        if ratios:
-            figures = {"median": statistics.median(ratios), "worst": min(ratios)}
-            slower = sum(each < 1 for each in ratios)
-            yield {"format": format, "cases": len(ratios), "slower": slower, **figures}
+    row = {"model": label, "threads": threads, "ranvier": own, "peer": peer}
+    return row | {"ratio": peer / own, "correct": correct}
 
 
 def _agree(found, expected, tolerance):

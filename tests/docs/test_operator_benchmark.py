@@ -33,9 +33,6 @@ def test_the_worst_come_first():
     rows = measure("small (Relu|RELU|Neg) f4")
     assert [row["correct"] for row in rows] == [True] * 3
     assert rows[0]["ratio"] <= rows[1]["ratio"] <= rows[2]["ratio"]
-    onnx, tflite = operators.summarize(rows)
-    assert (onnx["cases"], tflite["cases"]) == (2, 1)
-    assert min(onnx["worst"], tflite["worst"]) == rows[0]["ratio"]
 
 
 def test_a_wrong_result_is_noticed(monkeypatch):
