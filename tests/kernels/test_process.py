@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,6 +15,8 @@ import pytest
 
 from ranvier import ops
 from ranvier.backends.llvm import crew, objects
+from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.machine import Machine
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.families.loop import Runs
 from ranvier.devices.protocol import Control
@@ -195,27 +198,36 @@ def test_a_retrained_model_finds_its_kernels_on_disk(monkeypatch):
     monkeypatch.setattr(objects, "_objects", {})
     first = Native(trained(0))
     objects._objects.clear()
-    for module in (objects, crew):
-        monkeypatch.delattr(module, "compile_object")
+    monkeypatch.delattr(crew.Crew, "submit")
     second, x = Native(trained(1)), np.ones((5, 19), f32)
     assert first.executable.image.code == second.executable.image.code
     assert_same(second(x), run(second.graph, [x]))
 
 
-@pytest.mark.parametrize("survives", [True, False])
-def test_a_helper_compiles_the_same_code_and_is_not_needed(survives, monkeypatch):
+@pytest.mark.parametrize("fate", ["survives", "dies", "loses its folder"])
+def test_a_helper_compiles_the_same_code_and_is_not_needed(fate, monkeypatch):
     target = target_named(host_targets()[0], architecture())
-    kernels = [Runs(dtype, fills=True) for dtype in (u8, i16, i32)]
-    expected = dict(crew.Crew().compile(target, kernels))
-    monkeypatch.setattr(crew.system, "processors", lambda: 2)
+    modules = [Runs(dtype, fills=True).generate(target) for dtype in (u8, i16, i32)]
+    expected = [compile_object(target, [module]) for module in modules]
     with crew.Crew() as helpers:
         helpers.hire()
-        (helper,) = helpers._helpers
-        if survives:
-            monkeypatch.delattr(crew, "compile_object")
+        processes = [*helpers._helpers]
+        if fate == "survives":
+            monkeypatch.setattr(crew, "_compile_here", None)
+        elif fate == "dies":
+            processes[0].kill()
         else:
-            helper.kill()
-        compiled = helpers.compile(target, kernels)
-        helper.wait()
-        assert dict(compiled) == expected
+            shutil.rmtree(helpers._folder)
+        pending = [helpers.submit(Machine.of(target), module) for module in modules]
+        assert [wait() for wait in pending] == expected
+    assert all(process.returncode is not None for process in processes)
     assert not helpers._folder.exists()
+
+
+def test_a_helper_tidies_up_after_a_parent_that_died():
+    with crew.Crew() as helpers:
+        helpers.hire()
+        process = helpers._helpers.pop()
+        process.stdin.close()
+        assert process.wait(60) == 0
+        assert not helpers._folder.exists()

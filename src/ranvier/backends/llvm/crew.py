@@ -1,126 +1,106 @@
-"""Compiles kernels in several processes, since Python and llvmlite each do one thing at a time.
+"""Compiles in other processes, since Python and llvmlite each do one thing at a time.
 
-Helpers are fresh interpreters: forking a process with threads is unsafe, and `multiprocessing`
-would run the user's `__main__` again. All go down one list in a private folder, and claim a kernel
-by creating its file. Nothing depends on a helper: this process compiles whatever they leave.
+This process writes the modules while helpers compile them, and so need never load LLVM. They are
+fresh interpreters: forking a process with threads is unsafe, and `multiprocessing` would run the
+user's `__main__` again. Nothing depends on a helper: this process compiles whatever they leave.
 """
 
 from __future__ import annotations
 
-import gc
-import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from ranvier.backends.llvm.codegen.compiler import compile_object
-from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm import helper
+from ranvier.backends.llvm.codegen.machine import Machine
+from ranvier.graph.forks import unforked
+from ranvier.graph.interruptions import tolerating
 from ranvier.native.systems import system
 
-# Each holds its own LLVM, and what is left to share beyond this is less than its start.
-_MOST_HELPERS = 3
-# This process compiles about half as many in the time that a helper takes to start.
-_KERNELS_PER_HELPER = 24
-# After this long, a kernel that a helper has claimed is compiled here too.
-_PATIENCE_SECONDS = 1.0
+# LLVM takes two or three times as long over a module as Python does, so more would stand idle.
+_MOST_HELPERS = 4
+# Helpers that give nothing for this long are taken to be stuck.
+_PATIENCE_SECONDS = 10.0
 _HELPER = f"""
 import gc, sys
 gc.disable()
 folder, *sys.path = sys.argv[1:]
-import {__package__}.launches, {__name__} as crew
-crew.serve(folder)
+import {helper.__name__} as helper
+helper.serve(helper.Path(folder))
 """
 
 
-class Crew(ExitStack):
+class Crew:
     """Leaving its `with` block dismisses the helpers."""
 
     def __init__(self, threads: int = 1) -> None:
-        super().__init__()
         # A model's threads already allow for a container's ration of the processors.
-        self._most_helpers = min(_MOST_HELPERS, max(threads - 1, 1), system.processors() - 1)
+        self._size = min(_MOST_HELPERS, max(threads, 2), system.processors())
         self._helpers: list[subprocess.Popen[bytes]] = []
         self._folder: Path | None = None
+        self._submitted = 0
 
-    def hire(self, count: int = _MOST_HELPERS) -> None:
-        """Start helpers, which get ready while this process works out what the kernels are."""
-        count = min(count, self._most_helpers) - len(self._helpers)
+    def __enter__(self) -> Crew:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._dismiss()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def hire(self) -> None:
+        """Start the helpers, which get ready while this process works out what the kernels are."""
         # A program that embeds Python may give its own path, and must not be started again.
-        if count <= 0 or not Path(sys.executable or "").name.startswith("python"):
+        if self._folder or not Path(sys.executable or "").name.startswith("python"):
             return
-        with suppress(OSError):
-            if self._folder is None:
-                folder = tempfile.TemporaryDirectory(prefix="ranvier-", ignore_cleanup_errors=True)
-                self._folder = Path(self.enter_context(folder))
-            for _ in range(count):
-                helper = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _HELPER, self._folder, *sys.path],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        with tolerating(OSError):
+            self._folder = Path(tempfile.mkdtemp(prefix="ranvier-"))
+            command = [sys.executable, "-P", "-c", _HELPER, str(self._folder), *sys.path]
+            silent = subprocess.DEVNULL
+            for _ in range(self._size):
+                self._helpers.append(
+                    subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent)
                 )
-                self.enter_context(helper)
-                self.callback(helper.kill)
-                self._helpers.append(helper)
 
-    def compile(self, target: Target, kernels: Sequence[Family]) -> Iterator[tuple[Family, bytes]]:
-        """The helpers start at once, and this process joins them when the result is iterated."""
-        self.hire(len(kernels) // _KERNELS_PER_HELPER)
-        if self._folder is not None and kernels:
-            with suppress(OSError):
-                (self._folder / "kernels").write_bytes(pickle.dumps((target, kernels)))
-                for helper in self._helpers:
-                    assert helper.stdin is not None
-                    helper.stdin.close()
-        return self._gather(target, kernels)
+    def submit(self, machine: Machine, module: str) -> Callable[[], bytes]:
+        """Start to compile the module. The function that is returned waits for its object."""
+        if self._folder and self._helpers:
+            with tolerating(OSError):
+                number = self._submitted
+                job = pickle.dumps((machine, module))
+                helper.publish(helper.module_path(self._folder, number), job)
+                self._submitted += 1
+                path = helper.object_path(self._folder, number)
+                return lambda: self._await(path) or _compile_here(machine, module)
+        return partial(_compile_here, machine, module)
 
-    def _gather(self, target: Target, kernels: Sequence[Family]) -> Iterator[tuple[Family, bytes]]:
-        claimed = []
-        for kernel in kernels:
-            if self._folder is None or _claim(self._folder / kernel.name):
-                yield kernel, _compile(target, kernel)
-            else:
-                claimed.append((kernel, self._folder / f"{kernel.name}.o"))
+    def _await(self, path: Path) -> bytes | None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for kernel, path in claimed:
-            while not path.exists() and time.monotonic() < deadline:
-                time.sleep(0.001)
-            yield kernel, _read(path) if path.exists() else _compile(target, kernel)
+        while not path.exists():
+            are_alive = self._helpers and all(each.poll() is None for each in self._helpers)
+            if not are_alive or time.monotonic() > deadline:
+                self._dismiss()
+                return None
+            time.sleep(helper.POLL_SECONDS)
+        # The helper may not have finished renaming it.
+        with open(system.open_to_read(path), "rb") as file:
+            return file.read()
+
+    def _dismiss(self) -> None:
+        for each in self._helpers:
+            each.kill()
+        while self._helpers:
+            self._helpers.pop().communicate()
 
 
-def serve(folder: str) -> None:
-    """A helper's life. Its input ends when the list is ready, or when its parent dies."""
-    sys.stdin.buffer.read()
-    target, kernels = pickle.loads(Path(folder, "kernels").read_bytes())
-    gc.freeze()
-    for kernel in kernels:
-        if _claim(path := Path(folder, kernel.name)):
-            path.write_bytes(_compile(target, kernel))
-            path.replace(path.with_suffix(".o"))
-            gc.collect()
+def _compile_here(machine: Machine, module: str) -> bytes:
+    with unforked:
+        from ranvier.backends.llvm.codegen.compiler import compile_for
 
-
-def _claim(path: Path) -> bool:
-    """A folder that cannot be written leaves all the work to whoever asks."""
-    try:
-        path.with_suffix(".claimed").touch(exist_ok=False)
-    except OSError as error:
-        return not isinstance(error, FileExistsError)
-    return True
-
-
-def _read(path: Path) -> bytes:
-    """The helper may not have finished renaming it."""
-    with open(system.open_to_read(path), "rb") as file:
-        return file.read()
-
-
-def _compile(target: Target, kernel: Family) -> bytes:
-    return compile_object(target, [kernel.generate(target)])
+    return compile_for(machine, [module])

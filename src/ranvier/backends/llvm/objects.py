@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import llvmlite
 
-from ranvier.backends.llvm.codegen.compiler import compile_object
+from ranvier.backends.llvm.codegen.machine import Machine
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.crew import Crew
 from ranvier.backends.llvm.family import Family
 from ranvier.native import cache
 
 _MOST_REMEMBERED_OBJECTS = 2048
+# Fewer are compiled in about the time that a helper takes to start.
+_MANY_KERNELS = 24
 _KIND = "kernel"
 _objects: dict[str, bytes] = {}
 
@@ -22,12 +24,18 @@ def compile_step(target: Target, entry: str, kernels: Sequence[Family], crew: Cr
     names = [f"entry_{cache.digest(entry.encode())}", *(kernel.name for kernel in kernels)]
     found = {name: _recall(target, name) for name in names}
     missing = [kernel for kernel in kernels if not found[kernel.name]]
-    fresh = crew.compile(target, missing)
-    compiled = {} if found[names[0]] else {names[0]: compile_object(target, [entry], quick=True)}
-    compiled.update((kernel.name, code) for kernel, code in fresh)
-    for name, code in compiled.items():
-        cache.store(_key(target, name), _KIND, name.partition("_")[0], code)
-    objects = {name: known or compiled[name] for name, known in found.items()}
+    if len(missing) >= _MANY_KERNELS:
+        crew.hire()
+    pending = {}
+    if not found[names[0]]:
+        pending[names[0]] = crew.submit(Machine.of(target, quick=True), entry)
+    for kernel in missing:
+        pending[kernel.name] = crew.submit(Machine.of(target), kernel.generate(target))
+    objects = {}
+    for name, known in found.items():
+        objects[name] = code = known or pending[name]()
+        if not known:
+            cache.store(_key(target, name), _KIND, name.partition("_")[0], code)
     if len(_objects) > _MOST_REMEMBERED_OBJECTS:
         _objects.clear()
     _objects.update({_key(target, name): code for name, code in objects.items()})

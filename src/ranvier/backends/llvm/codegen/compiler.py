@@ -8,12 +8,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import binding
 
-from ranvier.backends.llvm.codegen.target import Target
+from ranvier.backends.llvm.codegen.machine import Machine
 from ranvier.graph.forks import after_fork, unforked
+
+if TYPE_CHECKING:
+    from ranvier.backends.llvm.codegen.target import Target
 
 
 def _free_llvmlite() -> None:
@@ -25,22 +28,26 @@ after_fork(_free_llvmlite)
 
 
 def compile_object(target: Target, modules: Sequence[str], *, quick: bool = False) -> bytes:
-    """One relocatable ELF object. `quick` suits long code that only calls other functions."""
+    return compile_for(Machine.of(target, quick=quick), modules)
+
+
+def compile_for(described: Machine, modules: Sequence[str]) -> bytes:
+    """One relocatable ELF object."""
     with unforked:
-        machine = _machine(target, quick)
+        machine = _machine(described)
         return bytes(machine.emit_object(_tidied(machine, modules)))
 
 
 def assembly(target: Target, modules: Sequence[str]) -> str:
     with unforked:
-        machine = _machine(target, False)
+        machine = _machine(Machine.of(target))
         return str(machine.emit_assembly(_tidied(machine, modules)))
 
 
 def compile_library(target: Target, modules: Sequence[str], public: str) -> bytes:
     """An object that shows a linker only one name, so that a program can hold several."""
     with unforked:
-        machine = _machine(target, False)
+        machine = _machine(Machine.of(target))
         module = _tidied(machine, modules)
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != public:
@@ -49,14 +56,13 @@ def compile_library(target: Target, modules: Sequence[str], public: str) -> byte
 
 
 @cache
-def _machine(target: Target, quick: bool) -> Any:
+def _machine(described: Machine) -> Any:
+    triple, processor, features, options, is_quick = described
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    _set_options(target.llvm_options)
-    reserved = target.convention.arm_features if target.architecture == "aarch64" else ""
-    features = ",".join(filter(None, (target.features, reserved)))
-    return binding.Target.from_triple(target.triple).create_target_machine(
-        target.processor, features, opt=0 if quick else 2, reloc="pic", codemodel="small"
+    _set_options(options)
+    return binding.Target.from_triple(triple).create_target_machine(
+        processor, features, opt=0 if is_quick else 2, reloc="pic", codemodel="small"
     )
 
 
