@@ -25,15 +25,14 @@ ROOT = Path(__file__).resolve().parents[1]
 KERNEL_NAME = re.compile(r"\b[a-z0-9]+_[0-9a-f]{24}\b")
 
 RECORDER = """
-import os
 import sys
 from pathlib import Path
 
 import ranvier
 from llvmlite import binding
 
-# With one processor, no other process compiles a kernel unseen.
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+# With no interpreter to start, no other process compiles a kernel unseen.
+sys.executable = ""
 folder, threads, *models = sys.argv[1:]
 parse, modules = binding.parse_assembly, []
 binding.parse_assembly = lambda text, *context: modules.append(text) or parse(text, *context)

@@ -61,15 +61,28 @@ class Expr:
     __slots__ = ("key", "range", "symbols", "terms", "weight")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        keys = {monomial: "*".join(atom.key for atom in monomial) for monomial in terms}
-        self.terms = {m: terms[m] for m in sorted(terms, key=lambda m: (not m, keys[m]))}
-        self.weight: int = sum(atom.weight for monomial in terms for atom in monomial)
-        if self.weight > MAX_EXPRESSION_TERMS:
+        # Writing a kernel makes thousands of these, so it is all one pass.
+        weight = low = high = 0
+        symbols: set[str] = set()
+        spelled = []
+        for monomial, coefficient in terms.items():
+            key, least, most = "", coefficient, coefficient
+            for atom in monomial:
+                key = f"{key}*{atom.key}" if key else atom.key
+                weight += atom.weight
+                symbols |= atom.symbols
+                first, last = atom.range
+                corners = least * first, least * last, most * first, most * last
+                least, most = min(corners), max(corners)
+            low, high = low + least, high + most
+            spelled.append((not monomial, key, monomial, coefficient))
+        if weight > MAX_EXPRESSION_TERMS:
             raise ExpressionError(f"a symbolic size has more than {MAX_EXPRESSION_TERMS} terms")
-        self.key: str = "+".join(f"{c}*{keys[m]}" for m, c in self.terms.items())
-        self.symbols: frozenset[str] = frozenset().union(*(a.symbols for m in terms for a in m))
-        ranges = [_product_range(m, c) for m, c in terms.items()]
-        self.range: Range = sum(r[0] for r in ranges), sum(r[1] for r in ranges)
+        spelled.sort()
+        self.terms = {monomial: coefficient for _, _, monomial, coefficient in spelled}
+        self.key: str = "+".join([f"{coefficient}*{key}" for _, key, _, coefficient in spelled])
+        self.weight, self.symbols = weight, frozenset(symbols)
+        self.range: Range = low, high
 
     @property
     def atom(self) -> Atom | None:
@@ -424,7 +437,8 @@ def _terms(dim: Dim) -> dict[Monomial, int]:
 
 
 def _polynomial(terms: dict[Monomial, int]) -> Dim:
-    terms = {monomial: c for monomial, c in terms.items() if c}
+    if not all(terms.values()):
+        terms = {monomial: c for monomial, c in terms.items() if c}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
@@ -484,14 +498,6 @@ def _range_with_remainders(dim: Expr) -> Range:
         low, high = low + min(remainder, 0), high + max(remainder, 0)
     least, most = range_of(scaled)
     return max(-(-(least + low) // scale), dim.range[0]), min((most + high) // scale, dim.range[1])
-
-
-def _product_range(monomial: Monomial, coefficient: int) -> Range:
-    low = high = coefficient
-    for atom in monomial:
-        corners = [x * y for x in (low, high) for y in atom.range]
-        low, high = min(corners), max(corners)
-    return low, high
 
 
 def _spell(dim: Expr) -> str:

@@ -20,6 +20,8 @@ from ranvier.rewrites.engine import Rewriter, rewrite
 from ranvier.rewrites.layers import channel_axes, may_copy
 from ranvier.rewrites.matching import operand_pairs, per_channel, unary_operand
 
+_FAR_FROM_OVERFLOW = 1e38
+
 
 class _Affine(NamedTuple):
     """`x * scale + shift`, with float64 constants that vary along the last axis."""
@@ -62,8 +64,17 @@ def _scaled_weights(
     scaled = graph.tensor(weights) * (
         scale.reshape(()) if scale.size == 1 else scale.reshape(shape)
     )
-    data = scaled.constant
-    return scaled.value if data is not None and np.isfinite(data).all() else None
+    return scaled.value if scaled.is_constant and _is_finite(scaled, weights, scale) else None
+
+
+def _is_finite(scaled: Tensor, weights: Value, scale: Array) -> bool:
+    """The extremes nearly always show it, which spares working out the scaled weights."""
+    data = np.asarray(weights.constant)
+    if data.dtype in (f32, f64):
+        largest = max(float(data.max(initial=0)), -float(data.min(initial=0)))
+        if max(largest, 1) * float(np.abs(scale).max(initial=0)) < _FAR_FROM_OVERFLOW:
+            return True
+    return bool(np.isfinite(np.asarray(scaled.constant)).all())
 
 
 @rewrite(ops.Binary, ops.Unary, only=("add", "sub", "mul", "div", "neg"))

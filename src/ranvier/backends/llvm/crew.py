@@ -54,7 +54,7 @@ class Crew:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def hire(self) -> None:
+    def hire(self, most: int = _MOST_HELPERS) -> None:
         """Start the helpers, which get ready while this process works out what the kernels are."""
         # A program that embeds Python may give its own path, and must not be started again.
         if self._folder or not Path(sys.executable or "").name.startswith("python"):
@@ -63,7 +63,7 @@ class Crew:
             self._folder = Path(tempfile.mkdtemp(prefix="ranvier-"))
             command = [sys.executable, "-P", "-c", _HELPER, str(self._folder), *sys.path]
             silent = subprocess.DEVNULL
-            for _ in range(self._size):
+            for _ in range(min(most, self._size)):
                 self._helpers.append(
                     subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent)
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -67,9 +68,14 @@ def emit_listing(
 
 
 def emit_image(
-    target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
+    target: Target,
+    graph: Graph,
+    options: EntryOptions,
+    *,
+    pipelines: bool = True,
+    crew: Crew | None = None,
 ) -> tuple[Image, Listing]:
-    with Crew(options.threads) as crew:
+    with nullcontext(crew) if crew else Crew(options.threads) as crew:
         if sum(node.multiply_accumulates != 0 for node in graph.nodes) >= _MANY_PRODUCTS:
             crew.hire()
         listing = scheduled, entry, kernels = emit_listing(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -61,13 +62,21 @@ def _key_ahead(target: str) -> str:
 
 def _compiled(target: str) -> CpuExecutable:
     with unforked:
-        from ranvier.devices.cpu.compile import compile_graph
-        from ranvier.graph.builder import Builder
-        from ranvier.ops.tensor import Tensor
+        from ranvier.backends.llvm.crew import Crew
 
-    builder = Builder()
-    x = Tensor(builder, builder.input(TensorType(i32, (_LENGTH,))))
-    return compile_graph(target, builder.finish([(x * _FACTOR + x).value]), Options(2, False))
+    with Crew() as crew:
+        # A helper loads LLVM while the back end is imported, and a large model never needs it here.
+        if "ranvier.devices.cpu.compile" not in sys.modules:
+            crew.hire(1)
+        with unforked:
+            from ranvier.devices.cpu.compile import compile_graph
+            from ranvier.graph.builder import Builder
+            from ranvier.ops.tensor import Tensor
+
+        builder = Builder()
+        x = Tensor(builder, builder.input(TensorType(i32, (_LENGTH,))))
+        graph = builder.finish([(x * _FACTOR + x).value])
+        return compile_graph(target, graph, Options(2, False), crew)
 
 
 def _gives_known_bits(executable: CpuExecutable) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 from ranvier import ops
 from ranvier.backends.llvm.codegen.target import Target, Tuning
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.crew import Crew
 from ranvier.backends.llvm.emit import emit_image
 from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.devices.cpu.executable import CpuExecutable
@@ -21,7 +22,9 @@ from ranvier.native.systems import system
 from ranvier.rewrites.batch import per_item
 
 
-def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecutable:
+def compile_graph(
+    target_name: str, graph: Graph, options: Options, crew: Crew | None = None
+) -> CpuExecutable:
     processor, threads = processor_for(target_name), min(options.threads, MOST_THREADS)
     rounds_products = options.precision == "fast" and processor.favours_halves
     tuning = Tuning(processor.cache_bytes, rounds_products, processor.has_spare_adders)
@@ -30,7 +33,8 @@ def compile_graph(target_name: str, graph: Graph, options: Options) -> CpuExecut
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):
         graph = per_item(graph) or graph
     try:
-        image, _ = emit_image(target, graph, EntryOptions(threads, options.profile, has_store=True))
+        entry_options = EntryOptions(threads, options.profile, has_store=True)
+        image, _ = emit_image(target, graph, entry_options, crew=crew)
     except LinkError as error:
         raise DeviceError(str(error), remedy="report this, and use the reference device") from None
     return CpuExecutable(image)

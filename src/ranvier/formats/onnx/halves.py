@@ -6,21 +6,15 @@ Each result is still rounded to float16 for whatever else reads it.
 from __future__ import annotations
 
 from ranvier.formats.onnx.operator import RULES, Item, OnnxOperator
-from ranvier.formats.onnx.operators import elementwise, reductions
 from ranvier.graph.types import f16, f32
 from ranvier.ops.tensor import Tensor
-
-_ARITHMETIC = (elementwise.__name__, reductions.__name__)
 
 
 def _is_arithmetic(op: OnnxOperator) -> bool:
     """A layer's weights stay narrow; attention's products have none."""
     if op.name == "MatMul":
         return not any(x.is_constant for x in op)
-    if op.name in ("IsInf", "Clip"):
-        # Their results depend on the range of the type.
-        return False
-    return RULES[op.name].lower.__module__ in _ARITHMETIC
+    return RULES[op.name].traits.widens_halves
 
 
 def lower_in_float32(op: OnnxOperator) -> list[Tensor] | None:

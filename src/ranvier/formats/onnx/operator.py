@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -30,8 +31,15 @@ Item: TypeAlias = Tensor | Alternatives | tuple[Tensor, ...] | None
 # The ranks that each of the first few operands may have. The standard's schemas do not say.
 Ranks: TypeAlias = Sequence[int | Collection[int]]
 
+
+class Traits(NamedTuple):
+    ranks: Ranks
+    # Whether float16 operands are taken as float32, with the results kept so for the next such.
+    widens_halves: bool
+
+
 # A list holds several results. A lowering may give more than the operator uses.
-RULES: Registry[OnnxOperator, Item | Sequence[Item], Ranks] = Registry()
+RULES: Registry[OnnxOperator, Item | Sequence[Item], Traits] = Registry()
 
 
 def at_least(rank: int) -> range:
@@ -43,17 +51,21 @@ _NEWEST_VERSIONS = {"": NEWEST_OPSET, CLASSICAL: 5}
 
 
 def lowers(
-    *names: str, ranks: Ranks = (), no_effect: Collection[Key] = ()
+    *names: str, ranks: Ranks = (), no_effect: Collection[Key] = (), widens_halves: bool = False
 ) -> Callable[[Lowering], Lowering]:
     """An operator's version is its domain's opset. ONNX Runtime's own domain has only one."""
+    traits = Traits(ranks, widens_halves)
 
     def register(lowering: Lowering) -> Lowering:
         for name in names:
             versions = range(1, _NEWEST_VERSIONS.get(name.rpartition(".")[0], 1) + 1)
-            RULES.register(name, traits=ranks, versions=versions, no_effect=no_effect)(lowering)
+            RULES.register(name, traits=traits, versions=versions, no_effect=no_effect)(lowering)
         return lowering
 
     return register
+
+
+lowers_arithmetic = partial(lowers, widens_halves=True)
 
 
 class OnnxOperator(Operator[Item]):
@@ -142,7 +154,7 @@ class OnnxOperator(Operator[Item]):
 
     def _check_ranks(self) -> None:
         for position, (x, ranks) in enumerate(
-            zip(self.given, RULES[self.name].traits, strict=False)
+            zip(self.given, RULES[self.name].traits.ranks, strict=False)
         ):
             allowed = [ranks] if isinstance(ranks, int) else ranks
             if isinstance(x, Tensor) and x.rank not in allowed:

@@ -6,7 +6,7 @@ long as LLVM does to compile it. These are spelled at once, and LLVM's parser ch
 
 from __future__ import annotations
 
-from functools import partialmethod
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -23,16 +23,15 @@ class Splat(ir.Constant):  # type: ignore[misc]
 
 
 class Instruction:
-    __slots__ = ("_reference", "_text", "calling_convention", "type")
+    """A result. Its block keeps only the text, which the garbage collector need not look at."""
 
-    def __init__(self, type: Any, reference: str, text: str) -> None:
-        self.type, self._reference, self._text = type, reference, text
+    __slots__ = ("_reference", "calling_convention", "type")
+
+    def __init__(self, type: Any, reference: str) -> None:
+        self.type, self._reference = type, reference
 
     def get_reference(self) -> str:
         return self._reference
-
-    def __format__(self, _: str) -> str:
-        return self._text
 
 
 class QuickBuilder(ir.IRBuilder):  # type: ignore[misc]
@@ -70,24 +69,31 @@ class QuickBuilder(ir.IRBuilder):  # type: ignore[misc]
         text = f'call {value.type!s} asm sideeffect "", "{constraints}"({_typed(value)})'
         return self._emit(value.type, text)
 
-    def _binary(self, opcode: str, a: Any, b: Any, name: str = "") -> Instruction:
-        return self._emit(a.type, f"{opcode} {_typed(a)}, {b.get_reference()}")
-
-    def _cast(self, name: str, value: Any, type: Any) -> Any:
-        if str(value.type) == str(type):
-            return value
-        return self._emit(type, f"{name} {_typed(value)} to {type!s}")
-
     def _emit(self, type: Any, text: str) -> Instruction:
         block, reference = self._block, ""
         if type is not _VOID:
             # A block's name is unique in its function, and it only ever grows.
             reference = f"%v{block._name}.{len(block.instructions)}"
             text = f"{reference} = {text}"
-        instruction = Instruction(type, reference, text)
-        block.instructions.insert(self._anchor, instruction)
+        block.instructions.insert(self._anchor, text)
         self._anchor += 1
-        return instruction
+        return Instruction(type, reference)
+
+
+def _binary(opcode: str) -> Callable[..., Instruction]:
+    def emit(self: QuickBuilder, a: Any, b: Any, name: str = "") -> Instruction:
+        return self._emit(a.type, f"{opcode} {_typed(a)}, {b.get_reference()}")
+
+    return emit
+
+
+def _cast(opcode: str) -> Callable[..., Any]:
+    def emit(self: QuickBuilder, value: Any, type: Any) -> Any:
+        if str(value.type) == str(type):
+            return value
+        return self._emit(type, f"{opcode} {_typed(value)} to {type!s}")
+
+    return emit
 
 
 for _name in [
@@ -104,9 +110,9 @@ for _name in [
     "fsub",
     "fmul",
 ]:
-    setattr(QuickBuilder, _name, partialmethod(QuickBuilder._binary, _name.rstrip("_")))
+    setattr(QuickBuilder, _name, _binary(_name.rstrip("_")))
 for _name in ["bitcast", "trunc", "sext", "zext", "sitofp", "ptrtoint"]:
-    setattr(QuickBuilder, _name, partialmethod(QuickBuilder._cast, _name))
+    setattr(QuickBuilder, _name, _cast(_name))
 
 
 def vector_type(element: Any, lanes: int) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -75,8 +74,8 @@ class Kernel:
         self.integers = [Vec(self, argument, self.word) for argument in function.args[1:]]
         self._bound: dict[str, _Binding] = {}
         self._numbers = itertools.count()
-        # What has been computed in the blocks that dominate the current one.
-        self._known: ChainMap[Hashable, Any] = ChainMap()
+        # What has been computed in the blocks that dominate the current one, innermost first.
+        self._known: tuple[dict[Hashable, Any], ...] = ({},)
         # For each open block, a place just before it.
         self._outside: list[Any] = []
 
@@ -89,7 +88,7 @@ class Kernel:
     def at_entry(self) -> Iterator[None]:
         """Emit at the top of the function, where every later block can use the results."""
         outer = self.llvm, self._known
-        self.llvm, self._known = self._entry, ChainMap()
+        self.llvm, self._known = self._entry, ({},)
         yield
         self.llvm, self._known = outer
 
@@ -130,7 +129,7 @@ class Kernel:
 
     def forget(self) -> None:
         """Drop the remembered indices, because what a symbol reads has changed."""
-        for scope in self._known.maps:
+        for scope in self._known:
             scope.clear()
 
     def symbol(self, value: Vec, low: int = 0, high: int = MAX_TENSOR_BYTES) -> Expr:
@@ -147,10 +146,10 @@ class Kernel:
         """The index as a scalar word."""
         if not isinstance(dim, Expr):
             return self.constant(dim, self.word)
-        if dim not in self._known:
+        known: Vec | None = self._recall(dim.key)
+        if known is None:
             with self._hoisted(dim.symbols):
-                self._known[dim] = self._sum(dim)
-        known: Vec = self._known[dim]
+                known = self._known[0][dim.key] = self._sum(dim)
         return known
 
     def holds(self, condition: bool | Condition) -> Vec:
@@ -163,13 +162,14 @@ class Kernel:
 
     def address(self, base: Any, dtype: DType, offset: Dim) -> Any:
         fixed = offset.offset if isinstance(offset, Expr) else offset
-        element = llvm_type(np.dtype(f"u{dtype.itemsize}"))
-        if offset != fixed:
-            key = id(base), dtype.itemsize, offset - fixed
-            if key not in self._known:
-                moved = self.llvm.gep(base, [self.index(offset - fixed).llvm], source_etype=element)
-                self._known[key] = moved
-            base = self._known[key]
+        element = ir.IntType(8 * dtype.itemsize)
+        if isinstance(offset, Expr):
+            varying = offset - fixed
+            key = base, dtype.itemsize, varying
+            if (moved := self._recall(key)) is None:
+                moved = self.llvm.gep(base, [self.index(varying).llvm], source_etype=element)
+                self._known[0][key] = moved
+            base = moved
         if not fixed:
             return base
         return self.llvm.gep(base, [self.index(fixed).llvm], source_etype=element)
@@ -271,9 +271,9 @@ class Kernel:
         before.position_before(self.llvm.block.terminator)
         self.llvm.position_at_end(body)
         self._outside.append(before)
-        self._known = self._known.new_child()
+        self._known = ({}, *self._known)
         yield
-        self._known = self._known.parents
+        self._known = self._known[1:]
         self._outside.pop()
 
     @contextmanager
@@ -287,7 +287,7 @@ class Kernel:
         depth = max(nesting if isinstance(b.value, Ptr) else b.depth for b in bindings)
         if depth < nesting:
             self.llvm, self._outside = self._outside[depth], self._outside[:depth]
-            self._known = ChainMap(*self._known.maps[nesting - depth :])
+            self._known = self._known[nesting - depth :] or ({},)
         yield
         self.llvm, self._known, self._outside = inner
 
@@ -315,11 +315,17 @@ class Kernel:
         return term if coefficient == 1 else term * coefficient
 
     def _atom(self, atom: Atom) -> Vec:
-        if atom not in self._known:
+        known: Vec | None = self._recall(atom.key)
+        if known is None:
             with self._hoisted(atom.symbols):
-                self._known[atom] = self._compute(atom)
-        known: Vec = self._known[atom]
+                known = self._known[0][atom.key] = self._compute(atom)
         return known
+
+    def _recall(self, key: Hashable) -> Any:
+        for scope in self._known:
+            if key in scope:
+                return scope[key]
+        return None
 
     def _compute(self, atom: Atom) -> Vec:
         if atom.function == "symbol":

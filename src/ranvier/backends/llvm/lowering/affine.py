@@ -132,7 +132,10 @@ def _fit(
 
     def highest(limits: Array, sign: int) -> Array:
         """For each two nudges, the few highest of the limits, in falling order."""
-        i, j = np.unravel_index(np.argpartition(limits, -_NEAREST, None)[-_NEAREST:], limits.shape)
+        # That many rows reach this, which leaves few limits to sort.
+        places = np.flatnonzero(limits >= np.sort(limits.max(1))[-_NEAREST])
+        nearest = places[np.argsort(limits.flat[places], kind="stable")[-_NEAREST:]]
+        i, j = np.unravel_index(nearest, limits.shape)
         nudged = limits[i, j] + sign * (_NUDGES[:, None, None] * x[i] + _NUDGES[:, None] * y[j])
         return np.asarray(np.sort(nudged)[..., : -_MOST_EXCEPTIONS - 2 : -1])
 

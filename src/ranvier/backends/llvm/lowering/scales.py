@@ -64,7 +64,8 @@ class _Channels(NamedTuple):
         """For a row of levels to each chosen channel, the least sums that reach them."""
         scale, edges = self.scale[chosen, None], levels - (0.5 + self.nudge[chosen, None])
         if self.op.rounding is not ops.Rounding.REAL:
-            return np.asarray(np.ceil(edges / scale))
+            # Fresh memory for so many numbers costs more than the arithmetic.
+            return np.asarray(np.ceil(np.divide(edges, scale, out=edges), out=edges))
         nearest = np.rint(edges / scale)
         real = nearest * scale
         # Halves go away from zero.
@@ -105,7 +106,8 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
     # Training leaves some channels with tiny weights and a huge bias, and so with one result.
     live = first != last
     # The steps that the sums can reach, and one more on either side.
-    levels = np.arange(plan.low + 1.0, plan.high + 1).clip(first[live, None], last[live, None] + 1)
+    levels = np.maximum(np.arange(plan.low + 1.0, plan.high + 1), first[live, None].astype(float))
+    np.minimum(levels, last[live, None] + 1.0, out=levels)
     steps, scale = channels.steps(levels, live), channels.scale[live, None]
     slope = scale.astype(f32)
     least, play = _intercepts(levels, steps, slope)
@@ -125,7 +127,8 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
 
 def _intercepts(levels: Array, steps: Array, slope: Array) -> tuple[Array, Array]:
     """The least that reaches each level at its step, and how much more would reach one too soon."""
-    needed = levels - steps * slope
+    needed = steps * -slope.astype(float)
+    needed += levels
     least = needed.max(1)
     return least, needed.min(1) + slope[:, 0] - least
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.operator import OnnxOperator, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers, lowers_arithmetic
 from ranvier.formats.recipes import elementary
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph.types import f64, i64, is_float, is_integer, u64
@@ -48,27 +48,27 @@ _COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
 _LARGEST_EXPONENT = 64
 
 
-@lowers(*_UNARY)
+@lowers_arithmetic(*_UNARY)
 def unary(op: OnnxOperator) -> Tensor:
     return op[0].unary(_UNARY[op.name])
 
 
-@lowers(*_COMPOSED)
+@lowers_arithmetic(*_COMPOSED)
 def composed(op: OnnxOperator) -> Tensor:
     return _COMPOSED[op.name](op[0])
 
 
-@lowers(*_FOLDS)
+@lowers_arithmetic(*_FOLDS)
 def fold(op: OnnxOperator) -> Tensor:
     return functools.reduce(lambda a, b: a.binary(_FOLDS[op.name], b), op)
 
 
-@lowers("Mean")
+@lowers_arithmetic("Mean")
 def mean(op: OnnxOperator) -> Tensor:
     return (op.lower_as("Sum", *map(widened, op)) / op.operand_count).cast(op[0].dtype)
 
 
-@lowers(*_RELATIONS)
+@lowers_arithmetic(*_RELATIONS)
 def compare(op: OnnxOperator) -> Tensor:
     a, b = op[0], op[1]
     if op.name == "Equal" and a.shape == b.shape and (left := sizes.known(a)):
@@ -79,12 +79,12 @@ def compare(op: OnnxOperator) -> Tensor:
     return a.compare(_RELATIONS[op.name], b)
 
 
-@lowers("Div")
+@lowers_arithmetic("Div")
 def divide(op: OnnxOperator) -> Tensor:
     return op[0].binary("floor_div" if _are_extents(op) else "div", op[1])
 
 
-@lowers("Mod")
+@lowers_arithmetic("Mod")
 def modulo(op: OnnxOperator) -> Tensor:
     truncates = op.flag("fmod") and not _are_extents(op)
     return op[0].binary("rem" if truncates else "floor_mod", op[1])
@@ -96,7 +96,7 @@ def _are_extents(op: OnnxOperator) -> bool:
     return all(sizes.is_natural(op.builder, dim) for each in contents for dim in each)
 
 
-@lowers("Pow")
+@lowers_arithmetic("Pow")
 def power(op: OnnxOperator) -> Tensor:
     x, exponent = op[0], op[1]
     if exponent.constant is not None and exponent.type.size == 1 and exponent.rank <= x.rank:
@@ -137,7 +137,7 @@ def _float_power(x: Tensor, exponent: Tensor) -> Tensor:
     return (-size).where(has_minus & (exponent & 1).compare("!=", 0), size).cast(x.dtype)
 
 
-@lowers("BitShift")
+@lowers_arithmetic("BitShift")
 def shift(op: OnnxOperator) -> Tensor:
     x, count, bits = op[0], op[1], 8 * op[0].dtype.itemsize
     inside = count.compare(">=", 0) & count.compare("<", bits)
@@ -146,11 +146,12 @@ def shift(op: OnnxOperator) -> Tensor:
     return (x >> count).where(inside, x >> bits - 1 if x.dtype.kind == "i" else 0)
 
 
-@lowers("Reciprocal")
+@lowers_arithmetic("Reciprocal")
 def reciprocal(op: OnnxOperator) -> Tensor:
     return 1 / op[0]
 
 
+# Its result depends on the range of the type, and so does Clip's.
 @lowers("IsInf")
 def is_infinite(op: OnnxOperator) -> Tensor:
     x = widened(op[0])
@@ -158,7 +159,7 @@ def is_infinite(op: OnnxOperator) -> Tensor:
     return above | (x.compare("==", -math.inf) & op.flag("detect_negative", True))
 
 
-@lowers("Where")
+@lowers_arithmetic("Where")
 def where(op: OnnxOperator) -> Tensor:
     return op[1].where(op[0], op[2])
 
@@ -181,12 +182,12 @@ def _number(x: Tensor) -> float | None:
     return None if scalar is None else scalar.item()
 
 
-@lowers("Relu")
+@lowers_arithmetic("Relu")
 def relu(op: OnnxOperator) -> Tensor:
     return op[0].clamp(0)
 
 
-@lowers("PRelu")
+@lowers_arithmetic("PRelu")
 def parametric_relu(op: OnnxOperator) -> Tensor:
     x = op[0]
     return (x * op[1]).where(x.compare("<", 0), x)
@@ -199,19 +200,19 @@ def widening(
     return lambda op: function(op, widened(op[0])).cast(op[0].dtype)
 
 
-@lowers("LeakyRelu")
+@lowers_arithmetic("LeakyRelu")
 @widening
 def leaky_relu(op: OnnxOperator, x: Tensor) -> Tensor:
     return (x * op.real("alpha", 0.01)).where(x.compare("<", 0), x)
 
 
-@lowers("ThresholdedRelu")
+@lowers_arithmetic("ThresholdedRelu")
 @widening
 def thresholded_relu(op: OnnxOperator, x: Tensor) -> Tensor:
     return x.where(x.compare(">", op.real("alpha", 1)), 0)
 
 
-@lowers("Shrink")
+@lowers_arithmetic("Shrink")
 def shrink(op: OnnxOperator) -> Tensor:
     """The standard's function for this truncates the parameters, and negates unsigned ones."""
     x = widened(op[0]) if is_float(op[0].dtype) else op[0].cast(f64)
@@ -226,50 +227,50 @@ def shrink(op: OnnxOperator) -> Tensor:
     return shrunk.cast(op[0].dtype)
 
 
-@lowers("Elu")
+@lowers_arithmetic("Elu")
 @widening
 def elu(op: OnnxOperator, x: Tensor) -> Tensor:
     return elementary.elu(x, op.real("alpha", 1))
 
 
-@lowers("Selu")
+@lowers_arithmetic("Selu")
 @widening
 def selu(op: OnnxOperator, x: Tensor) -> Tensor:
     return elementary.elu(x, op.real("alpha", 1.6732632)) * op.real("gamma", 1.050701)
 
 
-@lowers("Celu")
+@lowers_arithmetic("Celu")
 @widening
 def celu(op: OnnxOperator, x: Tensor) -> Tensor:
     alpha = op.real("alpha", 1)
     return x.clamp(0) + ((x / alpha).unary("expm1") * alpha).clamp(high=0)
 
 
-@lowers("HardSigmoid")
+@lowers_arithmetic("HardSigmoid")
 @widening
 def hard_sigmoid(op: OnnxOperator, x: Tensor) -> Tensor:
     return (x * op.real("alpha", 0.2) + op.real("beta", 0.5)).clamp(0, 1)
 
 
-@lowers("HardSwish")
+@lowers_arithmetic("HardSwish")
 @widening
 def hard_swish(op: OnnxOperator, x: Tensor) -> Tensor:
     return x * (x * (1 / 6) + 0.5).clamp(0, 1)
 
 
-@lowers("Swish")
+@lowers_arithmetic("Swish")
 @widening
 def swish(op: OnnxOperator, x: Tensor) -> Tensor:
     return x * (x * op.real("alpha", 1)).unary("sigmoid")
 
 
-@lowers("Softsign")
+@lowers_arithmetic("Softsign")
 @widening
 def softsign(op: OnnxOperator, x: Tensor) -> Tensor:
     return x / (x.unary("abs") + 1)
 
 
-@lowers("Gelu", "com.microsoft.Gelu")
+@lowers_arithmetic("Gelu", "com.microsoft.Gelu")
 def gelu(op: OnnxOperator) -> Tensor:
     approximate = op.choice("approximate", "none", "tanh") == "tanh"
     return elementary.gelu(op[0], approximate=approximate)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ranvier import ops
 from ranvier.formats.onnx import sizes
-from ranvier.formats.onnx.operator import OnnxOperator, lowers
+from ranvier.formats.onnx.operator import OnnxOperator, lowers_arithmetic
 from ranvier.formats.recipes import elementary, indexing, reduction, wide_integers
 from ranvier.formats.recipes.elementary import widened
 from ranvier.graph import dims
@@ -59,7 +59,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 }
 
 
-@lowers(*_REDUCTIONS)
+@lowers_arithmetic(*_REDUCTIONS)
 def reduce(op: OnnxOperator) -> Tensor:
     x, axes = op[0], op.axes(1)
     if not op.flag("noop_with_empty_axes") and not axes:
@@ -68,7 +68,7 @@ def reduce(op: OnnxOperator) -> Tensor:
     return result if op.flag("keepdims", True) else result.squeeze(*axes)
 
 
-@lowers("ArgMax", "ArgMin")
+@lowers_arithmetic("ArgMax", "ArgMin")
 def find_extreme(op: OnnxOperator) -> Tensor:
     x, axis = op[0], op[0].axis(op.integer("axis", 0))
     search = ops.ArgReduce("max" if op.name == "ArgMax" else "min", axis)
@@ -79,7 +79,7 @@ def find_extreme(op: OnnxOperator) -> Tensor:
     return found if op.flag("keepdims", True) else found.squeeze(axis)
 
 
-@lowers("TopK", no_effect=["sorted"])
+@lowers_arithmetic("TopK", no_effect=["sorted"])
 def top(op: OnnxOperator) -> list[Tensor]:
     axis, k = op.integer("axis", -1), sizes.read_one(op.listed("k", 1) or op[1])
     rows = op[0].move_axis(axis, -1)
@@ -91,7 +91,7 @@ def top(op: OnnxOperator) -> list[Tensor]:
     return [values.move_axis(-1, axis), order.cast(i64).move_axis(-1, axis)]
 
 
-@lowers("CumSum", "CumProd")
+@lowers_arithmetic("CumSum", "CumProd")
 def accumulate(op: OnnxOperator) -> Tensor:
     axis = op.static_integer(1, "the axis")
     options = {name: op.flag(name) for name in ("exclusive", "reverse")}
@@ -110,7 +110,7 @@ _ON_ROWS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@lowers(*_ON_ROWS)
+@lowers_arithmetic(*_ON_ROWS)
 def on_rows(op: OnnxOperator) -> Tensor:
     x, function = op[0], _ON_ROWS[op.name]
     if op.opset >= 13:
