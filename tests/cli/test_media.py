@@ -19,6 +19,8 @@ from ranvier.tools.media.preparation import Normalization, Preparation
 from tests.support.commands import failure, identity_model, ranvier, report
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+# What Pillow saves as a PNG of 16 bits with a transparent colour.
+DEEP_PNG = np.int32 if Image.__version__.startswith("10.") else np.uint16
 GREY = PIXELS[..., 0]
 AS_THEY_ARE = Normalization((0,), (1,))
 
@@ -357,7 +359,7 @@ def tiff(bits, photometric, row):
         tiff(16, 0, struct.pack("<2H", 0, 32639)),
         saved(np.float32([[1.001, 0.502]] * 2), "TIFF"),
         saved(np.int32([[255, 128]] * 2), "TIFF"),
-        saved(np.uint16([[0, 32896]] * 2), transparency=0),
+        saved(np.array([[0, 32896]] * 2, DEEP_PNG), transparency=0),
     ],
 )
 def test_deep_pictures_are_scaled(file):
