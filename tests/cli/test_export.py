@@ -214,8 +214,9 @@ def test_a_hardened_link_accepts_an_object_that_unwinds(target, demand, tmp_path
 
 
 @pytest.mark.parametrize("target", ["x86-64", "aarch64"])
-def test_a_small_model_gives_a_small_object(target, tmp_path):
-    path = tflite("mnist_lstm_int8")
+@pytest.mark.parametrize("name", ["mnist_lstm_int8", "mlperf_resnet8_int8"])
+def test_a_small_model_gives_a_small_object(name, target, tmp_path):
+    path = tflite(name)
     found = report("export", path, "--target", target, "-o", tmp_path)
     assert found["object_bytes"] <= 3 * path.stat().st_size + (32 << 10)
 

@@ -37,6 +37,12 @@ def metadata(model: Model) -> dict[str, Any]:
     return model._file.summary.metadata if model._file else getattr(model._source, "metadata", {})
 
 
+def stored_bytes(model: Model) -> int | None:
+    """The size of the files that it has read, if it came from any."""
+    file = model._file.file if model._file else None
+    return sum(each.size for each in (file, *file.neighbours.values())) if file else None
+
+
 def lower(model: Model, shapes: Shapes | None = None) -> Graph:
     """The graph, not yet simplified, for these input shapes."""
     from ranvier.runtime.plans.lowering import lower_ports

@@ -90,7 +90,7 @@ class _MacOS(Convention):
     """None of its calls is variadic, since Apple passes such arguments on the stack."""
 
     architectures = "aarch64", "x86_64"
-    attributes = ('"frame-pointer"="non-leaf"',)
+    attributes = ('"frame-pointer"="all"',)
     arm_features = "+reserve-x18"
 
     def calls(self, architecture: str) -> Mapping[Service, Call]:

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ranvier.graph.dims import static_shape, typical
+from ranvier.graph.dims import static_shape
 from ranvier.graph.errors import InputError, UnsupportedError
 from ranvier.graph.ir import Graph, Value
 from ranvier.graph.source import Port
@@ -20,6 +21,11 @@ from ranvier.runtime.guard import guarded
 from ranvier.runtime.ports import Ports, Shapes
 from ranvier.tools.export.machines import Machine
 from ranvier.tools.files import replacing
+
+if TYPE_CHECKING:
+    from ranvier.tools.export.library import Library
+
+_MOST_GROWTH, _ALLOWANCE_BYTES = 3, 32 << 10
 
 
 class Export(NamedTuple):
@@ -35,11 +41,9 @@ class Export(NamedTuple):
 def export(model: Model, shapes: Shapes, machine: Machine, folder: Path, name: str) -> Export:
     """`name` is a C identifier. It names both files, and starts every name in them."""
     from ranvier.tools.export.header import header_text
-    from ranvier.tools.export.library import build_library
 
     with guarded(model.name):
-        graph = _compact_graph(model, shapes)
-        library = build_library(machine, graph, f"{name}_run")
+        graph, library = _small_library(model, shapes, machine, f"{name}_run")
     inputs, outputs = _ports(model.inputs, graph.inputs), _ports(model.outputs, graph.outputs)
     header = header_text(name, machine, library, inputs, outputs)
     paths = folder / f"{name}.o", folder / f"{name}.h"
@@ -71,21 +75,28 @@ def fixed_graph(model: Model, shapes: Shapes | None = None) -> Graph:
     return graph if flat is graph else simplify(flat)
 
 
-def _compact_graph(model: Model, shapes: Shapes) -> Graph:
-    """Tables of 65,536 entries are kept only if they are small beside the weights."""
-    from ranvier import ops
-    from ranvier.formats.recipes.quantization import without_wide_tables
+def _small_library(
+    model: Model, shapes: Shapes, machine: Machine, function: str
+) -> tuple[Graph, Library]:
+    """Speed is given up a step at a time, until the object is in proportion to the model's files.
 
-    graph = fixed_graph(model, shapes)
-    nodes = list(graph.walk())
-    lookups = (node.inputs for node in nodes if isinstance(node.op, ops.Table))
-    tables = {table for x, table in lookups if x.dtype.itemsize > 1}
-    weights = {value for node in nodes for value in node.inputs if value.is_constant} - tables
-    table_bytes, weight_bytes = (sum(typical(v.type.nbytes) for v in s) for s in (tables, weights))
-    if 2 * table_bytes <= weight_bytes:
-        return graph
-    with without_wide_tables():
-        return fixed_graph(model, shapes)
+    A model that has no files has no such bound.
+    """
+    from ranvier.formats.recipes.quantization import without_wide_tables
+    from ranvier.tools.export.library import build_library
+
+    for expands_weights, lowering in (
+        (True, nullcontext),
+        (False, nullcontext),
+        (False, without_wide_tables),
+    ):
+        with lowering():
+            graph = fixed_graph(model, shapes)
+        library = build_library(machine, graph, function, expands_weights=expands_weights)
+        stored = internals.stored_bytes(model)
+        if stored is None or len(library.code) <= _MOST_GROWTH * stored + _ALLOWANCE_BYTES:
+            break
+    return graph, library
 
 
 def _fixed_shape(port: Port) -> tuple[int, ...]:

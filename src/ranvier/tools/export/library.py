@@ -8,12 +8,15 @@ A generator that the model does not seed then starts from the caller's seed, whi
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from ranvier.backends.llvm.codegen.compiler import compile_library
 from ranvier.backends.llvm.codegen.kernel import Kernel
+from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.emit import Listing, emit_listing
 from ranvier.backends.llvm.entry import ENTRY, EntryOptions
@@ -53,7 +56,9 @@ class Library(NamedTuple):
     statuses: list[str]
 
 
-def build_library(machine: Machine, graph: Graph, function: str) -> Library:
+def build_library(
+    machine: Machine, graph: Graph, function: str, *, expands_weights: bool = True
+) -> Library:
     for node in graph.walk():
         if refusal := next(_refusals(machine, node), None):
             raise UnsupportedError(
@@ -61,7 +66,7 @@ def build_library(machine: Machine, graph: Graph, function: str) -> Library:
                 where=node.origin,
                 remedy=refusal.remedy or "run the model from Python, or leave this operator out",
             )
-    target = machine.target
+    target = _target(machine, expands_weights)
     listing = emit_listing(target, graph, EntryOptions(hosted=False), pipelines=not machine.is_dsp)
     assert not listing.schedule.layout.growing_buffers
     states = [_padded(state.initial.nbytes) for state in graph.state]
@@ -93,6 +98,13 @@ def build_library(machine: Machine, graph: Graph, function: str) -> Library:
     return Library(code, function, arena_bytes, state_bytes, takes_a_seed, statuses)
 
 
+@cache
+def _target(machine: Machine, expands_weights: bool) -> Target:
+    target = copy.copy(machine.target)
+    target.tuning = target.tuning._replace(expands_weights=expands_weights)
+    return target
+
+
 def _refusals(machine: Machine, node: Node[Op]) -> Iterator[Refusal]:
     verdict = dsp_refusal(node) if machine.is_dsp else CpuDevice().assess(node)
     if isinstance(verdict, Refusal):
@@ -122,16 +134,18 @@ def _emit_run(
         current = k.words.of(u8).load().cast(k.word)
         following = current.compare("==", 1).select(current.like(2), 1)
 
-        def copy(number: Vec) -> Vec:
+        def state_copy(number: Vec) -> Vec:
             return arena + number.compare("==", 1).select(number.like(ALIGNMENT), ALIGNMENT + size)
 
-        source = current.compare("==", 0).select(weights, copy(current))
-        destination = copy(following)
+        source = current.compare("==", 0).select(weights, state_copy(current))
+        destination = state_copy(following)
         offsets = accumulate(states[:-1], initial=0)
         for number, (state, offset) in enumerate(zip(graph.state, offsets, strict=True)):
             if state.is_random:
                 # A first run writes the first copy, so the second is free to hold its counter.
-                counter = copy(current.compare("==", 0).select(current.like(2), current)) + offset
+                counter = (
+                    state_copy(current.compare("==", 0).select(current.like(2), current)) + offset
+                )
                 with k.when(current.compare("==", 0)):
                     seed = k.pointer(arena + SEED_OFFSET).of(u64).load()
                     k.pointer(counter).of(u64).store(seed * _SEED_STRIDE + (number << 48))

@@ -29,6 +29,8 @@ class Tuning(NamedTuple):
     rounds_products: bool = False
     # Whether they may be crossed: see `families.normed_tile`.
     crosses_products: bool = False
+    # Whether weights may be made several times as large to save multiplications.
+    expands_weights: bool = True
 
 
 _USUAL_TUNING = Tuning()

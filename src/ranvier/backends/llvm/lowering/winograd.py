@@ -87,7 +87,7 @@ class WinogradConvolution(ProductLayer):
         # A processor without float vectors is a DSP, whose direct products are the faster.
         if not isinstance(op, ops.Conv2d) or not target.has_vectors_of([f32]):
             return None
-        if not constant_channels(conv):
+        if not constant_channels(conv) or not target.tuning.expands_weights:
             return None
         outputs, height, width, depth = concrete(conv.inputs[1].shape)
         is_plain = (height, width) == (3, 3) and op.window.stride == op.window.dilation == (1, 1)
