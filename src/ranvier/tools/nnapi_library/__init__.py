@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.graph.errors import Error, UnsupportedError
+from ranvier.native.systems import system
 from ranvier.tools.files import replacing
 
 LIBRARY, HEADER = "libneuralnetworks.so", "NeuralNetworks.h"
@@ -30,7 +31,7 @@ class Written(NamedTuple):
 def write_library(folder: Path) -> Written:
     from ranvier.tools.nnapi_library import text
 
-    if sys.platform != "linux":
+    if not system.runs_linux_programs:
         raise UnsupportedError("NNAPI's library is made only on Linux", where=LIBRARY)
     libpython, header = _libpython(), text.header()
     library = _compiled(header, text.glue(libpython))
