@@ -27,7 +27,8 @@ from ranvier.tools.media.geometry import layout_of
 from ranvier.tools.media.inputs import Feed, Reader, Step, reading
 from ranvier.tools.media.labels import Labels, read_labels
 from ranvier.tools.media.preparation import Normalization, Preparation, UnpreparedError
-from ranvier.tools.media.study import Study, study
+from ranvier.tools.media.study import Study
+from ranvier.tools.media.studying import study
 from ranvier.tools.samples import random_array
 
 _TOP = 5

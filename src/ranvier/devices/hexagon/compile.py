@@ -8,7 +8,7 @@ from ranvier.backends.llvm.codegen.hexagon import Hvx
 from ranvier.backends.llvm.emit import emit_image
 from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.launches import Launch
-from ranvier.devices.hexagon.executable import Image
+from ranvier.devices.hexagon.image import Image
 from ranvier.devices.hexagon.nodes import DspNode, Source, four_dimensional
 from ranvier.graph.dims import typical
 from ranvier.graph.errors import DeviceError, ResultCode

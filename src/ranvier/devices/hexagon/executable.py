@@ -16,17 +16,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ranvier.devices.hexagon.dsp import Connect, Session, dsp_behind
-from ranvier.devices.hexagon.nodes import DspNode, listing
+from ranvier.devices.hexagon.image import Image
+from ranvier.devices.hexagon.nodes import listing
 from ranvier.devices.hexagon.transport import Pool, Transport
 from ranvier.devices.protocol import Control, Sample, stopped
 from ranvier.graph.errors import DeviceError, Error
-from ranvier.graph.lazy import cached_property
 from ranvier.graph.types import Array, u8, u32, u64
 from ranvier.native.frame import Slot, Status
 
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph
-    from ranvier.native.image import Failure
 
 # The DSP has hung if no node finishes in this long, plus an allowance for the running one's work.
 PATIENCE_SECONDS = 5.0
@@ -34,27 +33,6 @@ _PATIENCE_PER_UNIT_OF_WORK = 1e-6
 # Tensors start on a vector, and kernels may read up to one past their end.
 _VECTOR_BYTES = 128
 _MOST_IMAGES = 16
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """A graph compiled for one set of shapes."""
-
-    code: bytes
-    entry_offset: int
-    constants: Array
-    arena_bytes: int
-    nodes: tuple[DspNode, ...]
-    failures: tuple[Failure, ...]
-
-    @cached_property
-    def kernels(self) -> list[DspNode]:
-        return [node for node in self.nodes if node.is_kernel]
-
-    def send(self, transport: Transport) -> list[Pool]:
-        constants = transport.allocate(self.constants.nbytes)
-        constants.memory[:] = self.constants
-        return [transport.load(self.code), constants]
 
 
 class HexagonExecutable:

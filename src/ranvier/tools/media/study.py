@@ -1,13 +1,9 @@
-"""What a model's graph shows about its use. It is cached, so a warm start lowers nothing."""
+"""What a model's graph shows about its use."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ranvier.model import Model
-from ranvier.native import cache
-from ranvier.native.systems import system
 from ranvier.tools.media.preparation import Preparation
 
 # What made an output: scores that sum to one, scores that each stand alone, or a linear layer.
@@ -17,14 +13,3 @@ Ending = Literal["softmax", "sigmoid", "linear", ""]
 class Study(NamedTuple):
     preparations: list[Preparation]
     endings: list[Ending]
-
-
-def study(model: Model, path: Path, signature: str | None) -> Study:
-    key = cache.key(str(path.resolve()), system.stamp(path), signature)
-    found = cache.load(key, "study")
-    if not isinstance(found, Study):
-        from ranvier.tools.media.edges import examine
-
-        found = examine(model)
-        cache.store(key, "study", model.name, found)
-    return found
