@@ -22,6 +22,7 @@ from benchmarks import (
     pages,
     scaling,
     speed,
+    start,
     tables,
     tosa,
     trees,
@@ -69,6 +70,7 @@ SUITES = {
     "tosa-text": lambda settings: (tables.figures("TOSA text"), tosa.measure_loading(settings)),
     "overhead": lambda settings: (tables.figures("Overheads"), overhead.measure(settings)),
     "nnapi": lambda settings: (nnapi.TABLE, nnapi.measure(settings)),
+    "start": lambda settings: (start.TABLE, start.measure(settings)),
     "batch": lambda settings: (tables.figures("Batches of pictures"), batch.measure(settings)),
     "hexagon": lambda settings: (hexagon.TABLE, hexagon.measure(settings)),
     "peak": peak_suite,
@@ -91,7 +93,7 @@ def parse_settings():
     add("--threads", type=lambda text: [int(n) for n in names(text)], default=[1], help="as 1,2")
     add("--against", type=names, default=list(tables.PEER_TITLES), help="peers, as litert,openvino")
     add("--seconds", type=float, default=1.0, help="how long to time each runtime on each model")
-    add("--zoo", type=Path, metavar="FOLDER", help="the models of the suites `zoo` and `language`")
+    add("--zoo", type=Path, metavar="FOLDER", help="the models of `zoo`, `language` and `start`")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     add("--read", type=Path, nargs="+", metavar="FILE", help="measure nothing: sum up these files")
     add("--write-docs", action="store_true", help="put the summary in the README and the manual")

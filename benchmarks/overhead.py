@@ -34,6 +34,7 @@ interpreter.invoke()
 interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 """,
 }
+THROUGH_LITERT = STARTS["litert"].replace("ai_edge_litert.interpreter", "ranvier.litert")
 PROGRAM = """
 import os, sys, numpy as np
 {start}
@@ -79,6 +80,20 @@ def _buffered(api, data, x):
     return call
 
 
+def _interpreted(api, data, x):
+    interpreter = api(model_content=data, num_threads=1)
+    interpreter.allocate_tensors()
+    entry = interpreter.get_input_details()[0]["index"]
+    result = interpreter.get_output_details()[0]["index"]
+
+    def call():
+        interpreter.set_tensor(entry, x)
+        interpreter.invoke()
+        return interpreter.get_tensor(result)
+
+    return interpreter, call
+
+
 def _calls(settings):
     from ai_edge_litert.compiled_model import CompiledModel
     from ai_edge_litert.interpreter import Interpreter
@@ -88,25 +103,21 @@ def _calls(settings):
     compiled = ranvier.load(data).compile(threads=1)
     execution = compiled.execution()
     execution.set_input(0, x)
-    interpreter = Interpreter(model_content=data, num_threads=1)
-    interpreter.allocate_tensors()
-    entry = interpreter.get_input_details()[0]["index"]
-    result = interpreter.get_output_details()[0]["index"]
+    face, face_call = _interpreted(ranvier.litert.Interpreter, data, x)
+    interpreter, their_call = _interpreted(Interpreter, data, x)
 
     def our_call():
         return compiled.run(x)[0]
 
-    def their_call():
-        interpreter.set_tensor(entry, x)
-        interpreter.invoke()
-        return interpreter.get_tensor(result)
-
     execution.compute()
-    correct = all(np.array_equal(y, their_call()) for y in (our_call(), execution.output(0)))
+    results = our_call(), execution.output(0), face_call()
+    correct = all(np.array_equal(y, their_call()) for y in results)
     for title, calls in {
         "CompiledModel's write, run and read": [_buffered(api, data, x) for api in apis],
         "compute() against invoke()": (execution.compute, interpreter.invoke),
         "run() against set, invoke and get": (our_call, their_call),
+        "Interpreter's invoke()": (face.invoke, interpreter.invoke),
+        "Interpreter's set, invoke and get": (face_call, their_call),
     }.items():
         ours, theirs = (partial(_repeat, call, CALLS_A_SAMPLE) for call in calls)
         latencies = interleave({"ranvier": ours, "litert": theirs}, settings.seconds)
@@ -120,9 +131,14 @@ def _calls(settings):
 
 
 def _starts(path):
-    programs = {name: ["-c", PROGRAM.format(start=start), path] for name, start in STARTS.items()}
+    starts = STARTS | {"face": THROUGH_LITERT}
+    programs = {name: ["-c", PROGRAM.format(start=start), path] for name, start in starts.items()}
     seconds, printed = median_runs(lambda _: programs, rounds=9)
+    through_face = seconds | {"ranvier": seconds.pop("face")}
+    del printed["face"]
     yield {"measure": f"{path.stem}: warm process to first result", "unit": "seconds", **seconds}
+    title = f"{path.stem}: the same through ranvier.litert"
+    yield {"measure": title, "unit": "seconds", **through_face}
     peaks = {name: 1024 * int(kilobytes) for name, kilobytes in printed.items()}
     yield {"measure": f"{path.stem}: its peak resident memory", "unit": "bytes", **peaks}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from _blake2 import blake2b
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,21 @@ from ranvier.graph.types import Array, i64
 STRING_KINDS = "OUST"
 
 
-@dataclass(frozen=True, repr=False)
 class Vocabulary:
     """Every string in a model, each of which is coded as its position.
 
     Any other has a negative code, a hash of 63 bits, so that it equals itself in every input.
     """
 
-    words: tuple[str, ...]
+    # No dataclass, because importing that module is a tenth of what a warm start costs.
+    def __init__(self, words: tuple[str, ...]) -> None:
+        self.words = words
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self.words == other.words
+
+    def __hash__(self) -> int:
+        return hash(self.words)
 
     def encode(self, strings: Array) -> Array:
         try:

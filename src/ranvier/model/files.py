@@ -34,7 +34,7 @@ from ranvier.runtime.guard import out_of_memory
 
 # The most bytes of one model's files that are kept in memory.
 MOST_IN_MEMORY = 256 << 20 if system.mappings_lock_files else 8 << 20
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 # A second write within one tick of a file system's clock leaves the time of change as it was.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
@@ -197,14 +197,16 @@ class _Large(_OnDisk):
 
     def _is_unchanged(self, mapping: Mapping) -> bool:
         def chunks() -> Iterator[memoryview]:
-            for start in range(0, self.size, 32 * _CHUNK):
-                yield self._data[start : start + 32 * _CHUNK]
+            for start in range(0, self.size, 128 * _CHUNK):
+                yield self._data[start : start + 128 * _CHUNK]
                 mapping.put_back()
 
         return digest_of(self.size, chunks()) == self.digest
 
 
-def _chunks(stream: BinaryIO) -> Iterator[bytes]:
+def _chunks(stream: BinaryIO) -> Iterator[memoryview]:
+    """Each is overwritten by the next."""
+    chunk = memoryview(bytearray(_CHUNK))
     stream.seek(0)
-    while chunk := stream.read(_CHUNK):
-        yield chunk
+    while length := stream.readinto(chunk):  # type: ignore[attr-defined]
+        yield chunk[:length]

@@ -6,12 +6,16 @@ model in a file are entries of the cache, mapped in. Any others stay in memory.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from threading import Thread
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ranvier.graph.interruptions import tolerating
 from ranvier.graph.types import Array, u8
 from ranvier.native import cache
 from ranvier.native.arrays import aligned_bytes
@@ -19,6 +23,7 @@ from ranvier.native.frame import SLACK
 from ranvier.native.systems import system
 
 _KIND = "weights"
+_MOST_THREADS, _BYTES_PER_THREAD, _LEAST_PARTS = 4, 8 << 20, 16
 _LIVE: WeakValueDictionary[str, Weight] = WeakValueDictionary()
 
 
@@ -64,12 +69,46 @@ def settle(weights: Sequence[Weight], model: str, on_disk: bool) -> bool:
     # The largest go first, while the fewest others take up memory.
     in_order = sorted(weights, key=lambda w: -w.nbytes)
     is_stored = (
-        on_disk and cache.make_room(missing, model) and all(w.store(model) for w in in_order)
+        on_disk and cache.make_room(missing, model) and _all(lambda w: w.store(model), in_order)
     )
-    for weight in in_order:
-        weight.array  # noqa: B018
+    _all(lambda w: w.array is not None, [w for w in in_order if callable(w._contents)])
     system.trim_heap()
     return is_stored
+
+
+def _all(pack: Callable[[Weight], bool], weights: Sequence[Weight]) -> bool:
+    """`all(map(pack, weights))`. Reading, NumPy and writing let go of the GIL, so threads help.
+
+    They take only the small weights, which adds little to the peak of memory.
+    """
+    total = sum(weight.nbytes for weight in weights)
+    large = [weight for weight in weights if weight.nbytes > total // _LEAST_PARTS]
+    small, done = deque(weights[len(large) :]), set()
+
+    def pack_small() -> None:
+        # What fails here is done again below, where the caller sees why.
+        with tolerating(Exception):
+            while small and pack(weight := small.pop()):
+                done.add(weight)
+        small.clear()
+
+    count = min(_MOST_THREADS, system.processors(), total // _BYTES_PER_THREAD)
+    helpers = []
+    try:
+        # A process may have run out of threads, or be too near its end to start one.
+        with tolerating(RuntimeError):
+            for _ in range(count - 1):
+                helper = Thread(target=copy_context().run, args=(pack_small,), name="ranvier-pack")
+                helper.start()
+                helpers.append(helper)
+        if not all(map(pack, large)):
+            return False
+        pack_small()
+    finally:
+        small.clear()
+        for helper in helpers:
+            helper.join()
+    return all(pack(weight) for weight in weights[len(large) :] if weight not in done)
 
 
 def by_reference(weight: Weight) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ranvier.formats.nnapi import operands
 from ranvier.graph.errors import Error, InputError
 from ranvier.graph.types import Array, boolean, u8
-from ranvier.nnapi.library.compilations import Edge
+from ranvier.nnapi.library.edges import Edge
 from ranvier.nnapi.library.memories import Memory, merged
 from ranvier.nnapi.library.pointers import array_at, read_operand_type
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,31 +11,17 @@ from threading import Lock
 from time import monotonic_ns
 
 import ranvier.model
-from ranvier.formats.nnapi.network import Operand
 from ranvier.graph.errors import DataError, DeadlineError, Error, InputError, ShapeError, StateError
 from ranvier.model import internals
 from ranvier.native import cache
 from ranvier.native.arrays import ALIGNMENT
 from ranvier.nnapi.library import devices
 from ranvier.nnapi.library.codes import PreferenceCode, PriorityCode
+from ranvier.nnapi.library.edges import Edge
 from ranvier.nnapi.library.models import Model
 from ranvier.nnapi.library.pointers import Handle, member
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.execution import Execution
-
-
-class Edge:
-    """An input or an output of one compilation, with what each binding of it asks, at hand."""
-
-    def __init__(self, operand: Operand, is_input: bool) -> None:
-        self.operand, self.is_input, self.dtype = operand, is_input, operand.dtype
-        self.is_tensor = operand.is_tensor
-        self.declared = operand.type, operand.extents, operand.scale, operand.zero_point
-        self.nbytes = self.size_of(operand.extents)
-
-    def size_of(self, extents: tuple[int, ...]) -> int:
-        """In bytes, or zero if the extents leave it open."""
-        return 0 if self.is_tensor and not extents else math.prod(extents) * self.dtype.itemsize
 
 
 class Compilation(Handle):

@@ -12,7 +12,8 @@ from ranvier.graph.types import Array
 from ranvier.nnapi.library import events, pointers
 from ranvier.nnapi.library.arguments import Argument, in_buffer, in_memory
 from ranvier.nnapi.library.codes import DurationCode
-from ranvier.nnapi.library.compilations import Burst, Compilation, Edge
+from ranvier.nnapi.library.compilations import Burst, Compilation
+from ranvier.nnapi.library.edges import Edge
 from ranvier.nnapi.library.events import Event
 from ranvier.nnapi.library.memories import Memory
 from ranvier.nnapi.library.pointers import LIVE, Handle, array_at

@@ -15,10 +15,11 @@ from __future__ import annotations
 from ranvier.nnapi.library import devices, events, executions, memories
 from ranvier.nnapi.library.compilations import Burst, Compilation
 from ranvier.nnapi.library.declarations import Function
+from ranvier.nnapi.library.descriptors import MemoryDesc
 from ranvier.nnapi.library.devices import Device
 from ranvier.nnapi.library.events import Event
 from ranvier.nnapi.library.executions import Execution
-from ranvier.nnapi.library.memories import Memory, MemoryDesc
+from ranvier.nnapi.library.memories import Memory
 from ranvier.nnapi.library.models import Model
 
 HANDLES = {
