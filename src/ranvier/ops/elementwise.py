@@ -55,7 +55,8 @@ def _applied(function: Callable[..., Any], *operands: Array) -> Array:
     """In the first operand's type. Scalars get an axis, or NumPy 1 would promote them."""
     result = np.asarray(function(*(np.atleast_1d(widened(x)) for x in operands)))
     is_scalar = not any(x.ndim for x in operands)
-    return (result.reshape(()) if is_scalar else result).astype(operands[0].dtype)
+    is_borrowed = any(np.may_share_memory(result, x) for x in operands)
+    return (result.reshape(()) if is_scalar else result).astype(operands[0].dtype, copy=is_borrowed)
 
 
 def round_away(x: Array) -> Array:

@@ -77,7 +77,8 @@ class NormedFloats(Floats):
         rows = dims.product(self.nodes[0].output.shape[:-1])
         with np.errstate(all="ignore"):
             # Weights that are small whole numbers may be meant to give exact sums.
-            are_short = (sample * _SHORT_FRACTIONS % 1 == 0).all()
+            fractions = sample * _SHORT_FRACTIONS
+            are_short = not (fractions - np.rint(fractions)).any()
             are_halves = np.array_equal(sample.astype(f16), sample)
         # A product that may have one row keeps halves as they are.
         stays_narrow = are_halves and isinstance(rows, Expr) and rows.name is not None
