@@ -46,9 +46,21 @@ def classifier():
 
 
 def decoder():
-    layers = nn.Conv2d(3, 8, 3, padding=1), nn.PReLU(8), nn.AvgPool2d(2), nn.ReLU6()
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.PReLU(), nn.AvgPool2d(2), nn.ReLU6()
     joined = Function(lambda x: torch.cat([x, torch.sigmoid(x) * x], 1))
     return nn.Sequential(*layers, joined, nn.Upsample(scale_factor=2.0), nn.Conv2d(16, 2, 1))
+
+
+def upscaler():
+    """Of the operators for which PyTorch's client allows open sizes."""
+    layers = nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), Bottleneck(8), nn.AvgPool2d(2)
+    return nn.Sequential(*layers, nn.Upsample(scale_factor=2.0), nn.Conv2d(8, 2, 1))
+
+
+def gated():
+    return nn.Sequential(
+        nn.ConvTranspose2d(3, 4, 2, 2), nn.Sigmoid(), Function(lambda x: x.mean([2, 3]))
+    )
 
 
 def others():
@@ -87,7 +99,7 @@ def check(make, shape, open_axes=(), is_quantized=False, channels_last=False):
     larger = [n + 8 * (axis in open_axes) for axis, n in enumerate(shape)]
     worst = 0.0
     for extents in [shape, larger] if open_axes else [shape]:
-        converted = convert_model_to_nnapi(traced, tensor(declared))
+        converted = convert_model_to_nnapi(traced, [tensor(declared)])
         for x in (tensor(extents) for _ in range(3)):
             found, expected = converted(x), network(x)
             if found.shape != expected.shape:
@@ -110,11 +122,12 @@ def main():
         (decoder, picture, {}),
         (others, picture, {}),
         (perceptron, (4, 20), {}),
-        (features, picture, {"open_axes": (2, 3)}),
-        (decoder, picture, {"open_axes": (2, 3), "channels_last": True}),
+        (upscaler, picture, {"open_axes": (2, 3)}),
+        (upscaler, picture, {"open_axes": (2, 3), "channels_last": True}),
+        (gated, picture, {"is_quantized": True}),
         (classifier, picture, {"is_quantized": True, "channels_last": True}),
         (features, picture, {"is_quantized": True}),
-        (features, picture, {"is_quantized": True, "open_axes": (2, 3), "channels_last": True}),
+        (upscaler, picture, {"is_quantized": True, "open_axes": (2, 3), "channels_last": True}),
     ]:
         error = check(make, shape, **options)
         is_right = error <= (QUANTIZED_TOLERANCE if "is_quantized" in options else FLOAT_TOLERANCE)
