@@ -14,8 +14,9 @@ import pytest
 from ranvier import ResultCode
 from ranvier.native import cache
 from ranvier.nnapi.library.table import FUNCTIONS
+from tests.runtime.test_devices import block, install
 from tests.support import needs
-from tests.support.commands import ranvier
+from tests.support.commands import ROOT, ranvier
 from tests.support.nnapi_cases import main_operation
 from tests.support.nnapi_client import Client, check_case, counted, run_once
 
@@ -141,6 +142,31 @@ def test_a_device_says_which_operations_it_takes(library, cases, operation, expe
         assert nn.code("Compilation_finish", compilation) == (
             0 if expected else ResultCode.BAD_DATA
         )
+
+
+def test_a_plug_in_is_listed_and_runs(folder, tmp_path):
+    install(tmp_path, "abacus", {"abacus": "abacus:Abacus"}, block("python"))
+    program = """
+import ctypes, abacus
+from tests.nnapi.test_library import Client, run_once, wide_sum
+launches, launch = [], abacus.Call.launch
+abacus.Call.launch = lambda call: launches.append(call) or launch(call)
+with Client(ctypes.CDLL("libneuralnetworks.so")) as nn:
+    run_once(nn, wide_sum(9), nn.compilation(nn.model(wide_sum(9)), ["abacus"]))
+    print(*[*nn.devices()][-2:], len(launches))
+"""
+    paths = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": str(folder)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | paths)
+    assert printed.split() == [b"abacus", b"nnapi-reference", b"1"]
+
+
+def test_a_python_of_another_environment_borrows_ranvier(folder):
+    program = """
+import ctypes
+print(ctypes.PyDLL("libneuralnetworks.so").ANeuralNetworks_getRuntimeFeatureLevel())
+"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    assert subprocess.check_output([sys.executable, "-ISc", program], env=environment) == b"31\n"
 
 
 def test_the_reason_for_a_refusal_is_shown_on_request(library, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from struct import Struct
 from typing import Any
 
 from ranvier.graph.errors import Error, InputError, InternalError, ResultCode
+from ranvier.graph.interruptions import is_interruption
 from ranvier.nnapi.library.declarations import Function, Parameter
 from ranvier.nnapi.library.pointers import LIVE, MEMORY, read_list
 from ranvier.nnapi.library.table import FUNCTIONS, HANDLES
@@ -54,6 +55,8 @@ def entry(name: str) -> Callable[..., int]:
         except Exception as error:
             if store and gives_handle and given[-1]:
                 store(MEMORY, given[-1], 0)
+            if is_interruption(error):
+                raise
             return _reported(function, error)
 
     return call

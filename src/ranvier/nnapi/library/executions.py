@@ -140,7 +140,7 @@ class Execution(Handle):
     def duration(self, code: int, result: int) -> None:
         kind = pointers.member(DurationCode, code)
         pointers.write("Q", result, _NOT_AVAILABLE)
-        if self._computing.locked() or not self._is_measured or self._timing is None:
+        if self._computing.locked() or self._shapes is None or self._timing is None:
             raise StateError("no computation has succeeded with its timing measured")
         seconds = self._timing.hardware if kind.name.endswith("HARDWARE") else self._timing.driver
         if seconds is not None:

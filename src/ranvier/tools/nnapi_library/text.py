@@ -37,7 +37,8 @@ _ADDRESS = "K", "(unsigned long long)(uintptr_t)"
 # A program that is Python already may be of another environment, which then borrows from ours.
 _IMPORT = """\
 import importlib.util, sys
-if importlib.util.find_spec("ranvier") is None and sys.implementation.cache_tag == {tag!a}:
+is_installed = getattr(importlib.util.find_spec("ranvier"), "origin", None)
+if not is_installed and sys.implementation.cache_tag == {tag!a}:
     sys.path += [folder for folder in {folders!a} if folder not in sys.path]
 try:
     from ranvier.nnapi.library.entries import entry
