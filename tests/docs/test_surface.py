@@ -19,7 +19,8 @@ MODULES = {
         HardwareAccelerator Interpreter OpResolverType Options SignatureRunner TensorBuffer
         load_delegate
     """,
-    "ranvier.nnapi": "ModelBuilder OperandType OperationType",
+    "ranvier.nnapi": "FuseCode ModelBuilder OperandType OperationType PaddingCode devices",
+    "ranvier.testing": "check_device",
 }
 MEMBERS = {
     ranvier.LanguageModel: "chat complete tokens",
