@@ -300,7 +300,7 @@ def test_models_may_nest_to_the_limit_and_no_further():
 
 
 def test_the_operation_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(nnapi, "MAX_OPERATORS", 1)
+    monkeypatch.setattr(nnapi.builder, "MAX_OPERATORS", 1)
     builder = adder()
     refused(builder.add_operation, Op.NEG, [0], [2], match="at most 1 op", code=PAST_A_LIMIT)
     assert builder.finish().compile().run([1, 2], [3, 4])[0].tolist() == [4, 6]
