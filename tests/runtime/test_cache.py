@@ -250,6 +250,7 @@ model = ranvier.load(sys.argv[1])
 compiled = model.compile()
 print(model.outputs, compiled.placement, compiled.run(np.ones((1, 28, 28, 1), np.int8))[0].tolist())
 heavy = "llvmlite.binding", "ranvier.formats", "ranvier.graph.ir", "logging", "importlib.metadata"
+heavy += ("dataclasses",)
 print(*(name for name in heavy if name in sys.modules))
 """
 

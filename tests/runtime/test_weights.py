@@ -5,13 +5,14 @@ import os
 import pickle
 import resource
 import shutil
+import threading
 
 import numpy as np
 import pytest
 
 import ranvier
 from ranvier.model import files, internals
-from ranvier.native import cache, versions
+from ranvier.native import cache, versions, weights
 from tests.support import needs
 from tests.support.tflite_models import Model, Spec
 
@@ -168,3 +169,32 @@ def test_another_version_of_a_package_compiles_again(tmp_path, monkeypatch, pack
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setattr(versions, "_installed", versions._installed.__wrapped__)
     assert not internals.plan(ranvier.load(path).compile()).cached
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_threads_pack_each_weight_once_and_a_failure_reaches_the_caller(
+    tmp_path, monkeypatch, on_disk
+):
+    monkeypatch.setattr(weights, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(weights.system, "processors", lambda: 2)
+    packed, met, before = [], threading.Barrier(2), threading.active_count()
+
+    def numbered(number):
+        def compute():
+            # These two come first, and only another thread can let either go on.
+            if number in (38, 39):
+                met.wait(60)
+            packed.append(number)
+            return np.full(256, number, np.uint8) if number >= 0 else 1 / 0
+
+        return weights.weight(f"{tmp_path} {number}", 256, compute)
+
+    sound = [*map(numbered, range(40))]
+    with cache.located(tmp_path / "chosen"):
+        assert weights.settle(sound, "model", on_disk) == on_disk
+        assert sorted(packed) == [*range(40)]
+        assert [set(weight.array) for weight in sound] == [{n} for n in range(40)]
+        assert sum(entry.kind == "weights" for entry in cache.entries()) == 40 * on_disk
+        with pytest.raises(ZeroDivisionError):
+            weights.settle([*map(numbered, range(40, 80)), numbered(-1)], "model", on_disk)
+    assert threading.active_count() == before

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from operator import methodcaller
@@ -23,7 +24,7 @@ _run_by_index = litert.CompiledModel.run_by_index
 def contents(module: str) -> dict[str, Any]:
     """The names of the module that stands for this one of LiteRT's."""
     ours = import_module(litert.__name__ + module.removeprefix(_PACKAGE))
-    found = {name: value for name, value in vars(ours).items() if _is_class_of_litert(value)}
+    found = dict(inspect.getmembers(ours, _is_class_of_litert))
     if "CompiledModel" not in found:
         return found
     # The original's options serve both runtimes, so they are used wherever it has them.
