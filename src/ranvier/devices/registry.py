@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 # What other devices fall back to, in order. The first is the default.
 HOSTS = ("cpu", "reference")
 
-_BUILT_IN = {"cpu": "CpuDevice", "hexagon": "HexagonDevice", "reference": "ReferenceDevice"}
+_BUILT_IN = {
+    "cpu": "CpuDevice",
+    "gpu": "GpuDevice",
+    "hexagon": "HexagonDevice",
+    "reference": "ReferenceDevice",
+}
 
 
 class DeviceInfo(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ranvier import ops
+from ranvier.backends import decompose as portable
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.lowering import affine, blocks, decompose, dynamic, integral, pools
 from ranvier.backends.llvm.lowering.arithmetics import choose_arithmetic
@@ -41,7 +42,11 @@ def lower_for(target: Target, graph: Graph) -> Graph:
         graph = apply_rules(graph, rules_of(integral))
     else:
         graph = pools.separate_pools(graph)
-    rules = blocks.block_rule(target), *dynamic.dynamic_rules(target), *rules_of(affine, decompose)
+    rules = (
+        blocks.block_rule(target),
+        *dynamic.dynamic_rules(target),
+        *rules_of(affine, portable, decompose),
+    )
     return _lower_layers(target, apply_rules(graph, rules))
 
 

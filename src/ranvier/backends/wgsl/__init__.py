@@ -1,0 +1,1 @@
+"""WGSL compute shaders, for any GPU that WebGPU reaches. Nothing here imports `wgpu`."""
