@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class GpuDevice:
     name = "gpu"
-    defers_weights = True
+    is_gpu = defers_weights = True
 
     def __init__(self, adapter: Adapter | None = None) -> None:
         self._adapter = adapter
