@@ -200,7 +200,7 @@ def test_a_bad_option_is_explained(option):
 
 
 def test_an_unknown_device_is_explained():
-    assert "no device named 'gpu'" in failure("run", "--demo", "--device", "gpu")
+    assert "no device named 'npu'" in failure("run", "--demo", "--device", "npu")
 
 
 @pytest.mark.parametrize("module", ["click", "numpy"])

@@ -21,7 +21,8 @@ def tflite(name):
 
 def inputs_of(model):
     random = np.random.default_rng(0)
-    return [random.uniform(0, 100, port.shape).astype(port.dtype) for port in model.inputs]
+    (port,) = model.inputs
+    return [random.uniform(0, 100, (1, *port.shape[1:])).astype(port.dtype)]
 
 
 @pytest.fixture(scope="module")
@@ -153,5 +154,5 @@ def test_it_is_opened_only_when_named_and_neither_a_fork_nor_its_loss_stops_a_mo
 def test_the_adapter_is_named_and_can_be_chosen(gpu):
     assert gpu.version.endswith(", software") == gpu.is_software
     assert gpu.is_software or "llvmpipe" not in gpu.version
-    with pytest.raises(ranvier.DeviceError, match="the adapters are: .* through "):
+    with pytest.raises(ranvier.DeviceError, match=r"the adapters are: .* through "):
         Adapter("no such adapter")

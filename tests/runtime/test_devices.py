@@ -69,7 +69,7 @@ class Bare:
     install(tmp_path, "boards", targets | {"cpu": "boards:Absent", "bare": "boards:Bare"}, source)
     monkeypatch.syspath_prepend(tmp_path)
     found = {device.name: device for device in registry.survey()}
-    assert list(found)[:3] == ["cpu", "hexagon", "reference"]
+    assert list(found)[:4] == ["cpu", "gpu", "hexagon", "reference"]
     assert (found["cpu"].provider, found["cpu"].unavailable) == ("ranvier", None)
     assert found["absent"][2:] == ("boards", "no board is attached; plug one in")
     assert "AttributeError" in found["broken"].unavailable

@@ -158,7 +158,7 @@ def test_wrong_inputs_are_explained(compiled, inputs, message):
     "options",
     [
         {"devices": []},
-        {"devices": ["gpu"]},
+        {"devices": ["npu"]},
         {"devices": ["cpu", "cpu"]},
         {"devices": [None]},
         {"devices": 1},

@@ -42,7 +42,7 @@ def find(name: str) -> Device:
         raise DeviceError(
             f"there is no device named {name!r}",
             where="devices",
-            remedy=f"choose from {', '.join(_BUILT_IN | _plug_ins())}",
+            remedy=f"choose from {', '.join(names())}",
             code=ResultCode.BAD_DATA,
         )
     try:
@@ -58,6 +58,23 @@ def find(name: str) -> Device:
     if reason is not None:
         raise _unavailable(name, reason)
     return device
+
+
+def names() -> list[str]:
+    """Those of every device. None is opened."""
+    return [*(_BUILT_IN | _plug_ins())]
+
+
+def has_real_gpu() -> bool:
+    """For a program that asks for any GPU, and would only be slowed by a software adapter."""
+    try:
+        return not is_software(find("gpu"))
+    except DeviceError:
+        return False
+
+
+def is_software(device: Device) -> bool:
+    return getattr(device, "is_software", False)
 
 
 def survey() -> list[DeviceInfo]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from ranvier.devices import registry
 from ranvier.formats.tflite import TfliteSource
 from ranvier.graph.errors import Error
 from ranvier.litert.entry_point import EntryPoint, Named
@@ -40,13 +41,17 @@ class CompiledModel:
     """Made by `from_file` or `from_buffer`. Its signatures share the model's variables."""
 
     def __init__(self, model: object, options: Options, environment: Environment) -> None:
-        if not options.hardware_accelerators & HardwareAccelerator.CPU:
+        wants_gpu = options.hardware_accelerators & HardwareAccelerator.GPU
+        devices = ("gpu",) if wants_gpu and registry.has_real_gpu() else None
+        if not devices and not options.hardware_accelerators & HardwareAccelerator.CPU:
             warnings.warn("Ranvier runs the model on the CPU", stacklevel=3)
         threads = min(max(options.cpu_options.num_threads, 1), default_threads())
         with raising(InterpreterRuntimeError):
             file, state = open_file(model), State()
             keys: list[str | None] = [*file.signatures] or [None]
-            self._entries = [EntryPoint(TfliteSource(file, key), threads, state) for key in keys]
+            self._entries = [
+                EntryPoint(TfliteSource(file, key), threads, state, devices) for key in keys
+            ]
         self._by_index = dict(enumerate(self._entries))
         self._by_key = {entry.key: entry for entry in self._entries}
         self._name, self.environment = file.name, environment

@@ -29,7 +29,10 @@ Named = list[tuple[str, int]]
 class EntryPoint:
     """`compute` runs on `last_inputs` and `last_outputs`, unless a buffer was `destroyed` since."""
 
-    def __init__(self, source: TfliteSource, threads: int, state: State) -> None:
+    def __init__(
+        self, source: TfliteSource, threads: int, state: State, devices: tuple[str, ...] | None
+    ) -> None:
+        self._devices = devices
         self._source, self._threads, self._state = source, threads, state
         self._tensors, self.key = source.subgraph.tensors, source.signature or _PLACEHOLDER
         if source.signature is None:
@@ -136,7 +139,7 @@ class EntryPoint:
         blanks = {
             index: zeros(shape, self._tensors[index].dtype) for index, shape in shapes.items()
         }
-        session = Session(self._source, blanks, self._threads, self._state)
+        session = Session(self._source, blanks, self._threads, self._state, self._devices)
         self._output_shapes = {index: y.shape for index, y in session.bind(blanks).items()}
         self._session, self._input_shapes = session, shapes
         self.last_inputs = self._small_forms = self._stand_ins = None

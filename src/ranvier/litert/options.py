@@ -1,4 +1,4 @@
-"""As `ai_edge_litert.options`. Only the number of threads has an effect."""
+"""As `ai_edge_litert.options`. Only the accelerators and the threads have an effect."""
 
 from __future__ import annotations
 

@@ -29,7 +29,12 @@ class Session:
     """One source, compiled for inputs of these ranks. Tensors go by their indices in the file."""
 
     def __init__(
-        self, source: TfliteSource, inputs: Mapping[int, Array], threads: int, state: State
+        self,
+        source: TfliteSource,
+        inputs: Mapping[int, Array],
+        threads: int,
+        state: State,
+        devices: tuple[str, ...] | None = None,
     ) -> None:
         shapes = [inputs[index].shape for index in source.input_indices]
         self.source, self._ranks = source, list(map(len, shapes))
@@ -40,11 +45,12 @@ class Session:
             source.is_on_disk,
             ports,
             threads,
+            devices,
             resolve_precision(),
         )
         with _LOCK:
             self._compiled = _COMPILED.get(key) or CompiledModel(
-                source, Settings(ports, None, threads)
+                source, Settings(ports, devices, threads)
             )
             _COMPILED[key] = self._compiled
         self.execution = self._compiled.execution()

@@ -1,4 +1,4 @@
-"""What ONNX Runtime calls providers, devices and memories. To a program, there is only the CPU."""
+"""What ONNX Runtime calls providers, devices and memories. All memory is the host's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ranvier.devices import registry
 from ranvier.ort.enums import (
     OrtAllocatorType,
     OrtDeviceMemoryType,
@@ -16,6 +17,10 @@ from ranvier.ort.enums import (
 from ranvier.ort.errors import SessionRuntimeError, SessionValueError
 
 CPU = "CPUExecutionProvider"
+GPU = "WebGpuExecutionProvider"
+# A program that names any of these wants a GPU, and ours stands in for it.
+_GPU_NAMES = "WebGpu", "CUDA", "Tensorrt", "ROCM", "MIGraphX", "Dml"
+_GPUS = [f"{name}ExecutionProvider" for name in _GPU_NAMES]
 Provider = str | tuple[str, Mapping[str, Any]]
 
 
@@ -26,18 +31,21 @@ def expect_host(device_type: str) -> None:
         )
 
 
-def check_providers(
-    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
-) -> None:
+def choose_providers(providers: Sequence[Provider] | None) -> list[str]:
     """As in ONNX Runtime, a provider that is not available is skipped with a warning."""
+    chosen = []
     for provider in [providers] if isinstance(providers, str) else providers or ():
         name = provider[0] if isinstance(provider, tuple | list) and provider else provider
-        if name != CPU:
+        if name == CPU or (name in _GPUS and registry.has_real_gpu()):
+            chosen.append(CPU if name == CPU else GPU)
+        else:
             warnings.warn(
                 f"Specified provider {name!r} is not in available provider names. "
                 f"Available providers: {CPU!r}",
                 stacklevel=3,
             )
+    # The CPU takes every operator, which leaves none for a provider after it.
+    return [GPU, CPU] if chosen[:1] == [GPU] else [CPU]
 
 
 class OrtDevice:

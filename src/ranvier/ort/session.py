@@ -24,11 +24,12 @@ from ranvier.ort.errors import (
 )
 from ranvier.ort.hardware import (
     CPU,
+    GPU,
     OrtEpAssignedSubgraph,
     OrtEpDevice,
     OrtMemoryInfo,
     Provider,
-    check_providers,
+    choose_providers,
     host_memory,
 )
 from ranvier.ort.options import RunOptions, SessionOptions, session_options
@@ -65,16 +66,9 @@ class InferenceSession:
         self._model_path = given if isinstance(given, str) else None
         self._model_bytes = given if isinstance(given, bytes) else None
         self._sess_options = self._sess_options_initial = session_options(sess_options)
-        self._providers, self._fallback_providers = [CPU], [CPU]
-        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
+        self._fallback_providers, self._devices = [CPU], devices
         self._enable_fallback = bool(int(kwargs.get("enable_fallback", 1)))
-        check_providers(providers, provider_options)
-        try:
-            self._engine = self._open_engine(given, devices)
-        except Error as error:
-            if is_recast(error):
-                raise
-            raise recast(error, kind_for(error)) from error
+        self._open(choose_providers(providers))
 
     def run(
         self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None
@@ -193,7 +187,8 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        check_providers(providers, provider_options)
+        if (chosen := choose_providers(providers)) != self._providers:
+            self._open(chosen)
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         return self._engine.get_provider_graph_assignment_info()
@@ -208,7 +203,7 @@ class InferenceSession:
         return [OrtEpDevice() for _ in self.get_inputs()]
 
     def enable_fallback(self) -> None:
-        """This is about providers, of which there is one."""
+        """This is only recorded: a GPU that fails always falls back."""
         self._enable_fallback = True
 
     def disable_fallback(self) -> None:
@@ -239,6 +234,18 @@ class InferenceSession:
     @cached_property
     def _feed_names(self) -> frozenset[str]:
         return frozenset(x.name for x in self.get_inputs() + self.get_overridable_initializers())
+
+    def _open(self, providers: list[str]) -> None:
+        given = self._model_bytes or b"" if self._model_path is None else self._model_path
+        devices = ["gpu"] if self._devices is None and GPU in providers else self._devices
+        try:
+            self._engine = self._open_engine(given, devices)
+        except Error as error:
+            if is_recast(error):
+                raise
+            raise recast(error, kind_for(error)) from error
+        self._providers = providers
+        self._provider_options: dict[str, dict[str, str]] = {name: {} for name in providers}
 
     def _open_engine(self, given: str | bytes, devices: Sequence[str] | None) -> Engine:
         return RanvierEngine(given, self._sess_options, devices)

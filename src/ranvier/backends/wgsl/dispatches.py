@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ranvier import ops
 from ranvier.backends.wgsl import arithmetic
-from ranvier.backends.wgsl.builder import Kernel
+from ranvier.backends.wgsl.builder import WORD, Kernel
 from ranvier.backends.wgsl.families.attention import attention
 from ranvier.backends.wgsl.families.factors import problem_of
 from ranvier.backends.wgsl.families.gemm import gemm
@@ -24,7 +24,7 @@ from ranvier.graph.errors import Error
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.op import Op
 from ranvier.graph.origin import Origin
-from ranvier.graph.types import TensorType, boolean, i64, u8, u16, u32
+from ranvier.graph.types import boolean, i64, u8, u16, u32
 from ranvier.schedule.backend import Operands
 from ranvier.schedule.expression import Expression, Load
 from ranvier.schedule.fusion import Group
@@ -88,7 +88,7 @@ class Dispatcher:
         kernel = loop(slots, Expression((Load(read),), written), destination.shape)
         return _simple(slots, kernel, (origin,), size, 2 * size * dtype.itemsize)
 
-    def lone(self, node: Node[Op], reserve: Callable[[TensorType], Address]) -> Task:
+    def lone(self, node: Node[Op]) -> Task:
         task = self._task([sequential(self._slots, node)], [node], node.outputs[0])
         if isinstance(node.op, ops.Scatter):
             task.size = node.inputs[2].type.size
@@ -125,7 +125,7 @@ def writing(sizes: WriteSizes) -> Shaded:
     shader, vector = team.shader, slots.at(sizes.address, sizes.dtype, (1,))
     with team.leading():
         for position, size in enumerate(sizes.contents):
-            low, high = (arithmetic.number(shader, part, u32) for part in (size, size // 2**32))
+            low, high = (shader.constant(part, WORD) for part in (size, size // 2**32))
             value = arithmetic.cast(shader.vector([low, high]), i64, sizes.dtype)
             slots.memory(shader).store(vector, {0: shader.constant(position)}, value)
     return _simple(slots, shader.finish(), (), len(sizes.contents), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import DeviceError, ResultCode
@@ -39,9 +40,14 @@ def _abandon_handles() -> None:
     """A child has none of the driver's threads, so even releasing a handle could hang it."""
     for handle in _handles:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+    # Mesa's own exit handler joins those threads, and crashes. This one runs before it, once Python
+    # has finished, and ends the process with its status.
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
-os.register_at_fork(after_in_child=_abandon_handles)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_handles)
 
 
 @dataclass
@@ -153,9 +159,7 @@ class Adapter:
 
     def seconds_per_tick(self) -> float:
         # The Python package has no method for this.
-        from wgpu.backends.wgpu_native import _ffi
-
-        return float(_ffi.lib.wgpuQueueGetTimestampPeriod(self.queue._internal)) * 1e-9
+        return float(lib.wgpuQueueGetTimestampPeriod(self.queue._internal)) * 1e-9
 
     def _lay_out(self, writes: tuple[bool, ...]) -> tuple[Any, Any]:
         kinds = ["uniform", *("storage" if w else "read-only-storage" for w in writes)]
@@ -165,6 +169,20 @@ class Adapter:
         ]
         bindings = self.own(self.device.create_bind_group_layout(entries=entries))
         return bindings, self.own(self.device.create_pipeline_layout(bind_group_layouts=[bindings]))
+
+
+def encode(compute_pass: Any, commands: Iterable[tuple[Any, Any, int, int, object]]) -> None:
+    """Fills and ends the pass. Each command has a pipeline, a bind group and a grid.
+
+    The package's own methods would take most of a run's host time, in looking for errors that
+    only the end of the encoding can report.
+    """
+    raw = compute_pass._internal
+    for pipeline, bind_group, columns, rows, _ in commands:
+        lib.wgpuComputePassEncoderSetPipeline(raw, pipeline._internal)
+        lib.wgpuComputePassEncoderSetBindGroup(raw, 0, bind_group._internal, 0, ffi.NULL)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(raw, columns, rows, 1)
+    compute_pass.end()
 
 
 @contextmanager

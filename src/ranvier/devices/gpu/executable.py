@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ranvier.backends.wgsl.emit import Home, Segment, emit
-from ranvier.devices.gpu.adapter import Adapter
+from ranvier.devices.gpu.adapter import Adapter, encode
 from ranvier.devices.gpu.buffers import MOST_MIRRORED_BYTES, Kept, Readback, Span
 from ranvier.devices.gpu.commands import Buffers, Command, Recorder, evaluate, fresh
 from ranvier.devices.gpu.profile import Profile
@@ -157,10 +157,10 @@ class _Call:
             for word in status:
                 encoder.clear_buffer(word.buffer)
             if profile is None:
-                _encode(encoder.begin_compute_pass(), commands)
+                encode(encoder.begin_compute_pass(), commands)
             else:
                 for number, command in enumerate(commands):
-                    _encode(profile.begin_pass(encoder, number), [command])
+                    encode(profile.begin_pass(encoder, number), [command])
             times = profile.resolve(encoder, len(commands)) if profile else []
             self._adapter.traffic.dispatches += len(commands)
         found = self._workspace.readback.finish(encoder, [*spans, *times, *status])
@@ -172,11 +172,3 @@ class _Call:
 
     def _span(self, home: Home, nbytes: int) -> Span:
         return Span(self._workspace.buffers.find(home, nbytes, self._kept), nbytes)
-
-
-def _encode(compute_pass: Any, commands: Sequence[Command]) -> None:
-    for pipeline, bind_group, columns, rows, _ in commands:
-        compute_pass.set_pipeline(pipeline)
-        compute_pass.set_bind_group(0, bind_group)
-        compute_pass.dispatch_workgroups(columns, rows)
-    compute_pass.end()

@@ -115,7 +115,8 @@ def _listed() -> list[Device]:
     with _LISTING:
         if not _DEVICES:
             found = (registry.find(device.name) for device in nnapi.devices())
-            _DEVICES.extend(map(Device, sorted(found, key=protocol.is_last_resort)))
+            real = (device for device in found if not registry.is_software(device))
+            _DEVICES.extend(map(Device, sorted(real, key=protocol.is_last_resort)))
             for device in _DEVICES:
                 device.publish()
     return _DEVICES

@@ -91,7 +91,7 @@ def compare(subject: Subject, against: str, tolerance: float | None) -> Comparis
     Only our side takes the subject's precision, so that the comparison shows what that costs.
     """
     is_fast = resolve_precision(subject.precision) == "fast"
-    devices, is_twin = [device.name for device in registry.survey()], False
+    devices, is_twin = registry.names(), False
     if against in peers.PEERS:
         met = _against_peer(subject, against)
     elif against in devices:
