@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
-import wgpu
-from wgpu.backends.wgpu_native._ffi import ffi, lib
+import wgpu  # type: ignore[import-untyped]
+from wgpu.backends.wgpu_native._ffi import ffi, lib  # type: ignore[import-untyped]
 
 from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import DeviceError, ResultCode
+from ranvier.graph.forks import after_fork
 from ranvier.graph.types import Array, u8
 
 CHOICE_VARIABLE = "RANVIER_GPU"
@@ -46,8 +47,7 @@ def _abandon_handles() -> None:
         libc.on_exit(libc._exit, None)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_handles)
+after_fork(_abandon_handles)
 
 
 @dataclass
