@@ -176,7 +176,9 @@ def run_reused(case, compiled):
         execution.compute()
         check_buffers(case, execution, buffers)
     timing = execution.timing
-    expect(timing.hardware <= timing.driver, f"the hardware took longer than the driver: {timing}")
+    # A GPU's clock is read only in a profile.
+    if timing.hardware is not None or all(place.device != "gpu" for place in compiled.placement):
+        expect(timing.hardware <= timing.driver, f"the hardware outlasted the driver: {timing}")
     expect(not execution.fallbacks, f"a device failed: {execution.fallbacks}")
 
 
