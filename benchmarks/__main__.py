@@ -15,6 +15,7 @@ from benchmarks import (
     batch,
     cases,
     headline,
+    gpu,
     hexagon,
     nnapi,
     operators,
@@ -72,6 +73,7 @@ SUITES = {
     "nnapi": lambda settings: (nnapi.TABLE, nnapi.measure(settings)),
     "start": lambda settings: (start.TABLE, start.measure(settings)),
     "batch": lambda settings: (tables.figures("Batches of pictures"), batch.measure(settings)),
+    "gpu": lambda settings: (gpu.TABLE, gpu.measure(settings)),
     "hexagon": lambda settings: (hexagon.TABLE, hexagon.measure(settings)),
     "peak": peak_suite,
 }

@@ -1,19 +1,18 @@
-"""A sample of NNAPI's conformance cases. `conformance/nnapi.py --device gpu` runs them all."""
+"""A sample of NNAPI's conformance cases, in every mode."""
 
 import random
 
 from ranvier import UnsupportedError
 from tests.support import needs
-from tests.support.nnapi_cases import check_case, load_cases
+from tests.support.nnapi_cases import check_case, load_cases, operations_of
 
-SAMPLE = 30
+# Control flow and detection are refused, and a transposed convolution may need a branch.
+MAY_BE_REFUSED = {"IF", "WHILE", "ROI_ALIGN", "TRANSPOSE_CONV_2D"}
 
 
 def test_the_cases_that_it_accepts_pass():
-    cases, refused = load_cases(needs.shared("conformance", "nnapi")), 0
-    for case in random.Random(1).sample(cases, SAMPLE):
+    for case in random.Random(1).sample(load_cases(needs.shared("conformance", "nnapi")), 30):
         try:
             check_case(case, "gpu")
         except UnsupportedError:
-            refused += 1
-    assert refused <= SAMPLE // 10
+            assert operations_of(case) & MAY_BE_REFUSED, case["name"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -300,6 +299,6 @@ def _is_constant(tensor: TensorInfo) -> bool:
 
 
 def _with_every_tensor(source: TfliteSource) -> TfliteSource:
-    own = set(replace(source, extra_outputs=()).output_indices)
+    own = set(source.with_extra_outputs(()).output_indices)
     made = source.tapped()[0].extra_outputs
     return source.with_extra_outputs([index for index in made if index not in own])

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
-import wgpu  # type: ignore[import-untyped]
-from wgpu.backends.wgpu_native._ffi import ffi, lib  # type: ignore[import-untyped]
+import wgpu
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import DeviceError, ResultCode
