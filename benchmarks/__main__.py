@@ -14,8 +14,8 @@ from pathlib import Path
 from benchmarks import (
     batch,
     cases,
-    headline,
     gpu,
+    headline,
     hexagon,
     nnapi,
     operators,

@@ -43,16 +43,13 @@ class Readback:
             for span, start, end in zip(spans, starts, starts[1:], strict=False):
                 if span.nbytes:
                     encoder.copy_buffer_to_buffer(span.buffer, 0, staging, start, end - start)
-            commands = encoder.finish()
-            submitted = perf_counter()
-            adapter.queue.submit([commands])
+            adapter.queue.submit([encoder.finish()])
         with driver_errors():
             # The plain mode would make a second, empty submission first.
             mapping = staging.map_async("READ_NOSYNC", 0, total)
             waiting = perf_counter()
             mapping.sync_wait()
-            # A software driver may do its work inside `submit`.
-            waited = perf_counter() - (submitted if adapter.is_software else waiting)
+            waited = perf_counter() - waiting
             contents = np.frombuffer(staging.read_mapped(0, total), u8)
             staging.unmap()
         self._staging = staging

@@ -9,7 +9,6 @@ from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
 from ranvier.backends.llvm.families.attention.kernel import takes
 from ranvier.backends.llvm.families.sequential import TruePositions
 from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
-from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.types import f32, i32
