@@ -58,6 +58,9 @@ def install(*arguments, venv=VENV):
             "--disable-pip-version-check",
             *arguments,
         )
+        # Python 3.11 on Windows misreads the full path that pip records, if that has an accent.
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
+        (packages / "ranvier-source.pth").write_text(os.path.relpath(ROOT / "src", packages))
         stamp.touch()
 
 
