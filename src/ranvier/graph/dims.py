@@ -236,10 +236,15 @@ def range_of(dim: Dim) -> Range:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
+    """Numbers are multiplied apart, which spares an expression for each."""
+    number = 1
+    symbolic: Dim = 1
     for dim in dims:
-        result = result * dim
-    return result
+        if isinstance(dim, Expr):
+            symbolic = symbolic * dim if number else 0
+        else:
+            number *= dim
+    return symbolic * number
 
 
 def static_shape(shape: Iterable[Dim]) -> tuple[int, ...] | None:

@@ -109,7 +109,7 @@ def _with_expressions(thing: Any, change: Callable[[Expr], Dim]) -> Any:
         return thing
     old = thing if isinstance(thing, tuple) else [getattr(thing, f.name) for f in fields(thing)]
     # A kernel that another calls has symbols of its own.
-    new = [p if isinstance(p, Family) else _with_expressions(p, change) for p in old]
+    new = [p if isinstance(p, (int, Family)) else _with_expressions(p, change) for p in old]
     if all(map(operator.is_, old, new)):
         return thing
     if isinstance(thing, tuple):

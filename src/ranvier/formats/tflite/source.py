@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from ranvier.formats.tflite.reader import OPAQUE_TYPES, ModelFile, Subgraph, TensorInfo
@@ -26,18 +25,23 @@ _AXIS_NAMES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
 class TfliteSource:
     """The main graph, or the graph of a signature with its names and order for the ports.
 
     `extra_outputs` are indices of further tensors to give after the graph's own outputs.
     """
 
-    file: ModelFile
-    signature: str | None = None
-    extra_outputs: tuple[int, ...] = ()
-    has_own_outputs: bool = True
     conventions: ClassVar = Conventions(reduces_batches=True)
+
+    def __init__(
+        self,
+        file: ModelFile,
+        signature: str | None = None,
+        extra_outputs: tuple[int, ...] = (),
+        has_own_outputs: bool = True,
+    ) -> None:
+        self.file, self.signature = file, signature
+        self.extra_outputs, self.has_own_outputs = extra_outputs, has_own_outputs
 
     @property
     def name(self) -> str:
@@ -76,7 +80,9 @@ class TfliteSource:
                     where=self.name,
                     remedy=f"give an index from 0 to {count - 1}",
                 )
-        return replace(self, extra_outputs=tuple(map(int, indices)))
+        return TfliteSource(
+            self.file, self.signature, tuple(map(int, indices)), self.has_own_outputs
+        )
 
     def tapped(self) -> tuple[TfliteSource, tuple[int, ...]]:
         """A variant whose only outputs are every operator's results, and each one's operator."""
@@ -87,7 +93,7 @@ class TfliteSource:
             for index in operator.outputs
             if tensors[index].type not in OPAQUE_TYPES
         }
-        variant = replace(self, extra_outputs=tuple(makers), has_own_outputs=False)
+        variant = TfliteSource(self.file, self.signature, tuple(makers), has_own_outputs=False)
         return variant, tuple(makers.values())
 
     @property
