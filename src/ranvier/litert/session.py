@@ -14,8 +14,8 @@ from ranvier.graph.source import Argument, NeedsValues, Port
 from ranvier.graph.types import Array
 from ranvier.model.files import read
 from ranvier.runtime.compiled import CompiledModel, Settings
-from ranvier.runtime.execution import prepare, repeater, use_state
 from ranvier.runtime.guard import guarded
+from ranvier.runtime.internals import prepare, repeater, use_state
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.precision import resolve_precision
 from ranvier.runtime.state import State

@@ -34,8 +34,9 @@ from ranvier.ort.process import DEFAULTS
 from ranvier.ort.profile import Profile
 from ranvier.ort.runner import Runner
 from ranvier.ort.values import contents_of
+from ranvier.runtime.calls import call
 from ranvier.runtime.compiled import CompiledModel, Settings
-from ranvier.runtime.execution import Execution, call
+from ranvier.runtime.execution import Execution
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.state import State
 

@@ -14,9 +14,11 @@ from ranvier.native.arrays import address
 from ranvier.ort.options import Watch, terminated
 from ranvier.ort.profile import Profile
 from ranvier.runtime import memory
+from ranvier.runtime.calls import call
 from ranvier.runtime.compiled import CompiledModel
-from ranvier.runtime.execution import Execution, abandon, call, choice_for, use_state
+from ranvier.runtime.execution import Execution
 from ranvier.runtime.guard import out_of_memory
+from ranvier.runtime.internals import abandon, choice_for, use_state
 from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.state import State
 

@@ -24,6 +24,8 @@ _MOST_SIDES = 8
 _MOST_REPLACED = 32
 # From a quick launch that finds the state changed under it. No device's status is this.
 NOT_LAUNCHED = -(1 << 62)
+# Copying this many bytes is quicker than pointing a call at other memory.
+MOST_COPIED = 1 << 17
 
 
 class Binding:

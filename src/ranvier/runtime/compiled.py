@@ -14,7 +14,8 @@ from ranvier.graph.errors import InputError, StateError
 from ranvier.graph.source import Port, Source, conventions_of
 from ranvier.graph.types import Array
 from ranvier.runtime import residence
-from ranvier.runtime.execution import Execution, call
+from ranvier.runtime.calls import call
+from ranvier.runtime.execution import Execution
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.plan import Placement, Plan
 from ranvier.runtime.plans.selection import Plans

@@ -20,7 +20,7 @@ from ranvier.graph.errors import DeadlineError, InputError, ResultCode, StateErr
 from ranvier.graph.forks import unforked
 from ranvier.graph.types import Array
 from ranvier.runtime import ports, streams
-from ranvier.runtime.binding import NOT_LAUNCHED, Binding
+from ranvier.runtime.binding import MOST_COPIED, NOT_LAUNCHED, Binding
 from ranvier.runtime.direct import DirectCall
 from ranvier.runtime.failures import Fallback, OutputShape, OutputSizeError
 from ranvier.runtime.fallback import Attempt
@@ -35,13 +35,11 @@ if TYPE_CHECKING:
 
     from ranvier.runtime.futures import Run
 
-# Copying this many bytes is quicker than pointing a call at other memory.
-_MOST_COPIED = 1 << 17
-_MOST_COPIED_IF_DIRECT = 1 << 15
 # Small bindings are kept for when their shapes return.
 _MOST_BINDINGS = 32
 _LARGEST_KEPT = 1 << 19
 _LONGEST_SECONDS = 1e9
+_UNWATCHED = nullcontext()
 
 
 class Timing(NamedTuple):
@@ -78,7 +76,7 @@ class Execution:
         self._binding: Binding | None = None
         self._is_attached = False
         self._launch: Callable[[], int] | None = None
-        # For `call`: the binding's own inputs, while filling them and launching is all it takes.
+        # For `calls.py`: the binding's own inputs, while a run is only filling and launching.
         self._copies: list[Array] = []
         self._direct: DirectCall | None = None
         # Of the last run: its outputs if it succeeded, or after a short buffer what was needed.
@@ -122,7 +120,7 @@ class Execution:
             old, self._arrays[position] = self._arrays.get(position), array
             self._replaced.discard(position)
             is_alike = old is not None and array is not None and old.shape == array.shape
-            if is_alike and array is not None and array.nbytes <= _MOST_COPIED:
+            if is_alike and array is not None and array.nbytes <= MOST_COPIED:
                 self._replaced.add(position)
         finally:
             self._idle.append(None)
@@ -276,7 +274,7 @@ class Execution:
                 )
         self._claim("share state")
         try:
-            use_state(self, other._state)
+            self._use_state(other._state)
         finally:
             self._idle.append(None)
 
@@ -315,6 +313,10 @@ class Execution:
         if self._closed:
             self._idle.append(None)
             raise self._too_late(action)
+
+    def _use_state(self, state: State) -> None:
+        self._forget_bindings()
+        self._state = state
 
     def _forget_bindings(self) -> None:
         self._launch = self._binding = self._launch_seconds = None
@@ -430,133 +432,6 @@ class Execution:
         return StateError(
             f"cannot {action}: the execution is closed", where=self._name, remedy="make a new one"
         )
-
-
-def _call_with_anything(execution: Execution, given: Sequence[Any]) -> list[Array]:
-    if len(given) == 1 and isinstance(given[0], Mapping):
-        given = execution._inputs.in_order(given[0])
-        if execution._launch is not None and given and type(given[0]) is ndarray:
-            return call(execution, given)
-    return _call_anew(execution, execution._inputs.each_as_array(given))
-
-
-def call(
-    execution: Execution,
-    given: Sequence[Any],
-    otherwise: Callable[[Execution, Sequence[Any]], list[Array]] = _call_with_anything,
-) -> list[Array]:
-    """New arrays for these inputs, keeping nothing of the caller's. One thread uses the execution,
-    and in this way only.
-
-    Unless the inputs are arrays like those of the last call, `otherwise` does the work.
-    """
-    if execution._direct and (outcome := execution._direct.run(given)):
-        return outcome if isinstance(outcome, list) else _call_anew(execution, [*given], outcome)
-    copies, launch = execution._copies, execution._launch
-    if launch is not None and len(given) == len(copies):
-        position = 0
-        for array in given:
-            copy = copies[position]
-            if type(array) is not ndarray or array.shape != copy.shape:
-                break
-            if array.dtype is not copy.dtype:
-                break
-            copy[...] = array
-            position += 1  # noqa: SIM113 (`enumerate` would add a tenth to a small run)
-        else:
-            if status := launch():
-                execution._launch = None
-                execution._compute(None, status)
-            results = []
-            for output in execution._results:  # type: ignore[union-attr]
-                results.append(output.copy())
-            return results
-    return otherwise(execution, given)
-
-
-def _call_anew(
-    execution: Execution, arrays: list[Array | None], status: int | None = None
-) -> list[Array]:
-    """A `status` is that of a direct call on these arrays, which failed."""
-    execution._launch, execution._copies = None, []
-    binding = execution._switch(execution._plans.choose(arrays))
-    execution._direct, is_small = None, _is_better_copied(binding)
-    copies = [binding.own(i, a.shape) for i, a in enumerate(arrays) if is_small and a is not None]
-    for copy, array in zip(copies, arrays, strict=False):
-        copy[...] = array
-    execution._arrays = dict(enumerate(copies or arrays))
-    try:
-        binding.attach(copies or arrays, execution._buffers)
-        execution._is_attached = True
-        execution._compute(None, status)
-        execution._copies = copies
-        execution._direct = None if is_small else DirectCall.of(binding, arrays)
-        return [output.copy() for output in binding.outputs] if is_small else binding.outputs
-    finally:
-        if not is_small:
-            execution._launch = execution._results = None
-            execution._arrays, execution._is_attached = {}, False
-            binding.detach(gives_outputs_away=True)
-
-
-def _is_better_copied(binding: Binding) -> bool:
-    choice, plan = binding.choice, binding.plan
-    is_direct = len(plan.steps) == 1 and not plan.state and not plan.accelerators
-    if None in choice.input_shapes or (is_direct and None in choice.output_shapes):
-        return False
-    return choice.nbytes <= (_MOST_COPIED_IF_DIRECT if is_direct else _MOST_COPIED)
-
-
-def repeater(execution: Execution) -> Callable[[], None]:
-    """`compute` for a caller that asks for no timing, and so need not wait for the clock."""
-    idle = execution._idle
-
-    def repeat() -> None:
-        try:
-            del idle[0]
-        except IndexError:
-            execution._claim("start a run")
-        try:
-            launch = execution._launch
-            if launch is None:
-                execution._begin(None)
-                execution._compute(None)
-            elif status := launch():
-                execution._compute(None, status)
-        except BaseException:
-            execution._results = execution._launch = None
-            raise
-        finally:
-            idle.append(None)
-
-    return repeat
-
-
-def prepare(execution: Execution) -> tuple[Sequence[Array | None], bool]:
-    """Do all that comes before a run. Gives the arrays that it will write, with None where a shape
-    depends on data, and whether runs may write to others."""
-    binding = execution._bind()
-    binding.declare_state()
-    return binding.outputs, binding.choice.reads_values or None in binding.choice.output_shapes
-
-
-def abandon(execution: Execution) -> None:
-    """From any thread, stop the run in progress, or about to begin, and every later one."""
-    execution._is_abandoned = True
-    execution._stop()
-
-
-def choice_for(execution: Execution, arrays: Sequence[Array | None]) -> Choice:
-    """The plan that these inputs would run on, and the shapes that it would give."""
-    return execution._plans.choose(arrays)
-
-
-def use_state(execution: Execution, state: State) -> None:
-    execution._forget_bindings()
-    execution._state = state
-
-
-_UNWATCHED = nullcontext()
 
 
 def _watching(binding: Binding, control: Control) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from ranvier.graph.source import Port
 from ranvier.graph.strings import STRING_KINDS, string_array
 from ranvier.graph.types import Array
-from ranvier.runtime.execution import Execution, call
+from ranvier.runtime.calls import call
+from ranvier.runtime.execution import Execution
 from ranvier.runtime.ports import Key
 
 
@@ -39,7 +40,7 @@ class StringExecution(Execution):
                 yield self._all_decoded(outputs, values)
 
     def call(self, given: Sequence[Any]) -> list[Array]:
-        """`execution.call`, with strings."""
+        """`calls.call`, with strings."""
         values = self._in_order(given)
         return self._all_decoded(call(self, values), values)
 
