@@ -122,3 +122,9 @@ def test_substituting_sizes_changes_no_result():
         assert not fixed.free_symbols
         assert dims.symbols_of(case.graph.inputs[0].shape) <= case.graph.free_symbols
         assert_same(run(fixed, inputs), run(case.graph, inputs, sizes), tolerance=0)
+
+
+def test_a_layer_on_a_constant_table_is_folded():
+    builder = Builder()
+    table, weights = (builder.constant(np.ones(shape, f32)) for shape in [(512, 768), (768, 768)])
+    assert np.all(builder.add(ops.MatMul(), table, weights).constant == 768)

@@ -35,6 +35,8 @@ from ranvier.ops.reduction import UFUNCS, identity, precise
 Padding = tuple[tuple[Dim, Dim], tuple[Dim, Dim]]
 NO_PADDING: Padding = ((0, 0), (0, 0))
 _SAME_CHANNELS = "the input's channels must be those of the weights"
+# A matrix product in floats does this many multiply-adds in the time of one of NumPy's elements.
+_BLAS_SPEED_UP = 32
 
 
 class Window(NamedTuple):
@@ -108,8 +110,7 @@ class Product(Op):
 
     def reference(self, x: Array, weights: Array) -> Array:
         dtype = self.sum_type(TensorType(x.dtype, ()), TensorType(weights.dtype, ()))
-        # float64 holds sums of products of narrow integers exactly, and has a fast matrix product.
-        exact = f64 if is_float(dtype) or x.itemsize + weights.itemsize <= 3 else i64
+        exact = f64 if _sums_in_floats(x.dtype, weights.dtype) else i64
         x = x.astype(exact) - self.input_zero_point
         sums = self.sums(x, weights.astype(exact) - self.weight_zero_point)
         return (sums if is_float(dtype) else sums.astype(i64)).astype(dtype)
@@ -205,8 +206,9 @@ class MatMul(Product):
         return result.size * operands[0].shape[-1]
 
     def reference_work(self, *operands_and_results: TensorType) -> Dim:
-        *operands, result = operands_and_results
-        return self.multiply_accumulates(*operands, result=result)
+        a, b, result = operands_and_results
+        work = self.multiply_accumulates(a, b, result=result)
+        return work // _BLAS_SPEED_UP if _sums_in_floats(a.dtype, b.dtype) else work
 
 
 @dataclass(frozen=True)
@@ -232,3 +234,8 @@ class Pool2d(Op):
     def reference_work(self, *operands_and_results: TensorType) -> Dim:
         x, result = operands_and_results
         return self.window.work(x, self.size, result.size)
+
+
+def _sums_in_floats(a: DType, b: DType) -> bool:
+    """float64 holds sums of products of narrow integers exactly, and has a fast matrix product."""
+    return is_float(a) or a.itemsize + b.itemsize <= 3
