@@ -16,9 +16,9 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[0] = str(ROOT)
 
 from ranvier.devices.hexagon.support import OPERATORS  # noqa: E402
+from ranvier.testing.graphs import assert_same, run  # noqa: E402
 from tests.support.dsp import check_nnapi_case, run_on_dsp  # noqa: E402
 from tests.support.nnapi_cases import load_cases, main_operation, operations_of  # noqa: E402
-from tests.support.random_graphs import assert_same, run  # noqa: E402
 from tests.support.random_layers import random_layers  # noqa: E402
 
 

@@ -14,13 +14,13 @@ from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.families.gemm import GemmKernel
 from ranvier.backends.llvm.families.stencil import StencilKernel
 from ranvier.graph.types import i8
+from ranvier.testing.graphs import assert_same, random_graph, run
+from ranvier.testing.layers import CASES, Maker
 from ranvier.tools.export import fixed_graph
 from ranvier.tools.samples import random_array
 from tests.support import operator_cases, quantized_cases
 from tests.support.arm import TARGETS, arm_python, compile_for, run_on
 from tests.support.commands import DIGITS, tflite
-from tests.support.kernel_cases import CASES, Maker
-from tests.support.random_graphs import assert_same, random_graph, run
 
 SEEDS = {"convolution": 12, "depthwise": 9, "matrix_product": 9, "bottleneck": 2, "winograd": 1}
 SEEDS |= {"block_product": 12}

@@ -15,9 +15,9 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, i32
 from ranvier.native.systems.conventions import LINUX, MACOS
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import CASES
 from tests.support.arm import arm_python, run_on
-from tests.support.kernel_cases import CASES
-from tests.support.random_graphs import assert_same, run
 
 APPLE_PAGE_BYTES = 16384
 

@@ -17,6 +17,7 @@ from ranvier.graph.types import Quantization, TensorType
 from ranvier.native.elf import read_object
 from ranvier.native.host import host_targets
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import assert_same
 from ranvier.tools.export import export
 from ranvier.tools.export.machines import PROCESSORS, Machine
 from ranvier.tools.samples import random_array
@@ -31,7 +32,6 @@ from tests.support.commands import (
     tflite,
 )
 from tests.support.native import Native
-from tests.support.random_graphs import assert_same
 from tests.support.sketches import sketch
 
 DRIVER = Path(__file__).with_name("exported.c")

@@ -16,12 +16,12 @@ from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, u8
 from ranvier.ops.attending import attend
 from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
-from ranvier.testing import check_device, functions
+from ranvier.testing import check_device, functions, layers
 from ranvier.testing.graphs import assert_same, run
-from tests.support import kernel_cases, quantized_cases
+from tests.support import quantized_cases
 from tests.support.gpu import Shaders, accepts
 
-CASES = kernel_cases.CASES | quantized_cases.CASES
+CASES = layers.CASES | quantized_cases.CASES
 ROWS = dims.symbol("rows")
 
 

@@ -12,7 +12,7 @@ from ranvier.graph.origin import Origin
 from ranvier.graph.source import NeedsValues
 from ranvier.graph.types import f32, i32, i64
 from ranvier.ops.tensor import Tensor
-from tests.support.random_graphs import assert_same, random_graph, run
+from ranvier.testing.graphs import assert_same, random_graph, run
 from tests.support.tracing import BATCH, LENGTH, graph_of, names, typed
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from ranvier import ops
 from ranvier.graph.types import boolean, f32, f64, i8, i16, i32, i64, integer_range, u8
+from ranvier.testing.graphs import run
 from tests.support.dsp import run_on_dsp
-from tests.support.random_graphs import run
 from tests.support.tracing import graph_of, typed
 
 BINARY = [

@@ -7,7 +7,7 @@ from ranvier import ops
 from ranvier.backends.llvm.lowering import integral
 from ranvier.graph.types import f64, i8, i32
 from ranvier.rewrites.engine import apply_rules, rules_of
-from tests.support.random_graphs import assert_same, run
+from ranvier.testing.graphs import assert_same, run
 from tests.support.tracing import graph_of, typed
 
 SUMS = np.r_[-(1 << 31), -300_000:300_000, (1 << 31) - 1].astype(i32)

@@ -11,9 +11,9 @@ from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.graph.errors import DataError
 from ranvier.graph.types import f32, i8, i32, u8
 from ranvier.native.elf import read_object
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import CASES
 from tests.support.dsp import run_on_dsp
-from tests.support.kernel_cases import CASES
-from tests.support.random_graphs import assert_same, run
 from tests.support.random_layers import random_layers
 from tests.support.tracing import BATCH, LENGTH, graph_of, typed, weights
 

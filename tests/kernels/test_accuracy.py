@@ -5,13 +5,13 @@ import numpy as np
 import ranvier
 from ranvier import ops
 from ranvier.graph.types import f32
+from ranvier.testing.graphs import run
+from ranvier.testing.layers import Maker
 from tests.support import needs
 from tests.support.float64 import Float64Device
-from tests.support.kernel_cases import Maker
 from tests.support.native import Native
 from tests.support.onnx_models import MODELS
 from tests.support.onnx_text import assert_agree
-from tests.support.random_graphs import run
 
 
 def on_cpu_and_in_float64(path, *inputs):

@@ -11,9 +11,9 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, integer_range, u8, u32
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
-from tests.support.kernel_cases import CASES
+from ranvier.testing.graphs import run
+from ranvier.testing.layers import CASES
 from tests.support.native import Native
-from tests.support.random_graphs import run
 
 every_target = pytest.mark.parametrize("target", host_targets())
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, 2.0**31]

@@ -11,8 +11,8 @@ from ranvier.native.host import host_targets
 from ranvier.ops.attending import attend
 from ranvier.ops.attention import Operands
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import run
 from tests.support.native import Native
-from tests.support.random_graphs import run
 
 LOWEST = float(np.finfo(f32).min)
 QUERIES, KEYS = dims.symbol("queries"), dims.symbol("keys")

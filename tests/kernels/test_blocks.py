@@ -13,9 +13,9 @@ from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.backends.llvm.families.blocks import BlockProduct, Staging
 from ranvier.graph.types import f32, i8, u8
 from ranvier.native.host import host_targets
-from tests.support.kernel_cases import Maker
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import Maker
 from tests.support.native import Native
-from tests.support.random_graphs import assert_same, run
 
 DEPTH, COLUMNS = 128, 200
 SYMBOLIC = 2

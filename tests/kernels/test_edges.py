@@ -9,9 +9,9 @@ from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.machine_ops import Gemm, Winograd
 from ranvier.graph.types import f32, f64, i8
 from ranvier.native.host import architecture, host_targets
-from tests.support.kernel_cases import SAME, Maker
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import SAME, Maker
 from tests.support.native import Native
-from tests.support.random_graphs import assert_same, run
 
 every_target = pytest.mark.parametrize("target", host_targets())
 

@@ -14,9 +14,9 @@ from ranvier.backends.llvm.families.pipeline import Pipeline
 from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.graph.types import f32, i8, u8
 from ranvier.native.host import architecture, host_targets
-from tests.support.kernel_cases import CASES, SAME, Maker
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import CASES, SAME, Maker
 from tests.support.native import Fenced, Native
-from tests.support.random_graphs import assert_same, run
 from tests.support.wide_targets import imitate
 
 WIDE = "avx-vnni", "avx512", "avx512-vnni"

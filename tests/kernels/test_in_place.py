@@ -8,8 +8,8 @@ from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f32
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import assert_same, run
 from tests.support.native import Native
-from tests.support.random_graphs import assert_same, run
 
 AT = dims.symbol("at")
 SHAPES = (6, 40), (2, 40)

@@ -10,10 +10,10 @@ from ranvier.backends.llvm.entry import EntryOptions
 from ranvier.formats.recipes.control import branch
 from ranvier.graph.types import f32, i32, i64
 from ranvier.native.host import architecture, host_targets
-from tests.support.kernel_cases import Maker
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.layers import Maker
 from tests.support.native import Fenced, Native
 from tests.support.operator_cases import KINDS, case
-from tests.support.random_graphs import assert_same, run
 
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 

@@ -27,8 +27,8 @@ from ranvier.graph.forks import unforked
 from ranvier.graph.types import TensorType, f32, i16, i32, u8
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import assert_same, run
 from tests.support.native import Native
-from tests.support.random_graphs import assert_same, run
 
 MEBIBYTE = 1 << 20
 WIDTH = 256

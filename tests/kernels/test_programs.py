@@ -19,10 +19,10 @@ from ranvier.graph.source import Argument
 from ranvier.graph.types import TensorType, f32, i32, i64, u8
 from ranvier.native.host import architecture, host_targets
 from ranvier.ops.tensor import Tensor
+from ranvier.testing.graphs import assert_same, random_graph, run
+from ranvier.testing.layers import CASES
 from tests.support import needs
-from tests.support.kernel_cases import CASES
 from tests.support.native import Fenced, Native
-from tests.support.random_graphs import assert_same, random_graph, run
 
 
 def graph_of(compute, *types):

@@ -12,13 +12,13 @@ from ranvier.backends.llvm.weighted_sum import WeightedSum
 from ranvier.formats.recipes.extremes import range_with_zero
 from ranvier.graph.types import f32, f64, i8, i32, i64, u8
 from ranvier.native.host import host_targets
+from ranvier.testing.graphs import run
+from ranvier.testing.layers import CASES as FAMILIES
+from ranvier.testing.layers import SAME, Maker
 from ranvier.tools.export import fixed_graph
 from tests.support import needs
-from tests.support.kernel_cases import CASES as FAMILIES
-from tests.support.kernel_cases import SAME, Maker
 from tests.support.native import Native
 from tests.support.quantized_cases import CASES
-from tests.support.random_graphs import run
 
 
 def lowered(graph, kind):

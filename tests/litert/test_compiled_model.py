@@ -7,8 +7,8 @@ import pytest
 
 import ranvier
 from ranvier.litert import compiled_model as ours
+from ranvier.testing.moves import random_array
 from tests.support import needs
-from tests.support.random_moves import random_array
 from tests.support.tflite_models import Model, Spec
 
 theirs = needs.module("ai_edge_litert.compiled_model", "ai-edge-litert")

@@ -9,8 +9,8 @@ import pytest
 import ranvier
 from ranvier import litert as ours
 from ranvier.runtime.plans import preparation
+from ranvier.testing.moves import random_array
 from tests.support import needs
-from tests.support.random_moves import random_array
 from tests.support.tflite_models import Model, Spec, assert_same, litert
 
 MODELS = needs.shared("models", "tflite")

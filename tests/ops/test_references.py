@@ -13,7 +13,7 @@ from ranvier.graph.errors import DataError, DeadlineError
 from ranvier.graph.evaluate import evaluate
 from ranvier.graph.op import Context
 from ranvier.graph.types import boolean, f32, i8, i32, u8
-from tests.support.random_graphs import run
+from ranvier.testing.graphs import run
 from tests.support.tracing import LENGTH, graph_of, typed, weights
 
 NAN, INF, LEAST = math.nan, math.inf, -(2**31)

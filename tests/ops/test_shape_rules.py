@@ -12,7 +12,7 @@ from ranvier.graph.evaluate import evaluate
 from ranvier.graph.facts import Facts
 from ranvier.graph.op import Context, Op
 from ranvier.graph.types import boolean, f32, i8, i32
-from tests.support.random_graphs import random_graph
+from ranvier.testing.graphs import random_graph
 from tests.support.tracing import LENGTH, graph_of, typed
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from ranvier import ops
 from ranvier.graph.types import f32, i8, i16, i32, i64, u8
-from tests.support.random_graphs import run
+from ranvier.testing.graphs import run
 from tests.support.tracing import BATCH, LENGTH, graph_of, names, simplified, typed, weights
 
 

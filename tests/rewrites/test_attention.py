@@ -9,8 +9,8 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, boolean, f32, i64
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import simplify
+from ranvier.testing.graphs import run
 from tests.support.native import Native
-from tests.support.random_graphs import run
 
 LOWEST = float(np.finfo(f32).min)
 B, S, P, M = map(dims.symbol, "BSPM")

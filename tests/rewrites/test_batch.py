@@ -4,7 +4,7 @@ import pytest
 from ranvier import ops
 from ranvier.graph.types import f32, i32, u8
 from ranvier.rewrites.batch import per_item
-from tests.support.random_graphs import run
+from ranvier.testing.graphs import run
 from tests.support.tracing import BATCH, LENGTH, assert_equivalent, graph_of, typed, weights
 
 

@@ -10,7 +10,7 @@ from ranvier.graph.types import boolean, f32, i32
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import Trace, simplify
 from ranvier.rewrites.engine import apply_rules, rewrite
-from tests.support.random_graphs import run
+from ranvier.testing.graphs import run
 from tests.support.tracing import BATCH, LENGTH, graph_of, names, simplified, typed
 
 

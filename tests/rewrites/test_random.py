@@ -7,7 +7,7 @@ from ranvier.graph.types import integer_range, is_integer
 from ranvier.rewrites import Trace, simplify
 from ranvier.rewrites.batch import per_item
 from ranvier.testing import moves
-from tests.support.random_graphs import assert_same, random_graph, run
+from ranvier.testing.graphs import assert_same, random_graph, run
 
 # Fewer kinds of move meet each other more often.
 MIXES = {

@@ -5,7 +5,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.formats.recipes.forests import Trees, Votes, Walks
 from ranvier.graph.types import boolean, f32, f64, i8, i16, i32, i64, is_float, u8, u64
-from tests.support.kernel_cases import CHANNELS, EXTENTS, Maker
+from ranvier.testing.layers import CHANNELS, EXTENTS, Maker
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
 

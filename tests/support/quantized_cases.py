@@ -1,10 +1,10 @@
-"""Seeded graphs for the shortcuts of integer layers, in the style of `kernel_cases`."""
+"""Seeded graphs for the shortcuts of integer layers, in the style of `ranvier.testing.layers`."""
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.graph.types import f32, i8, i16, i32, i64, u8
-from tests.support.kernel_cases import CHANNELS, EXTENTS, SAME, Maker
+from ranvier.testing.layers import CHANNELS, EXTENTS, SAME, Maker
 
 
 def _layer(make, dtype, kinds=("conv", "conv", "matrix")):

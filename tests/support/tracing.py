@@ -7,8 +7,8 @@ from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f32
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites import simplify
-from tests.support.random_graphs import assert_same, run
-from tests.support.random_moves import random_array
+from ranvier.testing.graphs import assert_same, run
+from ranvier.testing.moves import random_array
 
 BATCH, LENGTH = dims.symbol("batch"), dims.symbol("length")
 SIZES = {"batch": 3, "length": 11}
