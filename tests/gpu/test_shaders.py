@@ -113,6 +113,12 @@ def test_attention_reads_nothing_outside_its_spans(zeroes):
     assert_same(*both(compute, query.astype(f32), key.astype(f16), value.astype(f16), *spans))
 
 
+def test_attention_in_float16_is_rounded_once():
+    operands = np.random.default_rng(0).normal(size=(3, 1, 2, 9, 8)).astype(f16)
+    found, expected = both(lambda *x: [attend(ops.Attention(0.3), Operands(*x))], *operands)
+    assert_same(found, expected, 2**-10)
+
+
 def test_a_new_shape_makes_no_new_shader(gpu):
     weights = np.random.default_rng(0).normal(size=(24, 20)).astype(f32)
     graph = graph_of(

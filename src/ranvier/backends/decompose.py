@@ -50,6 +50,16 @@ def compute_narrow_floats_as_float32(graph: Rewriter, node: Node[Op]) -> tuple[V
     return tuple(new.cast(old.dtype).value for new, old in zip(results, node.outputs, strict=True))
 
 
+@rewrite(ops.Attention)
+def attend_in_float32(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
+    if not _is_narrow(dtype := node.output.dtype):
+        return None
+    first, *others = (
+        x.cast(f32) if x.dtype == dtype else x for x in map(graph.tensor, node.inputs)
+    )
+    return first.apply(node.op, *others).cast(dtype)
+
+
 @rewrite(ops.Scatter)
 def scatter_narrow_floats_as_float32(graph: Rewriter, node: Node[ops.Scatter]) -> Tensor | None:
     x, indices, updates = map(graph.tensor, node.inputs)

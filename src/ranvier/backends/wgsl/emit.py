@@ -46,6 +46,13 @@ class Dispatch(NamedTuple):
     multiply_accumulates: Dim
     bytes_moved: Dim
 
+    @property
+    def symbols(self) -> frozenset[str]:
+        """Those whose values decide how it is run."""
+        held = (home.nbytes for home in self.homes)
+        sizes = *self.uniforms, *held, self.size, self.groups, self.trips
+        return dims.symbols_of(sizes).union(*(test.symbols for test, _ in self.conditions))
+
 
 class Segment(NamedTuple):
     """One submission. The host checks `requirements` before it, and may read sizes after it."""

@@ -75,7 +75,11 @@ class GpuDevice:
             return Refusal("an adapter that works", error.cause, error.remedy)
 
     def transfer_seconds(self, nbytes: int) -> float:
-        return self._speed.transfer_seconds(nbytes) if self._speed else 0.0
+        try:
+            return self.speed.transfer_seconds(nbytes)
+        except DeviceError:
+            # It refuses every node, so nothing is transferred.
+            return 0.0
 
     def prepare(self, graph: Graph, options: Options) -> Executable:
         with unforked:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ranvier.backends.wgsl.emit import Dispatch, Home, Segment
 from ranvier.devices.gpu.adapter import UNIFORM, Adapter, Pipeline
 from ranvier.graph import dims
-from ranvier.graph.dims import Condition, Dim, Expr
+from ranvier.graph.dims import Condition, Dim
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.types import Array, u32
 
@@ -31,6 +32,8 @@ class Command(NamedTuple):
 
 
 class Recording(NamedTuple):
+    sizes: dict[str, int]
+    by_dispatch: list[Command | None]
     commands: list[Command]
     uniforms: Array
 
@@ -68,52 +71,73 @@ class Recorder:
         for dispatch in segment.dispatches:
             self._starts.append(self._starts[-1] + -(-len(dispatch.uniforms) // step) * step)
         self._uniforms = adapter.buffer(4 * self._starts[-1], UNIFORM)
+        self._symbols = [dispatch.symbols for dispatch in segment.dispatches]
         self._written: Recording | None = None
         self._recordings: dict[Hashable, Recording] = {}
         self._groups: list[dict[Hashable, Any]] = [{} for _ in segment.dispatches]
 
     def commands(self, sizes: Mapping[str, int], kept: Mapping[int, Any]) -> list[Command]:
         """They are valid until this is called again."""
-        key = self._buffers.version, *sizes.items(), *kept.items()
-        recording = self._recordings.get(key)
-        if recording is None:
-            recording = _remember(self._recordings, key, self._record(sizes, kept))
+        version = None
+        # A buffer that grows on the way is missing from the commands before.
+        while version != self._buffers.version:
+            version = self._buffers.version
+            key = version, *kept.items()
+            recording = self._recordings.get(key)
+            if recording is None or recording.sizes != sizes:
+                self._recordings.pop(key, None)
+                recording = _remember(self._recordings, key, self._record(sizes, kept, recording))
+        assert recording is not None
         if recording is not self._written:
             self._written = None
             self._adapter.write(self._uniforms, recording.uniforms)
             self._written = recording
         return recording.commands
 
-    def _record(self, sizes: Mapping[str, int], kept: Mapping[int, Any]) -> Recording:
+    def _record(
+        self, sizes: Mapping[str, int], kept: Mapping[int, Any], earlier: Recording | None
+    ) -> Recording:
+        """Of an earlier recording, only what the new sizes change is done again. As a decoder's
+        cache fills, that is little but its attention."""
         for condition, failure in self._segment.requirements:
             holds = condition.given(sizes) if isinstance(condition, Condition) else condition
             if holds is False:
                 raise fresh(failure) if isinstance(failure, Error) else failure.violation(sizes)
-        known: dict[Expr, int] = {}
+        value = cache(partial(evaluate, sizes=sizes))
+        by_dispatch: list[Command | None] = [None] * len(self._symbols)
+        uniforms, stale = np.zeros(self._starts[-1], u32), [*range(len(by_dispatch))]
+        if earlier is not None:
+            by_dispatch, uniforms = [*earlier.by_dispatch], earlier.uniforms.copy()
+            changed = {name for name, size in sizes.items() if earlier.sizes.get(name) != size}
+            stale = [number for number in stale if self._symbols[number] & changed]
+        for number in stale:
+            by_dispatch[number] = command = self._command(number, sizes, value, kept)
+            if command:
+                words = [value(dim) & 0xFFFFFFFF for dim in command.dispatch.uniforms]
+                uniforms[self._starts[number] :][: len(words)] = words
+        return Recording(dict(sizes), by_dispatch, [*filter(None, by_dispatch)], uniforms)
 
-        def value(dim: Dim) -> int:
-            if not isinstance(dim, Expr):
-                return dim
-            if dim not in known:
-                known[dim] = evaluate(dim, sizes)
-            return known[dim]
-
-        commands, uniforms = [], np.zeros(self._starts[-1], u32)
-        for number, dispatch in enumerate(self._segment.dispatches):
-            is_taken = all(test.given(sizes) is answer for test, answer in dispatch.conditions)
-            if not is_taken or not value(dispatch.size) or not (groups := value(dispatch.groups)):
-                continue
-            homes = dispatch.homes
-            buffers = tuple(self._buffers.find(home, value(home.nbytes), kept) for home in homes)
-            if _is_onto_itself(dispatch, buffers):
-                continue
-            self._check(dispatch, groups, value(dispatch.trips))
-            words = [value(dim) & 0xFFFFFFFF for dim in dispatch.uniforms]
-            uniforms[self._starts[number] :][: len(words)] = words
-            rows = -(-groups // self._adapter.most_groups)
-            handles = self._pipelines[number].handle, self._bind_group(number, buffers)
-            commands.append(Command(*handles, -(-groups // rows), rows, dispatch))
-        return Recording(commands, uniforms)
+    def _command(
+        self,
+        number: int,
+        sizes: Mapping[str, int],
+        value: Callable[[Dim], int],
+        kept: Mapping[int, Any],
+    ) -> Command | None:
+        """None if the dispatch has nothing to do."""
+        dispatch = self._segment.dispatches[number]
+        is_taken = all(test.given(sizes) is answer for test, answer in dispatch.conditions)
+        if not is_taken or not value(dispatch.size) or not (groups := value(dispatch.groups)):
+            return None
+        buffers = tuple(
+            self._buffers.find(home, value(home.nbytes), kept) for home in dispatch.homes
+        )
+        if _is_onto_itself(dispatch, buffers):
+            return None
+        self._check(dispatch, groups, value(dispatch.trips))
+        rows = -(-groups // self._adapter.most_groups)
+        handles = self._pipelines[number].handle, self._bind_group(number, buffers)
+        return Command(*handles, -(-groups // rows), rows, dispatch)
 
     def _check(self, dispatch: Dispatch, groups: int, trips: int) -> None:
         if groups * dispatch.threads > _MOST_THREADS:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.codegen.narrow_floats import is_narrow
 from ranvier.backends.llvm.families.attention.kernel import takes
 from ranvier.backends.llvm.families.sequential import TruePositions
 from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
@@ -22,9 +21,6 @@ _REPEATS = 2, 3, 4
 @rewrite(ops.Attention)
 def fit_attention_to_its_kernel(graph: Rewriter, node: Node[ops.Attention]) -> Tensor | None:
     operands = [graph.tensor(value) for value in node.inputs]
-    if is_narrow(dtype := node.output.dtype):
-        first, *others = (x.cast(f32) if x.dtype == dtype else x for x in operands)
-        return first.apply(node.op, *others).cast(dtype)
     return None if takes(node) else spell_out(node.op, node.op.named(operands)).context
 
 
