@@ -6,8 +6,7 @@ from ranvier import UnsupportedError
 from tests.support import needs
 from tests.support.nnapi_cases import check_case, load_cases, operations_of
 
-# Control flow and detection are refused, and a transposed convolution may need a branch.
-MAY_BE_REFUSED = {"IF", "WHILE", "ROI_ALIGN", "TRANSPOSE_CONV_2D"}
+MAY_BE_REFUSED = {"WHILE", "ROI_ALIGN"}
 
 
 def test_the_cases_that_it_accepts_pass():

@@ -10,6 +10,7 @@ from ranvier import DataError, ShapeError, ops
 from ranvier.backends.wgsl.builder import FLOAT, Shader
 from ranvier.devices.gpu import GpuDevice
 from ranvier.devices.protocol import Refusal
+from ranvier.formats.recipes.control import branch
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, u8
@@ -177,6 +178,28 @@ def test_sizes_from_data_and_requirements():
         assert found.tolist() == list(range(0, 4 * count, 2))
     with pytest.raises(ShapeError, match="must lie inside"):
         shaders(np.arange(8, dtype=f32), np.array([5], i32))
+
+
+def test_branches_whose_results_differ_in_shape(gpu):
+    def compute(x, flag):
+        def block(function):
+            return lambda _, operands: [function(*operands)]
+
+        def longer(x):
+            is_positive = x.reduce("add", [0], keep=False).compare(">", 0)
+            doubled = block(lambda x: x.concat([x * 2], 0))
+            return branch(is_positive, doubled, block(lambda x: -x), [x])[0]
+
+        (y,) = branch(flag, block(longer), block(lambda x: x.slice(0, 0, 1) + 1), [x + x])
+        return [y, y * 3]
+
+    graph = graph_of(compute, (f32, (ROWS,)), (np.dtype(bool), ()))
+    shaders = Shaders(graph)
+    for flag, sign, rows in [(False, 1, 3), (True, -1, 3), (True, 1, 50), (False, 1, 50)]:
+        inputs = [np.arange(rows, dtype=f32) * sign, np.array(flag)]
+        before = gpu.adapter.traffic.submissions
+        assert_same(shaders(*inputs, sizes={"rows": rows}), run(graph, inputs, {"rows": rows}))
+        assert gpu.adapter.traffic.submissions - before == 1 + flag
 
 
 @pytest.mark.parametrize(

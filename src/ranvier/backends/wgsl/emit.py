@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ranvier.backends.wgsl import dispatches
-from ranvier.backends.wgsl.builder import Kernel, Uniform
+from ranvier.backends.wgsl.builder import Binding, Kernel, Uniform
 from ranvier.backends.wgsl.dispatches import Shaded
 from ranvier.backends.wgsl.lowering import lower
+from ranvier.backends.wgsl.steps import Conditions, Step, flatten
 from ranvier.graph import dims
 from ranvier.graph.deferred import Deferred
-from ranvier.graph.dims import Condition, Dim
+from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error
 from ranvier.graph.ir import Graph
 from ranvier.graph.origin import Origin
@@ -19,7 +20,7 @@ from ranvier.graph.types import Array, TensorType
 from ranvier.schedule import statements
 from ranvier.schedule.backend import Backend
 from ranvier.schedule.scheduler import schedule
-from ranvier.schedule.statements import Address, Block, Buffer, ReadSizes, Require, Storage
+from ranvier.schedule.statements import Assign, Buffer, ReadSizes, Require, Storage
 
 
 class Home(NamedTuple):
@@ -39,9 +40,9 @@ class Dispatch(NamedTuple):
     threads: int
     groups: Dim
     trips: Dim
-    # It runs only if its size is not zero, and each condition has the answer beside it.
+    # It runs only if its size is not zero, and its conditions are met.
     size: Dim
-    conditions: tuple[tuple[Condition, bool], ...]
+    conditions: Conditions
     origins: tuple[Origin, ...]
     multiply_accumulates: Dim
     bytes_moved: Dim
@@ -54,12 +55,22 @@ class Dispatch(NamedTuple):
         return dims.symbols_of(sizes).union(*(test.symbols for test, _ in self.conditions))
 
 
-class Segment(NamedTuple):
-    """One submission. The host checks `requirements` before it, and may read sizes after it."""
+class Reading(NamedTuple):
+    sizes: ReadSizes
+    home: Home
+    offset: Dim
 
-    requirements: list[Require]
+
+class Segment(NamedTuple):
+    """Dispatches whose sizes are all known at once. The host checks `requirements` before them.
+
+    All but the last have an `ending`, which gives symbols their values if `conditions` are met.
+    """
+
+    requirements: list[tuple[Require, Conditions]]
     dispatches: list[Dispatch]
-    reading: tuple[ReadSizes, Home, Dim] | None = None
+    ending: Reading | Assign | None = None
+    conditions: Conditions = ()
 
 
 class Program(NamedTuple):
@@ -79,10 +90,10 @@ class Constants(NamedTuple):
 def emit(graph: Graph, binding_bytes: int) -> tuple[Program, Constants]:
     backend = Backend(dispatches.FusionRules(), dispatches.Dispatcher, has_store=True)
     scheduled = schedule(backend, lower(graph, binding_bytes))
-    steps = list(_flatten(scheduled.block, ()))
+    steps = flatten(scheduled.block)
     edges = tuple(value.type for value in graph.inputs + graph.outputs)
-    homes = _Homes(edges, scheduled.outputs, [statement for statement, _ in steps])
-    tasks = (step for step, _ in steps if isinstance(step, Shaded))
+    homes = _Homes(edges, scheduled.outputs, steps)
+    tasks = (step.statement for step in steps if isinstance(step.statement, Shaded))
     uniforms = (uniform for task in tasks for kernel in task.kernels for uniform in kernel.uniforms)
     faults = [uniform for uniform in uniforms if isinstance(uniform, Error)]
     numbers = {fault: len(faults) - position for position, fault in enumerate(faults)}
@@ -92,59 +103,38 @@ def emit(graph: Graph, binding_bytes: int) -> tuple[Program, Constants]:
             return numbers[uniform]
         return uniform.place if isinstance(uniform, Buffer) else uniform
 
-    def dispatch(task: Shaded, kernel: Kernel, conditions: _Conditions) -> Dispatch:
+    def dispatch(step: Step, task: Shaded, kernel: Kernel) -> Dispatch:
         return Dispatch(
             kernel.family,
             kernel.source,
-            tuple(homes.of(binding.buffer) for binding in kernel.bindings),
+            tuple(homes.bound(binding, step) for binding in kernel.bindings),
             tuple(binding.writes for binding in kernel.bindings),
             tuple(map(resolved, kernel.uniforms)),
             kernel.threads,
             kernel.groups,
             kernel.trips,
             task.size,
-            conditions,
+            step.conditions,
             task.origins,
             task.multiply_accumulates,
             task.bytes_moved,
         )
 
     segments = [Segment([], [])]
-    for step, conditions in steps:
-        if isinstance(step, Shaded):
-            segments[-1].dispatches.extend(dispatch(step, k, conditions) for k in step.kernels)
-        elif isinstance(step, Require):
-            segments[-1].requirements.append(step)
-        else:
-            buffer, offset = step.address
-            assert buffer is not None
-            is_small = buffer.storage is Storage.CONSTANT
-            reading = step, homes.of(buffer), offset + (buffer.place if is_small else 0)
-            segments[-1:] = segments[-1]._replace(reading=reading), Segment([], [])
+    for step in steps:
+        statement, last = step.statement, segments[-1]
+        if isinstance(statement, Shaded):
+            last.dispatches.extend(dispatch(step, statement, k) for k in statement.kernels)
+        elif isinstance(statement, Require):
+            last.requirements.append((statement, step.conditions))
+        elif isinstance(statement, ReadSizes) or statement.sizes:
+            ending = statement if isinstance(statement, Assign) else homes.reading(statement)
+            segments[-1:] = (
+                last._replace(ending=ending, conditions=step.conditions),
+                Segment([], []),
+            )
     program = Program(segments, edges, len(graph.inputs), scheduled.in_place, faults)
     return program, Constants(scheduled.layout.constants, scheduled.layout.weights)
-
-
-_Conditions = tuple[tuple[Condition, bool], ...]
-_Step = Shaded | Require | ReadSizes
-
-
-def _flatten(block: Block, conditions: _Conditions) -> Iterator[tuple[_Step, _Conditions]]:
-    for statement in block:
-        match statement:
-            case statements.Move():
-                yield dispatches.moving(statement), conditions
-            case statements.WriteSizes():
-                yield dispatches.writing(statement), conditions
-            case Require(Address() as flag, Error() as error):
-                yield dispatches.checking(flag, error), conditions
-            case Shaded() | Require() | ReadSizes():
-                yield statement, conditions
-            case statements.Branch(Condition() as flag, then, otherwise):
-                yield from _flatten(then, (*conditions, (flag, True)))
-                yield from _flatten(otherwise, (*conditions, (flag, False)))
-            case _:
-                assert isinstance(statement, statements.Reserve), statement
 
 
 class _Homes:
@@ -152,12 +142,13 @@ class _Homes:
     that are never live together take turns in a buffer."""
 
     def __init__(
-        self, edges: Sequence[TensorType], outputs: Sequence[Buffer], steps: Sequence[_Step]
+        self, edges: Sequence[TensorType], outputs: Sequence[Buffer], steps: Sequence[Step]
     ) -> None:
         self._edges = edges
         numbered = enumerate(outputs, len(edges) - len(outputs))
         self._homes = {buffer: Home("edge", n, edges[n].nbytes) for n, buffer in numbered}
-        uses = [[b for b in statements.buffers_of(step) if b.type is not None] for step in steps]
+        touched = (statements.buffers_of(step.statement) for step in steps)
+        uses = [[buffer for buffer in buffers if buffer.type is not None] for buffers in touched]
         last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
         rooms: list[int] = []
         free: set[int] = set()
@@ -169,7 +160,20 @@ class _Homes:
                     self._homes[buffer] = Home("temporary", number, nbytes)
             free.update(self._homes[b].number for b in buffers if last_use[b] == time)
 
-    def of(self, buffer: Buffer | str) -> Home:
+    def bound(self, binding: Binding, step: Step) -> Home:
+        """Only what writes a tensor need make room for it."""
+        buffer, home = binding.buffer, self._of(binding.buffer)
+        if not binding.writes or isinstance(buffer, str):
+            return home._replace(nbytes=0)
+        return home._replace(nbytes=step.reserved.get(buffer, home.nbytes))
+
+    def reading(self, sizes: ReadSizes) -> Reading:
+        buffer, offset = sizes.address
+        assert buffer is not None
+        start = buffer.place if buffer.storage is Storage.CONSTANT else 0
+        return Reading(sizes, self._of(buffer), start + offset)
+
+    def _of(self, buffer: Buffer | str) -> Home:
         if isinstance(buffer, str):
             return Home("status" if buffer == "status" else "constants")
         if buffer in self._homes:

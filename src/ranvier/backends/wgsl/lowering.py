@@ -15,7 +15,7 @@ from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Graph, Node, Value
 from ranvier.graph.op import Op
-from ranvier.graph.types import f16, f32, i32, is_float, is_integer
+from ranvier.graph.types import i32, is_float, is_integer
 from ranvier.ops.attending import spell_out
 from ranvier.ops.blocks import LEAST_PEAK, PEAK_STEPS
 from ranvier.ops.movement import Movement
@@ -88,30 +88,34 @@ def _packed(columns: Tensor) -> Tensor:
     return padded.reshape(*outer, quads, QUAD).move_axis(-2, -3)
 
 
-def _mark_exact_steps(graph: Graph) -> Graph:
+def _mark_exact_steps(graph: Graph, are_outputs_deciding: bool = False) -> Graph:
     """Float steps that lead to a rounding, back as far as a sum whose order is free anyway."""
-    deciding: set[Value] = set()
-    marked: set[Node[Op]] = set()
+    deciding = {value for value in graph.outputs if are_outputs_deciding and is_float(value.dtype)}
+    marked: dict[Node[Op], Op] = {}
     for node in reversed(graph.nodes):
-        is_deciding = not deciding.isdisjoint(node.outputs)
-        if _rounds(node) or (is_deciding and _passes_bits_on(node.op)):
-            deciding.update(value for value in node.inputs if value.dtype in (f16, f32))
-        if is_deciding and getattr(node.op, "function", "") in _LOOSE_STEPS:
-            marked.add(node)
+        op, is_deciding = node.op, not deciding.isdisjoint(node.outputs)
+        if _rounds(node) or (is_deciding and _passes_bits_on(op)):
+            deciding.update(value for value in node.inputs if is_float(value.dtype))
+        if is_deciding and isinstance(op, ops.Unary | ops.Binary) and op.function in _LOOSE_STEPS:
+            marked[node] = Exact(op)
+        elif op.subgraphs:
+            marked[node] = op.with_subgraphs(
+                *(_mark_exact_steps(g, is_deciding) for g in op.subgraphs)
+            )
     values: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        op = node.op
-        if node in marked and isinstance(op, ops.Unary | ops.Binary):
-            op = Exact(op)
         inputs = tuple(values.get(value, value) for value in node.inputs)
         values.update((value, Value(value.type, value.name)) for value in node.outputs)
-        nodes.append(Node(op, inputs, tuple(values[value] for value in node.outputs), node.origin))
+        results = tuple(values[value] for value in node.outputs)
+        nodes.append(Node(marked.get(node, node.op), inputs, results, node.origin))
     outputs = tuple(values.get(value, value) for value in graph.outputs)
     return replace(graph, nodes=tuple(nodes), outputs=outputs)
 
 
 def _rounds(node: Node[Op]) -> bool:
+    if node.op.subgraphs:
+        return any(_rounds(inner) for graph in node.op.subgraphs for inner in graph.nodes)
     if isinstance(node.op, ops.Cast):
         return is_float(node.inputs[0].dtype) and is_integer(node.op.dtype)
     return isinstance(node.op, ops.Unary) and node.op.function in _ROUNDINGS
@@ -119,4 +123,4 @@ def _rounds(node: Node[Op]) -> bool:
 
 def _passes_bits_on(op: Op) -> bool:
     picks = isinstance(op, ops.Reduce | ops.Pool2d) and op.combine in ("max", "min")
-    return picks or isinstance(op, ops.Elementwise | Movement | ops.Gather)
+    return picks or isinstance(op, ops.Elementwise | Movement | ops.Gather | ops.If)

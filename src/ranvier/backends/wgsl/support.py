@@ -15,7 +15,7 @@ _FAMILIES = (
     *(ops.Elementwise, Movement, ops.Bitcast, ops.Iota, ops.Gather, ops.Scatter, ops.Check),
     *(ops.Product, ops.BlockMatMul, ops.Pool2d, ops.Attention, ops.Fourier),
     *(ops.Reduce, ops.ArgReduce, ops.Accumulate, ops.TopK),
-    *(ops.Softmax, ops.LogSoftmax, ops.Normalize, ops.Sizes, ops.ReadSizes),
+    *(ops.Softmax, ops.LogSoftmax, ops.Normalize, ops.Sizes, ops.ReadSizes, ops.If),
 )
 # Ranking takes time in the square of a row's length.
 _LONGEST_RANKED_ROW = 4096
@@ -52,4 +52,5 @@ def find_gap(node: Node[Op], binding_bytes: int) -> decompose.Gap | None:
     is_convolution = isinstance(op, ops.Conv2d | ops.DepthwiseConv2d)
     if is_convolution and not operands[1].type.is_static:
         return "weights of a fixed shape", str(operands[1].type), decompose.FIX_SHAPES
-    return None
+    inner = (find_gap(inner, binding_bytes) for graph in op.subgraphs for inner in graph.nodes)
+    return next(filter(None, inner), None)

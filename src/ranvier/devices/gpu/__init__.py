@@ -65,12 +65,13 @@ class GpuDevice:
     def assess(self, node: Node[Op]) -> Refusal | float:
         with unforked:
             from ranvier.backends.wgsl.support import find_gap
+            from ranvier.ops.passes import estimate
 
         if gap := find_gap(node, self.adapter.binding_bytes):
             return Refusal(*gap)
         try:
             self.adapter.expect_usable()
-            return self.speed.seconds(node)
+            return estimate(node, self.speed.seconds)
         except DeviceError as error:
             return Refusal("an adapter that works", error.cause, error.remedy)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ranvier.backends.wgsl.emit import Dispatch, Home, Segment
+from ranvier.backends.wgsl.steps import are_met
 from ranvier.devices.gpu.adapter import UNIFORM, Adapter, Pipeline
 from ranvier.graph import dims
 from ranvier.graph.dims import Condition, Dim
@@ -99,9 +100,9 @@ class Recorder:
     ) -> Recording:
         """Of an earlier recording, only what the new sizes change is done again. As a decoder's
         cache fills, that is little but its attention."""
-        for condition, failure in self._segment.requirements:
+        for (condition, failure), conditions in self._segment.requirements:
             holds = condition.given(sizes) if isinstance(condition, Condition) else condition
-            if holds is False:
+            if holds is False and are_met(conditions, sizes):
                 raise fresh(failure) if isinstance(failure, Error) else failure.violation(sizes)
         value = cache(partial(evaluate, sizes=sizes))
         by_dispatch: list[Command | None] = [None] * len(self._symbols)
@@ -126,7 +127,7 @@ class Recorder:
     ) -> Command | None:
         """None if the dispatch has nothing to do."""
         dispatch = self._segment.dispatches[number]
-        is_taken = all(test.given(sizes) is answer for test, answer in dispatch.conditions)
+        is_taken = are_met(dispatch.conditions, sizes)
         if not is_taken or not value(dispatch.size) or not (groups := value(dispatch.groups)):
             return None
         buffers = tuple(

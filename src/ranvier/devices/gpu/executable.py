@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ranvier.backends.wgsl.emit import Home, Segment, emit
+from ranvier.backends.wgsl.emit import Home, Reading, emit
+from ranvier.backends.wgsl.steps import are_met
 from ranvier.devices.gpu.adapter import Adapter, encode
 from ranvier.devices.gpu.buffers import MOST_MIRRORED_BYTES, Kept, Readback, Span
 from ranvier.devices.gpu.commands import Buffers, Command, Recorder, evaluate, fresh
@@ -86,15 +87,22 @@ class _Call:
                 if position not in self._kept:
                     buffer = self._span(Home("edge", position), edge.nbytes).buffer
                     self._adapter.write(buffer, edge)
+        # Commands wait until the host needs what they compute.
+        waiting: list[Command] = []
         for segment, recorder in zip(self._program.segments, workspace.recorders, strict=True):
-            if workspace.control.is_due():
-                raise stopped()
             with self._adapter.using():
-                commands = recorder.commands(self._sizes, self._kept)
-            if segment.reading:
-                self._read_sizes(segment, commands)
+                waiting += recorder.commands(self._sizes, self._kept)
+            if segment.ending is None:
+                self._deliver(waiting)
+            elif not are_met(segment.conditions, self._sizes):
+                continue
+            elif isinstance(segment.ending, Reading):
+                self._read_sizes(segment.ending, waiting)
             else:
-                self._deliver(commands)
+                assigned = segment.ending.sizes.items()
+                self._sizes.update(
+                    {str(name): evaluate(dim, self._sizes) for name, dim in assigned}
+                )
         return 0
 
     def failure(self, status: int) -> DeviceError:
@@ -106,24 +114,22 @@ class _Call:
     def hardware_seconds(self) -> float | None:
         return self._seconds or None
 
-    def _read_sizes(self, segment: Segment, commands: list[Command]) -> None:
-        assert segment.reading is not None
-        (targets, _, dtype, out_of_range), home, offset = segment.reading
+    def _read_sizes(self, reading: Reading, waiting: list[Command]) -> None:
+        (targets, _, dtype, out_of_range), home, offset = reading
         start = evaluate(offset, self._sizes)
         end = start + len(targets) * dtype.itemsize
         if home.kind == "edge" and home.number not in self._outputs:
-            if commands:
-                self._submit(commands, [])
             edge = self._edges[home.number]
             contents = (edge.read() if isinstance(edge, Kept) else edge).reshape(-1).view(u8)
         else:
             with self._adapter.using():
                 span = self._span(home, end)
-            (contents,) = self._submit(commands, [span])
+            (contents,) = self._submit(waiting, [span])
+            waiting.clear()
         for target, size in zip(targets, contents[start:end].view(dtype).tolist(), strict=True):
             if not target.range[0] <= size <= target.range[1]:
                 raise fresh(out_of_range)
-            self._sizes[str(target)] = size
+            self._sizes[str(target)] = int(size)
 
     def _deliver(self, commands: list[Command]) -> None:
         wanted: list[tuple[Array, Any]] = []
@@ -151,6 +157,8 @@ class _Call:
     def _submit(self, commands: list[Command], spans: list[Span]) -> list[Array]:
         """Runs the commands, and gives the bytes of the spans."""
         profile, faults = self._workspace.profile, self._program.faults
+        if self._workspace.control.is_due():
+            raise stopped()
         with self._adapter.using():
             encoder = self._adapter.device.create_command_encoder()
             status = [self._span(_STATUS, 4)] if faults else []
