@@ -12,11 +12,8 @@ from ranvier.devices.gpu.adapter import Adapter
 from ranvier.language import LanguageModel
 from ranvier.model import internals
 from ranvier.testing.graphs import assert_same
-from tests.support import decoders, needs
-
-
-def tflite(name):
-    return needs.shared("models", "tflite", f"{name}.tflite")
+from tests.support import commands, decoders, needs
+from tests.support.commands import tflite
 
 
 def inputs_of(model):
@@ -63,6 +60,8 @@ def test_a_decoder_keeps_its_cache_on_the_device(gpu, name, caplog):
     found.append(next(tokens))
     assert found == expected
     assert gpu.adapter.traffic.submissions - before.submissions == 1
+    # Little but one token's scores comes back.
+    assert gpu.adapter.traffic.downloaded_bytes - before.downloaded_bytes < 2048
     assert not caplog.records
 
 
@@ -84,6 +83,19 @@ def test_a_profile_has_the_devices_times(gpu, small):
     assert {s.unit for s in samples} == {"seconds" if gpu.adapter.has_timestamps else "dispatches"}
     assert all(sample.executions == 1 and sample.origins for sample in samples)
     assert sum(sample.cost for sample in samples) > 0
+
+
+def test_a_software_adapters_times_are_not_shown_as_a_gpus(gpu):
+    path = tflite("mlperf_ad_int8")
+    shown = commands.ranvier("profile", path, "--device", "gpu", "--seconds", "0.01").stdout
+    assert ("says nothing of a GPU" in shown) == gpu.is_software
+
+
+def test_what_it_refuses_runs_on_the_cpu():
+    model = ranvier.load(tflite("mlperf_resnet8_int16x8"))
+    compiled, inputs = model.compile(["gpu"]), inputs_of(model)
+    assert [step.device for step in internals.plan(compiled).steps] == ["gpu", "cpu"]
+    assert_same(list(compiled.run(*inputs)), list(model.compile(["cpu"]).run(*inputs)))
 
 
 def test_a_shader_that_does_not_compile_is_planned_around(small, monkeypatch, caplog):

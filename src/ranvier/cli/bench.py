@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ranvier.cli import options, terminal
+from ranvier.devices import registry
 from ranvier.graph.types import show_shape
 from ranvier.tools import units
 from ranvier.tools.reports import bench as tool
@@ -41,6 +42,8 @@ def _show(found: tool.Benchmark) -> None:
     terminal.line(f"{', '.join(found.devices)}; {threads} of {found.processor}")
     if "hexagon" in found.devices:
         terminal.line("The DSP is emulated: these are the emulator's times, not a DSP's.")
+    if "gpu" in found.devices and not registry.has_real_gpu():
+        terminal.line("The adapter is software: these are its times, not a GPU's.")
     terminal.heading("A new process")
     starts = [
         (

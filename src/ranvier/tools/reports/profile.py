@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
+from ranvier.devices import registry
 from ranvier.devices.protocol import Sample
 from ranvier.graph.origin import Origin
 from ranvier.model import internals
@@ -67,7 +68,10 @@ class Profile(NamedTuple):
     def summary(self) -> str:
         threads = units.several(self.threads, "thread")
         text = f"a run takes {units.seconds(self.seconds)} on {threads}"
-        if any(row.unit != SECONDS for row in self.rows):
+        if any(row.device == "gpu" for row in self.rows):
+            if not registry.has_real_gpu():
+                text += " with a software adapter, which says nothing of a GPU"
+        elif any(row.unit != SECONDS for row in self.rows):
             text += " under emulation, which says nothing of real hardware"
         return text
 
@@ -214,7 +218,8 @@ def _title(origins: Sequence[Origin]) -> str:
 
 def _with_floor(row: Row, peak: float, bandwidth: float) -> Row:
     arithmetic, memory = row.multiply_accumulates / peak, row.bytes_moved / bandwidth
-    if row.unit != SECONDS or not max(arithmetic, memory):
+    # The roofline is the CPU's.
+    if row.unit != SECONDS or row.device == "gpu" or not max(arithmetic, memory):
         return row
     bound = "arithmetic" if arithmetic >= memory else "memory"
     return row._replace(floor_seconds=max(arithmetic, memory), bound=bound)
