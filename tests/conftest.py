@@ -1,4 +1,5 @@
 import os
+import signal
 import zlib
 from collections import defaultdict
 
@@ -9,6 +10,12 @@ import pytest
 def private_cache(tmp_path_factory):
     """Tests never read or fill the user's own compile cache."""
     os.environ["RANVIER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

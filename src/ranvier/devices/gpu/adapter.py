@@ -19,6 +19,7 @@ from ranvier.graph.deferred import Deferred, array_of
 from ranvier.graph.errors import DeviceError, ResultCode
 from ranvier.graph.forks import after_fork
 from ranvier.graph.types import Array, u8
+from ranvier.native.systems import system
 
 CHOICE_VARIABLE = "RANVIER_GPU"
 _KINDS = "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU"
@@ -41,10 +42,8 @@ def _abandon_handles() -> None:
     """A child has none of the driver's threads, so even releasing a handle could hang it."""
     for handle in _handles:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
-    # Mesa's own exit handler joins those threads, and crashes. This one runs before it, once Python
-    # has finished, and ends the process with its status.
-    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
-        libc.on_exit(libc._exit, None)
+    # Mesa's own exit handler joins those threads, and crashes.
+    system.skip_exit_handlers()
 
 
 after_fork(_abandon_handles)

@@ -66,6 +66,9 @@ class System:
     def trim_heap(self) -> None:
         """Give the system back what the C library has freed, where it would keep that."""
 
+    def skip_exit_handlers(self) -> None:
+        """Once Python has finished, end without the handlers that libraries have left so far."""
+
     def peak_resident_bytes(self) -> int:
         raise NotImplementedError
 

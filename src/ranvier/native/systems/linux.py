@@ -53,6 +53,10 @@ class Linux(Posix):
         if hasattr(self.libc, "malloc_trim"):
             self.libc.malloc_trim(0)
 
+    def skip_exit_handlers(self) -> None:
+        if hasattr(self.libc, "on_exit"):
+            self.libc.on_exit(self.libc._exit, None)
+
     def peak_resident_bytes(self) -> int:
         # `getrusage` also counts the process that this one was forked from.
         peak = self._field("proc/self/status", "VmHWM")
