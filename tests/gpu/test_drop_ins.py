@@ -58,3 +58,21 @@ def test_the_accelerators_of_a_compiled_model(gpu, is_real):
         litert.HardwareAccelerator,
     )
     assert run(kinds.GPU | kinds.CPU) == (is_real, run(kinds.CPU)[1])
+
+
+def test_the_gpu_delegate_of_an_interpreter(gpu, is_real):
+    def run(*delegates):
+        path = needs.shared("models", "tflite", "mlperf_ad_int8.tflite")
+        interpreter = litert.Interpreter(str(path), experimental_delegates=delegates)
+        interpreter.allocate_tensors()
+        (port,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+        interpreter.set_tensor(port["index"], np.arange(640).astype(np.int8)[None])
+        count = dispatches(gpu, interpreter.invoke)
+        return count > 0, interpreter.get_tensor(result["index"]).tolist()
+
+    library = "libtensorflowlite_gpu_delegate.so"
+    if is_real:
+        assert run(litert.load_delegate(library)) == (True, run()[1])
+    else:
+        with pytest.raises(ValueError, match=library):
+            litert.load_delegate(library)

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from ranvier.devices import registry
 from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
 from ranvier.litert.details import Details, operator_details
@@ -38,8 +39,18 @@ class OpResolverType(Enum):
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
 
 
-def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoReturn:
-    """Fails as LiteRT does on a machine without the delegate. The library is not opened."""
+class GpuDelegate:
+    """Asks an interpreter for the device `gpu`."""
+
+    @staticmethod
+    def stands_for(library: str) -> bool:
+        return "gpu" in os.path.basename(library).lower() and registry.has_real_gpu()
+
+
+def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> GpuDelegate:
+    """Any but a GPU's fails, as LiteRT does on a machine without it. No library is opened."""
+    if GpuDelegate.stands_for(library):
+        return GpuDelegate()
     raise DelegateError(
         f"Failed to load delegate from {library}: a delegate works only inside LiteRT",
         remedy="go on without it",
@@ -72,7 +83,8 @@ class Interpreter:
             )
         if bool(model_path) == bool(model_content):
             raise InterpreterValueError("give one of `model_path` and `model_content`")
-        if experimental_delegates:
+        is_ours = [isinstance(each, GpuDelegate) for each in experimental_delegates or ()]
+        if not all(is_ours):
             warnings.warn("Ranvier runs the model without the given delegates", stacklevel=2)
         with raising(InterpreterValueError):
             self._file = open_file(model_path or model_content)
@@ -82,6 +94,7 @@ class Interpreter:
             State(),
             self._latest,
             threads=min(num_threads or 1, default_threads()),
+            devices=("gpu",) if any(is_ours) else None,
             preserve_all_tensors=experimental_preserve_all_tensors,
             compress_zero_points=experimental_compress_quantization_zero_points,
         )

@@ -41,6 +41,7 @@ class Shared(NamedTuple):
     # For the subgraph that ran last: what runs it again, or None if it has been bound anew since.
     latest: dict[int, Callable[[], None] | None]
     threads: int
+    devices: tuple[str, ...] | None
     preserve_all_tensors: bool
     compress_zero_points: bool
 
@@ -228,7 +229,8 @@ class Subgraph:
         return _with_every_tensor(source) if self._shared.preserve_all_tensors else source
 
     def _start(self, source: TfliteSource) -> Session:
-        return Session(source, self._inputs, self._shared.threads, self._shared.state)
+        shared = self._shared
+        return Session(source, self._inputs, shared.threads, shared.state, shared.devices)
 
     def _adopt(self, session: Session) -> None:
         self._unwritten = session.bind(self._inputs)
@@ -260,7 +262,7 @@ class Subgraph:
             saved = np.frombuffer(self.overwritten[index], inputs[index].dtype)
             inputs[index] = saved.reshape(inputs[index].shape)
         before, state = State(), self._shared.state
-        session = Session(source, inputs, self._shared.threads, before)
+        session = Session(source, inputs, self._shared.threads, before, self._shared.devices)
         session.bind(inputs)
         if before and self._index not in self._shared.latest:
             raise InterpreterValueError(

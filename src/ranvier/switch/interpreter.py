@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ranvier import litert
 from ranvier.graph.errors import Error
 from ranvier.graph.types import Array
+from ranvier.litert.interpreter import GpuDelegate
 from ranvier.switch import originals
 from ranvier.switch.ledger import Account
 from ranvier.switch.moving import Movable, or_on_original
@@ -23,6 +24,8 @@ def contents(module: str) -> dict[str, Any]:
 
     def load_delegate(library: str, options: Any = None) -> Any:
         """A model that needs the delegate is refused, and then runs on the original with it."""
+        if GpuDelegate.stands_for(library):
+            return GpuDelegate()
         source: Any = originals.working(module) or litert
         return source.load_delegate(library, options)
 
@@ -77,6 +80,9 @@ class Interpreter(Movable, litert.Interpreter):
         module, arguments = originals.load(self._module), dict(self._arguments)
         if resolver := arguments.get("experimental_op_resolver_type"):
             arguments["experimental_op_resolver_type"] = module.OpResolverType[resolver.name]
+        if delegates := arguments.get("experimental_delegates"):
+            theirs = [each for each in delegates if not isinstance(each, GpuDelegate)]
+            arguments["experimental_delegates"] = theirs
         original = module.Interpreter(**arguments)
         for index, size in self._sizes.items():
             original.resize_tensor_input(index, size)

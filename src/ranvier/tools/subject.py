@@ -92,6 +92,12 @@ class Subject:
                 precision=self.precision,
             )
 
+    def run(self, inputs: Sequence[Array], model: Model | None = None) -> list[Array]:
+        """Compile and run once. Some models are compiled only when they see their inputs."""
+        compiled = self.compile(model)
+        with notices.waiting(lambda: f"Running {compiled.name}"):
+            return compiled.run(*inputs)
+
     @cached_property
     def description(self) -> Description:
         model = self.model

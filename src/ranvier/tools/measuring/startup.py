@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.types import Array
 from ranvier.native.systems import system
+from ranvier.tools import notices
 from ranvier.tools.subject import Subject
 
 
@@ -64,8 +65,9 @@ def serve() -> None:
             started = time.perf_counter()
             compiled = subject.compile()
             ready = time.perf_counter()
-            compiled.run(*inputs)
-            finished = time.perf_counter()
+            with notices.compiling(compiled.name):
+                compiled.run(*inputs)
+                finished = time.perf_counter()
             peak = system.peak_resident_bytes()
             pickle.dump(Start(ready - started, finished - ready, peak), reply)
         except Error as error:

@@ -154,14 +154,14 @@ def _magnitude(seen: Seen) -> float:
 def _run(subject: Subject, inputs: Sequence[Array]) -> Side:
     """Showing every layer rules out some fusion, so the outputs come from an ordinary run."""
     model = subject.model
-    outputs = list(map(Seen, model.outputs, subject.compile().run(*inputs)))
+    outputs = list(map(Seen, model.outputs, subject.run(inputs)))
     given, listed = list(map(Seen, model.inputs, inputs)), operators(model, shapes_of(inputs))
     computed = {o.position: o.name for o in listed if not o.constant}
     try:
         exposed, positions = tapped(model)
     except UnsupportedError:
         return Side([], outputs, given, listed)
-    arrays = subject.compile(exposed).run(*inputs)
+    arrays = subject.run(inputs, exposed)
     layers = [
         Seen(port, array, position, computed[position])
         for port, array, position in zip(exposed.outputs, arrays, positions, strict=True)
