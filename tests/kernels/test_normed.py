@@ -1,4 +1,4 @@
-"""Float products in 16-bit integers and crossed ones, against float64 and against bfloat16."""
+"""Float products in 16-bit integers, against float64 and against bfloat16."""
 
 import ml_dtypes
 import numpy as np
@@ -78,16 +78,6 @@ def test_a_product_is_several_times_closer_than_bfloat16(target, depth, columns)
     error = np.linalg.norm(run(x) - exact) / np.linalg.norm(exact)
     assert "normedkernel" in run.kernels
     assert 1e-5 < error < 1.1e-5 * np.sqrt(depth)
-
-
-@pytest.mark.parametrize("offset", [0, 3])
-@pytest.mark.parametrize(("depth", "columns"), [(DEPTH, COLUMNS), (1499, 270)])
-def test_crossed_floats_are_nearly_as_close_as_plain_ones(depth, columns, offset):
-    x, weights = _operands(0, 29, depth, columns)
-    x += offset
-    run, exact = _product(weights, precision="full"), _exact(x, weights)
-    assert abs(run(x) - exact).max() < 4e-6 * abs(exact).max()
-    assert "normedkernel" in run.kernels
 
 
 def test_whole_numbers_have_exact_sums_at_full_precision():
@@ -186,9 +176,10 @@ def test_a_rows_bits_depend_on_neither_other_rows_nor_threads(precision):
             np.testing.assert_array_equal(run(x[-rows:]), whole[-rows:])
 
 
-def test_a_bank_of_filters_and_a_small_layer_stay_in_floats():
+def test_a_bank_of_filters_and_a_small_or_dead_layer_stay_in_floats():
     bands = np.maximum(4 - abs(np.arange(DEPTH)[:, None] - 1.9 * np.arange(COLUMNS)), 0)
-    for weights in (bands.astype(f32), _operands(9, depth=8, columns=32)[1]):
+    dead = _operands(9)[1] * np.where(np.arange(COLUMNS) < 40, f32.type(1), f32.type(1e-20))
+    for weights in (bands.astype(f32), dead, _operands(9, depth=8, columns=32)[1]):
         run = _product(weights)
         run(np.ones((3, len(weights)), f32))
         assert "normedkernel" not in run.kernels

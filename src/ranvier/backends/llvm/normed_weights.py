@@ -5,9 +5,8 @@ kernel multiplies the input. So a feature is as large as its effect, and one tha
 because its weights are tiny does not drown the others. Each column is then scaled to one Euclidean
 norm.
 
-Floats are scaled by powers of two, which loses nothing. Integers are rounded, and what that lost is
-kept as a bfloat16, in pages that are read only to do a sum again in floats. The two halves take the
-room of the float that they replace.
+The weights are rounded to 16-bit integers, and what that lost is kept as a bfloat16, in pages that
+are read only to do a sum again in floats. The two halves take the room of the float.
 """
 
 from __future__ import annotations
@@ -28,13 +27,12 @@ from ranvier.ops.movement import concrete
 # No sum exceeds the product of two norms, which stays under 2**31 with what rounding adds to them.
 # An input's norm also bounds its elements, so the kernel need not look for the largest.
 INPUT_NORM, WEIGHT_NORM = 32_700, 65_000
-# An integer sum's error is about 21,000, and a float sum's 4e-8, whatever their operands. One that
-# is below these has under 6 good bits, or under 14.
-_FAINT_INTEGER, _FAINT_FLOAT = 1 << 20, 2.0**-11
+# A sum's error is about 21,000 whatever its operands, so one below this has under 6 good bits.
+_FAINT = 1 << 20
 # The error of integers grows as the root of the depth, and is about half of bfloat16's here.
 MOST_DEPTH = 1 << 14
-# A step is a word of each column: a float, or a pair of integers. Where a product `crosses`, it
-# takes these steps of each turn two at a time.
+# A step is a pair of integers from each column. Where a product `crosses`, it takes these steps of
+# each turn two at a time.
 STEPS_PER_TURN = 8
 CROSSED_STEPS = (0, 1), (2, 3), (4, 5)
 # Memory delivers a third more from several places at once, so each has its share of every turn.
@@ -72,10 +70,6 @@ class Method(NamedTuple):
     dot: Dot
     crosses: bool
 
-    @property
-    def rounds(self) -> bool:
-        return self.dot.sums != f32
-
 
 class Layout(NamedTuple):
     """Where the parts of a stack of matrices lie, in 32-bit words. Each part has all matrices."""
@@ -108,12 +102,11 @@ class Layout(NamedTuple):
         return (matrix * self.panels + panel) * (self.panel_words // STREAMS)
 
     def remainders(self, matrix: Dim, panel: Dim) -> Dim:
-        """Floats have none."""
-        return self.method.rounds * STREAMS * self.gap + self.panel(matrix, panel)
+        return STREAMS * self.gap + self.panel(matrix, panel)
 
     def scales(self, matrix: Dim, panel: Dim) -> Dim:
         """What 1 stands for in each column; the sum below which it is faint; its crossed start."""
-        before = (1 + self.method.rounds) * STREAMS * self.gap
+        before = 2 * STREAMS * self.gap
         return before + (matrix * self.panels + panel) * _COLUMN_ROWS * self.width
 
     def header(self, matrix: Dim) -> Dim:
@@ -149,8 +142,6 @@ class PackNormed(Op):
         balances = balance(matrix if is_finite else _finite_part(matrix))
         if not is_finite:
             balances[balances == 0] = 1
-        if not method.rounds:
-            balances = _power_of_two(balances) * _scrambled_signs(depth)
         _part(packed, layout.header(number), 1)[:] = is_finite
         _part(packed, layout.balances(number), depth)[:] = balances.view(i32)
         divisors = np.where(balances == 0, f32.type(1), balances)[:, None]
@@ -160,11 +151,9 @@ class PackNormed(Op):
             some = matrix[:, first * width : min((first + panels) * width, columns)]
             block = np.zeros((layout.steps * method.dot.group, panels * width), f32)
             np.divide(some, divisors, out=block[:depth, : some.shape[1]])
-            scales, *parts = (
-                _in_integers(method, block, is_finite) if method.rounds else _in_floats(block)
-            )
+            scales, *parts = _in_integers(method, block, is_finite)
             _put_panels(packed, layout.scales(number, first), scales, width)
-            for place, words in zip((layout.panel, layout.remainders), parts, strict=False):
+            for place, words in zip((layout.panel, layout.remainders), parts, strict=True):
                 turns = words.reshape(-1, STREAMS, STEPS_PER_STREAM, panels * width)
                 for stream in range(STREAMS):
                     start = place(number, first) + stream * layout.gap
@@ -207,24 +196,9 @@ def _in_integers(method: Method, block: Array, is_finite: bool) -> list[Array]:
     if not is_finite:
         units[np.isinf(block)], units[np.isnan(block)] = block[np.isinf(block)], np.nan
     integers, remainders = nearest.astype(i32), (units.view(u32) + 0x8000 >> 16).view(i32)
-    faint = np.where(peaks > 0, _FAINT_INTEGER, 0).astype(i32)
-    scales = (peaks / gains).view(i32), faint, _crossed_start(integers, group=2)
+    faint = np.where(peaks > 0, _FAINT, 0).astype(i32)
+    scales = (peaks / gains).view(i32), faint, _crossed_start(integers)
     return [np.stack(scales), _paired(integers), _paired(remainders)]
-
-
-def _in_floats(block: Array) -> list[Array]:
-    """The words of the scales and of the weights."""
-    with np.errstate(all="ignore"):
-        scales = np.sqrt(2 * np.einsum("ij,ij->j", block, block))
-    is_extreme = ~((scales > _NEGLIGIBLE**0.5) & (scales < np.inf))
-    if is_extreme.any():
-        columns = block[:, is_extreme]
-        peaks, norms = _peaks_and_norms(_finite_part(columns), bool(np.isfinite(columns).all()))
-        scales[is_extreme] = np.minimum(peaks * np.maximum(norms, 1), 1 / _NEGLIGIBLE)
-    scales = _power_of_two(scales)
-    block /= np.where(scales > 0, scales, f32.type(1))
-    faint = np.where(scales > 0, _FAINT_FLOAT, 0).astype(f32)
-    return [np.stack([scales, faint, _crossed_start(block, group=1)]).view(i32), block.view(i32)]
 
 
 def _peaks_and_norms(block: Array, may_be_zero: bool) -> tuple[Array, Array]:
@@ -235,23 +209,11 @@ def _peaks_and_norms(block: Array, may_be_zero: bool) -> tuple[Array, Array]:
     return peaks, np.sqrt(np.einsum("ij,ij->j", block, block))
 
 
-def _crossed_start(block: Array, group: int) -> Array:
+def _crossed_start(block: Array) -> Array:
     """Takes away the products of weights with each other."""
-    turns = block.reshape(-1, STEPS_PER_TURN, group, block.shape[1])
+    turns = block.reshape(-1, STEPS_PER_TURN, 2, block.shape[1])
     products = (np.einsum("tgj,tgj->j", turns[:, a], turns[:, b]) for a, b in CROSSED_STEPS)
     return np.asarray(-sum(products))
-
-
-def _power_of_two(sizes: Array) -> Array:
-    """The next one down, or zero."""
-    fractions, exponents = np.frexp(sizes)
-    return np.asarray(np.ldexp(np.sign(fractions), exponents - 1))
-
-
-def _scrambled_signs(count: int) -> Array:
-    """Inputs of one sign would make crossed sums far larger than the results that they leave."""
-    bits = np.arange(count, dtype=u32) ** 2 * u32.type(0x9E3779B1) >> 31
-    return np.asarray(1 - 2 * bits.astype(f32))
 
 
 def _paired(halves: Array) -> Array:

@@ -1,23 +1,21 @@
 """The three steps of a float product whose operands are scaled to one norm, each for one tile.
 
-`ScaleRows` scales each row, and `NormedTile` multiplies those rows by a panel of weights. Operands
-of like size allow two shortcuts, alone or together:
+`ScaleRows` scales each row and rounds it to 16-bit integers, of which an instruction multiplies
+twice as many, and `NormedTile` multiplies those rows by a panel of weights.
 
-- They can be rounded to 16-bit integers, of which an instruction multiplies twice as many.
-- Their products can be crossed, as Winograd found in 1968: `(a + x) * (b + w)` is `a * w + b * x`,
-  plus `a * b` and `w * x`, which are the same for a whole row and a whole column. So adders that
-  would be idle do part of the multipliers' work. In integers that is exact.
+The products can be crossed, as Winograd found in 1968: `(a + x) * (b + w)` is `a * w + b * x`, plus
+`a * b` and `w * x`, which are the same for a whole row and a whole column. So adders that would be
+idle do part of the multipliers' work, and in integers that is exact.
 
-Either way the error of a sum is the same for all, so a sum that is large is also accurate. A few
-small ones are chance. Many side by side mean that something else in the row has drowned them, and
-`PlainTile` does those again. A row's verdicts depend on that row alone.
+The error of a sum is the same for all, so a sum that is large is also accurate. A few small ones
+are chance. Many side by side mean that something else in the row has drowned them, and `PlainTile`
+does those again. A row's verdicts depend on that row alone.
 
 These kernels know no size and no epilogue, so all layers share them.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -55,7 +53,6 @@ _DROWNED = 400
 # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER = 1.5 * 2**23
 _X86_VECTOR_REGISTER = "v"
-_EXPONENT_BITS = 0x7F800000
 _PLAIN_STEPS = sorted({*range(STEPS_PER_TURN)} - {*chain(*CROSSED_STEPS)})
 # Plain steps go between crossed ones, which keeps both kinds of unit busy.
 _CROSSED_TURN = [*filter(None, chain(*zip_longest(CROSSED_STEPS, zip(_PLAIN_STEPS, strict=True))))]
@@ -125,9 +122,6 @@ class ScaleRows(Family):
             scaled.limits.store(k.constant(0, i32, MOST_ROWS))
 
     def _scales(self, squares: Vec, parts: list[Vec]) -> Vec:
-        if not self.method.rounds:
-            norms = squares.generic("sqrt") * math.sqrt(2)
-            return (norms.bitcast(i32) & _EXPONENT_BITS).bitcast(f32)
         if self.method.crosses:
             # An element must leave half of the range to a weight. None is over its lane's norm.
             squares = squares.maximum(_fold_each(Vec.maximum, parts) * 4)
@@ -151,11 +145,8 @@ class ScaleRows(Family):
         crossed = [k.variable(k.constant(0, dot.sums, words)) for _ in floats]
         with k.loop(0, self.depth, lanes, runs=True) as start:
             for row, result, gain, total in zip(floats, scaled.rows, each, crossed, strict=True):
-                x = (row + start).load(lanes)
-                if self.method.rounds:
-                    x = x.multiply_add(gain, _ROUNDER).bitcast(i16).shuffle(range(0, 2 * lanes, 2))
-                else:
-                    x = x * gain
+                x = (row + start).load(lanes).multiply_add(gain, _ROUNDER)
+                x = x.bitcast(i16).shuffle(range(0, 2 * lanes, 2))
                 (result + start).store(x)
                 if self.method.crosses:
                     total.value = k.target.dot(total.value, x, _partners(x))
@@ -274,9 +265,7 @@ class NormedTile(Family):
             scale, faint = scales.load(lanes), (scales + width).of(self.method.dot.sums).load(lanes)
             for row, totals in enumerate(sums):
                 total = totals[v].value
-                size = (
-                    abs(total) if total.is_float else total.generic("abs", k.constant(0, boolean))
-                )
+                size = total.generic("abs", k.constant(0, boolean))
                 verdict = (size < faint).count() - (scaled.limits + row).load()
                 (verdicts + (v * MOST_ROWS + row)).store(verdict)
                 all_verdicts = all_verdicts & verdict
@@ -324,8 +313,6 @@ class PlainTile(Family):
     def _weights(self, body: Body, offset: Dim) -> list[Vec]:
         lanes = body.k.target.lanes(f32)
         words = (body.pointer(Slot.WEIGHTS, i32) + offset).load(lanes)
-        if not self.method.rounds:
-            return [words.bitcast(f32)]
         remainders = (body.pointer(Slot.REMAINDERS, i32) + offset).load(lanes)
         return [
             (words << 16 >> 16).cast(f32) + (remainders << 16).bitcast(f32),

@@ -1,4 +1,4 @@
-"""Which float products are done with operands scaled to one norm, how, and in what tiles."""
+"""Which float products are done in 16-bit integers, how, and in what tiles."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.codegen.dots import Dot
 from ranvier.backends.llvm.families.normed_tile import MOST_ROWS
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats, constant_channels
 from ranvier.backends.llvm.machine_ops import NormedGemm
 from ranvier.backends.llvm.normed_weights import MOST_DEPTH, Layout, Method, PackNormed, steps_of
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Expr
+from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node
 from ranvier.graph.op import Op
-from ranvier.graph.types import Array, f16, f32, i16
+from ranvier.graph.types import Array, f32, i16
 from ranvier.ops.movement import concrete
 from ranvier.ops.tensor import Tensor
 
@@ -28,14 +27,10 @@ _LEAST_GAIN = 1.08
 # Narrower layers may be folded, which fills their vectors.
 _LEAST_VECTORS = 2
 _MOST_VECTORS = 5
-# Fewer rows of floats wait for their weights, however they are multiplied.
-_LEAST_FLOAT_ROWS = 12
-# Floats are summed in one run, whose worst error is 4e-5 here.
-_MOST_FLOAT_DEPTH = 5 << 10
 _SAMPLED_COLUMNS = 32
 # Trained weights spread over a third to a tenth of the depth.
 _LEAST_SPREAD = 1 / 24
-_SHORT_FRACTIONS = 256
+_DEAD_COLUMN = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +48,10 @@ class NormedFloats(Floats):
         if not normed.pays(size // columns, columns):
             return None
         sample = _some_columns(product)
-        return normed if _is_spread(sample) and normed._suits(sample) else None
+        return normed if _is_spread(sample) and _is_alive(sample) else None
 
     def pays(self, depth: int, columns: int) -> bool:
-        most = MOST_DEPTH if self.method.rounds else _MOST_FLOAT_DEPTH
-        fits = depth <= most and columns >= _LEAST_VECTORS * self.target.lanes(f32)
+        fits = depth <= MOST_DEPTH and columns >= _LEAST_VECTORS * self.target.lanes(f32)
         before, after = (row_cycles(way, depth, columns) for way in (in_floats(self), self))
         return fits and before >= _LEAST_GAIN * after
 
@@ -70,19 +64,6 @@ class NormedFloats(Floats):
         shape = columns, depth_axes, height, vectors
         op = NormedGemm(self.dot, *shape, cache_bytes=cache_bytes, layout=layout)
         return op, weights.apply(PackNormed(layout))
-
-    def _suits(self, sample: Array) -> bool:
-        if self.method.rounds:
-            return True
-        rows = dims.product(self.nodes[0].output.shape[:-1])
-        with np.errstate(all="ignore"):
-            # Weights that are small whole numbers may be meant to give exact sums.
-            fractions = sample * _SHORT_FRACTIONS
-            are_short = not (fractions - np.rint(fractions)).any()
-            are_halves = np.array_equal(sample.astype(f16), sample)
-        # A product that may have one row keeps halves as they are.
-        stays_narrow = are_halves and isinstance(rows, Expr) and rows.name is not None
-        return not (are_short or stays_narrow or (rows < _LEAST_FLOAT_ROWS) is True)
 
     def _tile(self, rows: Dim, total_vectors: int) -> tuple[int, int]:
         """The last panel is computed whole, and the last rows take a lower tile."""
@@ -111,9 +92,7 @@ class NormedFloats(Floats):
 def _best_method(plain: Arithmetic) -> Method | None:
     tuning, dots = plain.target.tuning, plain.target.matrix_dots
     halves = next((dot for dot in dots if (dot.inputs, dot.group) == (i16, 2)), None)
-    if tuning.rounds_products and halves:
-        return Method(halves, tuning.crosses_products)
-    return Method(Dot(f32, f32, f32), crosses=True) if tuning.crosses_products else None
+    return Method(halves, tuning.crosses_products) if tuning.rounds_products and halves else None
 
 
 def in_floats(arithmetic: Floats) -> Floats:
@@ -141,6 +120,12 @@ def _some_columns(product: Node[Op]) -> Array:
     by_column = weights if isinstance(product.op, ops.Conv2d) else np.moveaxis(weights, -1, 0)
     sample = by_column[:: max(columns // _SAMPLED_COLUMNS, 1)]
     return sample.astype(float).reshape(len(sample), -1)
+
+
+def _is_alive(sample: Array) -> bool:
+    """Weight decay may leave most columns next to zero, and their sums would be done twice."""
+    sizes = np.abs(sample).max(1)
+    return not np.median(sizes) < _DEAD_COLUMN * sizes.max()
 
 
 def _is_spread(sample: Array) -> bool:

@@ -93,7 +93,7 @@ def multiply(
 def _pieces_of_depth(arithmetic: Arithmetic, weights: Tensor, rows: Dim) -> list[tuple[Dim, Dim]]:
     """(first, count) of each. A deep panel and the rows that pass it would not stay in cache."""
     *_, runs, run, _ = weights.shape
-    is_rounded = isinstance(arithmetic, NormedFloats) and arithmetic.method.rounds
+    is_rounded = isinstance(arithmetic, NormedFloats)
     is_plain = (
         isinstance(arithmetic, Floats) and not is_rounded and weights.is_constant and runs == 1
     )
