@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier import DeviceError, load
+from ranvier.tools.difference import worst
 from ranvier.tools.measuring import peers
 from ranvier.tools.samples import random_array
 
@@ -51,9 +52,19 @@ def tflite_case(path, batch=1, stretch=(1, 1)):
         if len(shape) == 4:
             shape[1:3] *= stretch
         inputs.append(random_array(rng, np.dtype(details["dtype"]), shape.tolist()))
-    # Between quantized layers, a float's last bit can tip a value by 1/127 of its row's range.
-    tolerance = 1 / 127 if re.fullmatch(r"transformer_(dr|aeq.*)", path.stem) else None
+    is_dynamic = re.fullmatch(r"(transformer|unet)_(dr|aeq.*)", path.stem)
+    tolerance = _dynamic_tolerance(path, inputs) if is_dynamic else None
     return Case(path.stem, path, inputs, litert_oracle, tolerance)
+
+
+def _dynamic_tolerance(path, inputs):
+    """A float's last bit can tip a value that is quantized by 1/127 of its row's range.
+
+    Each later layer then tips more, which shows in how far LiteRT's two sets of kernels differ.
+    """
+    job = peers.Job(path, inputs, [port.name for port in load(path).outputs])
+    apart = worst(peers.start("litert", job)[1], litert_oracle(job)).relative
+    return max(1 / 127, 1.25 * apart)
 
 
 def matching(folder, suffix, *patterns):
