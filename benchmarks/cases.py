@@ -52,19 +52,18 @@ def tflite_case(path, batch=1, stretch=(1, 1)):
         if len(shape) == 4:
             shape[1:3] *= stretch
         inputs.append(random_array(rng, np.dtype(details["dtype"]), shape.tolist()))
-    is_dynamic = re.fullmatch(r"(transformer|unet)_(dr|aeq.*)", path.stem)
-    tolerance = _dynamic_tolerance(path, inputs) if is_dynamic else None
-    return Case(path.stem, path, inputs, litert_oracle, tolerance)
+    return Case(path.stem, path, inputs, litert_oracle, _tolerance(path, inputs))
 
 
-def _dynamic_tolerance(path, inputs):
-    """A float's last bit can tip a value that is quantized by 1/127 of its row's range.
+def _tolerance(path, inputs):
+    """Between quantized layers, a float's last bit can tip a value by 1/127 of its row's range.
 
-    Each later layer then tips more, which shows in how far LiteRT's two sets of kernels differ.
+    In a deep network each later layer tips more, so LiteRT's two sets of kernels differ as widely.
     """
+    if path.stem != "unet_dr":
+        return 1 / 127 if re.fullmatch(r"transformer_(dr|aeq.*)", path.stem) else None
     job = peers.Job(path, inputs, [port.name for port in load(path).outputs])
-    apart = worst(peers.start("litert", job)[1], litert_oracle(job)).relative
-    return max(1 / 127, 1.25 * apart)
+    return 1.25 * worst(peers.start("litert", job)[1], litert_oracle(job)).relative
 
 
 def matching(folder, suffix, *patterns):
