@@ -206,6 +206,16 @@ def test_profile_counts_the_work_of_one_run(device):
     assert "1 CONV_2D" in ranvier(*arguments).stdout
 
 
+def test_profile_runs_until_a_coarse_clock_has_ticked(monkeypatch):
+    def samples(workspace):
+        return [s._replace(cost=s.executions // 5 * 1e-7) for s in counted(workspace)]
+
+    counted = reference._Workspace.samples
+    monkeypatch.setattr(reference._Workspace, "samples", samples)
+    found = report("profile", DIGITS, "--device", "reference", "--seconds", 0)
+    assert sum(row["share"] for row in found["rows"]) == pytest.approx(1)
+
+
 def test_what_an_emulated_device_counts_is_not_shown_as_time(monkeypatch):
     def samples(workspace):
         return [s._replace(cost=1000.0 * s.executions, unit="packets") for s in counted(workspace)]

@@ -22,6 +22,7 @@ from ranvier.tools.subject import Subject
 
 SECONDS = "seconds"
 _MOST_ROUNDS = 1000
+_MOST_UNSEEN_RUNS = 1000
 # Of the time, for runs without the probes, which can slow a loop of small kernels severalfold.
 _PLAIN_SHARE = 0.25
 
@@ -198,7 +199,10 @@ def _measure(meter: _Meter, seconds: float) -> tuple[int, dict[_Key, float]]:
         while not count or time.perf_counter() - started < seconds / _MOST_ROUNDS:
             meter.run()
             count += 1
-        after = totals()
+        # A whole run can fall between two ticks of the clock, which are 100 ns apart on Windows.
+        while (after := totals()) == before and count < _MOST_UNSEEN_RUNS:
+            meter.run()
+            count += 1
         for key, total in after.items():
             parts[key].append((total - before.get(key, 0)) / count)
         runs, before = runs + count, after
