@@ -10,7 +10,7 @@ from ranvier.graph.errors import DataError, LimitError, ShapeError, UnsupportedE
 from ranvier.graph.limits import MAX_NESTING, MAX_RANK
 from ranvier.graph.origin import Origin
 from ranvier.graph.source import NeedsValues
-from ranvier.graph.types import f32, i32, i64
+from ranvier.graph.types import TensorType, f32, i32, i64
 from ranvier.ops.tensor import Tensor
 from ranvier.testing.graphs import assert_same, random_graph, run
 from tests.support.tracing import BATCH, LENGTH, graph_of, names, typed
@@ -128,3 +128,12 @@ def test_a_layer_on_a_constant_table_is_folded():
     builder = Builder()
     table, weights = (builder.constant(np.ones(shape, f32)) for shape in [(512, 768), (768, 768)])
     assert np.all(builder.add(ops.MatMul(), table, weights).constant == 768)
+
+
+def test_an_extent_from_numpy_becomes_a_python_integer():
+    builder = Builder()
+    x = Tensor(builder, builder.input(TensorType(f32, (BATCH, np.int32(6)))))
+    halves = x.reshape(BATCH, np.int64(2), 3)
+    assert [*map(type, (x.shape[1], *halves.shape[1:]))] == [int] * 3
+    with pytest.raises(LimitError):
+        builder.input(TensorType(f32, (np.int32(1 << 16),) * 4))

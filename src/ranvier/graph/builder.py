@@ -202,6 +202,9 @@ class Builder:
     def _checked(self, type: TensorType) -> TensorType:
         if type.rank > MAX_RANK:
             raise LimitError(f"a tensor has {type.rank} dimensions; the limit is {MAX_RANK}")
+        # NumPy's integers would wrap round, and do not count as fixed extents.
+        if any(isinstance(dim, np.integer) for dim in type.shape):
+            type = type.with_shape(*(d if isinstance(d, Expr) else int(d) for d in type.shape))
         least, longest = type.dtype.itemsize, 0
         for dim in type.shape:
             low = dim.range[0] if isinstance(dim, Expr) else dim
