@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from ranvier.devices import registry
 from ranvier.graph.errors import Error
@@ -26,6 +25,7 @@ from ranvier.litert.errors import (
 from ranvier.litert.loans import Loan
 from ranvier.litert.session import open_file
 from ranvier.litert.subgraph import Shared, Subgraph, checked_index
+from ranvier.native.builtin import copying
 from ranvier.runtime.state import State
 from ranvier.runtime.threads import default_threads
 
@@ -88,7 +88,7 @@ class Interpreter:
             warnings.warn("Ranvier runs the model without the given delegates", stacklevel=2)
         with raising(InterpreterValueError):
             self._file = open_file(model_path or model_content)
-        self._latest: dict[int, Callable[[], None] | None] = {}
+        self._latest: dict[int, Callable[[], object] | None] = {}
         self._shared = Shared(
             self._file,
             State(),
@@ -125,15 +125,14 @@ class Interpreter:
         """Copy in a value of exactly the tensor's type and shape."""
         # On a small model, the calls here and in the next two methods are most of a run's time.
         try:
-            target, dtype, shape, is_kept = self._inputs[tensor_index]
-            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                if is_kept and tensor_index not in self._overwritten:
-                    self._overwritten[tensor_index] = target.tobytes()
-                target[...] = value
-                return
+            target, is_kept = self._inputs[tensor_index]
         except (KeyError, TypeError):
-            pass
-        self._main.assign(tensor_index, value)
+            self._main.assign(tensor_index, value)
+            return
+        if is_kept and tensor_index not in self._overwritten:
+            self._overwritten[tensor_index] = target.tobytes()
+        if not copying.into(target, value):
+            self._main.assign(tensor_index, value)
 
     def invoke(self) -> None:
         if self._lent:
@@ -156,7 +155,7 @@ class Interpreter:
             array = None
         if array is None:
             array = self._subgraph(subgraph_index).array(tensor_index)
-        return array.copy() if array.ndim else array[()]
+        return copying.of(array) if array.ndim else array[()]
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view of the tensor. Keep the function, but not the view."""

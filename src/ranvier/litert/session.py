@@ -82,18 +82,17 @@ class Session:
         indices = self.source.output_indices
         return {index: self.execution.output(position) for position, index in enumerate(indices)}
 
-    def repeater(self, arrays: dict[int, Array]) -> Callable[[], None]:
+    def repeater(self, arrays: dict[int, Array]) -> Callable[[], object]:
         """What runs again, and keeps the results in `arrays` up to date."""
-        execution, indices = self.execution, self.source.output_indices
-        repeat = repeater(execution)
+        repeat, indices = repeater(self.execution), self.source.output_indices
         if not self.outputs_move:
             return repeat
         made = [each for each in enumerate(indices) if each[1] not in self.source.input_indices]
 
         def compute_and_collect() -> None:
-            repeat()
+            outputs = repeat()
             for position, index in made:
-                arrays[index] = execution.output(position)
+                arrays[index] = outputs[position]
 
         return compute_and_collect
 

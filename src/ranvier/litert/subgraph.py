@@ -14,7 +14,7 @@ from ranvier.graph import dims
 from ranvier.graph.deferred import array_of
 from ranvier.graph.errors import Error
 from ranvier.graph.limits import MAX_RANK
-from ranvier.graph.types import Array, DType, i32
+from ranvier.graph.types import Array, i32
 from ranvier.litert.details import Details, fits, shape_signature, tensor_details
 from ranvier.litert.errors import (
     InterpreterRuntimeError,
@@ -39,7 +39,7 @@ class Shared(NamedTuple):
     file: ModelFile
     state: State
     # For the subgraph that ran last: what runs it again, or None if it has been bound anew since.
-    latest: dict[int, Callable[[], None] | None]
+    latest: dict[int, Callable[[], object] | None]
     threads: int
     devices: tuple[str, ...] | None
     preserve_all_tensors: bool
@@ -70,9 +70,8 @@ class Subgraph:
         self._shapes = {i: self.graph.tensors[i].shape for i in self.graph.inputs}
         self._variables = [i for i, tensor in enumerate(self.graph.tensors) if tensor.is_variable]
         self.overwritten: dict[int, bytes] = {}
-        # With their types and shapes, which are quicker to compare than to ask an array for.
         # The flag says whether a tensor that is yet to be read may need what the input held.
-        self.allocated_inputs: dict[int, tuple[Array, DType, tuple[int, ...], bool]] = {}
+        self.allocated_inputs: dict[int, tuple[Array, bool]] = {}
         self._hides_tensors = True
         self._inputs: dict[int, Array] = {}
         self._unwritten: dict[int, Array] = {}
@@ -239,7 +238,7 @@ class Subgraph:
         shown = set(session.source.output_indices)
         self._hides_tensors = any(not shown.issuperset(op.outputs) for op in self.graph.operators)
         for index, x in self._inputs.items():
-            self.allocated_inputs[index] = x, x.dtype, x.shape, self._hides_tensors
+            self.allocated_inputs[index] = x, self._hides_tensors
         if self._index in self._shared.latest:
             self._shared.latest[self._index] = None
 

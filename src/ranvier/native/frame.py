@@ -35,17 +35,19 @@ class Slot(IntEnum):
     NEXT_POLL = 11
     POOL = 12
     HEAP = 13
-    # The workspace's words: an address and a capacity per growing buffer, then the profile.
+    # The workspace's words: an address and a capacity per growing buffer, then the profile, then
+    # the extents of the outputs in those buffers.
     TABLE = 14
     # How many of the growing buffers hold no output.
     TEMPORARIES = 15
-    # The function that runs the step, and the address of those that let go of the GIL, take it
-    # back and make an integer.
+    # The function that runs the step, and the address of the words of `builtin.Api`.
     STEP = 16
     PYTHON = 17
     # The address of a list of the addresses of the weights in the store.
     WEIGHTS = 18
-    FIRST_TENSOR = 19
+    # The Python list of the inputs and outputs, whose addresses each launch fills in.
+    ARRAYS = 19
+    FIRST_TENSOR = 20
 
 
 class Status(IntEnum):

@@ -9,6 +9,7 @@ from ranvier.graph.errors import Error
 from ranvier.graph.facts import Requirement
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, TensorType
+from ranvier.native.builtin import BuiltinOffsets
 from ranvier.native.weights import Weight
 
 # An error as it stands, a requirement to describe with the sizes, or a loop that timed out.
@@ -43,7 +44,7 @@ class Image(NamedTuple):
     code: bytes
     entry_offset: int
     # None if Python does not call the step, if it has one thread, and if it borrows no memory.
-    builtin_offset: int | None
+    builtins: BuiltinOffsets | None
     worker_offset: int | None
     heap: HeapFunctions | None
     constants: Array

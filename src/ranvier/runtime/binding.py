@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from ranvier.runtime.plans.selection import Choice, Plans
 from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.state import Cell, State
 from ranvier.runtime.steps import Steps, StepTiming, Workspaces, timing_of
+
+if TYPE_CHECKING:
+    from ranvier.devices.cpu.executable import CpuCall
 
 # Cells that are shared with other executions can be found on any combination of sides.
 _MOST_SIDES = 8
@@ -135,7 +138,7 @@ class Binding:
             return self._launch_and_commit
         return self._stage_and_launch if self.staged else self._calls[0].launch
 
-    def only_call(self) -> Call | None:
+    def only_call(self) -> CpuCall | None:
         """After a run: the host's call, if launching it and taking its results is a whole run."""
         plan = self.plan
         has_more = plan.state or plan.ranks or self.choice.reads_values
@@ -158,16 +161,16 @@ class Binding:
         if call is None:
             return None
         self._calls, slots = {0: call}, self.plan.steps[0].outputs
-        places = [(late, slots.index(self._output_slots[late])) for late in self._late]
+        launch, outputs = call.launch, cast("list[Array | None]", self.outputs)
+        takers = [(late, call.takers[slots.index(self._output_slots[late])]) for late in self._late]
 
         def launch_and_collect() -> int:
             if self.staged:
                 self._stage()
-            if status := call.launch():
+            if status := launch():
                 return status
-            results = call.results()
-            for position, place in places:
-                self.outputs[position] = results[place]
+            for position, take in takers:
+                outputs[position] = take()
             return 0
 
         return launch_and_collect

@@ -12,6 +12,7 @@ from typing import Any
 from numpy import ndarray
 
 from ranvier.graph.types import Array
+from ranvier.native.builtin import copying
 from ranvier.runtime.binding import MOST_COPIED, Binding
 from ranvier.runtime.direct import DirectCall
 from ranvier.runtime.execution import Execution
@@ -40,24 +41,11 @@ def call(
     if execution._direct and (outcome := execution._direct.run(given)):
         return outcome if isinstance(outcome, list) else _call_anew(execution, [*given], outcome)
     copies, launch = execution._copies, execution._launch
-    if launch is not None and len(given) == len(copies):
-        position = 0
-        for array in given:
-            copy = copies[position]
-            if type(array) is not ndarray or array.shape != copy.shape:
-                break
-            if array.dtype is not copy.dtype:
-                break
-            copy[...] = array
-            position += 1  # noqa: SIM113 (`enumerate` would add a tenth to a small run)
-        else:
-            if status := launch():
-                execution._launch = None
-                execution._compute(None, status)
-            results = []
-            for output in execution._results:  # type: ignore[union-attr]
-                results.append(output.copy())
-            return results
+    if launch and len(given) == len(copies) and all(map(copying.into, copies, given)):
+        if status := launch():
+            execution._launch = None
+            execution._compute(None, status)
+        return [*map(copying.of, execution._results)]  # type: ignore[arg-type]
     return otherwise(execution, given)
 
 

@@ -7,15 +7,17 @@ of a network does. Neither can come out differently while the inputs' shapes sta
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy import empty, ndarray
 
-from ranvier.devices.protocol import Call, MovableCall
 from ranvier.graph.types import Array, u8
 from ranvier.native.arrays import ALIGNMENT
 from ranvier.native.memory import data_address
 from ranvier.runtime.binding import Binding
+
+if TYPE_CHECKING:
+    from ranvier.devices.cpu.executable import CpuCall
 
 # NumPy's flags for an array that is C-contiguous and aligned.
 _BINDABLE = 0x101
@@ -26,10 +28,9 @@ _LEAST_ALIGNED_BYTES = 1 << 14
 class DirectCall:
     """For a binding that has just run on the caller's arrays, and will be detached from them."""
 
-    def __init__(self, binding: Binding, call: Call, inputs: Sequence[Array]) -> None:
+    def __init__(self, binding: Binding, call: CpuCall, inputs: Sequence[Array]) -> None:
         step = binding.plan.steps[0]
-        self._call, self._launch = call, call.launch
-        self._replace = cast("MovableCall", call).replace
+        self._launch, self._replace = call.launch, call.replace
         self._inputs = [
             (array.dtype, array.shape, step.positions.get(slot, ()))
             for slot, array in enumerate(inputs)
@@ -41,8 +42,8 @@ class DirectCall:
             (step.positions[slot][0], shape, array.dtype, array.nbytes)
             for slot, array, shape in made
         ]
-        self._sized_by_data = [
-            (number, position - len(step.inputs))
+        self._takers = [
+            (number, call.takers[position - len(step.inputs)])
             for number, (position, shape, _, _) in enumerate(self._outputs)
             if shape is None
         ]
@@ -52,9 +53,9 @@ class DirectCall:
     @classmethod
     def of(cls, binding: Binding, inputs: Sequence[Array | None]) -> DirectCall | None:
         call = binding.only_call()
-        if not hasattr(call, "replace") or binding.staged or any(x is None for x in inputs):
+        if call is None or binding.staged or any(x is None for x in inputs):
             return None
-        return cls(binding, cast("Call", call), cast("Sequence[Array]", inputs))
+        return cls(binding, call, cast("Sequence[Array]", inputs))
 
     def run(self, given: Sequence[Any]) -> list[Array] | int:
         """New arrays, or the status of a launch that failed, or zero for inputs of another form."""
@@ -82,10 +83,8 @@ class DirectCall:
                 outputs.append(output)
             if status := self._launch():
                 return status
-            if self._sized_by_data:
-                results = self._call.results()
-                for number, place in self._sized_by_data:
-                    outputs[number] = results[place]
+            for number, take in self._takers:
+                outputs[number] = take()
             return outputs
         finally:
             for position in self._positions:

@@ -10,11 +10,11 @@ from ranvier.runtime.plans.selection import Choice
 from ranvier.runtime.state import State
 
 
-def repeater(execution: Execution) -> Callable[[], None]:
-    """`compute` for a caller that asks for no timing, and so need not wait for the clock."""
+def repeater(execution: Execution) -> Callable[[], Sequence[Array]]:
+    """`compute` for a caller that asks for no timing, which then gives the outputs."""
     idle = execution._idle
 
-    def repeat() -> None:
+    def repeat() -> Sequence[Array]:
         try:
             del idle[0]
         except IndexError:
@@ -26,6 +26,7 @@ def repeater(execution: Execution) -> Callable[[], None]:
                 execution._compute(None)
             elif status := launch():
                 execution._compute(None, status)
+            return execution._results  # type: ignore[return-value]
         except BaseException:
             execution._results = execution._launch = None
             raise

@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,6 +19,9 @@ from ranvier.native.arrays import address, aligned
 from ranvier.runtime import memory, residence
 from ranvier.runtime.failures import blaming, is_device_fault
 from ranvier.runtime.plans.plan import Plan, Step
+
+if TYPE_CHECKING:
+    from ranvier.devices.cpu.executable import CpuCall
 
 
 class StepTiming(NamedTuple):
@@ -103,7 +106,7 @@ class Steps:
         pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
         return bound.call if all(a is b and a is not None for a, b in pairs) else None
 
-    def host_call(self) -> Call | None:
+    def host_call(self) -> CpuCall | None:
         """After a run, the only call, if it is the host's own and writes the outputs themselves.
 
         Those of its results that no array is bound to are new arrays.
@@ -112,7 +115,7 @@ class Steps:
         if bound is None or others or not step.is_direct or not step.is_host:
             return None
         pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
-        return bound.call if all(a is b for a, b in pairs) else None
+        return cast("CpuCall", bound.call) if all(a is b for a, b in pairs) else None
 
     def run(self, number: int, status: int | None = None) -> StepTiming:
         """With a `status`, the step has been launched already, and gave that."""

@@ -7,17 +7,10 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from ranvier.backends.llvm import heap
+from ranvier.backends.llvm import builtin, heap
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.crew import Crew
-from ranvier.backends.llvm.entry import (
-    ENTRY,
-    FROM_PYTHON,
-    WATCH,
-    Entry,
-    EntryOptions,
-    generate_entry,
-)
+from ranvier.backends.llvm.entry import ENTRY, WATCH, Entry, EntryOptions, generate_entry
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.launches import Launch, Launcher
 from ranvier.backends.llvm.lowering import lower_for
@@ -58,7 +51,9 @@ def emit_listing(
     layout = scheduled.layout
     roots = [k for launch in entry.launches for k in (launch.kernel, *launch.functions.values())]
     if options.hosted:
-        roots += WATCH, FROM_PYTHON
+        roots += WATCH, builtin.RUN_STEP, builtin.COPY_INTO, builtin.COPY_OF
+        if any(buffer.storage is Storage.GROWING for buffer in scheduled.outputs):
+            roots.append(builtin.TAKE)
         if options.threads > 1:
             roots += SHARE_OUT, WORKER
         if layout.growing_buffers or layout.arena_bytes > MOST_KEPT_BYTES:
@@ -90,7 +85,7 @@ def emit_image(
     image = Image(
         code=code,
         entry_offset=offsets[ENTRY],
-        builtin_offset=offsets.get(FROM_PYTHON.name),
+        builtins=builtin.offsets_in(offsets) if options.hosted else None,
         worker_offset=offsets.get(WORKER.name),
         heap=HeapFunctions(*borrowing) if heap.RUN.name in offsets else None,
         constants=scheduled.layout.constants,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from ranvier.backends.llvm.body import FAULT_SLOT, Body
@@ -21,7 +22,7 @@ from ranvier.graph.errors import LimitError
 from ranvier.graph.ir import Graph
 from ranvier.graph.limits import MAX_TENSOR_BYTES
 from ranvier.graph.types import TensorType, boolean, f64, i32, i64, u8
-from ranvier.native.frame import ARRAY_DATA_OFFSET, Slot, Status
+from ranvier.native.frame import Slot, Status
 from ranvier.native.image import Failure
 from ranvier.schedule import statements
 from ranvier.schedule.scheduler import Schedule
@@ -69,6 +70,8 @@ def generate_entry(
         (writer.k.words + Slot.NEXT_POLL).store(0)
         _stop_if_asked(writer.k)
     writer.block(block)
+    outputs = zip(graph.outputs, schedule.outputs, strict=True)
+    writer.report_shapes([y.shape for y, buffer in outputs if buffer.storage is Storage.GROWING])
     return Entry(str(writer.k.finish()), writer.symbols, writer.failures, writer.launches)
 
 
@@ -87,22 +90,7 @@ class Watch(Family):
             due.store(now + _POLL_NANOSECONDS)
 
 
-@dataclass(frozen=True)
-class FromPython(Family):
-    """A built-in function that runs the step without the GIL. Its `self` is the frame's array."""
-
-    def emit(self, body: Body) -> None:
-        k = body.k
-        frame = (k.words.of(u8) + ARRAY_DATA_OFFSET).load_pointer(k.word)
-        api = (frame + Slot.PYTHON).load_pointer(k.word)
-        let_go, take_back, make_integer = ((api + i).load_pointer(u8) for i in range(3))
-        thread = k.call(let_go)
-        status = k.call((frame + Slot.STEP).load_pointer(u8), frame)
-        k.call(take_back, thread)
-        k.leave(k.call(make_integer, status))
-
-
-WATCH, FROM_PYTHON = Watch(), FromPython()
+WATCH = Watch()
 
 
 def _stop_if_asked(k: Kernel) -> None:
@@ -148,6 +136,12 @@ class _Writer:
             if isinstance(statement, statements.Assign | statements.ReadSizes):
                 self._forget()
         self._forget()
+
+    def report_shapes(self, shapes: list[dims.Shape]) -> None:
+        """The extents of the outputs in growing buffers go at the table's end."""
+        counters = len(self.launches) if self._options.profile else 0
+        for position, extent in enumerate(chain(*shapes)):
+            (self._table_row(self._growing + counters) + position).store(self.k.index(extent))
 
     def _forget(self) -> None:
         """Symbols may have new values, so what was worked out from them no longer holds."""

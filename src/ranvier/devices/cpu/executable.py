@@ -6,21 +6,20 @@ import array
 import copy
 import ctypes
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from ranvier.devices.protocol import Control, Sample, stopped
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
 from ranvier.graph.errors import Error, loop_timed_out
 from ranvier.graph.lazy import cached_property
 from ranvier.graph.origin import Origin
 from ranvier.graph.types import Array, DType, i64
-from ranvier.native.builtin import API, Builtin
+from ranvier.native.builtin import API, Builtin, TakerWord, copying
 from ranvier.native.frame import MOST_KEPT_BYTES, Slot, Status
-from ranvier.native.image import Image
+from ranvier.native.image import HeapFunctions, Image
 from ranvier.native.memory import (
     Code,
     address_of,
@@ -39,8 +38,6 @@ _ROW = ctypes.c_int64 * 2
 _ROW_BYTES = ctypes.sizeof(_ROW)
 # A result keeps a block of up to this many times its size.
 _MOST_WASTE = 2
-# Reading an enum costs as much as the rest of `replace`.
-_FIRST_TENSOR = int(Slot.FIRST_TENSOR)
 
 
 class CpuExecutable:
@@ -57,6 +54,8 @@ class CpuExecutable:
     @cached_property
     def code(self) -> Code:
         image, code = self.image, Code(self.image.code)
+        if image.builtins:
+            copying.offer(code, image.builtins)
         if image.worker_offset is not None:
             offer_worker(code, image.worker_offset)
         if image.heap:
@@ -77,15 +76,6 @@ class CpuExecutable:
         found = (name for name in image.symbols if name not in image.free_symbols)
         return [(name, image.symbols[name]) for name in found if not name.startswith("step#")]
 
-    @cached_property
-    def growing_outputs(self) -> list[tuple[int, int, DType, list[str | Dim]]]:
-        """Each one's number, buffer, type and extents, of which a plain symbol is its name."""
-        return [
-            (number, buffer, type.dtype, [getattr(dim, "name", None) or dim for dim in type.shape])
-            for number, (type, buffer) in enumerate(self.image.outputs)
-            if buffer is not None
-        ]
-
     def workspace(self, control: Control) -> CpuWorkspace:
         return CpuWorkspace(self, control)
 
@@ -97,15 +87,18 @@ class CpuWorkspace:
         self.image = image = executable.image
         self.control = control
         self.interruptions: list[BaseException] = []
-        self.table = (ctypes.c_int64 * (2 * (image.growing_buffers + len(image.probes))))()
+        extents = sum(len(type.shape) for type, buffer in image.outputs if buffer is not None)
+        self.table = (
+            ctypes.c_int64 * (2 * (image.growing_buffers + len(image.probes)) + extents)
+        )()
         self._sizes: dict[str, int] = {}
         signals = _signals(self.interruptions)
         next(signals)
         # It does not refer to the workspace, so dropping that frees its memory at once.
         self._poll = _POLL(signals.__next__)
         start = self._code.address
-        assert image.builtin_offset is not None
-        self.builtin = Builtin(self._code, image.builtin_offset)
+        assert image.builtins
+        self.builtin = Builtin(b"launch", self._code, image.builtins.launch)
         self.words = words = array.array("q", bytes(8 * Slot.FIRST_TENSOR))
         words[Slot.STEP] = start + (image.heap.run if image.heap else image.entry_offset)
         words[Slot.PYTHON] = API
@@ -128,22 +121,30 @@ class CpuWorkspace:
             rows = _rows(self.table, image.growing_buffers)
             weakref.finalize(self, _on_heap, self._code, image.heap.release, rows).atexit = False
 
-    def take(self, buffer: int, shape: Sequence[int], dtype: DType) -> Array | None:
-        """A growing buffer's contents, or None if a large one has been taken already."""
-        address, capacity = self.table[2 * buffer], self.table[2 * buffer + 1]
-        if not address:
-            return None
-        if capacity <= MOST_KEPT_BYTES or not self.image.heap:
-            result = np.empty(shape, dtype)
-            ctypes.memmove(data_address(result), address, result.nbytes)
-            return result
-        # The array takes the block with it, and returns it to the heap when it is dropped.
-        block, row = (ctypes.c_char * capacity).from_address(address), _ROW(address, capacity)
-        self.table[2 * buffer] = self.table[2 * buffer + 1] = 0
-        release = self._code, self.image.heap.release, _rows(row, 1)
-        weakref.finalize(block, _on_heap, *release).atexit = False
-        result = np.ndarray(shape, dtype, memoryview(block))
-        return result if _MOST_WASTE * result.nbytes >= capacity else result.copy()
+    @cached_property
+    def takers(self) -> dict[int, Callable[[], Array | None]]:
+        """By their numbers, what gives each output in a growing buffer as a new array.
+
+        A large one can be taken only once after a launch, and is then None.
+        """
+        image, takers = self.image, {}
+        next_extent = 2 * (image.growing_buffers + len(image.probes))
+        for number, ((dtype, shape), buffer) in enumerate(image.outputs):
+            if buffer is None:
+                continue
+            assert image.builtins and image.builtins.take is not None
+            row = _ROW.from_buffer(self.table, _ROW_BYTES * buffer)
+            extents = (ctypes.c_int64 * len(shape)).from_buffer(self.table, 8 * next_extent)
+            next_extent += len(shape)
+            take_block = partial(_take_block, self._code, image.heap, row, extents, dtype)
+            words = np.empty(len(TakerWord), i64)
+            words[TakerWord.API], words[TakerWord.OTHERWISE] = API, id(take_block)
+            words[TakerWord.DTYPE], words[TakerWord.RANK] = id(dtype), len(shape)
+            words[TakerWord.EXTENTS] = ctypes.addressof(extents)
+            words[TakerWord.ROW] = ctypes.addressof(row)
+            take = Builtin(b"take", self._code, image.builtins.take)
+            takers[number] = take.bound_to(words, take_block)
+        return takers
 
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array | None], sizes: dict[str, int]
@@ -170,20 +171,14 @@ class CpuCall:
         outputs: Sequence[Array | None],
         sizes: dict[str, int],
     ) -> None:
-        self._workspace, self._sizes = workspace, sizes
-        self._arrays = [*inputs, *outputs]
-        words = [0 if tensor is None else data_address(tensor) for tensor in self._arrays]
-        words += [sizes.get(name, 0) for name in workspace.image.symbols]
+        self._workspace, self._sizes, self.takers = workspace, sizes, workspace.takers
+        self._arrays = arrays = [*inputs, *outputs]
+        words = [0] * len(arrays) + [sizes.get(name, 0) for name in workspace.image.symbols]
         self._frame = workspace.words + array.array("q", words)
-        self.launch = workspace.builtin.bound_to(np.frombuffer(self._frame, i64))
-
-    def replace(self, position: int, tensor: Array | None) -> None:
-        """Bind another array of the same type and shape, counting the inputs and then the outputs.
-
-        None only lets go of the old one, and another must take its place before a launch.
-        """
-        self._frame[_FIRST_TENSOR + position] = 0 if tensor is None else data_address(tensor)
-        self._arrays[position] = tensor
+        self._frame[Slot.ARRAYS] = id(arrays)
+        frame = np.frombuffer(self._frame, i64)
+        self.launch: Callable[[], int] = workspace.builtin.bound_to(frame, arrays)
+        self.replace: Callable[[int, Array | None], None] = arrays.__setitem__
 
     def failure(self, status: int) -> BaseException:
         workspace = self._workspace
@@ -198,28 +193,39 @@ class CpuCall:
             return loop_timed_out(workspace.control.loop_timeout_ns / 1e9, failure)
         if isinstance(failure, Error):
             return copy.copy(failure)
-        return failure.violation(self._all_sizes())
+        return failure.violation(self._sizes | self._found_sizes())
 
     def results(self) -> list[Array]:
-        # Beside a small model, each call here counts.
-        workspace, sizes, arrays = self._workspace, self._sizes, self._arrays
-        for name, word in workspace.executable.found_symbols:
-            sizes[name] = self._frame[word]
-        first = len(arrays) - len(workspace.image.outputs)
-        for number, buffer, dtype, extents in workspace.executable.growing_outputs:
-            shape: list[Any] = []
-            for dim in extents:
-                if type(dim) is str:
-                    shape.append(sizes[dim])
-                else:
-                    shape.append(dim if type(dim) is int else dims.substitute(dim, sizes))  # type: ignore[arg-type]
-            if (taken := workspace.take(buffer, shape, dtype)) is not None:
-                arrays[first + number] = taken
-        return arrays[first:]  # type: ignore[return-value]
+        self._sizes.update(self._found_sizes())
+        first = len(self._arrays) - len(self._workspace.image.outputs)
+        for number, take in self.takers.items():
+            if (taken := take()) is not None:
+                self._arrays[first + number] = taken
+        return self._arrays[first:]  # type: ignore[return-value]
 
-    def _all_sizes(self) -> dict[str, int]:
-        found = self._workspace.executable.found_symbols
-        return self._sizes | {name: self._frame[word] for name, word in found}
+    def _found_sizes(self) -> dict[str, int]:
+        return {name: self._frame[word] for name, word in self._workspace.executable.found_symbols}
+
+
+def _take_block(
+    code: Code,
+    heap: HeapFunctions | None,
+    row: ctypes.Array[ctypes.c_int64],
+    extents: ctypes.Array[ctypes.c_int64],
+    dtype: DType,
+) -> Array | None:
+    """The array takes the row's block with it, and returns it to the heap when it is dropped."""
+    address, capacity = row
+    if not address:
+        return None
+    block = (ctypes.c_char * capacity).from_address(address)
+    result: Array = np.ndarray(tuple(extents), dtype, memoryview(block))
+    if heap is None:
+        return result.copy()
+    row[:] = [0, 0]
+    release = code, heap.release, _rows(_ROW(address, capacity), 1)
+    weakref.finalize(block, _on_heap, *release).atexit = False
+    return result if _MOST_WASTE * result.nbytes >= capacity else result.copy()
 
 
 def _rows(table: ctypes.Array[ctypes.c_int64], count: int) -> Iterator[int]:
