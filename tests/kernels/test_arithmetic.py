@@ -7,6 +7,7 @@ import pytest
 from ranvier import ops
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.lowering import lower_for
+from ranvier.formats.recipes import elementary
 from ranvier.graph.builder import Builder
 from ranvier.graph.types import TensorType, f16, f32, f64, i8, i16, i32, i64, integer_range, u8, u32
 from ranvier.native.host import architecture, host_targets
@@ -146,6 +147,44 @@ def test_whole_powers_of_whole_float64_numbers_are_exact(target):
     bases, exponents = np.arange(-9.0, 10)[:, None], np.arange(16.0)
     ((found, expected),) = both_ways(target, lambda a, b: [a.binary("pow", b)], bases, exponents)
     np.testing.assert_array_equal(found, expected)
+
+
+@every_target
+def test_powers_of_float32_are_rounded_once(target):
+    random = np.random.default_rng(0)
+    bases = np.exp(random.choice([1e-4, 1, 85], 20000) * random.uniform(-1, 1, 20000)).astype(f32)
+    bases = bases[bases != 1]
+    exponents = (random.uniform(-100, 88, len(bases)) / np.log(bases)).astype(f32)
+    ((found, _),) = both_ways(target, lambda a, b: [a.binary("pow", b)], bases, exponents)
+    exact = bases.astype(f64) ** exponents.astype(f64)
+    assert (np.abs(found - exact) <= 0.51 * np.spacing(found).astype(f64)).all()
+
+
+@every_target
+@pytest.mark.parametrize("name", ["asin", "acos"])
+def test_inverse_sines_keep_their_stated_bound(name, target):
+    tiny = np.geomspace(1e-38, 0.1, 500)
+    x = np.concatenate([SPECIAL, np.linspace(-1, 1, 20001), tiny, 1 - tiny]).astype(f32)
+    ((found, _),) = both_ways(target, lambda x: [getattr(elementary, name)(x)], x)
+    with np.errstate(invalid="ignore"):
+        exact = getattr(np, f"arc{name[1:]}")(x.astype(f64))
+    inside = ~np.isnan(exact)
+    assert np.isnan(found[~inside]).all()
+    assert (np.abs(found - exact) <= 3 * np.spacing(np.abs(found)))[inside].all()
+
+
+@every_target
+def test_vectors_of_moderate_floats_have_exact_remainders_and_whole_parts(target):
+    """They take a shorter way than a vector with a huge number in it."""
+    random = np.random.default_rng(0)
+    sizes = np.sort(np.exp2(random.uniform(-3, 36, 4000)))
+    a, b = (sizes * random.choice([-1, 1], 4000)).astype(f32), random.uniform(1, 2, 4000)
+
+    def compute(a, b):
+        return [a.binary("rem", b), a.cast(i64), a.cast(np.dtype("u8")), a.cast(u8), a.cast(i16)]
+
+    for found, expected in both_ways(target, compute, a, b.astype(f32)):
+        np.testing.assert_array_equal(found, expected)
 
 
 @every_target

@@ -172,12 +172,27 @@ def _cast(x: Element, dtype: DType) -> Vec:
     if not value.is_float or dtype == boolean:
         return value.cast(dtype)
     low, high = integer_range(dtype)
-    value = value.is_nan().select(0, value)
+    # A NaN fails the comparison, and so becomes zero.
+    value = value.is_nan().select(0, value).maximum(low) if low else (value > 0).select(value, 0)
     if dtype.itemsize < 4:
-        return value.clamp(low, high).cast(i32)
+        # The second clamp lets LLVM narrow with saturating packs, which take the place of it.
+        return value.minimum(high).cast(i32).clamp(low, high)
+    if dtype.itemsize == 4 or value.lanes == 1:
+        return _truncated(value, dtype)
+    # Few processors convert vectors to 64 bits, and few numbers need them.
+    k, is_large = value.k, abs(value) >= 2.0**31
+    whole = k.variable(is_large.select(0, value).cast(i32).cast(dtype))
+    with k.when(k.target.any(is_large)):
+        whole.value = _truncated(value, dtype)
+    return whole.value
+
+
+def _truncated(x: Vec, dtype: DType) -> Vec:
+    """For a number that is not below the type's range."""
+    _, high = integer_range(dtype)
     # The largest integer is not a float, so what is past it is chosen afterwards.
-    below = float(np.nextafter(float(high + 1), 0, dtype=value.dtype))
-    return (value > below).select(high, value.clamp(low, below).cast(dtype))
+    below = float(np.nextafter(float(high + 1), 0, dtype=x.dtype))
+    return (x > below).select(high, x.minimum(below).cast(dtype))
 
 
 def _requantize(op: ops.Requantize, x: Element, multiplier: Element, shift: Element) -> Vec:

@@ -15,6 +15,8 @@ Parameters = ParamSpec("Parameters")
 
 # Past this, `x * x + 1` is `x * x` even in float64, and the square may overflow.
 _HUGE = 2.0**28
+# A fit of (asin(x) / x - 1) / x**2 in x * x, up to a half, for float32.
+_ARCSINE = 0.166667539, 0.0749524161, 0.0454771213, 0.0241474816, 0.042218783
 
 
 def widened(x: Tensor) -> Tensor:
@@ -62,12 +64,19 @@ def tan(x: Tensor) -> Tensor:
 
 @rounded_once
 def asin(x: Tensor) -> Tensor:
-    return x.binary("atan2", _other_side(x))
+    if x.dtype != f32:
+        return x.binary("atan2", _other_side(x))
+    is_steep, angle = _reduced_arcsine(x)
+    return (x.unary("sign") * (math.pi / 2) - angle * 2).where(is_steep, angle)
 
 
 @rounded_once
 def acos(x: Tensor) -> Tensor:
-    return _other_side(x).binary("atan2", x)
+    if x.dtype != f32:
+        return _other_side(x).binary("atan2", x)
+    is_steep, angle = _reduced_arcsine(x)
+    half_turn = x.like(math.pi).where(x.compare("<", 0), 0)
+    return (half_turn + angle * 2).where(is_steep, math.pi / 2 - angle)
 
 
 def atan(x: Tensor) -> Tensor:
@@ -143,6 +152,19 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 def _other_side(x: Tensor) -> Tensor:
     """`sqrt(1 - x * x)`, without cancellation near 1."""
     return ((1 - x) * (1 + x)).unary("sqrt")
+
+
+def _reduced_arcsine(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether `|x|` is over a half, and if so half of `acos(|x|)` with its sign, else `asin(x)`."""
+    size = x.unary("abs")
+    is_steep = size.compare(">", 0.5)
+    square = ((1 - size) * 0.5).where(is_steep, x * x)
+    root = square.unary("sqrt")
+    sine = (-root).where(x.compare("<", 0), root).where(is_steep, x)
+    tail = square * _ARCSINE[-1]
+    for coefficient in reversed(_ARCSINE[:-1]):
+        tail = (tail + coefficient) * square
+    return is_steep, sine + sine * tail
 
 
 def _log_of_double(x: Tensor) -> Tensor:

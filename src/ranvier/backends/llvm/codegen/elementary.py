@@ -41,6 +41,10 @@ _ARCTANGENT = (
     1.0, -0.333332990864, 0.199985482012, -0.142642407886, 0.10952181091, -0.0840343662672,
     0.0579573591269, -0.0311776126052, 0.0109144807901, -1.79359384138e-3,
 )  # fmt: skip
+# The series of log2((1 + s) / (1 - s)) / s in s * s, and of 2 ** r, for powers of float32.
+_LOG2 = tuple(2 / math.log(2) / (2 * n + 1) for n in range(7))
+_EXP2 = tuple(math.log(2) ** n / math.factorial(n) for n in range(9))
+_BEYOND_FLOAT32 = 160
 
 
 def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -83,8 +87,15 @@ def sigmoid(x: Vec) -> Vec:
 
 
 def tanh(x: Vec) -> Vec:
-    rise = _moderate_expm1(abs(x).minimum(20) * 2)
-    return (rise / (rise + 2)).generic("copysign", x)
+    """`(exp(2x) - 1) / (exp(2x) + 1)`, with `exp` as a ratio, so that one division serves both."""
+    size = abs(x).minimum(20)
+    octaves = _Nearest(size, 2 / math.log(2))
+    # Where one part of log(2) leaves an error, the curve is too flat to show it.
+    rest = octaves.real.multiply_add(-math.log(2) / 2, size)
+    even, odd = _exp_ratio(rest, rate=2)
+    rise = rest * odd
+    top = (octaves.half_power_of_two - 0.5).multiply_add(even + rise, rise)
+    return _signed_like(top / (top + (even - rise)), x)
 
 
 def erf(x: Vec) -> Vec:
@@ -96,10 +107,21 @@ def erf(x: Vec) -> Vec:
         tail = tail * tail
     top = is_tail.select(1, size * polynomial(square, _ERF_TOP))
     ratio = top / is_tail.select(tail, polynomial(square, _ERF_BOTTOM))
-    return is_tail.select(1 - ratio, ratio).generic("copysign", x)
+    return _signed_like(is_tail.select(1 - ratio, ratio), x)
 
 
 def log(x: Vec) -> Vec:
+    octaves, fraction = _split_log(x)
+    # log(1 + f) = 2 atanh(s) = f - s f + s * tail, where s = f / (2 + f).
+    s = fraction / (fraction + 2)
+    terms = 4 if x.dtype == f32 else 11
+    tail = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
+    high, low = _POSITIVE_LN2[x.dtype]
+    return octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
+
+
+def _split_log(x: Vec) -> tuple[Vec, Vec]:
+    """`n` and a small `f` such that `x = 2**n * (1 + f)`. Both are exact."""
     k, info, whole = x.k, np.finfo(x.dtype), _integer(x.dtype)
     is_usual = (x >= float(info.smallest_normal)) & (x < math.inf)
     normal, correction = k.variable(x), k.variable(x.like(0))
@@ -112,13 +134,7 @@ def log(x: Vec) -> Vec:
     bits = normal.value.bitcast(whole)
     exponent = bits - x.like(math.sqrt(0.5)).bitcast(whole) >> info.nmant
     fraction = (bits - (exponent << info.nmant)).bitcast(x.dtype) - 1
-    octaves = exponent.cast(i32).cast(x.dtype) + correction.value
-    # log(1 + f) = 2 atanh(s) = f - s f + s * tail, where s = f / (2 + f).
-    s = fraction / (fraction + 2)
-    terms = 4 if x.dtype == f32 else 11
-    tail = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
-    high, low = _POSITIVE_LN2[x.dtype]
-    return octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
+    return exponent.cast(i32).cast(x.dtype) + correction.value, fraction
 
 
 def sin(x: Vec) -> Vec:
@@ -129,17 +145,18 @@ def cos(x: Vec) -> Vec:
     return _sine(x, quarter_turns=1)
 
 
-def power(base: Vec, exponent: Vec) -> Vec:
-    x, y, target = base.cast(f64), exponent.cast(f64), base.k.target
-    size = abs(x).compare("==", 1).select(y.is_nan().select(y, 1), exp(y * log(abs(x))))
+def power(x: Vec, y: Vec) -> Vec:
+    target = x.k.target
+    size = _power_of_float32(abs(x), y) if x.dtype == f32 else exp(y * log(abs(x)))
+    size = abs(x).compare("==", 1).select(y.is_nan().select(y, 1), size)
     is_whole = target.round(y, "trunc").compare("==", y)
-    if base.dtype == f64:
+    if x.dtype == f64:
         # With no wider type to round from, only multiplying keeps 3 ** 6 a whole number.
         size = (is_whole & (y > 0) & (y < 64)).select(_small_power(abs(x), y), size)
     is_odd = is_whole & target.round(y * 0.5, "trunc").compare("!=", y * 0.5)
     result = is_odd.select(size.generic("copysign", x), size)
     result = ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, result)
-    return (y.compare("==", 0) | x.compare("==", 1)).select(1, result).cast(base.dtype)
+    return (y.compare("==", 0) | x.compare("==", 1)).select(1, result)
 
 
 def atan2(rise: Vec, run: Vec) -> Vec:
@@ -165,13 +182,36 @@ def remainder(a: Vec, b: Vec) -> Vec:
     """C's `fmod` for float32: long division in float64, where 24 bits at a time are exact."""
     k = a.k
     rest, divisor = k.variable(abs(a).cast(f64)), abs(b).cast(f64)
-    step = k.variable(divisor * 2.0**264)
-    with k.loop(0, 12):
+    is_long = k.target.any(abs(a) >= abs(b) * 2.0**24)
+    step = k.variable(is_long.select(divisor * 2.0**264, divisor))
+    with k.loop(0, k.symbol(is_long.select(k.index(12), 1)), runs=True):
         quotient = k.target.round(rest.value / step.value, "trunc")
         reduced = rest.value - quotient * step.value
         rest.value = quotient.compare("==", 0).select(rest.value, reduced)
         step.value = step.value * 2.0**-24
     return rest.value.cast(f32).generic("copysign", a)
+
+
+def _signed_like(size: Vec, model: Vec) -> Vec:
+    """`copysign` for a size that is not negative, which takes one instruction less."""
+    whole = _integer(size.dtype)
+    return (size.bitcast(whole) | model.bitcast(whole) & 1 << size.bits - 1).bitcast(size.dtype)
+
+
+def _in_two_chains(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """A long `polynomial`, whose even and odd terms do not wait for each other."""
+    even, odd = (polynomial(x * x, coefficients[parity::2]) for parity in (0, 1))
+    return odd.multiply_add(x, even)
+
+
+def _power_of_float32(x: Vec, y: Vec) -> Vec:
+    """`2 ** (y * log2(x))` in float64, with only as many terms as float32 can show."""
+    octaves, fraction = (part.cast(f64) for part in _split_log(x))
+    s = fraction / (fraction + 2)
+    log2 = s.multiply_add(_in_two_chains(s * s, _LOG2), octaves)
+    exponent = (y.cast(f64) * log2).clamp(-_BEYOND_FLOAT32, _BEYOND_FLOAT32)
+    whole = _Nearest(exponent, 1)
+    return (_in_two_chains(exponent - whole.real, _EXP2) * whole.power_of_two).cast(f32)
 
 
 def _small_power(x: Vec, exponent: Vec) -> Vec:
@@ -223,17 +263,11 @@ def _small_expm1(r: Vec) -> Vec:
     return (r * r).multiply_add(polynomial(r, _EXP_TAIL[r.dtype]), r)
 
 
-def _exp_ratio(r: Vec) -> tuple[Vec, Vec]:
-    """Padé's `even` and `odd`, such that `exp(r) = (even + r * odd) / (even - r * odd)`."""
+def _exp_ratio(r: Vec, rate: int = 1) -> tuple[Vec, Vec]:
+    """Padé's `even` and `odd`, such that `exp(rate * r) = (even + r * odd) / (even - r * odd)`."""
     order = 3 if r.dtype == f32 else 6
-    terms = [math.comb(order, n) / math.perm(2 * order, n) for n in range(order + 1)]
+    terms = [rate**n * math.comb(order, n) / math.perm(2 * order, n) for n in range(order + 1)]
     return polynomial(r * r, terms[::2]), polynomial(r * r, terms[1::2])
-
-
-def _moderate_expm1(x: Vec) -> Vec:
-    octaves, rest = _split_exp(x)
-    power = octaves.power_of_two
-    return _small_expm1(rest).multiply_add(power, power - 1)
 
 
 def _sine(angle: Vec, quarter_turns: int) -> Vec:
