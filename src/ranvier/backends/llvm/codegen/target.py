@@ -34,6 +34,7 @@ class Tuning(NamedTuple):
 
 
 _USUAL_TUNING = Tuning()
+_LOOKED_UP_TOGETHER = 8
 
 
 class Target:
@@ -195,9 +196,12 @@ class Target:
         # Lanes come and go more cheaply through memory than one by one from a register.
         spilled, found = k.stack(indices.dtype, lanes), k.stack(table.dtype, lanes)
         spilled.store(indices)
-        with k.loop(0, lanes, step := math.gcd(lanes, 4)) as first:
-            for lane in (first + i for i in range(step)):
-                (found + lane).store((table + k.symbol((spilled + lane).load(), -32768)).load())
+        # A load must wait for stores that are narrower than it.
+        together = math.gcd(lanes, _LOOKED_UP_TOGETHER) if self.shuffles_freely else 1
+        with k.loop(0, lanes, step := math.gcd(lanes, max(together, 4))) as first:
+            for start in (first + i for i in range(0, step, together)):
+                places = (k.symbol((spilled + start + i).load(), -32768) for i in range(together))
+                (found + start).store(concatenate([(table + place).load() for place in places]))
         return found.load(lanes)
 
     def any(self, flags: Vec) -> Vec:

@@ -87,7 +87,8 @@ class Avx2(Target):
             picked = [lane - lane % 2 + parity for lane in range(x.lanes)]
             a, b = (v.shuffle(picked).bitcast(i64) << 32 >> 32 for v in (x, multiplier))
             products.append((a * b + (rounded << 30)).bitcast(u64))
-        even, odd = (products[0] >> 31).bitcast(i32), (products[1] << 1).bitcast(i32)
+        # LLVM would fold a shift to the left into a constant multiplier, which then has 33 bits.
+        even, odd = (products[0] >> 31).bitcast(i32), (products[1] + products[1]).bitcast(i32)
         return even.shuffle((lane + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
 
     def round(self, x: Vec, mode: Literal["floor", "ceil", "trunc", "roundeven"]) -> Vec:
@@ -107,24 +108,29 @@ class Avx2(Target):
             return super().look_up(table, indices)
         lanes = 16 if indices.lanes <= 16 else 32
         whole = indices.padded(-(-indices.lanes // lanes) * lanes)
-        found = [self._look_up_bytes(table, part) for part in whole.split(lanes)]
+        found = self._look_up_bytes(table, whole.split(lanes))
         return concatenate(found).part(0, indices.lanes)
 
-    def _look_up_bytes(self, table: Ptr, indices: Vec) -> Vec:
-        """Shuffle each row of 16 entries by the low bits, then choose a row by the high ones."""
-        name = "llvm.x86." + ("ssse3.pshuf.b.128" if indices.lanes == 16 else "avx2.pshuf.b")
-        columns = indices & 15
+    def _look_up_bytes(self, table: Ptr, parts: list[Vec]) -> list[Vec]:
+        """Shuffle each row of 16 entries by the low bits, then choose a row by the high ones.
 
-        def choose(first: int, bit: int) -> Vec:
+        A shuffle gives zero where the top bit is set, so that bit chooses for less than a blend.
+        """
+        lanes, upper_half = parts[0].lanes, -128 if parts[0].is_signed else 128
+        name = "llvm.x86." + ("ssse3.pshuf.b.128" if lanes == 16 else "avx2.pshuf.b")
+
+        def shuffled(start: int, indices: Vec) -> Vec:
+            row = (table + start).load(16).shuffle(lane % 16 for lane in range(lanes))
+            return table.k.intrinsic(name, table.dtype, lanes, row, indices)
+
+        def choose(first: int, bit: int) -> list[Vec]:
             if bit == 3:
-                start = first - 256 if indices.is_signed and first >= 128 else first
-                row = (table + start).load(16)
-                repeated = row.shuffle(lane % 16 for lane in range(indices.lanes))
-                return table.k.intrinsic(name, table.dtype, indices.lanes, repeated, columns)
+                return [shuffled(first, x) | shuffled(first + upper_half, x ^ 128) for x in parts]
             clear, raised = choose(first, bit - 1), choose(first + (1 << bit), bit - 1)
-            return ((indices.bitcast(i16) << 7 - bit).bitcast(i8) < 0).select(raised, clear)
+            flags = ((x.bitcast(i16) << 7 - bit).bitcast(i8) < 0 for x in parts)
+            return [*map(Vec.select, flags, raised, clear)]
 
-        return choose(0, 7)
+        return choose(0, 6)
 
     @contextmanager
     def float_mode(self, k: Kernel, *, round_down: bool = False) -> Iterator[None]:

@@ -12,10 +12,11 @@ from ranvier.backends.llvm.loops import cover, nest
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape, typical
 from ranvier.graph.types import DType
-from ranvier.schedule.expression import Access, Expression, Load
+from ranvier.schedule.expression import Access, Apply, Expression, Load, Step
 from ranvier.schedule.views import coalesce
 
 _LONG_ROW = 4096
+_SHORT_EXPRESSION = 12
 
 
 def best_vector(
@@ -36,11 +37,14 @@ def best_vector(
             written = [e.destination for e in expressions]
             are_shuffled = all(is_shuffled(a, axis) and a not in written for a in scattered)
             return min(most, 16 if are_shuffled else 8)
+        steps = [step for expression in expressions for step in expression.steps]
+        if any(map(_looks_up_singly, steps)):
+            return most
         if any(expression.is_heavy for expression in expressions):
             wide = target.side_by_side * most
             return wide if extents[axis] % wide == 0 or extent >= 4 * wide else most
-        short = sum(len(expression.steps) for expression in expressions) < 12
-        return 2 * most if short and isinstance(extents[axis], int) and extent >= 8 * most else most
+        least = 8 * most if len(steps) < _SHORT_EXPRESSION else _LONG_ROW
+        return 2 * most if isinstance(extents[axis], int) and extent >= least else most
 
     def cost(axis: int) -> float:
         steps = -(-typical(extents[axis]) // lanes(axis))
@@ -49,6 +53,11 @@ def best_vector(
 
     axis = min(reversed(extents), key=cost)
     return axis, lanes(axis)
+
+
+def _looks_up_singly(step: Step) -> bool:
+    """Only tables of bytes are in registers. More lanes of any other would spill their indices."""
+    return isinstance(step, Apply) and step.table is not None and step.dtype.itemsize > 1
 
 
 def split_axis(shape: Shape) -> int:
