@@ -82,8 +82,9 @@ def test_a_branch_may_pass_on_one_operand_or_read_a_view(seed, is_read_later):
 
 
 @pytest.mark.parametrize("wrong", [-1, 40])
-def test_one_wrong_index_in_a_vector_is_an_error(wrong):
+@pytest.mark.parametrize("dtype", [i32, i64])
+def test_one_wrong_index_in_a_vector_is_an_error(dtype, wrong):
     make = Maker(0)
-    graph = make.case(make.input(f32, 2, 40).gather(make.input(i64, 32), 1)).graph
+    graph = make.case(make.input(f32, 2, 40).gather(make.input(dtype, 32), 1)).graph
     with pytest.raises(DataError, match="out of range"):
-        Native(graph)(make.inputs[0], np.where(np.arange(32) == 21, wrong, 3))
+        Native(graph)(make.inputs[0], np.where(np.arange(32) == 21, wrong, 3).astype(dtype))

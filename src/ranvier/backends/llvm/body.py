@@ -15,8 +15,7 @@ from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.loops import sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr
-from ranvier.graph.limits import MAX_TENSOR_BYTES
-from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u64
+from ranvier.graph.types import DType, boolean, f32, i32, i64, integer_range, u8, u32, u64
 from ranvier.schedule.expression import Access, AnchorResult, Apply, Expression, Immediate, Load
 from ranvier.schedule.views import dot
 
@@ -192,8 +191,7 @@ class Body:
 
     def checked(self, index: Vec, extent: Dim) -> Vec:
         """Indices as words. One out of range raises the fault flag and becomes zero."""
-        wide = u64 if index.bits > 32 else np.dtype(f"u{self.k.word.itemsize}")
-        wrong = index.cast(wide) >= self.k.index(extent).cast(wide)
+        wrong = self._is_outside(index, extent)
         with self.k.when(self.k.target.any(wrong)):
             self.pointer(FAULT_SLOT, self.k.word).store(1)
         return wrong.select(0, index).cast(self.k.word)
@@ -234,9 +232,7 @@ class Body:
         step = access.strides[axis]
         if is_shuffled(access, axis):
             assert isinstance(step, int)
-            span = (lanes - 1) * abs(step) + 1
-            lowest = self.at(access, place) + (1 - span if step < 0 else 0)
-            return lowest.load(span).shuffle(range(span)[::step])
+            return _load_spaced(self.at(access, place), step, lanes)
         is_checked = any(extent is not None for _, _, extent in access.lookups)
         if is_checked and not access.counts and self.k.target.shuffles_freely:
             return self._gather_checked(access, place, axis, lanes)
@@ -257,15 +253,26 @@ class Body:
 
     def _gather_checked(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         """The indices are checked together, which spares a branch for each lane."""
-        k = self.k
-        offsets = k.vector(np.arange(lanes, dtype=k.word)) * k.index(access.strides[axis])
-        for index, stride, extent in access.lookups:
-            found = self.load(index, place, axis, lanes)
-            found = found.cast(k.word) if extent is None else self.checked(found, extent)
-            offsets = offsets + (found if stride == 1 else found * k.index(stride))
-        start = self.at(access._replace(lookups=()), place)
-        each = (k.symbol(offsets.part(lane), -MAX_TENSOR_BYTES) for lane in range(lanes))
-        return concatenate([(start + offset).load() for offset in each])
+        k, is_wrong = self.k, self.k.holds(False)
+        for index, _, extent in access.lookups:
+            if extent is not None:
+                outside = self._is_outside(self.load(index, place, axis, lanes), extent)
+                is_wrong = is_wrong | k.target.any(outside)
+        found = k.variable(k.constant(0, self.pointer(access.slot, access.dtype).dtype, lanes))
+        with k.when(is_wrong):
+            self.pointer(FAULT_SLOT, k.word).store(1)
+        with k.when(~is_wrong):
+            trusted = tuple((index, stride, None) for index, stride, _ in access.lookups)
+            found.value = self._gather_singly(access._replace(lookups=trusted), place, axis, lanes)
+        return found.value
+
+    def _is_outside(self, index: Vec, extent: Dim) -> Vec:
+        """Taken as unsigned, a negative index is past any extent."""
+        limit = self.k.index(extent)
+        if index.dtype == i32:
+            return index.cast(u32) >= limit.cast(i64).minimum(1 << 31).cast(u32)
+        wide = u64 if index.bits > 32 else np.dtype(f"u{self.k.word.itemsize}")
+        return index.cast(wide) >= limit.cast(wide)
 
     def _look_up(self, slot: int, dtype: DType, x: Element) -> Vec:
         table = self.pointer(slot, dtype) + -integer_range(x.dtype)[0]
@@ -275,6 +282,16 @@ class Body:
 def is_shuffled(access: Access, axis: int) -> bool:
     """Whether scattered neighbours are near enough to be loaded together, and then picked out."""
     return not access.lookups and access.strides[axis] in (-1, 2, 3, 4)
+
+
+def _load_spaced(start: Ptr, step: int, lanes: int) -> Vec:
+    """The last of several whole vectors overlaps the others, so that none reads past the end."""
+    if step == -1:
+        return (start + (1 - lanes)).load(lanes).shuffle(reversed(range(lanes)))
+    last = (lanes - 1) * step + 1 - lanes
+    whole = concatenate([(start + min(n * lanes, last)).load(lanes) for n in range(step)])
+    overlap = (step - 1) * lanes - last
+    return whole.shuffle(i + overlap * (i >= last) for i in range(0, lanes * step, step))
 
 
 def _encoded(result: Vec, expression: Expression) -> Vec:
