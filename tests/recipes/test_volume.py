@@ -75,8 +75,12 @@ def test_pool(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_transposed_convolution(seed):
+@pytest.mark.parametrize("in_floats", [False, True])
+def test_transposed_convolution(in_floats, seed):
     x, weights, slides, product = draw(seed, least_padding=-3)
+    if in_floats:
+        x, weights = x.astype(np.float32), weights.astype(np.float32)
+        product = ops.Conv2d(groups=product.groups)
     axes = list(zip(x.shape[1:-1], weights.shape[1:-1], slides, strict=True))
     margin = 3
     whole = [(n - 1) * s.stride + (k - 1) * s.dilation + 1 + 2 * margin for n, k, s in axes]

@@ -6,16 +6,17 @@ input's pixels. Neighbouring phases with windows alike are one convolution, as e
 channels, and are then interleaved.
 
 Weights can be filled up with zeros until all phases are alike, which is exact for integers. But
-zero times an infinity or a NaN would spoil outputs that the pixel does not reach. So floats are
-filled up only where the phases alone would leave vectors half empty, and the work is then done
-again without the zeros if it met one. Likewise a weight that is not finite would spoil the edges,
+zero times an infinity or a NaN would spoil outputs that the pixel does not reach. So where
+the phases of floats would leave vectors half empty, all the taps are channels of one convolution,
+and are added up afterwards. Likewise a weight that is not finite would spoil the edges,
 where it meets the zeros round the input. With such weights, each product is added to its place.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ from ranvier.ops.tensor import Tensor
 
 # Of the widest vectors, in float32.
 _LANES = 16
+# Each tap is a slice of its own.
+_MOST_ADDED_TAPS = 32
 
 
 class _Phases(NamedTuple):
@@ -46,6 +49,10 @@ class _Phases(NamedTuple):
     first_tap: int
     taps: Dim
     lag: int
+
+
+# Gives the part of `_all_phases` that has these phases along each axis.
+_PhaseSums = Callable[[Sequence[_Phases]], Tensor]
 
 
 class _Axis(NamedTuple):
@@ -153,46 +160,50 @@ def _scattered(
 
 def _uncropped(x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]) -> Tensor:
     filled, alike = _filled(weights, axes, product.weight_zero_point)
+    window, outputs = weights.shape[1:-1], weights.shape[0]
     if not is_float(x.dtype) or filled.shape == weights.shape:
-        phases = _all_phases(x, filled, product, alike)
-    elif _fills_vectors(weights.shape[0]):
-        phases = _all_phases(x, weights, product, axes)
+        phases = _all_phases(partial(_sums, x, filled, product, alike), alike, filled.shape[1:-1])
+    elif _fills_vectors(outputs) or (dims.product(window) <= _MOST_ADDED_TAPS) is not True:
+        phases = _all_phases(partial(_sums, x, weights, product, axes), axes, window)
     else:
-        quick = _all_phases(x, filled, product, alike)
-        phases = _redone_if_spoilt(quick, x, weights, product, axes)
+        phases = _all_phases(_adder_of_taps(x, weights, product, axes), axes, window)
     uncropped = (axis.positions * axis.stride for axis in axes)
-    return phases.reshape(x.shape[0], *uncropped, weights.shape[0])
+    return phases.reshape(x.shape[0], *uncropped, outputs)
 
 
 def _fills_vectors(channels: Dim) -> bool:
     return not isinstance(channels, int) or channels % _LANES == 0 or channels >= 4 * _LANES
 
 
-def _redone_if_spoilt(
-    quick: Tensor, x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]
-) -> Tensor:
-    """The phases that filled weights gave, unless those met an infinity or a NaN."""
-    # In the order that the convolution stores them, so that they are interleaved only once.
-    last = quick.rank - 1
-    order = [0, *range(1, last, 2), *range(2, last, 2), last]
-    stored = quick.transpose(*order)
-    # Such a pixel reaches every phase and channel of its group, so one of each group tells.
-    positions, channels = stored.shape[: len(axes) + 1], stored.shape[len(axes) + 1 :]
-    rows = stored.reshape(*positions, dims.product(channels))
-    sample = rows.slice(-1, 0, product.groups, dims.typical(weights.shape[0]) // product.groups)
-    # Along each axis it also reaches a run of positions, so one in each such run and the last do.
-    for number, (axis, size) in enumerate(zip(axes, weights.shape[1:], strict=False), 1):
-        run = dims.ceil_divide((size - 1) * axis.dilation + 1, axis.stride)
-        if axis.stride > 1 and isinstance(run, int) and run > 1:
-            places = x.iota(dims.ceil_divide(axis.positions - 1, run) + 1) * run
-            sample = sample.gather(places.binary("min", axis.positions - 1), number)
-    (result,) = branch(
-        is_finite(sample.reduce("add", range(sample.rank), keep=False)),
-        lambda _, given: [given[0]],
-        lambda _, given: [_all_phases(given[1], given[2], product, axes).transpose(*order)],
-        [stored, x, weights],
-    )
-    return result.transpose(*map(order.index, range(quick.rank)))
+def _adder_of_taps(
+    x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]
+) -> _PhaseSums:
+    """One convolution gives every pixel times every tap, and a phase is a sum of its slices."""
+    (outputs, *window, depth), groups, count = weights.shape, product.groups, len(axes)
+    slides = []
+    for axis, size, extent in zip(axes, window, x.shape[1:-1], strict=True):
+        farthest = (size - 1) * axis.dilation // axis.stride
+        lead, trail = farthest - axis.start, axis.start + axis.positions - extent
+        slides.append(Slide(1, 1, dims.maximum(lead, 0), dims.maximum(trail, 0)))
+    by_tap = weights.reshape(groups, outputs // groups, *window, depth).move_axis(1, -2)
+    one_tap = by_tap.reshape(outputs * dims.product(window), *[1] * count, depth)
+    terms = convolve(x, one_tap, slides, product)
+    terms = _beside_positions(terms, groups, window, outputs // groups)
+
+    def sums(chosen: Sequence[_Phases]) -> Tensor:
+        parts = [terms]
+        for number, (axis, phases, slide) in enumerate(zip(axes, chosen, slides, strict=True)):
+            place, origin = 2 * number + 1, slide.before + axis.start - phases.lag
+            parts = [
+                part.slice(place, origin - tap * axis.pixel_step, axis.positions).slice(
+                    place + 1, phases.first_tap + tap * axis.tap_step, phases.number
+                )
+                for part in parts
+                for tap in range(dims.typical(phases.taps))
+            ]
+        return reduce(Tensor.__add__, parts)
+
+    return sums
 
 
 def _filled(weights: Tensor, axes: Sequence[_Axis], zero: int) -> tuple[Tensor, list[_Axis]]:
@@ -206,16 +217,16 @@ def _filled(weights: Tensor, axes: Sequence[_Axis], zero: int) -> tuple[Tensor, 
     return weights, alike
 
 
-def _all_phases(x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]) -> Tensor:
+def _all_phases(sums: _PhaseSums, axes: Sequence[_Axis], window: Sequence[Dim]) -> Tensor:
     """The sums, as (batch, positions and phases for each axis, channels)."""
 
     def completed(chosen: list[_Phases]) -> Tensor:
         """The sums for these phases of the first axes, and for every phase of the others."""
         if len(chosen) == len(axes):
-            return _sums(x, weights, product, axes, chosen)
+            return sums(chosen)
         axis, place = axes[len(chosen)], 2 * len(chosen) + 2
         parts, done = [], 0
-        for phases in axis.phases(weights.shape[len(chosen) + 1]):
+        for phases in axis.phases(window[len(chosen)]):
             parts.append(pad_axis(completed([*chosen, phases]), place, phases.first - done, 0))
             done = phases.first + phases.number
         return pad_axis(join(parts, place), place, 0, axis.stride - done)
@@ -241,12 +252,17 @@ def _sums(
     sums = convolve(x, _weights_of(weights, product.groups, axes, chosen), slides, product)
     for number, (axis, start) in enumerate(zip(axes, skipped, strict=True), 1):
         sums = sums.slice(number, start, axis.positions)
-    counts, outputs = [phases.number for phases in chosen], weights.shape[0]
-    split = sums.reshape(*sums.shape[:-1], product.groups, *counts, outputs // product.groups)
-    group_axis = len(axes) + 1
+    counts = [phases.number for phases in chosen]
+    return _beside_positions(sums, product.groups, counts, weights.shape[0] // product.groups)
+
+
+def _beside_positions(sums: Tensor, groups: int, counts: Sequence[Dim], width: Dim) -> Tensor:
+    """Channels that count (group, *counts, width), with each of the counts after its own axis."""
+    split = sums.reshape(*sums.shape[:-1], groups, *counts, width)
+    group_axis = len(counts) + 1
     spatial = [a for number in range(1, group_axis) for a in (number, number + group_axis)]
     ordered = split.transpose(0, *spatial, group_axis, -1)
-    return ordered.reshape(*ordered.shape[:-2], outputs)
+    return ordered.reshape(*ordered.shape[:-2], groups * width)
 
 
 def _weights_of(
