@@ -172,6 +172,14 @@ def test_columns_fold_into_an_image_whose_size_comes_from_data():
     assert compare(parse(text, block=[2, 3]), *feeds) == 1
 
 
+def test_columns_that_do_not_overlap_may_leave_a_margin():
+    text = """(float[n, 12, count] x, int64[2] image) => (float[] y) {
+        y = Col2Im<strides = [2, 3], pads = [1, 0, 0, 1]>(x, image, block)
+    }"""
+    feeds = [(floats(1, 12, 6), [5, 5]), (floats(2, 12, 30), [6, 31])]
+    assert compare(parse(text, block=[2, 3]), *feeds) == 1
+
+
 WINDOWS = [
     'Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)',
     'Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)',

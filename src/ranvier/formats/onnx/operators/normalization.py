@@ -26,7 +26,8 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 
 def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     centre = plain_mean(x, axes)
-    return centre, plain_mean((x - centre) * (x - centre), axes)
+    # Callers subtract the other way round. A difference that both shared would be stored.
+    return centre, plain_mean((centre - x) * (centre - x), axes)
 
 
 @lowers("BatchNormalization", ranks=[at_least(1)], no_effect=["spatial"])

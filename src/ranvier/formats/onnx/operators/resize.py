@@ -223,8 +223,9 @@ def _interpolate(
     # Against aliasing, the filter widens as the image shrinks.
     sharpness = change.scale.clamp(high=1) if op.flag("antialias") else sources.like(1)
     radius = sizes.read_one(((2 if is_cubic else 1) / sharpness).unary("ceil"))
-    taps = sources.unary("floor").unsqueeze(1) + (x.iota(2 * radius) + (1 - radius)).cast(f32)
-    distances = ((taps - sources.unsqueeze(1)) * sharpness).unary("abs")
+    # With the taps on a first axis, vectors can lie along the outputs.
+    taps = sources.unary("floor") + (x.iota(2 * radius) + (1 - radius)).cast(f32).unsqueeze(1)
+    distances = ((taps - sources) * sharpness).unary("abs")
     distances = distances.cast(x.dtype)
     if is_cubic:
         weights = cubic_weights(distances, op.real("cubic_coeff_a", -0.75))
@@ -233,18 +234,18 @@ def _interpolate(
     if op.flag("exclude_outside"):
         weights = weights.where(taps.compare(">=", 0) & taps.compare("<", change.old), 0)
     if op.flag("exclude_outside") or op.flag("antialias") or x.dtype == f64:
-        weights = weights / weights.reduce("add", [1])
+        weights = weights / weights.reduce("add", [0])
     # Zero times an infinity is NaN. So a tap that does not count reads the nearest pixel, which
     # does, with a weight too small to change the sum.
     counts = weights.compare("!=", 0)
-    indices = _held(taps.where(counts, sources.unary("round_even").unsqueeze(1)), change)
+    indices = _held(taps.where(counts, sources.unary("round_even")), change)
     weights = weights.where(counts, float(np.finfo(x.dtype).eps) ** 2)
     if radius not in (1, 2):
         terms = x.gather(indices, axis) * _on_axis(weights, x, axis)
-        return terms.reduce("add", [axis + 1], keep=False)
+        return terms.reduce("add", [axis], keep=False)
 
     def term(tap: int) -> Tensor:
-        index, weight = (each.slice(1, tap, 1).squeeze(1) for each in (indices, weights))
+        index, weight = (each.slice(0, tap, 1).squeeze(0) for each in (indices, weights))
         return x.gather(index, axis) * _on_axis(weight, x, axis)
 
     return functools.reduce(Tensor.__add__, map(term, range(2 if radius == 1 else 4)))

@@ -5,6 +5,7 @@ The core's are channels last, so each is wrapped in transposes, which the rewrit
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -163,18 +164,40 @@ def fold_columns(op: OnnxOperator) -> Tensor:
         raise ShapeError(f"a block of {block} is empty, or does not fit {len(image)} axes")
     slides, channels = declared_slides(op, len(block)), depth // math.prod(block)
     padded = [s.before + extent + s.after for s, extent in zip(slides, image, strict=True)]
-    # The pixel for each tap, and for each window.
-    taps = windows = x.iota(1)
-    for slide, extent, size in zip(slides, padded, block, strict=True):
-        count = (extent - reach(slide, size)) // slide.stride + 1
-        taps = (taps.unsqueeze(1) * extent + x.iota(size) * slide.dilation).reshape(-1)
-        windows = (windows.unsqueeze(1) * extent + x.iota(count) * slide.stride).reshape(-1)
-    pixels = taps.unsqueeze(1) + windows
-    op.builder.facts.equal(x.shape[2], pixels.shape[1], because="each window needs a column")
-    columns = x.reshape(batch * channels, pixels.type.size).transpose(1, 0)
-    zeros = x.like(0).broadcast_to(dims.product(padded), batch * channels)
-    sums = zeros.apply(ops.Scatter("add"), pixels.reshape(pixels.type.size), columns)
-    result = sums.transpose(1, 0).reshape(batch, channels, *padded)
+    counts = [
+        (extent - reach(slide, size)) // slide.stride + 1
+        for slide, extent, size in zip(slides, padded, block, strict=True)
+    ]
+    op.builder.facts.equal(x.shape[2], dims.product(counts), because="each window needs a column")
+    columns = x.reshape(batch * channels, *block, *counts)
+    if all((s.stride, s.dilation) == (size, 1) for s, size in zip(slides, block, strict=True)):
+        planes = _tiled(columns, padded)
+    else:
+        planes = _overlapped(columns, padded, slides)
+    result = planes.reshape(batch, channels, *padded)
     for axis, (slide, extent) in enumerate(zip(slides, image, strict=True), 2):
         result = result.slice(axis, slide.before, extent)
     return result.cast(op[0].dtype)
+
+
+def _tiled(columns: Tensor, image: Sequence[Dim]) -> Tensor:
+    """(planes, *taps, *windows) as (planes, *image), for windows that lie side by side."""
+    pairs = [(tap + len(image), tap) for tap in range(1, len(image) + 1)]
+    covered = [columns.shape[window] * columns.shape[tap] for window, tap in pairs]
+    planes = columns.transpose(0, *itertools.chain(*pairs)).reshape(columns.shape[0], *covered)
+    return planes.pad([(0, 0), *((0, a - b) for a, b in zip(image, covered, strict=True))])
+
+
+def _overlapped(x: Tensor, image: Sequence[Dim], slides: Sequence[Slide]) -> Tensor:
+    """(planes, *taps, *windows) as (planes, pixels), for any windows."""
+    planes, block, counts = x.shape[0], x.shape[1 : -len(image)], x.shape[-len(image) :]
+    # The pixel for each tap, and for each window.
+    taps = windows = x.iota(1)
+    for slide, extent, size, count in zip(slides, image, block, counts, strict=True):
+        taps = (taps.unsqueeze(1) * extent + x.iota(size) * slide.dilation).reshape(-1)
+        windows = (windows.unsqueeze(1) * extent + x.iota(count) * slide.stride).reshape(-1)
+    pixels = taps.unsqueeze(1) + windows
+    columns = x.reshape(planes, pixels.type.size).transpose(1, 0)
+    zeros = x.like(0).broadcast_to(dims.product(image), planes)
+    sums = zeros.apply(ops.Scatter("add"), pixels.reshape(pixels.type.size), columns)
+    return sums.transpose(1, 0)
