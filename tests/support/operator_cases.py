@@ -147,6 +147,39 @@ def short_axes(make):
     ]
 
 
+def transposes(make):
+    """Wide results go in strips. A last axis of strands is one with the axis before it."""
+    dtype, strands = make.pick(f32, u8, i16, i64), make.pick(2, 4)
+    tall = make.input(dtype, make.pick(256, 261, 330), make.pick(8, 19), free=(0,))
+    pixels = make.input(dtype, make.pick(1, 3, 9, 141), strands, make.pick(3, 8, 21), free=(0, 2))
+    return [tall.transpose(1, 0), pixels.transpose(2, 0, 1) + 1]
+
+
+def repeats(make):
+    x = make.input(make.pick(f32, u8), 2, make.pick(1, 5), make.pick(3, 21), free=(1, 2))
+    down, across = make.pick(2, 3), make.pick(2, 4)
+    wide = x.gather(x.iota(x.shape[2] * across) / across, 2)
+    return [wide.gather(x.iota(x.shape[1] * down) / down, 1), x.slice(2, 0, x.shape[2] // 3, 3)]
+
+
+def long_reductions(make):
+    length = make.pick(3, 31, 32, 45, 100, 2100)
+    x, codes = (make.input(dtype, 9, length, free=(1,)) for dtype in (f32, make.pick(i8, u8)))
+    matrices = make.input(f32, 9, length, make.pick(1, 5, 40), free=(1,))
+    flags, axis = x.compare(">", make.pick(-2, 2)), make.pick(0, 1)
+    sums = x.reduce("add", [1]), codes.cast(i32).reduce("add", [axis])
+    logical = (flags.reduce(combine, [axis]) for combine in ("max", "min"))
+    lone_rows = x.unsqueeze(1).apply(ops.MatMul(), matrices)
+    return [*sums, *logical, x.reduce("max", [1]), x.apply(ops.ArgReduce("min", 1)), lone_rows]
+
+
+def pooled_blocks(make):
+    size = make.pick(1, 3, 17), make.pick(5, 20)
+    planes = make.input(f32, 2, 3, make.pick(17, 40), make.pick(20, 47), free=(0, 2, 3))
+    pool = ops.Pool2d(make.pick("max", "add"), size, ops.Window(size))
+    return [planes.move_axis(1, -1).apply(pool).move_axis(-1, 1)]
+
+
 # Each with the kernel that it is for.
 KINDS = {
     ranking: "topk",
@@ -160,6 +193,10 @@ KINDS = {
     forests: "forestwalk",
     two_pass_pools: "separablepool",
     short_axes: "weave",
+    transposes: "turn",
+    repeats: "weave",
+    long_reductions: "reduction",
+    pooled_blocks: "reduction",
 }
 
 

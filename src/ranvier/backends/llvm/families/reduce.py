@@ -11,6 +11,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.backends.llvm import arithmetic
 from ranvier.backends.llvm.body import Body
+from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.families.loop import Sweep, best_vector
@@ -19,7 +20,7 @@ from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.loops import nest, sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import i32, integer_range
+from ranvier.graph.types import boolean, i32, integer_range, u8
 from ranvier.ops.reduction import Combiner, identity
 from ranvier.schedule.expression import Expression
 from ranvier.schedule.views import coalesce
@@ -110,7 +111,7 @@ class Reduction(Sweep):
         """The loops over the reduced axes: each vector, and where it is along the last."""
         k, start = body.k, identity(self.combine, self.prologue.dtype)
         with nest(k, [(0, extent) for extent in self.reduced[:-1]], runs=False) as outer:
-            for first, count in sweep(k, self.reduced[-1], self.across):
+            for first, count in self._steps(k):
                 at = [*place, *outer, first]
                 if self.across > 1:
                     x = body.compute(self.prologue, [at], len(at) - 1, count)
@@ -118,6 +119,18 @@ class Reduction(Sweep):
                 else:
                     x = body.compute(self.prologue, [at], len(place) - 1, lanes)
                     yield first, fill_lanes(x, _carried(lanes), start)
+
+    def _steps(self, k: Kernel) -> Iterator[tuple[Dim, int]]:
+        """Along the last reduced axis. Of an open one, single vectors take most of the rest."""
+        extent, single = self.reduced[-1], k.target.loop_lanes(self.prologue.widest)
+        if isinstance(extent, int) or self.across <= single:
+            yield from sweep(k, extent, self.across)
+            return
+        whole = k.let(extent // self.across * self.across)
+        with k.loop(0, whole, self.across) as first:
+            yield first, self.across
+        for first, count in sweep(k, k.let(extent - whole), single):
+            yield whole + first, count
 
     def _reduce(self, body: Body, place: Sequence[Dim], lanes: int) -> Vec:
         k, dtype = body.k, self.prologue.dtype
@@ -127,6 +140,8 @@ class Reduction(Sweep):
             return self._position(start, terms)
         if self.combine in ("max", "min") and start.is_float:
             return self._float_extreme(start, terms)
+        if dtype == boolean:
+            return self._logical(start, terms)
         total = k.variable(start)
         additions = dims.product(self.reduced[:-1]) * _vectors(self.reduced[-1], self.across)
         long_sum = LongSums([total], additions if self.combine == "add" else 0, _BLOCK)
@@ -136,6 +151,14 @@ class Reduction(Sweep):
         long_sum.finish()
         result = total.value
         return result if self.across == 1 else fold_lanes(self.combine, result)
+
+    def _logical(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        """The total is in bytes, because LLVM would take booleans round a loop one by one."""
+        total = start.k.variable(start.cast(u8))
+        for _, x in terms:
+            total.value = _extreme(self.combine, total.value, x.cast(u8))
+        result = total.value if self.across == 1 else fold_extreme(self.combine, total.value)
+        return result.cast(boolean)
 
     def _float_extreme(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
         """NaNs are noted apart, so that each step waits for only one instruction."""
@@ -170,9 +193,11 @@ def _widened(
 ) -> int:
     """More lanes, where they fit: a total in one register would wait for itself at every step."""
     is_plain = not prologue.is_heavy and not any(a.is_scattered(axis) for a in prologue.accesses)
-    if not is_plain or not isinstance(extent, int) or lanes == 1 or not target.shuffles_freely:
+    if not is_plain or lanes == 1 or not target.shuffles_freely:
         return lanes
     wide = _MOST_CHAINS * target.loop_lanes(prologue.widest)
+    if not isinstance(extent, int):
+        return lanes if overlaps else wide
     if overlaps and lanes < extent < wide and extent % _WHOLE_LOAD == 0:
         return extent
     while wide > lanes and (extent < wide or (overlaps and extent % wide and extent < 4 * wide)):

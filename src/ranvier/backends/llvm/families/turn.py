@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ranvier.backends.llvm.body import Body
+from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
-from ranvier.backends.llvm.codegen.values import Vec
+from ranvier.backends.llvm.codegen.values import Vec, concatenate
 from ranvier.backends.llvm.families.loop import Sweep, split_axis
 from ranvier.backends.llvm.loops import cover, nest
 from ranvier.graph import dims
@@ -15,6 +18,8 @@ from ranvier.schedule.expression import Access, AnchorResult, Expression, Load
 from ranvier.schedule.views import coalesce
 
 _SIDE = 8
+_CACHE_LINE = 64
+_MANY_COLUMNS = 256
 _STRANDS = 2, 4
 # Up to this width, every target interleaves two vectors in one instruction.
 _ZIPPED_BYTES = 16
@@ -55,8 +60,6 @@ class Turn(Sweep):
             width = dims.product(extents[axis] for axis in columns)
             if down is None or typical(width) < _SIDE or not x.is_scattered(across):
                 continue
-            if len(columns) > 1 and not isinstance(extents[down] * width, int):
-                continue
             axes = [*(axis for axis in others if axis != down), down]
             ordered = *(extents[axis] for axis in axes), width
             side = _side(target, expression, ordered)
@@ -73,25 +76,38 @@ class Turn(Sweep):
     def emit(self, body: Body) -> None:
         k, last = body.k, len(self.shape) - 1
         *outer, rows, columns = self.ranges(body)
-        with nest(k, outer) as place:
+        with nest(k, outer) as place, self._strips(k, *columns) as strip:
             for row, height in cover(k, *rows, self.shape[-2], self.lanes):
-                for column, width in cover(k, *columns, self.shape[-1], self.lanes):
+                for column, width in cover(k, *strip, self.shape[-1], self.lanes):
                     tile = self._tile(body, [*place, row, column], height, width)
                     for i, line in enumerate(tile):
                         body.write(self.expression, [*place, row + i, column], last, width, line)
 
+    @contextmanager
+    def _strips(self, k: Kernel, begin: Dim, end: Dim) -> Iterator[tuple[Dim, Dim]]:
+        """The longer axis is passed only once, because a second pass would not find it cached."""
+        rows, columns = (dims.range_of(extent)[1] for extent in self.shape[-2:])
+        if columns < max(rows, _MANY_COLUMNS):
+            yield begin, end
+            return
+        width = max(_CACHE_LINE // self.expression.dtype.itemsize, self.lanes)
+        with k.loop(begin, end, width, runs=True) as first:
+            yield first, k.let(dims.minimum(first + width, end))
+
     def _tile(self, body: Body, corner: list[Dim], height: int, width: int) -> list[Vec]:
         """The rows of `x` from the corner on."""
         *place, row, column = corner
+        columns = [[column + i] for i in range(width)]
         if self.strands > 1:
-            first, numbers = column // self.strands, (divmod(i, self.strands) for i in range(width))
-            starts = (body.at(self.x, [*place, row, first + i, strand]) for i, strand in numbers)
-            return turned([start.load(height) for start in starts])
+            # A tile that is wider than one column starts at a first strand.
+            first, skipped = column // self.strands, column % self.strands if width == 1 else 0
+            columns = [
+                [first + i // self.strands, skipped + i % self.strands] for i in range(width)
+            ]
+        starts = [body.at(self.x, [*place, row, *each]) for each in columns]
         if height == width:
-            columns = (body.at(self.x, [*place, row, column + i]) for i in range(width))
-            return turned([start.load(height) for start in columns])
-        last = len(corner) - 1
-        return [body.load(self.x, [*place, row + i, column], last, width) for i in range(height)]
+            return turned([start.load(height) for start in starts])
+        return [concatenate([(start + i).load() for start in starts]) for i in range(height)]
 
 
 def _columns(extents: dict[int, Dim], across: int, rest: Expression) -> list[int]:

@@ -48,11 +48,18 @@ def list_true_positions(graph: Rewriter, node: Node[ops.NonZero]) -> Tensor:
 @rewrite(ops.Gather)
 def repeat_by_broadcast(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | None:
     """Repeating each element of the last axis takes a shuffle, not a load for each."""
-    x, indices = map(graph.tensor, node.inputs)
-    if node.op != ops.Gather(x.rank - 1) or indices.rank != 1:
+    x = graph.tensor(node.inputs[0])
+    times = _repeats(node) if node.op.axis == x.rank - 1 else None
+    return _repeated(x, times) if times else None
+
+
+def _repeats(gather: Node[ops.Gather]) -> int | None:
+    """How many times it gives each element, if it does no more than that."""
+    x, indices = gather.inputs
+    if gather.op.batch_dims or len(indices.shape) != 1:
         return None
-    times = next((n for n in _REPEATS if indices.shape[0] == n * x.shape[-1]), None)
-    return _repeated(x, times) if times and _counts_by(indices.value, times) else None
+    times = next((n for n in _REPEATS if indices.shape[0] == n * x.shape[gather.op.axis]), None)
+    return times if times and _counts_by(indices, times) else None
 
 
 def _counts_by(indices: Value, times: int) -> bool:
@@ -78,6 +85,11 @@ def gather_before_repeat(graph: Rewriter, node: Node[ops.Gather]) -> Tensor | No
     if spread.inputs[0].shape != (*kept, 1) or tuple(kept[:-1]) != x.shape[:-1]:
         return None
     once = graph.tensor(spread.inputs[0]).squeeze(-1)
+    if again := _repeats(node):
+        axis = node.op.axis + 1
+        apart = once.unsqueeze(axis).unsqueeze(-1)
+        spread_shape = *once.shape[:axis], again, *once.shape[axis:], times
+        return apart.broadcast_to(*spread_shape).reshape(*node.output.shape)
     return _repeated(once.apply(node.op, graph.tensor(indices)), times)
 
 
@@ -93,3 +105,13 @@ def sum_lone_column(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
     if b.shape[-1] != 1 or b.is_constant or a.dtype != f32:
         return None
     return (a * b.reshape(*b.shape[:-2], 1, b.shape[-2])).reduce("add", [-1])
+
+
+@rewrite(ops.MatMul)
+def sum_for_lone_row(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
+    """A matrix that arrives at run time would be packed for the sake of one pass over it."""
+    a, b = map(graph.tensor, node.inputs)
+    is_read_once = b.type.size == node.output.type.size * b.shape[-2]
+    if a.shape[-2] != 1 or not is_read_once or b.is_constant or a.dtype != f32:
+        return None
+    return (a.reshape(*a.shape[:-2], a.shape[-1], 1) * b).reduce("add", [-2])

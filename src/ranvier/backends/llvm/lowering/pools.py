@@ -25,7 +25,7 @@ _LEAST_GAIN = 1.5
 def separate_pools(graph: Graph) -> Graph:
     if not any(isinstance(node.op, ops.Pool2d) for node in graph.walk()):
         return graph
-    return apply_rules(graph, (pool_in_two_passes, *rules_of(transposes)))
+    return apply_rules(graph, (pool_in_two_passes, pool_blocks_by_reducing, *rules_of(transposes)))
 
 
 @rewrite(ops.Pool2d)
@@ -48,6 +48,20 @@ def pool_in_two_passes(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None
     is_less_work = rows * columns > _LEAST_GAIN * (rows * step + columns + 2)
     pays = channels >= _SHORTEST_VECTOR and (spares_a_copy or is_less_work)
     return x.apply(two_passes) if pays else None
+
+
+@rewrite(ops.Pool2d)
+def pool_blocks_by_reducing(graph: Rewriter, node: Node[ops.Pool2d]) -> Tensor | None:
+    """Wide windows that lie side by side in planes need no change of layout."""
+    op, x = node.op, graph.tensor(node.inputs[0])
+    order = _order_of_planes(graph, x.value)
+    if not order or op.window != ops.Window(op.size) or op.size[1] <= _LONGEST_PLANAR_STEP:
+        return None
+    (height, width), (*outer, rows, columns) = op.size, permuted(node.output.shape, order)
+    planes = x.transpose(*order).slice(2, 0, rows * height).slice(3, 0, columns * width)
+    lines = planes.reshape(*outer, rows, height, columns * width).reduce(op.combine, [3])
+    pooled = lines.reshape(*outer, rows, columns, width).reduce(op.combine, [4], keep=False)
+    return pooled.transpose(*inverse(order))
 
 
 def _order_of_planes(graph: Rewriter, image: Value) -> Permutation | None:
