@@ -46,6 +46,9 @@ class QuickBuilder(ir.IRBuilder):  # type: ignore[misc]
         text = f"getelementptr {source_etype!s}, ptr {base.get_reference()}, {steps}"
         return self._emit(POINTER, text)
 
+    def freeze(self, value: Any) -> Instruction:
+        return self._emit(value.type, f"freeze {_typed(value)}")
+
     def select(self, flag: Any, yes: Any, no: Any) -> Instruction:
         return self._emit(yes.type, f"select {_typed(flag)}, {_typed(yes)}, {_typed(no)}")
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ranvier.backends.llvm.codegen.target import Target
 
 _LONGEST_ORDERED_SUM = 16
+_MOST_SEEN_USES = 4
 
 
 class Variable:
@@ -74,6 +75,7 @@ class Kernel:
         self.integers = [Vec(self, argument, self.word) for argument in function.args[1:]]
         self._bound: dict[str, _Binding] = {}
         self._numbers = itertools.count()
+        self._uses: dict[Any, int] = {}
         # What has been computed in the blocks that dominate the current one, innermost first.
         self._known: tuple[dict[Hashable, Any], ...] = ({},)
         # For each open block, a place just before it.
@@ -169,7 +171,7 @@ class Kernel:
             if (moved := self._recall(key)) is None:
                 moved = self.llvm.gep(base, [self.index(varying).llvm], source_etype=element)
                 self._known[0][key] = moved
-            base = moved
+            base = self._hidden_if_busy(moved)
         if not fixed:
             return base
         return self.llvm.gep(base, [self.index(fixed).llvm], source_etype=element)
@@ -257,6 +259,16 @@ class Kernel:
         """Into the second cache, or into the first if it is wanted `soon`."""
         read, keep, data = (self.constant(flag, i32) for flag in (0, 3 if soon else 2, 1))
         self.effect("llvm.prefetch.p0", address, read, keep, data)
+
+    def _hidden_if_busy(self, address: Any) -> Any:
+        """LLVM weighs every way to step each address in a loop, in time that grows fast with their
+        number. Past the first few at one base there is nothing to find, so it sees no more."""
+        self._uses[address] = uses = self._uses.get(address, 0) + 1
+        if uses <= _MOST_SEEN_USES or not self.target.has_long_offsets:
+            return address
+        if (hidden := self._recall(address)) is None:
+            hidden = self._known[0][address] = self.llvm.freeze(address)
+        return hidden
 
     def _call_named(self, name: str, result: Any, arguments: tuple[Vec | Ptr, ...]) -> Any:
         values = [argument.llvm for argument in arguments]

@@ -51,6 +51,8 @@ class Target:
     stack_alignment = 16
     # Whether a scalar may be loaded from any address. If not, kernels keep track of alignment.
     unaligned_scalars = True
+    # Whether an instruction can add any constant to an address.
+    has_long_offsets = False
     # How many steps of a product `repeat_groups` serves with one load.
     steps_per_load = 1
     # Whether a widening product can read either half of a register.

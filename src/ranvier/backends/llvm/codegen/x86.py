@@ -39,6 +39,7 @@ class Avx2(Target):
     llvm_options = ("-x86-machine-combiner=false",)
     vector_bytes = 32
     stack_alignment = 64
+    has_long_offsets = True
     side_by_side = 2
     can_round_down = True
     converts_halves = True
