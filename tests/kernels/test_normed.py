@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ranvier import ops
+from ranvier.backends.llvm.lowering import normed
 from ranvier.devices.cpu import compile as compiler
 from ranvier.graph import dims
 from ranvier.graph.builder import Builder
@@ -29,6 +30,7 @@ def _a_processor_that_gains(monkeypatch):
         return Processor(1 << 20, favours_halves=True, has_spare_adders=target == BEST)
 
     monkeypatch.setattr(compiler, "processor_for", processor)
+    monkeypatch.setattr(normed, "_crosses", lambda tuning, dot: tuning.crosses_products)
 
 
 def _graph(shape, layer):

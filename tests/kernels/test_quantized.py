@@ -5,20 +5,25 @@ import pytest
 
 import ranvier
 from ranvier import ops
+from ranvier.backends.llvm.codegen.dots import CrossedDot
+from ranvier.backends.llvm.codegen.target import Tuning
 from ranvier.backends.llvm.codegen.targets import target_named
+from ranvier.backends.llvm.codegen.x86 import Avx2
 from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.machine_ops import Gemm, Stencil, Winograd
 from ranvier.backends.llvm.weighted_sum import WeightedSum
+from ranvier.devices.cpu import compile as compiler
 from ranvier.formats.recipes.extremes import range_with_zero
 from ranvier.graph.types import f32, f64, i8, i32, i64, u8
 from ranvier.native.host import host_targets
+from ranvier.native.processor import Processor
 from ranvier.testing.graphs import run
 from ranvier.testing.layers import CASES as FAMILIES
 from ranvier.testing.layers import SAME, Maker
 from ranvier.tools.export import fixed_graph
 from tests.support import needs
-from tests.support.native import Native
-from tests.support.quantized_cases import CASES
+from tests.support.native import Fenced, Native
+from tests.support.quantized_cases import CASES, tall_layer
 
 
 def lowered(graph, kind):
@@ -46,6 +51,19 @@ def test_operands_of_nine_bits_are_multiplied_as_bytes(case):
 def test_dynamic_range_models_multiply_bytes(name):
     graph = fixed_graph(ranvier.load(needs.shared(f"models/keras3/{name}.tflite")))
     assert {op.dot.inputs for op in lowered(graph, Gemm)} - {f32} == {u8}
+
+
+@pytest.mark.skipif("avx2" not in host_targets(), reason="only AVX2 crosses integers")
+@pytest.mark.parametrize("seed", range(12))
+def test_crossed_products_are_exact_in_every_strip_of_rows(seed, monkeypatch):
+    small_cache = Processor(32 << 10, favours_halves=True, has_spare_adders=True)
+    monkeypatch.setattr(compiler, "processor_for", lambda target: small_cache)
+    graph, sizes, inputs = tall_layer(seed)
+    target = Avx2("x86_64", Tuning(crosses_products=True))
+    dots = [node.op.dot for node in lower_for(target, graph).nodes if isinstance(node.op, Gemm)]
+    assert [*map(type, dots)] == [CrossedDot]
+    native = Fenced(graph, monkeypatch, at_end=seed % 2, target="avx2", threads=1 + seed % 3)
+    np.testing.assert_equal(native(*inputs, sizes=sizes), run(graph, inputs, sizes))
 
 
 def test_a_layer_requantizes_by_a_ratio_itself():

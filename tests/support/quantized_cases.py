@@ -93,6 +93,21 @@ def large_patches(seed):
     return make.case(make.product(ops.Conv2d, x, (outputs, 3, 3, depth), window=SAME))
 
 
+def tall_layer(seed):
+    """Weights of nine bits, in several blocks, for few rows or for several strips of them."""
+    make = Maker(seed)
+    depth, outputs = make.pick(64, 132, 1500), make.pick(70, 200, 257)
+    zeros = {"input_zero_point": make.pick(0, 255, 9), "weight_zero_point": make.pick(0, 255, 140)}
+    if seed % 3:
+        rows = make.pick(5, 7, 131, 193, 400)
+        x = make.input(u8, rows, depth, free=(0,))
+        sums = x.apply(ops.MatMul(**zeros), make.array(u8, depth, outputs))
+    else:
+        x = make.input(u8, 1, make.pick(4, 31), make.pick(9, 23), depth // 8 * 4, free=(1, 2))
+        sums = x.apply(ops.Conv2d(**zeros), make.array(u8, outputs, 2, 2, x.shape[3]))
+    return make.case(make.finish_layer(sums, u8, 2 * depth))
+
+
 def float_sum(seed):
     """Every pair of bytes, through ONNX's DequantizeLinear, Add and QuantizeLinear."""
     make = Maker(seed)
@@ -116,6 +131,7 @@ CASES = {
         run_time_zero_point,
         run_time_weights,
         large_patches,
+        tall_layer,
         float_sum,
     )
 }

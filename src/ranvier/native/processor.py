@@ -20,7 +20,7 @@ class Processor(NamedTuple):
     cache_bytes: int
     # Whether it multiplies 16-bit integers much faster than floats.
     favours_halves: bool
-    # Whether it adds vectors in units that do not multiply, and has registers to feed both.
+    # Whether it adds vectors in units that do not multiply.
     has_spare_adders: bool
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Processor(NamedTuple):
 @cache
 def processor_for(target: str) -> Processor:
     found = features()
-    has_spare_adders = _AMD in found and target == "avx512-vnni"
+    has_spare_adders = _AMD in found and target in ("avx2", "avx512-vnni")
     return Processor(_cache_bytes(), _favours_halves(target, found), has_spare_adders)
 
 

@@ -7,13 +7,15 @@ instruction of another shape, such as one that takes two rows at once, is a subc
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.values import Ptr, Vec
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
-from ranvier.graph.types import DType
+from ranvier.graph.types import Array, DType, i32, u64
 from ranvier.ops.tensor import Tensor
 
 
@@ -99,3 +101,54 @@ class Accumulators:
 
     def total(self, row: int, vector: int) -> Vec:
         return self._rows[row][vector].value
+
+
+@dataclass(frozen=True)
+class CrossedDot(Dot):
+    """Four products of 16-bit integers from one instruction that multiplies pairs (Winograd, 1968).
+
+    For pairs of inputs `a, b` and of weights `w, x`, it adds `(a + x) * (b + w)`. That is too much
+    by `a * b`, which is the same for a whole row, and by `w * x`, the same for a whole column.
+    """
+
+    lanes: int = field(kw_only=True)
+
+    def registers(self, rows: int, vectors: int) -> int:
+        # Both halves of the weights wait, and a row's halves have two sums with them.
+        return (rows + 2) * vectors + 4
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        return max(rows * vectors, 1.1 * (rows + vectors)) + 0.2 * vectors + 0.25
+
+    def packed(self, weights: Tensor, width: int) -> Tensor:
+        """Each vector of columns has their first pairs, and then their second."""
+        plain = super().packed(weights, width)
+        pairs = plain.reshape(-1, self.lanes, 2, 2)
+        return pairs.transpose(0, 2, 1, 3).reshape(*plain.shape)
+
+    def read(self, rows: Sequence[Ptr], lanes: int, steps: int) -> list[Iterator[Vec]]:
+        return [row.k.target.repeat_groups(row, 2, lanes, 2 * steps) for row in rows]
+
+    def accumulators(self, start: Sequence[Vec], rows: int) -> Accumulators:
+        return _CrossedAccumulators(start, rows)
+
+    @staticmethod
+    def partners(inputs: Vec) -> Vec:
+        """The second pair of each group in the place of the first, and zeros in its own."""
+        return (inputs.bitcast(u64) >> 32).bitcast(inputs.dtype)
+
+    @staticmethod
+    def surplus_of_columns(weights: Array) -> Array:
+        """For (depth, columns), where the depth is of whole groups. It wraps as the sums do."""
+        groups = weights.reshape(-1, 2, 2, weights.shape[1])
+        return np.asarray(np.einsum("gmc,gmc->c", groups[:, 0], groups[:, 1], dtype=i32))
+
+
+class _CrossedAccumulators(Accumulators):
+    def step(self, inputs: Sequence[Iterator[Vec]], weights: Callable[[int], Vec]) -> None:
+        held = [weights(v) for v in range(self._vectors)]
+        held_pairs = [w.split(w.lanes // 2) for w in held]
+        for row, totals in zip(inputs, self._rows, strict=True):
+            a, b = next(row), next(row)
+            for total, (w, x) in zip(totals, held_pairs, strict=True):
+                total.value = self._target.dot(total.value, a + x, b + w)

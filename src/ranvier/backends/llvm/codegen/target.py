@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
     cache_bytes: int = 512 << 10
     # Whether float products may be done in 16-bit integers.
     rounds_products: bool = False
-    # Whether they may be crossed: see `families.normed_tile`.
+    # Whether idle adders may do part of the multiplying: see `dots.CrossedDot`.
     crosses_products: bool = False
     # Whether weights may be made several times as large to save multiplications.
     expands_weights: bool = True

@@ -16,7 +16,8 @@ from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import cover, unflatten
 from ranvier.backends.llvm.machine_ops import Gemm
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim, Shape
+from ranvier.graph.dims import Dim, Shape, typical
+from ranvier.graph.types import i32
 from ranvier.schedule.expression import Access, Expression
 from ranvier.schedule.views import coalesce, dot
 
@@ -24,6 +25,9 @@ from ranvier.schedule.views import coalesce, dot
 _L1_BLOCK_BYTES = 16 << 10
 # The part of the second-level cache that a block takes, beside the next and the rows.
 _L2_BLOCKS = 6
+# Each strip of rows reads all the weights, so it is not too short, even if it overflows the cache.
+_LEAST_STRIP_TILES = 16
+_MOST_STRIP_ROWS = 2048
 _LIGHT_BYTES = 32 << 10
 _MOST_PREFETCHING_TILES = 48
 # Threads that split the rows keep their part of the image from one layer to the next, which is
@@ -150,8 +154,25 @@ class GemmKernel(TiledProduct):
         return [ranges["batches"], rows, either((body.begin, body.end), ranges["panels"])]
 
     def _in_tiles(self, body: Body, batch: Place, rows: Range, panels: Range) -> None:
-        k, height, block = body.k, self.op.rows, self._block(body.k)
-        pace = self._pace(body, rows[1] - rows[0])
+        """Each block of panels reads all of its rows, so these are taken a strip at a time."""
+        k, height, most = body.k, self.op.rows, self._strip_rows
+        if most is None or (self.extents["rows"] <= most) is True:
+            self._strip(body, batch, rows, panels, self.extents["rows"])
+            return
+        count = k.let(rows[1] - rows[0], low=1)
+        tiles = dims.ceil_divide(count, k.let(dims.ceil_divide(count, most) * height, low=1))
+        step = k.let(tiles * height, height, most)
+        with k.loop(*rows, step, runs=True) as first:
+            strip = first, k.let(dims.minimum(first + step, rows[1]), low=1)
+            self._strip(body, batch, strip, panels, most)
+
+    def _strip(self, body: Body, batch: Place, rows: Range, panels: Range, most: Dim) -> None:
+        """There are at `most` this many rows."""
+        k, height, block = body.k, self.op.rows, body.k.let(self._block(most), low=1)
+        pace = self._pace(body, rows[1] - rows[0], most)
+        # The first block leaves each row's surplus for the others. A last tile may reach back.
+        keeps = self._strip_rows is not None and isinstance(most, int)
+        room = k.stack(i32, height + (typical(most) if keeps else 0)) if self._has_surplus else None
         with k.loop(*panels, block, runs=True) as first:
             last, ahead = dims.minimum(first + block, panels[1]), None
             if pace != 0:
@@ -159,7 +180,10 @@ class GemmKernel(TiledProduct):
             # Fewer rows than a tile may have been seen to already.
             extent = dims.maximum(self.extents["rows"], height if self.few_rows else 0)
             for start, count in cover(k, *rows, extent, height, self.ragged):
-                tile = self._rows(body, batch, start, count)
+                place = room + (height + start - rows[0]) if room and keeps else room
+                tile = self._rows(body, batch, start, count, place)
+                with k.when(first <= panels[0] if room and keeps else True):
+                    self._find_surplus(body, tile)
                 for panel, columns in self._panels(k, first, last):
                     self._tile(body, tile, panel, columns, ahead)
 
@@ -179,7 +203,9 @@ class GemmKernel(TiledProduct):
                     (call.sums + (number * self.width + v * self.lanes)).store(start)
             call.run()
             with k.loop(0, rows, runs=True) as number:
-                tile = self._rows(body, batch, number, 1)
+                room = k.stack(i32, 1) if self._has_surplus else None
+                tile = self._rows(body, batch, number, 1, room)
+                self._find_surplus(body, tile)
                 for panel, columns in self._panels(k, first, last):
                     waiting = call.sums + (number * call.pitch + (panel - first) * self.width)
                     self._finish_in_loop(body, waiting, tile, panel, columns)
@@ -195,26 +221,41 @@ class GemmKernel(TiledProduct):
             with k.when(last > full):
                 yield full, tail
 
-    def _block(self, k: Kernel) -> Dim:
+    @property
+    def _most_resident_bytes(self) -> int:
+        """Of the input, if it is to stay in cache while the weights go past."""
+        return 2 * (self.op.cache_bytes // _L2_BLOCKS)
+
+    @property
+    def _strip_rows(self) -> int | None:
+        """The most rows in a strip, in whole tiles. None if one block has all the panels."""
+        row_bytes = dims.product(self.depth) * self.x.dtype.itemsize
+        is_one_block = self._block(self.extents["rows"]) >= self.extents["panels"]
+        if is_one_block is True or not isinstance(row_bytes, int):
+            return None
+        rows = min(self._most_resident_bytes // max(row_bytes, 1), _MOST_STRIP_ROWS)
+        return max(rows // self.op.rows, _LEAST_STRIP_TILES) * self.op.rows
+
+    def _block(self, rows: Dim) -> Dim:
         depth = dims.product(self.depth)
         panel_bytes = dims.maximum(depth, 1) * self.width * self.weights.dtype.itemsize
-        input_bytes = self.extents["rows"] * depth * self.x.dtype.itemsize
+        input_bytes = rows * depth * self.x.dtype.itemsize
         large = self.op.cache_bytes // _L2_BLOCKS
-        input_stays = _is_positive(2 * large + 1 - input_bytes)
+        input_stays = _is_positive(self._most_resident_bytes + 1 - input_bytes)
         room = large - input_stays * (large - _L1_BLOCK_BYTES)
-        return k.let(dims.maximum(room // panel_bytes, 1), low=1)
+        return dims.maximum(room // panel_bytes, 1)
 
     def _following(self, batch: Place, panel: Dim) -> Dim:
         """Where a panel's weights begin. One past the last is the next matrix's first."""
         panel_size = dims.product(self.depth[:-1]) * self._steps * self.weights.strides[-1]
         return dot(self.weights.strides[: len(batch)], batch) + panel * panel_size
 
-    def _pace(self, body: Body, rows: Dim) -> Dim:
+    def _pace(self, body: Body, rows: Dim, most_rows: Dim) -> Dim:
         """The weights to prefetch per step, so that the next block arrives as this one is done.
 
         Zero where rows are so many, or weights so few, that waiting for them costs nothing.
         """
-        fewest, most = dims.range_of(dims.ceil_divide(self.extents["rows"], self.op.rows))
+        fewest, most = dims.range_of(dims.ceil_divide(most_rows, self.op.rows))
         step = self.width * self.op.dot.group
         if not body.k.target.prefetches or self.weights.strides[-1] != step:
             return 0

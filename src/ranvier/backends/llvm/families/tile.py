@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 from ranvier.backends.llvm.body import Body, Place, Tile
 from ranvier.backends.llvm.codegen import narrow_floats
-from ranvier.backends.llvm.codegen.dots import Accumulators
+from ranvier.backends.llvm.codegen.dots import Accumulators, CrossedDot
 from ranvier.backends.llvm.codegen.kernel import Kernel, Variable
 from ranvier.backends.llvm.codegen.values import Ptr, Vec, concatenate
 from ranvier.backends.llvm.families.few_rows import load_weights
-from ranvier.backends.llvm.families.lifting import surplus
 from ranvier.backends.llvm.families.rescale import rescale, rescale_rows
 from ranvier.backends.llvm.families.sums import LongSums
+from ranvier.backends.llvm.families.surplus import surplus
 from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.loops import nest, sweep, unflatten
 from ranvier.backends.llvm.machine_ops import FILLER, Gemm
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Expr, Shape
-from ranvier.graph.types import i16, is_float
+from ranvier.graph.types import i8, i16, is_float
 from ranvier.schedule.expression import Access, Expression
 from ranvier.schedule.views import dense_strides, dot
 
@@ -42,8 +42,8 @@ class Rows(NamedTuple):
 
     height: int
     place: Callable[[Dim], Place]
-    # What lifted weights add to every sum of each row.
-    surplus: Ptr | None = None
+    # What every sum of each row has too much: see `families.surplus`.
+    surplus: Ptr | None
 
     def corrected(self, row: Dim, sums: list[Vec]) -> list[Vec]:
         if self.surplus is None:
@@ -96,20 +96,27 @@ class TiledProduct(Family):
             body.k.prefetch(weights + offset)
         position.value = position.value + body.k.index(count)
 
-    def _rows(self, body: Body, batch: Place, start: Dim, height: int) -> Rows:
-        tile = self._placed_rows(body, batch, start, height)
-        if not self.op.is_lifted or not self.parameters:
-            return tile
-        last_row = self.op.rescale.rows if self.op.rescale else 1
-        lift = body.at(self.parameters, [0, last_row, 0]).load()
-        places = [*map(tile.place, range(height))]
-        return tile._replace(surplus=surplus(body, self.x, places, self.depth, lift))
+    @property
+    def _has_surplus(self) -> bool:
+        return self.op.is_lifted or isinstance(self.op.dot, CrossedDot)
 
-    def _placed_rows(self, body: Body, batch: Place, start: Dim, height: int) -> Rows:
+    def _rows(self, body: Body, batch: Place, start: Dim, height: int, room: Ptr | None) -> Rows:
+        """`room` is for their surplus, which `_find_surplus` works out."""
         if self.rows and self.rows[-1] % height == 0:
             *line, column = (body.k.let(i) for i in unflatten(start, self.rows))
-            return Rows(height, lambda row: [*batch, *line, column + row])
-        return Rows(height, lambda row: [*batch, *unflatten(start + row, self.rows)])
+            return Rows(height, lambda row: [*batch, *line, column + row], room)
+        return Rows(height, lambda row: [*batch, *unflatten(start + row, self.rows)], room)
+
+    def _find_surplus(self, body: Body, tile: Rows) -> None:
+        if tile.surplus is None:
+            return
+        times = partial(surplus, body, self.x, [*map(tile.place, range(tile.height))], self.depth)
+        if self.op.is_lifted and self.parameters:
+            last_row = self.op.rescale.rows if self.op.rescale else 1
+            lift = body.at(self.parameters, [0, last_row, 0]).load().cast(i8)
+            tile.surplus.store(times(lambda inputs: lift.splat(inputs.lanes)))
+        else:
+            tile.surplus.store(times(CrossedDot.partners))
 
     def _tile(self, body: Body, tile: Rows, panel: Dim, columns: Dim, ahead: Ahead | None) -> None:
         op = self.op
@@ -250,7 +257,8 @@ class TiledProduct(Family):
             is_short = self._steps in range(loaded + 1, 2 * loaded)
             return max(chains, loaded // 2 if is_short else loaded)
         # Given several steps, LLVM spills sums of a full tile.
-        if self.op.dot.temporaries and products + 4 >= k.target.registers:
+        is_full = self.op.dot.temporaries and products + 4 >= k.target.registers
+        if is_full or isinstance(self.op.dot, CrossedDot):
             return 1
         most = max(chains, min(_UNROLLED_PRODUCTS // products, 4), 1)
         even = (n for n in range(most, max(chains, 2) - 1, -1) if self._steps % n == 0)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier import ops
-from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.dots import CrossedDot, Dot
 from ranvier.backends.llvm.codegen.quads import SEGMENT_BYTES
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.lowering.dynamic import is_difference_of_bytes
@@ -27,6 +27,8 @@ from ranvier.ops.tensor import Tensor
 
 # A corner this wide settles it for nearly all weights that were never halves.
 _SAMPLED_EXTENT = 16
+# With less depth or fewer columns, finding and removing the surplus costs what crossing saves.
+_LEAST_CROSSED_EXTENT = 64
 
 
 class Form(NamedTuple):
@@ -54,7 +56,7 @@ class Arithmetic:
 
     @property
     def is_lifted(self) -> bool:
-        """Whether the weights are stored higher than they are: see `families.lifting`."""
+        """Whether the weights are stored higher than they are: see `families.surplus`."""
         return False
 
     def stored(self, weights: Tensor) -> Tensor:
@@ -64,6 +66,10 @@ class Arithmetic:
     def stored_narrow(self, weights: Tensor) -> Tensor:
         """The same in the fewest bytes that hold them exactly, for the kernel to widen."""
         return self.stored(weights)
+
+    def crossed(self, weights: Tensor) -> Arithmetic:
+        """With a `CrossedDot` for these (..., runs, run, columns), where that is exact and pays."""
+        return self
 
     def has_room(self, input_gain: int, weight_gain: int, sum_gain: int) -> bool:
         """Whether a transform may make the operands and the sums this many times larger."""
@@ -150,6 +156,22 @@ class Integers(Arithmetic):
         least, most = (int(end) - self.weight_zero_point for end in (data.min(), data.max()))
         dtype = i8 if low <= least and most <= high else self.dot.weights
         return weights.apply(Rebias(dtype, -self.weight_zero_point))
+
+    def crossed(self, weights: Tensor) -> Integers:
+        adds_apart = self.dot == Dot(i16, i16, i32, group=2, temporaries=1)
+        has_room = sum(max(map(abs, ends)) for ends in self.bounds[:2]) < 1 << 15
+        is_plain = weights.is_constant and weights.rank == 3
+        if not (self.target.tuning.crosses_products and adds_apart and has_room and is_plain):
+            return self
+        runs, run, columns = concrete(weights.shape)
+        if run % 4 or min(runs * run, columns) < _LEAST_CROSSED_EXTENT:
+            return self
+        data = self.stored(weights).constant
+        assert data is not None
+        dot = CrossedDot(i16, i16, i32, group=4, temporaries=2, lanes=self.target.lanes(i32))
+        rows = np.zeros((1, columns), i32) if self.parameters is None else self.parameters.copy()
+        rows[0] -= dot.surplus_of_columns(data.reshape(-1, columns))
+        return replace(self, dot=dot, parameters=rows)
 
     def in_16_bits(self) -> Integers | None:
         """The same product on operands that are stored less their zero points."""

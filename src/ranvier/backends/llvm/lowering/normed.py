@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from ranvier import ops
+from ranvier.backends.llvm.codegen.dots import Dot
+from ranvier.backends.llvm.codegen.target import Tuning
 from ranvier.backends.llvm.families.normed_tile import MOST_ROWS
 from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, Floats, constant_channels
 from ranvier.backends.llvm.machine_ops import NormedGemm
@@ -92,7 +94,12 @@ class NormedFloats(Floats):
 def _best_method(plain: Arithmetic) -> Method | None:
     tuning, dots = plain.target.tuning, plain.target.matrix_dots
     halves = next((dot for dot in dots if (dot.inputs, dot.group) == (i16, 2)), None)
-    return Method(halves, tuning.crosses_products) if tuning.rounds_products and halves else None
+    return Method(halves, _crosses(tuning, halves)) if tuning.rounds_products and halves else None
+
+
+def _crosses(tuning: Tuning, dot: Dot) -> bool:
+    """Where the adders already sum the products, it gains too little to give up a bit for."""
+    return tuning.crosses_products and not dot.temporaries
 
 
 def in_floats(arithmetic: Floats) -> Floats:

@@ -114,6 +114,8 @@ def _product(
     line: Dim,
     fillers: bool,
 ) -> Tensor:
+    # A few rows wait for their weights, and would gain nothing.
+    arithmetic = arithmetic if (rows <= _FEW_ROWS) is True else arithmetic.crossed(weights)
     target, dot, rescale = arithmetic.target, arithmetic.dot, arithmetic.rescale
     *_, runs, run, columns = weights.shape
     if isinstance(arithmetic, NormedFloats):

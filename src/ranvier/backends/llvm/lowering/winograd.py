@@ -38,7 +38,7 @@ from ranvier.ops.tensor import Tensor
 _LEAST_CHANNELS = 16
 # Transformed weights take more room, which a smaller gain is not worth.
 _LEAST_GAIN = 1.15
-_LEAST_PIXELS = 64
+_LEAST_PIXELS = 7 * 7
 # The cycles that it takes to transform one vector of a point, either way.
 _PER_POINT = {SMALL.side: 2.0, LARGE.side: 3.0}
 _MEMORY_BYTES_PER_CYCLE = 6
