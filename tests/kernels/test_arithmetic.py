@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ranvier import ops
+from ranvier.backends.llvm import sloped
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.backends.llvm.lowering import lower_for
 from ranvier.formats.recipes import elementary
@@ -133,6 +134,33 @@ def test_a_layers_requantization_is_exact_for_every_sum(rounding, low, target):
 
     ((found, expected),) = both_ways(target, compute, np.arange(-32768, 32768, dtype=i16)[:, None])
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("rounding", [r for r in ops.Rounding if r is not ops.Rounding.REAL])
+def test_requantizing_in_floats_is_exact_for_every_product_of_bytes(rounding, monkeypatch):
+    random, fitted, fit = np.random.default_rng(2), [], sloped._fit
+    monkeypatch.setattr(sloped, "_fit", lambda *given: fitted.append(fit(*given)) or fitted[-1])
+    # Halves and quarters make exact ties.
+    multipliers = [1 << 30, 3 << 29, *random.integers(1 << 30, 1 << 31, 8).tolist()]
+    kinds = ops.Requantize(rounding, i8, 3), ops.Requantize(rounding, u8, 100, (100, 250))
+
+    def compute(x):
+        return [x.apply(kinds[n % 2], m, 32 + n) for n, m in enumerate(multipliers)]
+
+    x = np.concatenate([np.arange(-70000, 70000, dtype=i32), edges(i32)])
+    for found, expected in both_ways("portable", compute, x):
+        np.testing.assert_array_equal(found, expected)
+    assert sum(op is not None for op in fitted) >= 8
+
+
+def test_a_sum_of_extreme_bytes_does_not_wrap():
+    lows, highs = np.full((700, 40), -128, i8), np.full((3, 9001), 255, u8)
+
+    def compute(lows, highs):
+        return [lows.cast(i32).reduce("add", [0]), highs.cast(i32).reduce("add", [1])]
+
+    for found, expected in both_ways(None, compute, lows, highs):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_quantized_sums_usually_lose_their_requantizations():

@@ -16,6 +16,7 @@ from ranvier.backends.llvm.codegen import elementary, narrow_floats
 from ranvier.backends.llvm.codegen.kernel import floor_divide, truncating_divide
 from ranvier.backends.llvm.codegen.values import Vec
 from ranvier.backends.llvm.machine_ops import Rebias, ShrinkingRequantize
+from ranvier.backends.llvm.sloped import Sloped, sloped
 from ranvier.backends.llvm.weighted_sum import WeightedSum, weighted_sum
 from ranvier.graph.op import Op
 from ranvier.graph.types import (
@@ -70,6 +71,8 @@ def apply(op: Op, operands: Sequence[Element], dtype: DType) -> Vec:
             return (x.carried if wider else x.carried.cast(dtype)) + offset
         case WeightedSum():
             return weighted_sum(op, x.carried, operands[1].carried)
+        case Sloped():
+            return sloped(op, x.exact)
         case ops.Requantize():
             return _requantize(op, *operands)
         case _:

@@ -33,6 +33,7 @@ from ranvier.backends.llvm.families.winograd import WinogradKernel
 from ranvier.backends.llvm.family import Family, generalised
 from ranvier.backends.llvm.lone import lone_kernel
 from ranvier.backends.llvm.machine_ops import Gemm, NormedGemm, Stencil, Winograd
+from ranvier.backends.llvm.sloped import with_slopes
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.errors import DataError
@@ -223,6 +224,8 @@ class Launcher:
         return launch
 
     def _loop(self, shape: Shape, expression: Expression) -> Family:
+        if not self._target.multiplies_high:
+            expression = with_slopes(expression)
         operands = self._target, shape, expression
         return Turn.over(*operands) or Weave.over(*operands) or Loop.over(*operands)
 

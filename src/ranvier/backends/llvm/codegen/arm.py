@@ -37,6 +37,7 @@ class Neon(Target):
     registers = 32
     steps_per_load = 4
     multiplies_halves = True
+    multiplies_high = True
     paired_pixels = 3
     finished_together = 2
     side_by_side = 2

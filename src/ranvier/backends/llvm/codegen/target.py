@@ -57,6 +57,8 @@ class Target:
     steps_per_load = 1
     # Whether a widening product can read either half of a register.
     multiplies_halves = False
+    # Whether `multiply_high` is an instruction or two.
+    multiplies_high = False
     # The most pixels in a depthwise tile of narrow integers, which have a pair of sums each.
     paired_pixels = 4
     # How many vectors of sums go through a product's epilogue as one.

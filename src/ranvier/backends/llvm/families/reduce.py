@@ -20,12 +20,13 @@ from ranvier.backends.llvm.families.sums import LongSums
 from ranvier.backends.llvm.loops import nest, sweep
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim, Shape
-from ranvier.graph.types import boolean, i32, integer_range, u8
+from ranvier.graph.types import boolean, i8, i16, i32, integer_range, u8
 from ranvier.ops.reduction import Combiner, identity
-from ranvier.schedule.expression import Expression
+from ranvier.schedule.expression import Apply, Expression, Load
 from ranvier.schedule.views import coalesce
 
 _BLOCK = 64
+_BYTES_PER_BLOCK = 128
 _MOST_CHAINS = 4
 # A vector of any multiple of this many lanes loads in few pieces.
 _WHOLE_LOAD = 8
@@ -142,6 +143,8 @@ class Reduction(Sweep):
             return self._float_extreme(start, terms)
         if dtype == boolean:
             return self._logical(start, terms)
+        if self.combine == "add" and _widens_bytes(self.prologue) and k.target.shuffles_freely:
+            return self._sum_of_bytes(start, terms)
         total = k.variable(start)
         additions = dims.product(self.reduced[:-1]) * _vectors(self.reduced[-1], self.across)
         long_sum = LongSums([total], additions if self.combine == "add" else 0, _BLOCK)
@@ -151,6 +154,18 @@ class Reduction(Sweep):
         long_sum.finish()
         result = total.value
         return result if self.across == 1 else fold_lanes(self.combine, result)
+
+    def _sum_of_bytes(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
+        """Blocks of terms are added in 16 bits, which takes half the registers."""
+        k = start.k
+        total, block, room = map(k.variable, (start, start.cast(i16), k.index(_BYTES_PER_BLOCK)))
+        for _, x in terms:
+            block.value, room.value = block.value + x.cast(i16), room.value - 1
+            with k.when(room.value.compare("==", 0)):
+                total.value = total.value + block.value.cast(i32)
+                block.value, room.value = 0, _BYTES_PER_BLOCK
+        result = total.value + block.value.cast(i32)
+        return result if self.across == 1 else fold_lanes("add", result)
 
     def _logical(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
         """The total is in bytes, because LLVM would take booleans round a loop one by one."""
@@ -203,6 +218,13 @@ def _widened(
     while wide > lanes and (extent < wide or (overlaps and extent % wide and extent < 4 * wide)):
         wide //= 2
     return max(wide, lanes)
+
+
+def _widens_bytes(prologue: Expression) -> bool:
+    match prologue.steps:
+        case Load(access), Apply(ops.Cast(dtype)):
+            return access.dtype in (i8, u8) and dtype == i32
+    return False
 
 
 def _carried(lanes: int) -> int:

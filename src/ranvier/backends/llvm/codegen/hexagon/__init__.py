@@ -27,6 +27,7 @@ class Hvx(Target):
     vector_bytes = BYTES
     registers = 30
     unaligned_scalars = False
+    multiplies_high = True
     finished_together = 4
     # The second is for weights that take nine bits once their zero point is gone.
     matrix_dots = (Dot(u8, i8, i32, group=4), Dot(i8, i16, i32, group=2))
