@@ -46,8 +46,10 @@ def cover(
     fits = extent >= width
     if fits is not False:
         with k.when(fits), k.loop(begin, end, width, runs=True) as start:
-            if ragged or extent % width != 0:
+            if ragged:
                 start = k.let(dims.maximum(dims.minimum(start, end - width), 0))
+            elif extent % width != 0:
+                start = k.let(dims.minimum(start, end - width))
             yield start, width
     if fits is not True:
         with k.when(extent < width), k.loop(begin, end, runs=True) as start:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ranvier.backends.llvm.body import Body
@@ -19,11 +18,14 @@ from ranvier.schedule.views import coalesce
 
 _SIDE = 8
 _CACHE_LINE = 64
-_MANY_COLUMNS = 256
 _STRANDS = 2, 4
 # Up to this width, every target interleaves two vectors in one instruction.
 _ZIPPED_BYTES = 16
 _TYPES = "float64", "int64", "float32", "int32", "int16", "int8", "uint8"
+
+_Range = tuple[Dim, Dim]
+# A start, and how many from there.
+_Step = tuple[Dim, int]
 
 
 @dataclass(frozen=True)
@@ -74,25 +76,29 @@ class Turn(Sweep):
         return self.lanes if split_axis(self.shape) >= len(self.shape) - 2 else 1
 
     def emit(self, body: Body) -> None:
-        k, last = body.k, len(self.shape) - 1
         *outer, rows, columns = self.ranges(body)
-        with nest(k, outer) as place, self._strips(k, *columns) as strip:
-            for row, height in cover(k, *rows, self.shape[-2], self.lanes):
-                for column, width in cover(k, *strip, self.shape[-1], self.lanes):
-                    tile = self._tile(body, [*place, row, column], height, width)
-                    for i, line in enumerate(tile):
-                        body.write(self.expression, [*place, row + i, column], last, width, line)
+        with nest(body.k, outer) as place:
+            for (row, height), (column, width) in self._tiles(body.k, rows, columns):
+                tile = self._tile(body, [*place, row, column], height, width)
+                for i, line in enumerate(tile):
+                    body.write(
+                        self.expression, [*place, row + i, column], len(place) + 1, width, line
+                    )
 
-    @contextmanager
-    def _strips(self, k: Kernel, begin: Dim, end: Dim) -> Iterator[tuple[Dim, Dim]]:
-        """The longer axis is passed only once, because a second pass would not find it cached."""
-        rows, columns = (dims.range_of(extent)[1] for extent in self.shape[-2:])
-        if columns < max(rows, _MANY_COLUMNS):
-            yield begin, end
-            return
-        width = max(_CACHE_LINE // self.expression.dtype.itemsize, self.lanes)
-        with k.loop(begin, end, width, runs=True) as first:
-            yield first, k.let(dims.minimum(first + width, end))
+    def _tiles(self, k: Kernel, rows: _Range, columns: _Range) -> Iterator[tuple[_Step, _Step]]:
+        """The longer axis goes by whole cache lines, which a second pass would fetch again."""
+        height, width = self.shape[-2:]
+        is_tall = dims.range_of(height)[1] > dims.range_of(width)[1]
+        (long, length), (short, breadth) = [(rows, height), (columns, width)][
+            :: 1 if is_tall else -1
+        ]
+        dtype = self.x.dtype if is_tall else self.expression.dtype
+        strip = max(_CACHE_LINE // dtype.itemsize, self.lanes)
+        with k.loop(*long, strip, runs=True) as first:
+            end = k.let(dims.minimum(first + strip, long[1]))
+            for across in cover(k, *short, breadth, self.lanes):
+                for along in cover(k, first, end, length, self.lanes):
+                    yield (along, across) if is_tall else (across, along)
 
     def _tile(self, body: Body, corner: list[Dim], height: int, width: int) -> list[Vec]:
         """The rows of `x` from the corner on."""
@@ -127,12 +133,10 @@ def _side(target: Target, expression: Expression, shape: Shape) -> int:
 
 
 def turned(lines: list[Vec]) -> list[Vec]:
-    """Transpose by swapping the off-diagonal blocks of ever smaller squares."""
+    """Transpose: swap the off-diagonal blocks of ever smaller squares, and zip the smallest."""
     side = len(lines)
-    block = side // 2
-    if side * lines[0].dtype.itemsize <= _ZIPPED_BYTES:
-        return _zipped(lines)
-    while block:
+    block, segment = side // 2, min(_ZIPPED_BYTES // lines[0].dtype.itemsize, side)
+    while block >= segment:
         for i in (i for i in range(side) if not i & block):
             upper, lower = lines[i], lines[i + block]
             from_lefts = (side + n - block if n & block else n for n in range(side))
@@ -140,15 +144,16 @@ def turned(lines: list[Vec]) -> list[Vec]:
             lines[i] = upper.shuffle(from_lefts, lower)
             lines[i + block] = upper.shuffle(from_rights, lower)
         block //= 2
-    return lines
+    return [line for top in range(0, side, segment) for line in _zipped(lines[top : top + segment])]
 
 
 def _zipped(lines: list[Vec]) -> list[Vec]:
-    """Transpose by as many perfect shuffles of the rows' halves as the side has bits."""
-    side, half = len(lines), len(lines) // 2
+    """Transpose each square along these rows, by as many perfect shuffles as its side has bits."""
+    side, half, lanes = len(lines), len(lines) // 2, lines[0].lanes
+    order = [n - n % side + n % side // 2 + n % 2 * lanes for n in range(lanes)]
     for _ in range(half.bit_length()):
         lines = [
-            upper.shuffle((start + n // 2 + n % 2 * side for n in range(side)), lower)
+            upper.shuffle((start + lane for lane in order), lower)
             for upper, lower in zip(lines[:half], lines[half:], strict=True)
             for start in (0, half)
         ]
