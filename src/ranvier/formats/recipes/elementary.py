@@ -122,10 +122,10 @@ def atanh(x: Tensor) -> Tensor:
 @rounded_once
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     if approximate:
-        curve = (x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi)).unary("tanh")
-    else:
-        curve = (x * math.sqrt(0.5)).unary("erf")
-    return x * 0.5 * (curve + 1)
+        # (1 + tanh(y)) / 2 is sigmoid(2 * y).
+        rate = 2 * math.sqrt(2 / math.pi)
+        return x * (x * (x * x * (0.044715 * rate) + rate)).unary("sigmoid")
+    return x * 0.5 * ((x * math.sqrt(0.5)).unary("erf") + 1)
 
 
 @rounded_once

@@ -27,6 +27,8 @@ COUNTER_TYPE = TensorType(u64, ())
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _ROUNDS = 10
+# A loop copies its words after each step.
+_ROUNDS_TOGETHER = 2
 # TensorFlow sets this many blocks aside for each word that a multinomial may use.
 _RESERVED_BLOCKS = 256
 
@@ -86,14 +88,22 @@ class Generator:
         rounds = self.counter.iota(_ROUNDS, u32)
         seeds = split_words(self._unsigned(self.seed))
         keys = [seed + rounds * step for seed, step in zip(seeds, _KEY_STEPS, strict=True)]
-        return scan(_round, _ROUNDS, [*split_words(counters), *streams], keys)
+        steps = _ROUNDS // _ROUNDS_TOGETHER
+        keys = [key.reshape(steps, _ROUNDS_TOGETHER) for key in keys]
+        return scan(_rounds, steps, [*split_words(counters), *streams], keys)
 
     def _unsigned(self, seed: Tensor | int) -> Tensor:
         return seed.cast(u64) if isinstance(seed, Tensor) else self.counter.like(seed % (1 << 64))
 
 
-def _round(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
-    *words, first_key, second_key = operands
+def _rounds(builder: Builder, operands: list[Tensor]) -> list[Tensor]:
+    words, keys = operands[:-2], operands[-2:]
+    for number in range(_ROUNDS_TOGETHER):
+        words = _round(words, *(key.slice(0, number, 1) for key in keys))
+    return words
+
+
+def _round(words: list[Tensor], first_key: Tensor, second_key: Tensor) -> list[Tensor]:
     first_low, first_high = split_words(words[0].cast(u64) * _MULTIPLIERS[0])
     second_low, second_high = split_words(words[2].cast(u64) * _MULTIPLIERS[1])
     return [

@@ -84,10 +84,12 @@ def mel_filters(op: OnnxOperator) -> Tensor:
     low, high = ((hertz / 700 + 1).unary("log") * (2595 / math.log(10)) for hertz in (low, high))
     mels = rate.iota(bands + 2).cast(f64) * ((high - low) / (bands + 2)) + low
     hertz = 700 * (mels.like(10).binary("pow", mels / 2595) - 1)
-    edges = (hertz * (length + 1) / rate).unary("floor")
+    # From here on all numbers are whole but for one quotient, so float32 rounds only once.
+    dtype = op.dtype("output_datatype", f32)
+    edges = (hertz * (length + 1) / rate).unary("floor").cast(f32 if dtype == f32 else f64)
     left, centre, right = (edges.slice(0, start, bands) for start in range(3))
-    bins = rate.iota(length // 2 + 1).cast(f64).unsqueeze(1)
+    bins = rate.iota(length // 2 + 1).cast(edges.dtype).unsqueeze(1)
     rises = bins.compare("<", centre)
     slopes = (bins - left).where(rises, right - bins) / (centre - left).where(rises, right - centre)
     weights = slopes.clamp(0).where(bins.compare("!=", centre), 1)
-    return weights.cast(op.dtype("output_datatype", f32))
+    return weights.cast(dtype)
