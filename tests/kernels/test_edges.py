@@ -58,8 +58,9 @@ def kinds_of_anchor(graph, target):
     ("outputs", "depth", "stride"), [(1, 1, 1), (2, 3, 2), (1, 5, 1), (16, 16, 1), (23, 19, 1)]
 )
 def test_nan_and_infinity_stay_inside_their_window(outputs, depth, stride, target):
-    make = Maker(0)
-    x, weights = make.input(f32, 2, 11, 63, depth), make.array(f32, outputs, 3, 3, depth)
+    # One output channel is folded only under a wide window.
+    make, width = Maker(0), 7 if outputs == 1 else 3
+    x, weights = make.input(f32, 2, 11, 63, depth), make.array(f32, outputs, 3, width, depth)
     # A real zero, of either sign, does turn an infinity into NaN.
     weights[0, 0, 0], weights[0, 2, 1] = 0.0, -0.0
     y = x.apply(ops.Conv2d(SAME._replace(stride=(stride, stride))), weights)

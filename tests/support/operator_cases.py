@@ -148,11 +148,12 @@ def short_axes(make):
 
 
 def transposes(make):
-    """Wide results go in strips. A last axis of strands is one with the axis before it."""
+    """The longer axis goes in strips. A last axis of strands is one with the axis before it."""
     dtype, strands = make.pick(f32, u8, i16, i64), make.pick(2, 4)
-    tall = make.input(dtype, make.pick(256, 261, 330), make.pick(8, 19), free=(0,))
+    shape = make.pick(64, 77, 261), make.pick(8, 19, 130)
+    matrix = make.input(dtype, *shape, free=(make.pick(0, 1),))
     pixels = make.input(dtype, make.pick(1, 3, 9, 141), strands, make.pick(3, 8, 21), free=(0, 2))
-    return [tall.transpose(1, 0), pixels.transpose(2, 0, 1) + 1]
+    return [matrix.transpose(1, 0), pixels.transpose(2, 0, 1) + 1]
 
 
 def repeats(make):
@@ -180,6 +181,25 @@ def pooled_blocks(make):
     return [planes.move_axis(1, -1).apply(pool).move_axis(-1, 1)]
 
 
+def lone_filters(make):
+    size, channels = make.pick((1, 1), (3, 3), (1, 5), (2, 4)), make.pick(*CHANNELS)
+    window, image = make.window(size)
+    x = awkward(make, f32, make.pick(1, 2), *image, channels, free=(0, 1, 2))
+    filtered = x.apply(ops.Conv2d(window=window), make.array(f32, 1, *size, channels))
+    return [(filtered + 0.5).clamp(0), x.apply(ops.MatMul(), make.array(f32, channels, 1))]
+
+
+def mirrored_borders(make):
+    x = make.input(make.pick(f32, u8), 2, make.pick(2, 5), make.pick(3, 9), 11, free=(1, 3))
+    widths = [(make.pick(0, 0, 1, 3), make.pick(0, 2, 7)) for _ in x.shape]
+    return [x.pad(widths, mode=mode) for mode in ("reflect", "symmetric", "edge", "wrap")]
+
+
+def real_spectra(make):
+    x = make.input(f32, make.pick(1, 5), make.pick(7, 40, 400), free=(0,))
+    return x.apply_many(ops.Fourier(), x.like(0).broadcast_to(*x.shape))
+
+
 # Each with the kernel that it is for.
 KINDS = {
     ranking: "topk",
@@ -197,6 +217,9 @@ KINDS = {
     repeats: "weave",
     long_reductions: "reduction",
     pooled_blocks: "reduction",
+    lone_filters: "reduction",
+    mirrored_borders: "loop",
+    real_spectra: "gemmkernel",
 }
 
 

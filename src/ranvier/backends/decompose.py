@@ -14,6 +14,7 @@ from ranvier.graph.op import Op
 from ranvier.graph.types import DType, f32, is_float
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
+from ranvier.rewrites.matching import uniform
 
 # A transform up to this length is one matrix product.
 _SHORT_TRANSFORM = 32
@@ -88,11 +89,15 @@ def mirror_by_slices(graph: Rewriter, node: Node[ops.Pad]) -> Tensor | None:
     mode, x = node.op.mode, graph.tensor(node.inputs[0])
     if mode == "constant":
         return None
-    for axis, (before, after) in enumerate(node.op.widths):
-        if (before, after) != (0, 0):
-            first = _border(x, axis, -before, before, mode)
-            x = first.concat([x, _border(x, axis, x.shape[axis], after, mode)], axis)
-    return x
+    padded = [(axis, *pair) for axis, pair in enumerate(node.op.widths) if pair != (0, 0)]
+    # Every border is cut from the operand, so each part is written once, straight into its place.
+    result = x
+    for done, (axis, before, after) in enumerate(reversed(padded)):
+        ends = [_border(x, axis, *end, mode) for end in ((-before, before), (x.shape[axis], after))]
+        for inner, lead, _ in padded[len(padded) - done :]:
+            ends = [_border(end, inner, -lead, result.shape[inner], mode) for end in ends]
+        result = ends[0].concat([result, ends[1]], axis)
+    return result
 
 
 def _border(x: Tensor, axis: int, start: Dim, size: Dim, mode: str) -> Tensor:
@@ -123,9 +128,14 @@ def transform_by_products(graph: Rewriter, node: Node[ops.Fourier]) -> tuple[Val
     real, imaginary = map(graph.tensor, node.inputs)
     *batch, length = real.shape
     assert isinstance(length, int)
-    parts = [part.reshape(dims.product(batch), 1, length) for part in (real, imaginary)]
-    spectrum = _transform(parts[0].concat(parts[1:], 1))
+    signal, other = (part.reshape(dims.product(batch), 1, length) for part in (real, imaginary))
+    spectrum = _transform(signal if _is_zero(imaginary.value) else signal.concat([other], 1))
     return tuple(spectrum.slice(1, part, 1).reshape(*real.shape).value for part in (0, 1))
+
+
+def _is_zero(value: Value) -> bool:
+    spread = value.produced_by(ops.BroadcastTo)
+    return bool(uniform(spread.inputs[0] if spread else value) == 0)
 
 
 def _radix(length: int) -> int:
@@ -135,17 +145,21 @@ def _radix(length: int) -> int:
 
 
 def _transform(x: Tensor) -> Tensor:
-    """The transform of (rows, real and imaginary, length), in the same form."""
-    rows, _, length = x.shape
-    assert isinstance(length, int)
+    """The transform of (rows, real and imaginary, length), in the same form.
+
+    A real signal may lack its imaginary part.
+    """
+    rows, parts, length = x.shape
+    assert isinstance(parts, int) and isinstance(length, int)
     first = _radix(length)
     if first == length:
         turn = np.exp(-2j * np.pi * np.outer(range(length), range(length)) / length)
         matrix = np.block([[turn.real, turn.imag], [-turn.imag, turn.real]])
-        return x.reshape(rows, 2 * length).apply(ops.MatMul(), matrix).reshape(rows, 2, length)
+        spectrum = x.reshape(rows, parts * length).apply(ops.MatMul(), matrix[: parts * length])
+        return spectrum.reshape(rows, 2, length)
     second = length // first
-    columns = x.reshape(rows, 2, first, second).transpose(0, 3, 1, 2)
-    y = _transform(columns.reshape(rows * second, 2, first)).reshape(rows, second, 2, first)
+    columns = x.reshape(rows, parts, first, second).transpose(0, 3, 1, 2)
+    y = _transform(columns.reshape(rows * second, parts, first)).reshape(rows, second, 2, first)
     twiddle = np.exp(-2j * np.pi * np.outer(range(second), range(first)) / length)[:, None]
     y = y * twiddle.real + y.flip(2) * (twiddle.imag * np.array([[-1], [1]]))
     y = _transform(y.transpose(0, 3, 2, 1).reshape(rows * first, 2, second))

@@ -8,14 +8,19 @@ from ranvier import ops
 from ranvier.backends.llvm.families.attention.kernel import takes
 from ranvier.backends.llvm.families.sequential import TruePositions
 from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
+from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node, Value
 from ranvier.graph.types import f32, i32
 from ranvier.ops.attending import spell_out
+from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.tensor import Tensor
 from ranvier.rewrites.engine import Rewriter, rewrite
+from ranvier.schedule.views import Windows
 
 _REPEATS = 2, 3, 4
+# Such a filter is better folded: see `lowering.folding`.
+_FEW_CHANNELS, _WIDE_WINDOW = 8, 5
 
 
 @rewrite(ops.Attention)
@@ -100,11 +105,25 @@ def _repeated(x: Tensor, times: Dim) -> Tensor:
 
 @rewrite(ops.MatMul)
 def sum_lone_column(graph: Rewriter, node: Node[ops.MatMul]) -> Tensor | None:
-    """A column that arrives at run time would be packed into a panel of idle lanes."""
+    """It would be packed into a panel of idle lanes."""
     a, b = map(graph.tensor, node.inputs)
-    if b.shape[-1] != 1 or b.is_constant or a.dtype != f32:
+    if b.shape[-1] != 1 or a.dtype != f32:
         return None
     return (a * b.reshape(*b.shape[:-2], 1, b.shape[-2])).reduce("add", [-1])
+
+
+@rewrite(ops.Conv2d)
+def sum_lone_filter(graph: Rewriter, node: Node[ops.Conv2d]) -> Tensor | None:
+    """With one output channel, vectors are better laid along the window."""
+    x, weights = map(graph.tensor, node.inputs)
+    (outputs, height, width, depth), window = weights.shape, node.op.window
+    if outputs != 1 or x.dtype != f32 or not isinstance(height, int) or not isinstance(width, int):
+        return None
+    if dims.typical(depth) < _FEW_CHANNELS and width > _WIDE_WINDOW:
+        return None
+    padded = x.pad([(0, 0), *window.padding, (0, 0)])
+    seen = padded.apply(Windows((height, width), window._replace(padding=NO_PADDING)))
+    return (seen * weights).reduce("add", [3, 4, 5]).reshape(*node.output.shape)
 
 
 @rewrite(ops.MatMul)

@@ -16,6 +16,7 @@ from ranvier.backends.llvm.lowering.arithmetics import Arithmetic, constant_chan
 from ranvier.backends.llvm.lowering.layers import ProductLayer
 from ranvier.backends.llvm.lowering.products import convolve
 from ranvier.backends.llvm.machine_ops import FILLER
+from ranvier.graph import dims
 from ranvier.graph.types import is_float
 from ranvier.ops.linear import Padding
 from ranvier.ops.movement import concrete
@@ -38,8 +39,8 @@ class FoldedConvolution(ProductLayer):
         op, lanes = conv.op, arithmetic.target.lanes(conv.output.dtype)
         if not isinstance(op, ops.Conv2d) or op.window.dilation[1] > 1:
             return None
-        columns, across = conv.output.shape[2], op.window.stride[1]
-        if not constant_channels(conv) or not isinstance(columns, int):
+        columns, across = dims.typical(conv.output.shape[2]), op.window.stride[1]
+        if not constant_channels(conv):
             return None
         channels, _, width, _ = concrete(conv.inputs[1].shape)
 
