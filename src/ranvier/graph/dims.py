@@ -9,8 +9,9 @@ form so that equal dimensions usually compare equal. Arithmetic that yields a co
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import wraps
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ranvier.graph.errors import ExpressionError, UndecidedError
 from ranvier.graph.lazy import cached_property
@@ -21,6 +22,31 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 Function = Literal["symbol", "floordiv", "min", "max", "broadcast"]
 Range = tuple[int, int]
 _TYPICAL_EXTENT = 64
+_MOST_REMEMBERED = 1 << 12
+Operation: TypeAlias = "Callable[[Any, Any], Dim]"
+
+
+def _remembered(operation: Operation) -> Operation:
+    """Repeated layers ask for the same few results again and again, and get the same objects.
+
+    An expression goes by its identity, because symbols of one name may differ in their ranges.
+    """
+    results: dict[Hashable, tuple[Dim, Dim, Dim]] = {}
+
+    @wraps(operation)
+    def recall(a: Dim, b: Dim) -> Dim:
+        is_a_open, is_b_open = type(a) is Expr, type(b) is Expr
+        if not (is_a_open or is_b_open):
+            return operation(a, b)
+        key = id(a) if is_a_open else (a,), id(b) if is_b_open else (b,)
+        if (found := results.get(key)) is None:
+            if len(results) >= _MOST_REMEMBERED:
+                results.clear()
+            # The operands are kept, so that no other object takes their identities.
+            found = results[key] = operation(a, b), a, b
+        return found[0]
+
+    return recall
 
 
 class Atom:
@@ -109,6 +135,7 @@ class Expr:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    @_remembered
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
             return self._shifted(int(other))
@@ -143,6 +170,7 @@ class Expr:
         result.symbols, result.weight = self.symbols, self.weight
         return result
 
+    @_remembered
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
@@ -288,6 +316,7 @@ def one_or_equals(a: Dim, b: Dim) -> bool | Condition:
     return same if is_one is False else is_one if same is False else Condition(a, "is 1 or", b)
 
 
+@_remembered
 def floor_divide(a: Dim, b: Dim) -> Dim:
     """`a // b`. Division by zero gives zero, as it does in generated code."""
     if isinstance(b, Expr):
@@ -324,6 +353,7 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
     return floor_divide(a + b - 1, b)
 
 
+@_remembered
 def minimum(a: Dim, b: Dim) -> Dim:
     if at_least(a, b) is True or _wraps(b, "min", a):
         return b
@@ -333,6 +363,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return _apply("min", *_ordered(a, b), (min(a_low, b_low), min(a_high, b_high)))
 
 
+@_remembered
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_least(a, b) is True or _wraps(a, "max", b):
         return a

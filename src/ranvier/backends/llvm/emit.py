@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from ranvier.backends.llvm import builtin, heap
 from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.crew import Crew
 from ranvier.backends.llvm.entry import ENTRY, WATCH, Entry, EntryOptions, generate_entry
-from ranvier.backends.llvm.family import Family
+from ranvier.backends.llvm.family import Family, generalised
 from ranvier.backends.llvm.launches import Launch, Launcher
 from ranvier.backends.llvm.lowering import lower_for
 from ranvier.backends.llvm.objects import compile_step
@@ -43,7 +43,8 @@ class Listing(NamedTuple):
 def emit_listing(
     target: Target, graph: Graph, options: EntryOptions, *, pipelines: bool = True
 ) -> Listing:
-    tasks = partial(Launcher, target, options.threads)
+    # Repeated layers share one kernel, which then works out its name and its symbols once.
+    tasks = partial(Launcher, target, options.threads, cache(generalised))
     threads = options.threads if pipelines else 0
     backend = Backend(FusionRules(), tasks, threads, options.has_store, target.tuning.cache_bytes)
     scheduled = schedule(backend, lower_for(target, graph))

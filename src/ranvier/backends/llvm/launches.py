@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,7 +31,7 @@ from ranvier.backends.llvm.families.reduce import Reduction
 from ranvier.backends.llvm.families.turn import Turn
 from ranvier.backends.llvm.families.weave import Weave
 from ranvier.backends.llvm.families.winograd import WinogradKernel
-from ranvier.backends.llvm.family import Family, generalised
+from ranvier.backends.llvm.family import Family
 from ranvier.backends.llvm.lone import lone_kernel
 from ranvier.backends.llvm.machine_ops import Gemm, NormedGemm, Stencil, Winograd
 from ranvier.backends.llvm.sloped import with_slopes
@@ -69,6 +70,8 @@ _LONE_STEPS = 12
 _FEW_CHANNELS = 8
 _LONGEST_LINE = 2048
 _USUAL_PIPELINE_SLOTS = 256
+
+Generalise = Callable[[Family], tuple[Family, dict[str, Dim]]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -162,8 +165,10 @@ def _pipeline(pipeline: statements.Pipeline) -> Launch:
 class Launcher:
     """Collects the arguments of one launch."""
 
-    def __init__(self, target: Target, threads: int, operands: Operands) -> None:
-        self._target, self._threads = target, threads
+    def __init__(
+        self, target: Target, threads: int, generalise: Generalise, operands: Operands
+    ) -> None:
+        self._target, self._threads, self._generalise = target, threads, generalise
         self._operands, self._fusion = operands, operands.fusion
         self._addresses: list[Address] = []
         self._origins: dict[Origin, None] = {}
@@ -381,7 +386,7 @@ class Launcher:
 
     def _launch(self, kernel: Family, shape: Shape, steps: int) -> Launch:
         size = dims.product(shape)
-        kernel, sizes = generalised(kernel)
+        kernel, sizes = self._generalise(kernel)
         return Launch(
             kernel=kernel,
             sizes=sizes,
