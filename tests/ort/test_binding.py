@@ -67,19 +67,21 @@ def test_bound_memory_is_not_copied(ort, open_text, monkeypatch):
     assert_agree([y], [-x])
 
 
-def test_an_output_may_be_bound_to_its_inputs_memory(ort, open_text):
-    session, x = open_text("(float[n] x) => (float[n] y) { y = Add(x, x) }"), floats(100)
+@pytest.mark.parametrize("size", [100, 1 << 16])
+def test_an_output_may_be_bound_to_its_inputs_memory(ort, open_text, size):
+    session, x = open_text("(float[n] x) => (float[n] y) { y = Add(x, x) }"), floats(size)
     binding, value = session.io_binding(), ort.OrtValue.ortvalue_from_numpy(x)
     binding.bind_ortvalue_input("x", value)
     binding.bind_ortvalue_output("y", value)
     for _ in range(3):
         session.run_with_iobinding(binding)
-    assert_agree([x], [8 * floats(100)])
+    assert_agree([x], [8 * floats(size)])
 
 
-def test_outputs_without_memory_get_their_own(open_text):
+@pytest.mark.parametrize("shape", [(2, 3), (300, 300)])
+def test_outputs_without_memory_get_their_own(open_text, shape):
     session, kept = open_text(NEGATE), []
-    x = floats(2, 3)
+    x = floats(*shape)
     for _ in range(3):
         binding = session.io_binding()
         binding.bind_cpu_input("x", x)

@@ -18,6 +18,7 @@ from ranvier import ResultCode, ops
 from ranvier.devices.cpu.executable import CpuWorkspace
 from ranvier.graph.lazy import cached_property
 from ranvier.model import internals
+from ranvier.runtime.plans.selection import Plans
 from tests.support.executions import X, bound, endless
 from tests.support.mock_device import MockDevice
 from tests.support.sketches import COS, SIN, accumulator, doubler, floats, looper, sketch
@@ -387,3 +388,42 @@ def test_compiling_changes_no_setting_of_the_process():
     seen = []
     sketch([("x", (4,))], [("SIN", lambda t: seen.append(settings()) or t[0] + 1)]).compile()
     assert seen == [settings()]
+
+
+@pytest.mark.parametrize("first", [1, 1 << 15])
+def test_a_run_at_shapes_that_have_been_seen_chooses_no_plan(first, monkeypatch):
+    compiled = doubler(("n",)).compile()
+    inputs = [np.arange(first + n, dtype=np.float32) for n in range(100)]
+    results = [compiled.run(x)[0] for x in inputs]
+    monkeypatch.setattr(Plans, "choose", lambda *args: pytest.fail("it chose a plan"))
+    results += [compiled.run(x)[0] for x in inputs]
+    results += [compiled.run({"x": x.tolist()})[0] for x in inputs[:2]]
+    for x, result in zip(inputs * 2 + inputs[:2], results, strict=True):
+        np.testing.assert_array_equal(result, 2 * x)
+
+
+@pytest.mark.parametrize("first", [1, 1 << 15])
+def test_a_run_at_earlier_shapes_may_fail(first):
+    def checked(tensors):
+        tensors[0].compare("<", 9).apply_many(ops.Check("it is too large"))
+        return tensors[0] + 1
+
+    compiled = sketch([("x", ("n",))], [("CHECK", checked)]).compile()
+    inputs = [np.ones(first + n, np.float32) for n in range(3)]
+    for x in inputs * 2:
+        assert (compiled.run(x)[0] == 2).all()
+    for x in inputs:
+        with pytest.raises(ranvier.DataError, match="too large"):
+            compiled.run(9 * x)
+    for x in inputs:
+        assert (compiled.run(3 * x)[0] == 4).all()
+
+
+def test_a_run_keeps_none_of_many_arrays():
+    compiled = sketch([(f"x{n}", (1000,)) for n in range(40)], [("ADD", sum)]).compile()
+    for _ in range(2):
+        inputs = [np.ones(1000, np.float32) for _ in range(40)]
+        assert compiled.run(*inputs)[0][0] == 40
+        alive = weakref.ref(inputs[0])
+        del inputs
+        assert alive() is None

@@ -175,7 +175,9 @@ def test_overlap_is_found_wherever_there_is_any():
         arrays = [pool[start : start + rng.randrange(9)] for start in starts]
         pairs = itertools.combinations(range(5), 2)
         clashes = [(a, b) for a, b in pairs if a < 2 and np.shares_memory(arrays[a], arrays[b])]
-        assert memory.overlapping(arrays[:2], arrays[2:]) in (clashes or [None])
+        found = list(memory.overlaps(arrays[:2], arrays[2:]))
+        assert set(found) <= set(clashes)
+        assert {0, 1} & set().union(*found) == {0, 1} & set().union(*clashes)
 
 
 @pytest.mark.parametrize("fails", [False, True])

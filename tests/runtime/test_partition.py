@@ -177,7 +177,7 @@ def test_outputs_may_be_inputs_constants_repeats_or_read_again(takes):
     expected = [X, np.sin(X), np.cos(np.sin(X)), np.sin(X), [7, 8]]
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5)
-    assert memory.overlapping(found, [X]) is None
+    assert not list(memory.overlaps(found, [X]))
 
 
 def test_an_inlined_function_on_the_reference_is_listed():
@@ -196,7 +196,7 @@ def test_tensors_between_steps_reuse_one_arena():
     mock, places = MockDevice(["SIN"]), set()
 
     def note(call):
-        places.update(map(memory.address, [*call.inputs, *call.outputs]))
+        places.update(array.ctypes.data for array in (*call.inputs, *call.outputs))
         call.work()
 
     mock.fault = note

@@ -233,10 +233,11 @@ class Subgraph:
 
     def _adopt(self, session: Session) -> None:
         self._unwritten = session.bind(self._inputs)
+        if session is not self._session:
+            shown, operators = set(session.source.output_indices), self.graph.operators
+            self._hides_tensors = any(not shown.issuperset(op.outputs) for op in operators)
         self._session = self._ready = session
         self.arrays.update(self._inputs)
-        shown = set(session.source.output_indices)
-        self._hides_tensors = any(not shown.issuperset(op.outputs) for op in self.graph.operators)
         for index, x in self._inputs.items():
             self.allocated_inputs[index] = x, self._hides_tensors
         if self._index in self._shared.latest:

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ranvier.graph.types import Array
+from ranvier.native.builtin import copying
 from ranvier.ort.engine import Engine
 from ranvier.ort.errors import SessionRuntimeError, SessionValueError
 from ranvier.ort.hardware import expect_host
 from ranvier.ort.values import OrtValue, OrtValueVector, array_at, contents_of
+from ranvier.runtime.binding import MOST_COPIED
 
 
 class _Session(Protocol):
@@ -96,12 +98,20 @@ class IOBinding:
     def _run(self, engine: Engine, options: Any) -> None:
         if not self._outputs:
             raise SessionRuntimeError("no output is bound", remedy="call bind_output")
-        results = engine.run_into(self._outputs, self._inputs, options)
-        moved = [
-            (name, target, result)
-            for (name, target), result in zip(self._outputs.items(), results, strict=True)
-            if result is not target
-        ]
+        outputs, nbytes = self._outputs, 0
+        for target in outputs.values():
+            nbytes += getattr(target, "nbytes", 0)
+        # Small results are copied sooner than a run is pointed at their memory.
+        if nbytes <= MOST_COPIED:
+            results = engine.run([*outputs], self._inputs, options)
+        else:
+            results = engine.run_into(outputs, self._inputs, options)
+        moved = []
+        for (name, target), result in zip(outputs.items(), results):  # noqa: B905 (slower)
+            if result is not target and not (
+                _takes_copies(target) and copying.into(target, result)
+            ):
+                moved.append((name, target, result))
         for name, target, result in moved:
             if name in self._given:
                 _expect_fit(name, target, result)
@@ -110,6 +120,10 @@ class IOBinding:
                 target[...] = result
             else:
                 self._outputs[name] = result
+
+
+def _takes_copies(target: Any) -> bool:
+    return type(target) is np.ndarray and target.flags.writeable and not target.dtype.hasobject
 
 
 def _expect_fit(name: str, target: Array, result: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,9 @@ _CODES = {name: code for code, (_, name) in ELEMENTS.items()}
 
 
 def code_of(dtype: DType) -> int:
-    if dtype.name not in _CODES:
+    if (code := _CODES.get(dtype.name)) is None:
         raise SessionRuntimeError(f"an OrtValue cannot hold {dtype}")
-    return _CODES[dtype.name]
+    return code
 
 
 def type_name(dtype: DType) -> str:
@@ -56,6 +57,12 @@ def dtype_of(element_type: Any) -> DType:
 
             element_type = getattr(ml_dtypes, element_type)
     dtype: DType = np.dtype(element_type)
-    if dtype.hasobject or dtype.name not in _CODES:
+    if not _is_numeric(dtype):
         raise SessionRuntimeError(f"an OrtValue cannot be made of {dtype}", remedy="give numbers")
     return dtype
+
+
+@lru_cache
+def _is_numeric(dtype: DType) -> bool:
+    """NumPy takes microseconds to work out a type's name."""
+    return not dtype.hasobject and dtype.name in _CODES

@@ -34,9 +34,8 @@ from ranvier.ort.process import DEFAULTS
 from ranvier.ort.profile import Profile
 from ranvier.ort.runner import Runner
 from ranvier.ort.values import contents_of
-from ranvier.runtime.calls import call
+from ranvier.runtime.calls import repeat
 from ranvier.runtime.compiled import CompiledModel, Settings
-from ranvier.runtime.execution import Execution
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.state import State
 
@@ -128,7 +127,7 @@ class RanvierEngine:
             weakref.finalize(self, self._profile.end)
 
     def run(self, names: Names, feed: Feed, options: Any) -> list[Any]:
-        # Arrays like those of an execution's last run have passed every check already.
+        # Arrays like those of an earlier run have passed every check already.
         if options is None and self._repeatable:
             try:
                 inputs = []
@@ -139,7 +138,7 @@ class RanvierEngine:
                 execution = None
             if execution is not None:
                 try:
-                    outputs = call(execution, inputs, _decline)
+                    outputs = repeat(execution, inputs)
                 finally:
                     self._repeatable.append(execution)
                 if outputs and self._is_plain:
@@ -312,10 +311,6 @@ class RanvierEngine:
         return InvalidArgument(
             f"the model has no {kind} {name!r}", where=self._name, remedy=f"name one of {names}"
         )
-
-
-def _decline(execution: Execution, inputs: Sequence[Any]) -> list[Array]:
-    return []
 
 
 def _rank(array: Array | None) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ranvier.graph.errors import DeadlineError
 from ranvier.graph.types import Array
-from ranvier.native.arrays import address
 from ranvier.ort.options import Watch, terminated
 from ranvier.ort.profile import Profile
 from ranvier.runtime import memory
@@ -21,6 +22,8 @@ from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.internals import abandon, choice_for, use_state
 from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.state import State
+
+_NOTHING = np.empty(0)
 
 
 class Runner:
@@ -133,21 +136,10 @@ def _fits(target: Array, shape: tuple[int, ...] | None, dtype: object) -> bool:
 
 def _in_the_way(targets: Arrays, inputs: Arrays, updated: dict[int, int]) -> set[int]:
     """The targets that overlap another array, except by being the very input that they update."""
-    written = {i: _span(x) for i, x in enumerate(targets) if x is not None and x.size}
-    if not written:
-        return set()
+    written = [_NOTHING if y is None else y for y in targets]
     # One that is not contiguous is copied before the run.
-    read = {i: _span(x) for i, x in enumerate(inputs) if x is not None and memory.is_bindable(x)}
-    clashes = set()
-    for position, (start, end) in written.items():
-        own = updated.get(position)
-        others = [span for i, span in read.items() if i != own or span != (start, end)]
-        others += [span for i, span in written.items() if i != position]
-        if any(first < end and start < last for first, last in others):
-            clashes.add(position)
-    return clashes
-
-
-def _span(array: Array) -> tuple[int, int]:
-    start = address(array)
-    return start, start + array.nbytes
+    read = [x if x is not None and memory.is_bindable(x) else _NOTHING for x in inputs]
+    for position, own in updated.items():
+        if position < len(written) and memory.is_same(written[position], read[own]):
+            read[own] = _NOTHING
+    return {n for pair in memory.overlaps(written, read) for n in pair if n < len(written)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
-from ranvier.native.arrays import address
+from ranvier.native.memory import data_address
 from ranvier.ort.elements import code_of, dtype_of, type_name
 from ranvier.ort.errors import SessionRuntimeError, SessionTypeError, SessionValueError
 from ranvier.ort.hardware import OrtMemoryInfo, expect_host
@@ -94,7 +94,7 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def data_ptr(self) -> int:
-        return address(self.numpy()) if self.numpy().size else 0
+        return data_address(self.numpy()) if self.numpy().size else 0
 
     def tensor_size_in_bytes(self) -> int:
         return self.numpy().nbytes

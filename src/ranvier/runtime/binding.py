@@ -10,6 +10,7 @@ import numpy as np
 from ranvier.devices.protocol import Call
 from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
+from ranvier.native.builtin import copying
 from ranvier.runtime import memory, residence, streams
 from ranvier.runtime.failures import OutputShape, OutputSizeError
 from ranvier.runtime.fallback import Attempt
@@ -45,6 +46,7 @@ class Binding:
         self.choice, self.plan, self._keeps_state = choice, choice.plan, keeps_state
         count = len(self.plan.outputs) - len(self.plan.state)
         self._output_slots, self._shapes = self.plan.outputs[:count], choice.output_shapes[:count]
+        self._dtypes = [self.plan.tensors[slot].type.dtype for slot in self._output_slots]
         # What devices read and write, by the plan's slots.
         self._edges: list[Any] = [None] * self.plan.outputs.stop
         self._own: dict[int, Array] = {}
@@ -58,7 +60,7 @@ class Binding:
         self._cells: list[Cell] = []
         self._version, self._all_bits, self._turned_bits = -1, 0, 0
         self._longest: dict[Cell, int] = {}
-        self._sizes = choice.sizes
+        self._sizes, self._has_sized_state = choice.sizes, False
         # By the sides that the cells are on.
         self._steps: dict[int, Steps] = {}
         self._calls: dict[int, Call] = {}
@@ -88,8 +90,8 @@ class Binding:
     def detach(self, gives_outputs_away: bool = False) -> None:
         """Let go of the caller's memory."""
         self.staged, self._buffers, self.outputs = {}, (), []
-        for slot in self._output_slots if gives_outputs_away else ():
-            self._own.pop(slot, None)
+        if gives_outputs_away:
+            self._own = {}
         if len(self._edges) > _MOST_REPLACED and not self.plan.state and not self.plan.accelerators:
             self._steps, self._calls = {}, {}
         for slot, array in enumerate(self._edges):
@@ -122,29 +124,26 @@ class Binding:
             self._state.sides ^= self._turned_bits
 
     def quick_launch(self) -> Callable[[], int] | None:
-        """After a run: what runs again and gives a status, if that takes only one direct call.
+        """What runs again and gives a status, if a run has shown that to be one direct call.
 
         With nothing to copy and no state to keep, this is the device's own function.
         """
+        calls = {sides: steps.only_call() for sides, steps in self._steps.items()}
+        self._calls = {sides: call for sides, call in calls.items() if call is not None}
+        if not self._calls or self._has_sized_state or self._redrawn():
+            return None
         if self._late:
             return self._collector()
-        if self.choice.reads_values or self._redrawn():
-            return None
-        calls = {sides: steps.direct_call() for sides, steps in self._steps.items()}
-        self._calls = {sides: call for sides, call in calls.items() if call is not None}
-        if not self._calls:
-            return None
         if self._turned_bits:
             return self._launch_and_commit
         return self._stage_and_launch if self.staged else self._calls[0].launch
 
-    def only_call(self) -> CpuCall | None:
-        """After a run: the host's call, if launching it and taking its results is a whole run."""
-        plan = self.plan
-        has_more = plan.state or plan.ranks or self.choice.reads_values
-        if has_more or any(buffer is not None for buffer in self._buffers):
+    def host_call(self) -> CpuCall | None:
+        """The quick launch's call, if launching it and taking its results is a whole run."""
+        plan, has_buffers = self.plan, any(buffer is not None for buffer in self._buffers)
+        if plan.accelerators or plan.state or plan.ranks or has_buffers:
             return None
-        return self._steps[0].host_call()
+        return cast("CpuCall", self._calls[0])
 
     def quick_timing(self, seconds: float) -> StepTiming:
         sides = self._state.sides & self._all_bits ^ self._turned_bits
@@ -157,12 +156,11 @@ class Binding:
 
     def _collector(self) -> Callable[[], int] | None:
         """A launch that also fetches the outputs whose shapes depend on data."""
-        call = self.only_call()
+        call = self.host_call()
         if call is None:
             return None
-        self._calls, slots = {0: call}, self.plan.steps[0].outputs
-        launch, outputs = call.launch, cast("list[Array | None]", self.outputs)
-        takers = [(late, call.takers[slots.index(self._output_slots[late])]) for late in self._late]
+        launch, takers = call.launch, list(call.takers.items())
+        outputs = cast("list[Array | None]", self.outputs)
 
         def launch_and_collect() -> int:
             if self.staged:
@@ -181,11 +179,11 @@ class Binding:
 
     def _stage(self) -> None:
         for position, given in self.staged.items():
-            self._edges[position][...] = given
+            if not copying.into(self._edges[position], given):
+                self._edges[position][...] = given
 
     def _stage_and_launch(self) -> int:
-        for position, given in self.staged.items():
-            self._edges[position][...] = given
+        self._stage()
         return self._calls[0].launch()
 
     def _launch_and_commit(self) -> int:
@@ -230,6 +228,8 @@ class Binding:
                     edges[written] = edges[read]
                 elif self.plan.tensors[written].shape_at(self._sizes) is not None:
                     edges[written] = cell.buffer(~sides)
+                else:
+                    self._has_sized_state = True
             self._steps[sides] = Steps(self.plan, self._workspaces, self._sizes, edges)
         return self._steps[sides]
 
@@ -285,8 +285,7 @@ class Binding:
 
     def _view(self, position: int, shape: tuple[int, ...]) -> Array | None:
         """The output in the caller's buffer, if there is one with room for it."""
-        buffer = self._buffers[position]
-        dtype = self.plan.tensors[self._output_slots[position]].type.dtype
+        buffer, dtype = self._buffers[position], self._dtypes[position]
         if buffer is None or buffer.size < memory.size_in_bytes(shape, dtype):
             return None
         return memory.typed(buffer, shape, dtype)
@@ -300,7 +299,7 @@ class Binding:
             results[position] = stored.reshape(stored.shape[stored.ndim - finished.sizes[symbol] :])
         self._expect_room([result.shape for result in results])
         # The host gives a new array for each output whose shape depends on data.
-        are_new = finished.host_call() is not None
+        are_new = not finished.plan.accelerators and finished.only_call() is not None
         for position in self._late:
             view = self._view(position, results[position].shape)
             if view is None:
@@ -311,7 +310,7 @@ class Binding:
     def _expect_room(self, shapes: Sequence[tuple[int, ...]]) -> None:
         short = {}
         for position, (shape, buffer) in enumerate(zip(shapes, self._buffers, strict=True)):
-            dtype = self.plan.tensors[self._output_slots[position]].type.dtype
+            dtype = self._dtypes[position]
             if buffer is not None and buffer.size < (needed := memory.size_in_bytes(shape, dtype)):
                 short[position] = (
                     f"{self._name(position)} is {dtype}{list(shape)} and needs {needed:,} bytes,"
@@ -333,7 +332,7 @@ class Binding:
             if slot in self.plan.updates and memory.is_same(region, read[self.plan.updates[slot]]):
                 read[self.plan.updates[slot]] = nothing
             written.append(region)
-        if pair := memory.overlapping(written, read):
+        if pair := next(memory.overlaps(written, read), None):
             raise InputError(
                 f"{self._name(pair[0])} overlaps {self._name(pair[1])}",
                 where=self._plans.name,

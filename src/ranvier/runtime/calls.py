@@ -1,77 +1,81 @@
 """An execution used as a function: the caller's arrays go in, and new arrays come out.
 
-Small inputs are copied into arrays that stay bound, and large ones are read where they lie. This
-is part of `Execution`, kept out of the class because whatever that shows stays supported.
+Small inputs are copied into arrays that stay bound, and large ones are read where they lie. Nothing
+of the caller's is kept. One thread uses the execution, and in this way only. This is part of
+`Execution`, kept out of the class because whatever that shows stays supported.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from numpy import ndarray
 
 from ranvier.graph.types import Array
-from ranvier.native.builtin import copying
 from ranvier.runtime.binding import MOST_COPIED, Binding
-from ranvier.runtime.direct import DirectCall
 from ranvier.runtime.execution import Execution
+from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat
 
 _MOST_COPIED_IF_DIRECT = 1 << 15
+_MOST_REPEATS = 256
 
 
-def _call_with_anything(execution: Execution, given: Sequence[Any]) -> list[Array]:
-    if len(given) == 1 and isinstance(given[0], Mapping):
-        given = execution._inputs.in_order(given[0])
-        if execution._launch is not None and given and type(given[0]) is ndarray:
-            return call(execution, given)
-    return _call_anew(execution, execution._inputs.each_as_array(given))
+def call(execution: Execution, values: Sequence[Any]) -> list[Array]:
+    """The outputs for one value of any kind for each input."""
+    if (outputs := repeat(execution, values)) is not None:
+        return outputs
+    arrays = execution._inputs.arrays(values)
+    if (outputs := repeat(execution, arrays)) is not None:
+        return outputs
+    return _call_on(execution, execution._switch(execution._plans.choose(arrays)), arrays)
 
 
-def call(
-    execution: Execution,
-    given: Sequence[Any],
-    otherwise: Callable[[Execution, Sequence[Any]], list[Array]] = _call_with_anything,
+def repeat(execution: Execution, values: Sequence[Any]) -> list[Array] | None:
+    """`call`, if the values are arrays like those of an earlier one."""
+    known = execution._latest_repeat
+    outcome = known.run(values) if known else None
+    if outcome is None:
+        shapes = tuple([x.shape if type(x) is ndarray else None for x in values])
+        if known := execution._repeats.get(shapes):
+            execution._latest_repeat, outcome = known, known.run(values)
+    if type(outcome) is int and isinstance(known, CopyingRepeat):
+        execution._binding = known.binding
+        return _call_on(execution, known.binding, values, outcome)
+    return outcome  # type: ignore[return-value]
+
+
+def _call_on(
+    execution: Execution, binding: Binding, arrays: Sequence[Any], status: int | None = None
 ) -> list[Array]:
-    """New arrays for these inputs, keeping nothing of the caller's. One thread uses the execution,
-    and in this way only.
-
-    Unless the inputs are arrays like those of the last call, `otherwise` does the work.
-    """
-    if execution._direct and (outcome := execution._direct.run(given)):
-        return outcome if isinstance(outcome, list) else _call_anew(execution, [*given], outcome)
-    copies, launch = execution._copies, execution._launch
-    if launch and len(given) == len(copies) and all(map(copying.into, copies, given)):
-        if status := launch():
-            execution._launch = None
-            execution._compute(None, status)
-        return [*map(copying.of, execution._results)]  # type: ignore[arg-type]
-    return otherwise(execution, given)
-
-
-def _call_anew(
-    execution: Execution, arrays: list[Array | None], status: int | None = None
-) -> list[Array]:
-    """A `status` is that of a direct call on these arrays, which failed."""
-    execution._launch, execution._copies = None, []
-    binding = execution._switch(execution._plans.choose(arrays))
-    execution._direct, is_small = None, _is_better_copied(binding)
-    copies = [binding.own(i, a.shape) for i, a in enumerate(arrays) if is_small and a is not None]
-    for copy, array in zip(copies, arrays, strict=False):
-        copy[...] = array
-    execution._arrays = dict(enumerate(copies or arrays))
+    """A `status` is that of a repeat on these arrays, which failed."""
+    if is_copied := _is_better_copied(binding):
+        given, arrays = arrays, [binding.own(i, x.shape) for i, x in enumerate(arrays)]
+        for own, array in zip(arrays, given, strict=True):
+            own[...] = array
     try:
-        binding.attach(copies or arrays, execution._buffers)
+        execution._arrays = dict(enumerate(arrays))
+        binding.attach(arrays, execution._buffers)
         execution._is_attached = True
         execution._compute(None, status)
-        execution._copies = copies
-        execution._direct = None if is_small else DirectCall.of(binding, arrays)
-        return [output.copy() for output in binding.outputs] if is_small else binding.outputs
+        _remember(execution, binding, cast("list[Array]", arrays), is_copied)
+        return [output.copy() for output in binding.outputs] if is_copied else binding.outputs
     finally:
-        if not is_small:
-            execution._launch = execution._results = None
-            execution._arrays, execution._is_attached = {}, False
-            binding.detach(gives_outputs_away=True)
+        execution._arrays, execution._is_attached = {}, False
+        execution._launch = execution._results = None
+        binding.detach(gives_outputs_away=not is_copied)
+
+
+def _remember(execution: Execution, binding: Binding, arrays: list[Array], is_copied: bool) -> None:
+    repeats, shapes, launch = execution._repeats, binding.choice.input_shapes, execution._launch
+    repeats.pop(shapes, None)
+    if launch and is_copied:
+        repeats[shapes] = CopyingRepeat(binding, launch, arrays)
+    elif launch and (host := binding.host_call()) and None not in shapes and not binding.staged:
+        repeats[shapes] = DirectRepeat(binding, host, arrays)
+    execution._latest_repeat = repeats.get(shapes)
+    if len(repeats) > _MOST_REPEATS:
+        del repeats[next(iter(repeats))]
 
 
 def _is_better_copied(binding: Binding) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple, cast
 
+from numpy import ndarray
+
 from ranvier.devices import registry
 from ranvier.devices.protocol import Device, Options, is_last_resort
 from ranvier.graph import dims
@@ -101,13 +103,15 @@ class CompiledModel:
 
         Every call starts from the model's initial state. To carry state on, use an execution.
         """
+        may_be_named = len(inputs) == 1 and type(inputs[0]) is not ndarray
+        values = self._inputs.in_order(inputs) if may_be_named else inputs
         try:
             execution = self._executions.pop()
         except IndexError:
             edges = self._inputs, self._outputs
             execution = self._kind(self._plans, *edges, self._loop_timeout, keeps_state=False)
         try:
-            return self._call(execution, inputs)
+            return self._call(execution, values)
         except MemoryError as error:
             raise out_of_memory(self.name, error) from error
         finally:

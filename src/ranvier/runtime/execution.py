@@ -21,12 +21,12 @@ from ranvier.graph.forks import unforked
 from ranvier.graph.types import Array
 from ranvier.runtime import ports, streams
 from ranvier.runtime.binding import MOST_COPIED, NOT_LAUNCHED, Binding
-from ranvier.runtime.direct import DirectCall
 from ranvier.runtime.failures import Fallback, OutputShape, OutputSizeError
 from ranvier.runtime.fallback import Attempt
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.selection import Choice, Plans
 from ranvier.runtime.ports import Key, Ports
+from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat
 from ranvier.runtime.state import State
 from ranvier.runtime.steps import StepTiming, Workspaces
 
@@ -76,9 +76,9 @@ class Execution:
         self._binding: Binding | None = None
         self._is_attached = False
         self._launch: Callable[[], int] | None = None
-        # For `calls.py`: the binding's own inputs, while a run is only filling and launching.
-        self._copies: list[Array] = []
-        self._direct: DirectCall | None = None
+        # For `calls.py`, by the inputs' shapes.
+        self._repeats: dict[Hashable, CopyingRepeat | DirectRepeat] = {}
+        self._latest_repeat: CopyingRepeat | DirectRepeat | None = None
         # Of the last run: its outputs if it succeeded, or after a short buffer what was needed.
         self._results: list[Array] | None = None
         self._needed: Sequence[OutputShape] = ()
@@ -198,11 +198,11 @@ class Execution:
         It yields each item's outputs as new arrays.
         """
         for item in inputs:
-            arrays = self._inputs.arrays(item if isinstance(item, tuple) else (item,))
-            for position, array in enumerate(arrays):
-                self.set_input(position, array)
+            values = self._inputs.in_order(item if isinstance(item, tuple) else (item,))
+            for position, value in enumerate(values):
+                self.set_input(position, value)
             self.compute()
-            yield [output.copy() for output in self._completed("read an output")]
+            yield [self.output(position).copy() for position in range(len(self._buffers))]
 
     def cancel(self) -> None:
         """From any thread, stop the run in progress, which then raises a `DeadlineError`."""
@@ -319,8 +319,8 @@ class Execution:
         self._state = state
 
     def _forget_bindings(self) -> None:
-        self._launch = self._binding = self._launch_seconds = None
-        self._is_attached, self._bindings = False, {}
+        self._launch = self._binding = self._launch_seconds = self._latest_repeat = None
+        self._is_attached, self._bindings, self._repeats = False, {}, {}
 
     def _begin(self, timeout: float | None) -> None:
         if self._closed:
@@ -367,8 +367,14 @@ class Execution:
         try:
             control.deadline_ns = 0 if timeout is None else self._deadline(timeout)
             binding = self._binding if status and self._binding else self._bind()
-            with _watching(binding, control) if control.deadline_ns else _UNWATCHED:
-                binding.run(attempt, None if status == NOT_LAUNCHED else status)
+            if launch := None if status else binding.quick_launch():
+                started = perf_counter()
+                status = launch()
+                self._launch_seconds = None if status else perf_counter() - started
+            if status or not launch:
+                with _watching(binding, control) if control.deadline_ns else _UNWATCHED:
+                    binding.run(attempt, None if status == NOT_LAUNCHED else status)
+                launch = None if attempt.fallbacks else binding.quick_launch()
         except OutputSizeError as error:
             self._needed = error.outputs
             raise
@@ -381,7 +387,7 @@ class Execution:
         finally:
             control.deadline_ns = 0
         self._results = binding.outputs
-        self._launch = None if attempt.fallbacks else binding.quick_launch()
+        self._launch = None if binding.choice.reads_values else launch
         # A stop that came too late for this run must not hit the next.
         if control.stop:
             self._launch = None

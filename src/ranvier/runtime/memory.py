@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ from ranvier.graph.errors import InputError
 from ranvier.graph.limits import check_tensor_size
 from ranvier.graph.types import Array, DType, u8
 from ranvier.native import arrays
-from ranvier.native.arrays import address
+from ranvier.native.memory import data_address
 from ranvier.runtime.guard import out_of_memory
 
 
@@ -65,7 +65,7 @@ def is_bindable(array: Array) -> bool:
 
 def is_same(a: Array, b: Array) -> bool:
     """Whether two contiguous arrays are the same bytes."""
-    return a.nbytes == b.nbytes and address(a) == address(b)
+    return a.nbytes == b.nbytes and data_address(a) == data_address(b)
 
 
 def is_pool(data: object) -> bool:
@@ -117,20 +117,23 @@ def region(pool: Any, offset: int = 0, length: int | None = None, writable: bool
     return raw[start:end]
 
 
-def overlapping(written: Sequence[Array], read: Sequence[Array]) -> tuple[int, int] | None:
-    """Two contiguous arrays that share bytes, not both only read, counting through both lists."""
+def overlaps(written: Sequence[Array], read: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """Pairs of contiguous arrays that share bytes, not both only read, counting through both lists.
+
+    Each written array that overlaps anything is in at least one.
+    """
     both = [*written, *read]
-    starts = sorted((address(array), i) for i, array in enumerate(both) if array.size)
+    starts = sorted([(data_address(array), i) for i, array in enumerate(both) if array.size])
     # Of the arrays passed so far, the end and the number of those that reach furthest.
     furthest = furthest_written = (0, 0)
     for start, i in starts:
         end, other = furthest if i < len(written) else furthest_written
         if start < end:
-            return min(i, other), max(i, other)
-        furthest = max(furthest, (start + both[i].nbytes, i))
+            yield min(i, other), max(i, other)
+        reach = start + both[i].nbytes, i
+        furthest = max(furthest, reach)
         if i < len(written):
-            furthest_written = furthest
-    return None
+            furthest_written = max(furthest_written, reach)
 
 
 def _bytes_of(pool: Any, writable: bool) -> Array:
@@ -163,5 +166,5 @@ def _from_dlpack(tensor: Any, writable: bool) -> Array:
             f"the DLPack tensor cannot be used: {error}",
             remedy="give a plain tensor in host memory" + " that can be written" * writable,
         ) from error
-    interface = array.__array_interface__ | {"data": (address(array), False)}
+    interface = array.__array_interface__ | {"data": (data_address(array), False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

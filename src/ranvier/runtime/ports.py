@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,26 +42,24 @@ class Ports:
                 f"there is no {self._kind} {key!r}", "give a position or a name"
             ) from None
 
-    def in_order(self, given: Mapping[Any, Any]) -> list[Any]:
-        if given.keys() == self._names:
-            return [given[port.name] for port in self.all]
-        placed = {self.position(key): value for key, value in given.items()}
-        self.expect_all(placed)
-        return [placed[position] for position in range(len(placed))]
-
-    def arrays(self, given: Sequence[Any]) -> list[Array | None]:
-        """One array for each input, from values in order or from one mapping."""
-        if len(given) == 1 and isinstance(given[0], Mapping):
-            given = self.in_order(given[0])
-        return self.each_as_array(given)
-
-    def each_as_array(self, given: Sequence[Any]) -> list[Array | None]:
+    def in_order(self, given: Sequence[Any]) -> Sequence[Any]:
+        """One value for each input, from values in order or from one mapping."""
+        if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
+            if given[0].keys() == self._names:
+                return [given[0][port.name] for port in self.all]
+            placed = {self.position(key): value for key, value in given[0].items()}
+            self.expect_all(placed)
+            return [placed[position] for position in range(len(placed))]
         if len(given) != len(self.all):
             count = f"{len(self.all)} input{'s' * (len(self.all) != 1)}"
             raise self._error(
                 f"the model takes {count}, but got {len(given)}", "give one array each"
             )
-        return [input_array(p, v, self._model) for p, v in zip(self.all, given, strict=True)]
+        return given
+
+    def arrays(self, given: Sequence[Any]) -> list[Array | None]:
+        pairs = zip(self.all, self.in_order(given), strict=True)
+        return [input_array(port, value, self._model) for port, value in pairs]
 
     def expect_all(self, placed: Mapping[int, object]) -> None:
         if len(placed) < len(self.all):
@@ -153,7 +152,7 @@ def output_region(port: Port, pool: Any, offset: int, length: int | None, model:
 
 
 def expect_seconds(value: object, what: str, model: str) -> None:
-    if not isinstance(value, int | float | np.integer | np.floating) or np.isnan(float(value)):
+    if not isinstance(value, int | float | np.integer | np.floating) or math.isnan(value):
         raise InputError(f"{what} is {value!r}", where=model, remedy="give seconds, or None")
 
 

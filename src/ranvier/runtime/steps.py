@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,9 +20,6 @@ from ranvier.native.arrays import address, aligned
 from ranvier.runtime import memory, residence
 from ranvier.runtime.failures import blaming, is_device_fault
 from ranvier.runtime.plans.plan import Plan, Step
-
-if TYPE_CHECKING:
-    from ranvier.devices.cpu.executable import CpuCall
 
 
 class StepTiming(NamedTuple):
@@ -62,6 +60,10 @@ class _Bound(NamedTuple):
     call: Call
     outputs: list[Any]
     sizes: dict[str, int]
+    # Whether the call is direct, is the plan's only one, and writes the plan's outputs themselves.
+    is_whole_run: bool
+    # None if other arrays need another call.
+    replace: Callable[[int, Array | None], None] | None
 
 
 class Steps:
@@ -89,40 +91,27 @@ class Steps:
         self.edges[slot] = self._arrays[slot] = array
         for number, bound in list(self._bound.items()):
             step = self.plan.steps[number]
-            replace = getattr(bound.call, "replace", None)
             for position in step.positions.get(slot, ()):
-                if replace is None or len(step.in_place) < len(self.plan.updates):
+                if bound.replace is None:
                     self._bound.pop(number, None)
                 else:
-                    replace(position, array)
+                    bound.replace(position, array)
                     if position >= len(step.inputs):
                         bound.outputs[position - len(step.inputs)] = array
 
-    def direct_call(self) -> Call | None:
+    def only_call(self) -> Call | None:
         """After a run, the call whose launch is all that it takes to run again, if there is one."""
         bound = self._bound.get(0)
-        if bound is None or len(self.plan.steps) > 1 or not self.plan.steps[0].is_direct:
-            return None
-        pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
-        return bound.call if all(a is b and a is not None for a, b in pairs) else None
-
-    def host_call(self) -> CpuCall | None:
-        """After a run, the only call, if it is the host's own and writes the outputs themselves.
-
-        Those of its results that no array is bound to are new arrays.
-        """
-        bound, (step, *others) = self._bound.get(0), self.plan.steps
-        if bound is None or others or not step.is_direct or not step.is_host:
-            return None
-        pairs = zip(bound.outputs, self.edges[self.plan.outputs.start :], strict=True)
-        return cast("CpuCall", bound.call) if all(a is b for a, b in pairs) else None
+        if bound and bound.is_whole_run and bound.workspace is self._workspaces.get(0):
+            return bound.call
+        return None
 
     def run(self, number: int, status: int | None = None) -> StepTiming:
         """With a `status`, the step has been launched already, and gave that."""
         step = self.plan.steps[number]
         try:
             with blaming(step.device, step.is_host, step.origins):
-                _, call, outputs, sizes = self._bind(number)
+                _, call, outputs, sizes, *_ = self._bind(number)
                 started = perf_counter()
                 status = status or call.launch()
                 driver = perf_counter() - started
@@ -135,6 +124,7 @@ class Steps:
                 self._copy_updates(step, outputs)
                 return timing_of(step, call, driver)
         except Error as error:
+            self._bound.pop(number, None)
             if is_device_fault(error, step.is_host):
                 # Whatever the device kept may be broken, so its next run starts afresh.
                 self._workspaces.pop(number, None)
@@ -205,7 +195,11 @@ class Steps:
                 dtype = self.plan.tensors[step.outputs[position]].type.dtype
                 outputs[position] = memory.empty(output.shape, dtype)
         call = workspaces[number].bind(inputs, outputs, sizes)
-        bound = _Bound(workspaces[number], call, outputs, sizes)
+        is_alone = step.is_direct and len(self.plan.steps) == 1
+        are_edges = all(map(operator.is_, outputs, self.edges[self.plan.outputs.start :]))
+        is_movable = len(step.in_place) >= len(self.plan.updates)
+        replace = getattr(call, "replace", None) if is_movable else None
+        bound = _Bound(workspaces[number], call, outputs, sizes, is_alone and are_edges, replace)
         # A step that follows from data has other sizes and arrays in every run.
         if step.needs <= self.entry_sizes.keys():
             self._bound[number] = bound

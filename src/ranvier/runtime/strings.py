@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ranvier.graph.source import Port
 from ranvier.graph.strings import STRING_KINDS, string_array
@@ -33,25 +31,9 @@ class StringExecution(Execution):
         given = [array for arrays in self._strings.values() for array in arrays]
         return _decoded(self._outputs.all[self._outputs.position(key)], super().output(key), given)
 
-    def burst(self, inputs: Iterable[Any]) -> Iterator[list[Array]]:
-        for item in inputs:
-            values = self._in_order(item if isinstance(item, tuple) else (item,))
-            for outputs in super().burst([tuple(values)]):
-                yield self._all_decoded(outputs, values)
-
-    def call(self, given: Sequence[Any]) -> list[Array]:
+    def call(self, values: Sequence[Any]) -> list[Array]:
         """`calls.call`, with strings."""
-        values = self._in_order(given)
-        return self._all_decoded(call(self, values), values)
-
-    def _in_order(self, given: Sequence[Any]) -> Sequence[Any]:
-        is_mapping = (
-            len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping)
-        )
-        return self._inputs.in_order(given[0]) if is_mapping else given
-
-    def _all_decoded(self, outputs: list[Array], values: Sequence[Any]) -> list[Array]:
-        given = _strings_in(self._inputs.all, values)
+        outputs, given = call(self, values), _strings_in(self._inputs.all, values)
         return [_decoded(*pair, given) for pair in zip(self._outputs.all, outputs, strict=True)]
 
 

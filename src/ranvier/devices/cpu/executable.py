@@ -172,7 +172,8 @@ class CpuCall:
         sizes: dict[str, int],
     ) -> None:
         self._workspace, self._sizes, self.takers = workspace, sizes, workspace.takers
-        self._arrays = arrays = [*inputs, *outputs]
+        # Each launch reads this list, whose length must not change.
+        self.arrays = arrays = [*inputs, *outputs]
         words = [0] * len(arrays) + [sizes.get(name, 0) for name in workspace.image.symbols]
         self._frame = workspace.words + array.array("q", words)
         self._frame[Slot.ARRAYS] = id(arrays)
@@ -197,11 +198,11 @@ class CpuCall:
 
     def results(self) -> list[Array]:
         self._sizes.update(self._found_sizes())
-        first = len(self._arrays) - len(self._workspace.image.outputs)
+        first = len(self.arrays) - len(self._workspace.image.outputs)
         for number, take in self.takers.items():
             if (taken := take()) is not None:
-                self._arrays[first + number] = taken
-        return self._arrays[first:]  # type: ignore[return-value]
+                self.arrays[first + number] = taken
+        return self.arrays[first:]  # type: ignore[return-value]
 
     def _found_sizes(self) -> dict[str, int]:
         return {name: self._frame[word] for name, word in self._workspace.executable.found_symbols}
