@@ -211,3 +211,11 @@ def test_every_public_name_is_mirrored(name):
     assert missing <= {"capsule", "environment"}
     module = getattr(theirs, name).__module__.replace("ai_edge_litert", "ranvier.litert")
     assert getattr(importlib.import_module(module), name) is getattr(ours, name)
+
+
+def test_a_model_is_fully_accelerated_unless_an_operator_has_only_a_plain_kernel(api):
+    assert api.CompiledModel.from_buffer(difference_and_sum()).is_fully_accelerated()
+    model = Model()
+    operands = [model.constant(np.ones((3, 2), np.float32)), model.input(Spec((5,), np.int32))]
+    model.outputs(model.op("LSH_PROJECTION", operands, Spec((6,), np.int32), type=2))
+    assert not api.CompiledModel.from_buffer(model.to_bytes()).is_fully_accelerated()

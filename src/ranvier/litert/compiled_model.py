@@ -183,8 +183,8 @@ class CompiledModel:
         return _requirements(entry.nbytes(self._nth(entry.outputs, output_index, "output")))
 
     def is_fully_accelerated(self) -> bool:
-        """LiteRT counts its own CPU delegate as an accelerator."""
-        return True
+        """As LiteRT does its own CPU delegate, this counts generated code as an accelerator."""
+        return not any(entry.session.uses_reference for entry in self._entries)
 
     def close(self) -> None:
         self._entries, self._by_index, self._by_key = [], {}, {}

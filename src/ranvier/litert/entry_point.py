@@ -50,7 +50,7 @@ class EntryPoint:
         self._small_forms: object = None
         self._stand_ins: list[list[TensorBuffer]] | None = None
         self._start({index: self._tensors[index].shape for index in source.input_indices})
-        self.compute: Callable[[], None] = self._session.execution.compute
+        self.compute: Callable[[], None] = self.session.execution.compute
 
     def names(self) -> dict[str, Any]:
         return {"inputs": [n for n, _ in self.inputs], "outputs": [n for n, _ in self.outputs]}
@@ -92,7 +92,7 @@ class EntryPoint:
             is_filled = all(
                 array_in(y).nbytes == size for y, size in zip(outputs, sizes, strict=True)
             )
-            if nbytes <= _MOST_COPIED and is_filled and not self._session.outputs_move:
+            if nbytes <= _MOST_COPIED and is_filled and not self.session.outputs_move:
                 self._small_forms = forms
             return
         if self._stand_ins is None:
@@ -113,7 +113,7 @@ class EntryPoint:
         shapes = self._input_shapes | {index: x.shape for index, x in given.items()}
         if shapes != self._input_shapes:
             self._start(shapes)
-        execution, copied = self._session.execution, []
+        execution, copied = self.session.execution, []
         for position, index in enumerate(self._source.input_indices):
             if index in given:
                 execution.set_input(position, given[index])
@@ -141,7 +141,7 @@ class EntryPoint:
         }
         session = Session(self._source, blanks, self._threads, self._state, self._devices)
         self._output_shapes = {index: y.shape for index, y in session.bind(blanks).items()}
-        self._session, self._input_shapes = session, shapes
+        self.session, self._input_shapes = session, shapes
         self.last_inputs = self._small_forms = self._stand_ins = None
 
     def _shape(self, index: int) -> tuple[int, ...]:

@@ -59,6 +59,10 @@ class Session:
         # Whether a run may leave its outputs in other arrays than the last run did.
         self.outputs_move = True
 
+    @property
+    def uses_reference(self) -> bool:
+        return any(operator.device == "reference" for operator in self._compiled.placement)
+
     def takes(self, inputs: Mapping[int, Array]) -> bool:
         return self._ranks == [inputs[index].ndim for index in self.source.input_indices]
 

@@ -14,7 +14,7 @@ from ranvier.ort.enums import (
     OrtHardwareDeviceType,
     OrtMemType,
 )
-from ranvier.ort.errors import SessionRuntimeError, SessionValueError
+from ranvier.ort.errors import SessionRuntimeError
 
 CPU = "CPUExecutionProvider"
 GPU = "WebGpuExecutionProvider"
@@ -61,6 +61,10 @@ class OrtDevice:
 
     device_type = device_vendor_id = device_mem_type = device_id
 
+    # ONNX Runtime wraps a native object, which `run_with_ortvaluevector` takes.
+    def _get_c_device(self) -> OrtDevice:
+        return self
+
 
 @dataclass
 class OrtMemoryInfo:
@@ -87,7 +91,7 @@ class OrtArenaCfg:
         names = [name for name in vars(OrtArenaCfg) if not name.startswith("_")]
         given = settings[0] if len(settings) == 1 else dict(zip(names, settings, strict=False))
         if unknown := given.keys() - names:
-            raise SessionValueError(f"an arena has no setting {min(unknown)!r}")
+            raise SessionRuntimeError(f"an arena has no setting {min(unknown)!r}")
         vars(self).update(given)
 
 
@@ -108,8 +112,8 @@ class OrtEpDevice:
     ep_metadata: dict[str, str] = field(default_factory=dict)
     ep_options: dict[str, str] = field(default_factory=dict)
 
-    def memory_info(self, memory_type: OrtDeviceMemoryType) -> OrtMemoryInfo:
-        return host_memory()
+    def memory_info(self, memory_type: OrtDeviceMemoryType) -> None:
+        """The CPU's provider has no memory of its own."""
 
 
 @dataclass

@@ -16,7 +16,13 @@ from ranvier.ort.enums import (
     GraphOptimizationLevel,
     OrtExecutionProviderDevicePolicy,
 )
-from ranvier.ort.errors import Fail, SessionRuntimeError, SessionTypeError, SessionValueError
+from ranvier.ort.errors import (
+    Fail,
+    InvalidArgument,
+    SessionRuntimeError,
+    SessionTypeError,
+    SessionValueError,
+)
 from ranvier.ort.hardware import CPU, OrtEpDevice
 from ranvier.ort.process import DEFAULTS
 from ranvier.ort.values import OrtValue
@@ -128,10 +134,13 @@ class SessionOptions(_Settings):
     def add_provider_for_devices(
         self, ep_devices: Sequence[OrtEpDevice], ep_options: Mapping[str, str]
     ) -> None:
+        if not ep_devices:
+            raise InvalidArgument("no device was given", remedy="give one from get_ep_devices()")
         for device in ep_devices:
             self.add_provider(device.ep_name, ep_options)
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
+        _like(OrtExecutionProviderDevicePolicy.DEFAULT, "the policy", policy)
         self._has_providers = True
 
     def set_provider_selection_policy_delegate(self, delegate: Callable[..., Any]) -> None:

@@ -11,6 +11,10 @@ from ranvier.ort.hardware import CPU, OrtEpDevice
 
 # The release of ONNX Runtime whose behaviour this package mirrors.
 VERSION = "1.32.0"
+_PROVIDERS = (
+    "Tensorrt", "CUDA", "MIGraphX", "OpenVINO", "Dnnl", "VitisAI", "QNN", "Nnapi", "VSINPU", "Js",
+    "CoreML", "Dml", "Rknpu", "WebNN", "WebGpu", "Xnnpack", "CANN", "Azure", "CPU",
+)  # fmt: skip
 
 
 @dataclass
@@ -41,7 +45,8 @@ def get_available_providers() -> list[str]:
 
 
 def get_all_providers() -> list[str]:
-    return [CPU]
+    """The names that a program may ask for, whether or not they are available."""
+    return [f"{name}ExecutionProvider" for name in _PROVIDERS]
 
 
 def get_ep_devices() -> list[OrtEpDevice]:

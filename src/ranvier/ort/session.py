@@ -212,11 +212,17 @@ class InferenceSession:
     def get_tuning_results(self) -> list[object]:
         return []
 
-    def set_tuning_results(self, results: object, *, error_on_invalid: bool = False) -> None:
+    def set_tuning_results(
+        self, results: Sequence[object], *, error_on_invalid: bool = False
+    ) -> None:
         """As on ONNX Runtime's CPU provider, this has no effect."""
+        if results and error_on_invalid:
+            raise SessionRuntimeError(f"{CPU} takes no tuning results", remedy="go on without them")
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
         """As on ONNX Runtime's CPU provider, this has no effect."""
+        if not options:
+            raise SessionRuntimeError("no options were given")
 
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
         """As on ONNX Runtime's CPU provider, this has no effect."""

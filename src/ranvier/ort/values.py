@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from ranvier.graph.errors import InputError
 from ranvier.graph.types import Array
 from ranvier.native.memory import data_address
 from ranvier.ort.elements import code_of, dtype_of, type_name
-from ranvier.ort.errors import SessionRuntimeError, SessionTypeError, SessionValueError
+from ranvier.ort.errors import SessionRuntimeError, SessionTypeError
 from ranvier.ort.hardware import OrtMemoryInfo, expect_host
 from ranvier.runtime import memory
 
@@ -155,6 +155,19 @@ class OrtValueVector(list[OrtValue]):
     def reserve(self, size: int) -> None:
         """A list finds its own room."""
 
+    def shrink_to_fit(self) -> None:
+        """See `reserve`."""
+
+    def element_type_at(self, index: int) -> int:
+        return self[index].element_type()
+
+    def dlpack_at(self, index: int) -> Any:
+        return self[index].to_dlpack()
+
+    def to_dlpacks(self, to_tensor: Callable[[Any], Any] | None) -> list[Any]:
+        capsules = [value.to_dlpack() for value in self]
+        return capsules if to_tensor is None else list(map(to_tensor, capsules))
+
 
 def contents_of(value: Any) -> Any:
     """What an `OrtValue` holds, be it ours or ONNX Runtime's. Anything else is its own contents."""
@@ -167,7 +180,7 @@ def contents_of(value: Any) -> Any:
 
 def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: object = None) -> None:
     if len(src) != len(dst):
-        raise SessionValueError(f"{len(src)} tensors cannot be copied to {len(dst)}")
+        raise SessionRuntimeError(f"{len(src)} tensors cannot be copied to {len(dst)}")
     for source, target in zip(src, dst, strict=True):
         target.update_inplace(source)
 
