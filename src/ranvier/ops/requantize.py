@@ -58,7 +58,7 @@ class Requantize(Elementwise):
         return TensorType(self.dtype, facts.broadcast(x.shape, multiplier.shape, shift.shape))
 
     def reference(self, x: Array, multiplier: Array, shift: Array) -> Array:
-        x, multiplier, shift = np.broadcast_arrays(x, multiplier, np.clip(shift, 0, 62).astype(i64))
+        multiplier, shift = np.broadcast_arrays(multiplier, np.clip(shift, 0, 62).astype(i64))
         if self.rounding is Rounding.REAL:
             scaled = round_away(np.nan_to_num(x.astype(f64) * multiplier))
         elif self.rounding is Rounding.DOUBLE:
@@ -69,7 +69,7 @@ class Requantize(Elementwise):
             nudge = (1 << shift) >> 1
             if self.rounding is Rounding.TOSA_DOUBLE:
                 nudge = nudge + np.where(shift > 31, np.where(x >= 0, 1 << 30, -(1 << 30)), 0)
-            scaled = (x.astype(i64) * multiplier + nudge) >> shift
+            scaled = (x.astype(i64) * multiplier.astype(i64) + nudge) >> shift
         low, high = self.range
         inside = np.minimum(np.maximum(scaled, low - self.zero_point), high - self.zero_point)
         return np.asarray(inside + self.zero_point).astype(self.dtype)
@@ -77,7 +77,7 @@ class Requantize(Elementwise):
 
 def _high_half(a: Array, b: Array) -> Array:
     """gemmlowp's saturating, rounding, doubling high multiply."""
-    return np.asarray(np.minimum((a.astype(i64) * b + (1 << 30)) >> 31, (1 << 31) - 1))
+    return np.asarray(np.minimum((a.astype(i64) * b.astype(i64) + (1 << 30)) >> 31, (1 << 31) - 1))
 
 
 def _shift_away_from_zero(x: Array, shift: Array) -> Array:

@@ -37,6 +37,8 @@ _EXACT = 1 << 23
 _FARTHEST_STEP = 1 << 22
 # Checking the steps of more channels would be slow to compile.
 _MOST_LINES = 4096
+# Fresh memory for the steps of more would cost more than the arithmetic.
+_CHANNELS_AT_ONCE = 60
 _LARGEST = (1 << 31) - 1
 
 
@@ -60,21 +62,40 @@ class _Channels(NamedTuple):
         rounds_twice = self.op.rounding in (ops.Rounding.DOUBLE, ops.Rounding.TOSA_DOUBLE)
         return np.where(rounds_twice & (self.shift > 31), np.ldexp(1.0, 30 - self.shift), 0)
 
-    def steps(self, levels: Array, chosen: Array) -> Array:
-        """For a row of levels to each chosen channel, the least sums that reach them."""
-        scale, edges = self.scale[chosen, None], levels - (0.5 + self.nudge[chosen, None])
-        if self.op.rounding is not ops.Rounding.REAL:
-            # Fresh memory for so many numbers costs more than the arithmetic.
-            return np.asarray(np.ceil(np.divide(edges, scale, out=edges), out=edges))
-        nearest = np.rint(edges / scale)
-        real = nearest * scale
-        # Halves go away from zero.
-        return np.asarray(nearest + np.where(edges > 0, real < edges, real <= edges))
-
     def results(self, sums: Array) -> Array:
         """Less the zero point."""
         stored = self.op.reference(sums.astype(i32), self.multiplier, self.shift)
         return np.asarray(stored.astype(i64) - self.op.zero_point)
+
+
+class _Stairs(NamedTuple):
+    """Columns with a row for each channel, whose results rise from one level to another."""
+
+    rounding: ops.Rounding
+    lowest: Array
+    highest: Array
+    scale: Array
+    nudge: Array
+
+    def of(self, chosen: slice | Array) -> _Stairs:
+        return _Stairs(self.rounding, *(column[chosen] for column in self[1:]))
+
+    def levels(self) -> Array:
+        """A row for each channel, or one for all."""
+        every = np.arange(self.lowest.min(), self.highest.max() + 1)
+        if self.lowest.max() == every[0] and self.highest.min() == every[-1]:
+            return every
+        return np.asarray(np.minimum(np.maximum(every, self.lowest), self.highest))
+
+    def steps(self, levels: Array) -> Array:
+        """The least sums that reach these levels."""
+        edges = levels - (0.5 + self.nudge)
+        if self.rounding is not ops.Rounding.REAL:
+            return np.asarray(np.ceil(np.divide(edges, self.scale, out=edges), out=edges))
+        nearest = np.rint(edges / self.scale)
+        real = nearest * self.scale
+        # Halves go away from zero.
+        return np.asarray(nearest + np.where(edges > 0, real < edges, real <= edges))
 
 
 def plan_rescale(
@@ -106,16 +127,18 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
     # Training leaves some channels with tiny weights and a huge bias, and so with one result.
     live = first != last
     # The steps that the sums can reach, and one more on either side.
-    levels = np.maximum(np.arange(plan.low + 1.0, plan.high + 1), first[live, None].astype(float))
-    np.minimum(levels, last[live, None] + 1.0, out=levels)
-    steps, scale = channels.steps(levels, live), channels.scale[live, None]
-    slope = scale.astype(f32)
-    least, play = _intercepts(levels, steps, slope)
+    lowest, highest = np.maximum(first, plan.low + 1.0), np.minimum(last + 1.0, plan.high)
+    columns = lowest, highest, channels.scale, channels.nudge
+    stairs = _Stairs(channels.op.rounding, *(column[live, None] for column in columns))
+    if np.abs(stairs.steps(np.hstack([stairs.lowest, stairs.highest]))).max(initial=0) >= _FARTHEST_STEP:
+        return None
+    slope = stairs.scale.astype(f32)
+    least, play = _intercepts(stairs, slope)
     if (tight := play <= 0).any():
-        toward = np.where(slope < scale, np.inf, 0).astype(f32)
+        toward = np.where(slope < stairs.scale, np.inf, 0).astype(f32)
         slope[tight] = np.nextafter(slope, toward)[tight]
-        least[tight], play[tight] = _intercepts(levels[tight], steps[tight], slope[tight])
-    if (play <= 0).any() or np.abs(steps[:, [0, -1]]).max(initial=0) >= _FARTHEST_STEP:
+        least[tight], play[tight] = _intercepts(stairs.of(tight), slope[tight])
+    if (play <= 0).any():
         return None
     moves, intercept = np.divmod(least, slope[:, 0])
     start, floats = np.zeros(len(bias), i64), np.array([np.zeros(len(bias)), first], f32)
@@ -125,12 +148,18 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
     return np.vstack([start.astype(i32), floats.view(i32)])
 
 
-def _intercepts(levels: Array, steps: Array, slope: Array) -> tuple[Array, Array]:
+def _intercepts(stairs: _Stairs, slope: Array) -> tuple[Array, Array]:
     """The least that reaches each level at its step, and how much more would reach one too soon."""
-    needed = steps * -slope.astype(float)
-    needed += levels
-    least = needed.max(1)
-    return least, needed.min(1) + slope[:, 0] - least
+    least, most, descent = np.empty(len(slope)), np.empty(len(slope)), -slope.astype(float)
+    for first in range(0, len(slope), _CHANNELS_AT_ONCE):
+        some = slice(first, first + _CHANNELS_AT_ONCE)
+        part = stairs.of(some)
+        levels = part.levels()
+        needed = part.steps(levels)
+        needed *= descent[some]
+        needed += levels
+        least[some], most[some] = needed.max(1), needed.min(1)
+    return least, most + slope[:, 0] - least
 
 
 def _split(plan: Rescale, channels: _Channels) -> Array | None:
