@@ -39,11 +39,11 @@ def relocate(path, location):
 
 
 def test_changed_external_data_is_never_served_from_the_cache(saved):
-    before = open_source(File(saved.read_bytes(), saved), "model").fingerprint
+    before = open_source(File(saved.read_bytes(), str(saved)), "model").fingerprint
     np.testing.assert_allclose(run(saved), np.maximum(X @ W, 0), rtol=1e-5)
     saved.with_name("weights.bin").write_bytes((-W).tobytes())
     np.testing.assert_allclose(run(saved), np.maximum(X @ -W, 0), rtol=1e-5)
-    assert open_source(File(saved.read_bytes(), saved), "model").fingerprint != before
+    assert open_source(File(saved.read_bytes(), str(saved)), "model").fingerprint != before
 
 
 def test_a_pickled_model_carries_its_external_data(saved):

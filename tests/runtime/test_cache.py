@@ -245,13 +245,15 @@ def test_entries_stay_whole_under_concurrent_writers_that_are_killed(folder):
 
 
 START = """
-import sys, numpy as np, ranvier
+import sys, numpy as np
+with_numpy = {*sys.modules}
+import ranvier
 model = ranvier.load(sys.argv[1])
 compiled = model.compile()
 print(model.outputs, compiled.placement, compiled.run(np.ones((1, 28, 28, 1), np.int8))[0].tolist())
 heavy = "llvmlite.binding", "ranvier.formats", "ranvier.graph.ir", "logging", "importlib.metadata"
-heavy += ("dataclasses",)
-print(*(name for name in heavy if name in sys.modules))
+heavy += ("dataclasses", "pathlib") if sys.platform == "linux" else ("dataclasses",)
+print(*(name for name in heavy if name in sys.modules.keys() - with_numpy))
 """
 
 

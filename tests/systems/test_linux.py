@@ -79,7 +79,7 @@ def test_no_file_of_the_cache_is_mapped_as_code_so_it_may_be_noexec():
 def test_a_relative_cache_home_is_ignored(monkeypatch):
     monkeypatch.delenv("RANVIER_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
-    assert cache.directory() == Path.home() / ".cache" / "ranvier"
+    assert Path(cache.directory()) == Path.home() / ".cache" / "ranvier"
 
 
 def test_the_first_use_check_leaves_no_thread(tmp_path):

@@ -29,7 +29,7 @@ def cache(action: str, as_json: bool) -> None:
     freed = store.clear() if action == "clear" else None
     entries = sorted(store.entries(), key=lambda entry: -entry.used)
     nbytes = sum(entry.nbytes for entry in entries)
-    found = Contents(store.directory(), nbytes, store.size_limit(), freed, entries)
+    found = Contents(Path(store.directory()), nbytes, store.size_limit(), freed, entries)
     terminal.report(found, as_json, _show)
 
 

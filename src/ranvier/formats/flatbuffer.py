@@ -150,9 +150,9 @@ class Table:
         """A vector of scalars, as Python numbers."""
         if not self.has(slot):
             return ()
-        array = self.array(slot, dtype)
-        self.buffer.charge(array.nbytes)
-        return tuple(array.tolist())
+        data = self.buffer.vector(self._target(slot), dtype.itemsize)
+        self.buffer.charge(len(data))
+        return struct.unpack(f"<{len(data) // dtype.itemsize}{_SCALARS[dtype].format[1]}", data)
 
     def text(self, slot: int) -> str:
         return self.buffer.text(self._target(slot)) if self.has(slot) else ""

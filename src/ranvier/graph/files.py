@@ -7,7 +7,6 @@ from _blake2 import blake2b
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +38,7 @@ class File:
     `path` is where they came from, and `neighbours` are the other files that they refer to.
     """
 
-    def __init__(self, data: Any, path: Path | None = None) -> None:
+    def __init__(self, data: Any, path: str | None = None) -> None:
         self._data = memoryview(data).cast("B").toreadonly()
         self.size, self.path = len(self._data), path
         self.neighbours: dict[str, File] = {}
@@ -64,14 +63,15 @@ class File:
         """All of the bytes, except that those of these spans may be zeros."""
         return self._data
 
-    def neighbour(self, name: str, locate: Callable[[], Path]) -> File:
+    def neighbour(self, name: str, locate: Callable[[], str]) -> File:
         """A file that this one refers to, as it was when it was first asked for."""
         if name not in self.neighbours:
             self.neighbours[name] = self.open(locate())
         return self.neighbours[name]
 
-    def open(self, path: Path) -> File:
-        return File(path.read_bytes(), path)
+    def open(self, path: str) -> File:
+        with open(path, "rb") as stream:
+            return File(stream.read(), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The receiver may have none of the files.

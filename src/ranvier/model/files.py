@@ -16,7 +16,6 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -52,8 +51,8 @@ def read(model: object) -> tuple[File, str]:
     """The model's file, and what errors call it."""
     try:
         if isinstance(model, str | os.PathLike):
-            path = Path(os.fsdecode(model))
-            return open_file(path, MOST_IN_MEMORY), path.name
+            path = os.fsdecode(model)
+            return open_file(path, MOST_IN_MEMORY), os.path.basename(path)
         if isinstance(model, bytes | bytearray | memoryview | mmap.mmap):
             return File(bytes(model)), "model"
     except MemoryError as error:
@@ -67,9 +66,9 @@ def read(model: object) -> tuple[File, str]:
     )
 
 
-def open_file(path: Path, most_in_memory: int) -> File:
+def open_file(path: str, most_in_memory: int) -> File:
     try:
-        status = path.stat()
+        status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
             raise ModelError(f"this is {kind}", where=path, remedy="give the path of a model file")
@@ -78,7 +77,10 @@ def open_file(path: Path, most_in_memory: int) -> File:
             raise LimitError(cause, where=path)
         with open(system.open_to_read(path), "rb") as stream:
             kind_of_file = _Small if status.st_size <= max(most_in_memory, 0) else _Large
-            return kind_of_file(stream, path.absolute())
+            # `abspath` would drop a ".." that follows a link.
+            return kind_of_file(
+                stream, path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+            )
     except FileNotFoundError:
         raise ModelError("there is no such file", where=path, remedy="check the path") from None
     except (OSError, ValueError) as error:
@@ -86,13 +88,13 @@ def open_file(path: Path, most_in_memory: int) -> File:
             raise
         raise ModelError(
             f"the file cannot be read: {getattr(error, 'strerror', None) or repr(error)}",
-            where=str(path)[:256],
+            where=path[:256],
             remedy="check the path and its permissions",
         ) from None
 
 
 class _OnDisk(File):
-    def open(self, path: Path) -> File:
+    def open(self, path: str) -> File:
         kept = sum(file.size for file in (self, *self.neighbours.values()) if type(file) is _Small)
         return open_file(path, MOST_IN_MEMORY - kept)
 
@@ -107,7 +109,7 @@ class _OnDisk(File):
         if _stamp_of(stream) != stamp:
             raise self._changed("while it was being read")
         if is_costly and is_settled and known is None:
-            cache.store(key, "digest", self.path.name if self.path else "", self.digest)
+            cache.store(key, "digest", os.path.basename(self.path or ""), self.digest)
         cache.hold(key, "digest", self)
 
     def _changed(self, when: str) -> ModelError:
@@ -115,14 +117,14 @@ class _OnDisk(File):
 
 
 class _Small(_OnDisk):
-    def __init__(self, stream: BinaryIO, path: Path) -> None:
+    def __init__(self, stream: BinaryIO, path: str) -> None:
         stamp = _stamp_of(stream)
         super().__init__(stream.read(), path)
         self._identify(stream, stamp, [self._data])
 
 
 class _Large(_OnDisk):
-    def __init__(self, stream: BinaryIO, path: Path) -> None:
+    def __init__(self, stream: BinaryIO, path: str) -> None:
         self._stamp = stamp = _stamp_of(stream)
         self._mapping = None if system.mappings_lock_files else Mapping(stream.fileno(), stamp.size)
         super().__init__(self._mapping.view if self._mapping else b"", path)

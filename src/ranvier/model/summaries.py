@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ranvier.graph.errors import ModelError
@@ -90,7 +92,8 @@ class FileSource:
                 return False
             for name, digest in summary.neighbours.items():
                 assert file.path is not None
-                if file.neighbour(name, file.path.parent.joinpath(name).absolute).digest != digest:
+                beside = partial(os.path.join, os.path.dirname(file.path), name)
+                if file.neighbour(name, beside).digest != digest:
                     raise ModelError("it differs")
         except ModelError:
             # Only the format may say which other files can be read.

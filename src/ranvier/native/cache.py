@@ -17,8 +17,7 @@ from _blake2 import blake2b
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -29,13 +28,16 @@ from ranvier.graph.types import Array, DType, u8
 from ranvier.native import entry_files, versions
 from ranvier.native.systems import system
 
+if TYPE_CHECKING:
+    from pathlib import Path
+
 _DEFAULT_MEGABYTES = 32 << 10
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.[a-z]+(\.[0-9a-f]{16}\.partial)?")
 _KINDS = ("plan", "summary", "model", "kernel", "weights", "digest", "study", "check")
 _BLOCK = 4096
 _ABANDONED_SECONDS = 600
 # For each directory, what this process may write before it has to look at the total again.
-_allowance: dict[Path, int] = {}
+_allowance: dict[str, int] = {}
 # By the names of their files: the entries that something alive in this process needs.
 _held: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _located: ContextVar[Path | None] = ContextVar("cache", default=None)
@@ -61,11 +63,12 @@ def located(folder: Path) -> Iterator[None]:
         _located.reset(token)
 
 
-def directory() -> Path:
+def directory() -> str:
+    """Paths are strings here, since importing `pathlib` would add a tenth to a warm start."""
     if folder := _located.get():
-        return folder
+        return str(folder)
     if chosen := os.environ.get("RANVIER_CACHE"):
-        return Path(os.path.expanduser(chosen))
+        return os.path.expanduser(chosen)
     return system.cache_folder()
 
 
@@ -100,9 +103,9 @@ def notes(kind: str) -> tuple[list[dict[str, str]], int]:
     """The notes of all entries of a kind, whatever versions wrote them, and how many entries could
     not be read."""
     found, unread = [], 0
-    for path, _ in _files(directory()):
-        if path.suffix == f".{kind}":
-            parts = _read(path.stem, kind, is_wanted=False)
+    for name, _ in _files():
+        if name.endswith(f".{kind}"):
+            parts = _read(name.partition(".")[0], kind, is_wanted=False)
             unread += parts is None
             found += [marshal.loads(parts[0])] if parts and parts[0] else []
     return found, unread
@@ -114,7 +117,7 @@ def hold(key: str, kind: str, holder: object) -> None:
 
 
 def has(key: str, kind: str) -> bool:
-    return os.path.isfile(f"{directory()}/{key}.{kind}")
+    return os.path.isfile(_path(f"{key}.{kind}"))
 
 
 def load(key: str, kind: str) -> object:
@@ -173,26 +176,28 @@ def make_room(needed: int, model: str) -> bool:
     _allowance[folder] = min(_allowance.get(folder, 0), limit // 64) - needed
     if _allowance[folder] >= 0:
         return True
-    files = sorted(_files(folder), key=lambda file: file[1].st_atime)
-    sizes = {path: max(status.st_size, _BLOCK) for path, status in files}
-    if needed + sum(size for path, size in sizes.items() if path.name in _held) > limit:
+    files = sorted(_files(), key=lambda file: file[1].st_atime)
+    sizes = {name: max(status.st_size, _BLOCK) for name, status in files}
+    if needed + sum(size for name, size in sizes.items() if name in _held) > limit:
         _complain(f"{model} does not fit in its {limit >> 20:,} MiB: raise RANVIER_CACHE_MB")
         return False
     room = limit - needed - sum(sizes.values())
-    for path, status in files:
-        abandoned = path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS
-        if (room < limit // 64 or abandoned) and path.name not in _held and _remove(path):
-            room += sizes[path]
+    for name, status in files:
+        abandoned = name.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if (room < limit // 64 or abandoned) and name not in _held and _remove(name):
+            room += sizes[name]
     _allowance[folder] = room
     return True
 
 
 def entries() -> list[Entry]:
     """What the cache holds, the most recently used first."""
+    from pathlib import Path
+
     found = []
-    for path, status in _files(directory()):
+    for name, status in _files():
         with suppress(OSError):
-            model = entry_files.label_of(path)
+            path, model = Path(_path(name)), entry_files.label_of(_path(name))
             # Reading its label is no use of it.
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
             found.append(Entry(path, model, path.suffix[1:], status.st_size, status.st_atime))
@@ -201,7 +206,7 @@ def entries() -> list[Entry]:
 
 def clear() -> int:
     """Remove every entry, but nothing else in the directory. Returns the bytes freed."""
-    return sum(status.st_size for path, status in _files(directory()) if _remove(path))
+    return sum(status.st_size for name, status in _files() if _remove(name))
 
 
 def _reduce_dtype(dtype: DType) -> Any:
@@ -220,18 +225,17 @@ def _reduce_array(array: Array) -> Any:
 def _read(key: str, kind: str, is_wanted: bool = True) -> list[memoryview] | None:
     if size_limit():
         with tolerating(OSError):
-            return entry_files.read(f"{directory()}/{key}.{kind}", key, is_wanted)
+            return entry_files.read(_path(f"{key}.{kind}"), key, is_wanted)
     return None
 
 
 def _write(key: str, kind: str, model: str, parts: Sequence[memoryview]) -> None:
-    folder = directory()
-    partial = folder / f"{key}.{kind}.{os.urandom(8).hex()}.partial"
+    partial = f"{key}.{kind}.{os.urandom(8).hex()}.partial"
     try:
         if make_room(entry_files.size_of(parts), model):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry_files.write(partial, key, model, parts)
-            partial.replace(folder / f"{key}.{kind}")
+            os.makedirs(directory(), mode=0o700, exist_ok=True)
+            entry_files.write(_path(partial), key, model, parts)
+            os.replace(_path(partial), _path(f"{key}.{kind}"))
     except OSError as error:
         if is_interruption(error):
             raise
@@ -243,7 +247,7 @@ def _write(key: str, kind: str, model: str, parts: Sequence[memoryview]) -> None
         _remove(partial)
 
 
-_complained: set[Path] = set()
+_complained: set[str] = set()
 
 
 def _complain(reason: str) -> None:
@@ -255,16 +259,20 @@ def _complain(reason: str) -> None:
         logging.getLogger("ranvier").warning(printable(message))
 
 
-def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def _path(name: str) -> str:
+    return os.path.join(directory(), name)
+
+
+def _files() -> Iterator[tuple[str, os.stat_result]]:
     with suppress(OSError):
-        for name in filter(_OUR_FILES.fullmatch, os.listdir(folder)):
+        for name in filter(_OUR_FILES.fullmatch, os.listdir(directory())):
             with suppress(OSError):
                 if name.split(".")[1] in _KINDS:
-                    yield folder / name, os.lstat(folder / name)
+                    yield name, os.lstat(_path(name))
 
 
-def _remove(path: Path) -> bool:
+def _remove(name: str) -> bool:
     with suppress(OSError):
-        path.unlink()
+        os.unlink(_path(name))
         return True
     return False

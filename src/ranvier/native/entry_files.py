@@ -14,7 +14,6 @@ import time
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from ranvier.native import versions
 from ranvier.native.arrays import aligned, aligned_bytes
@@ -34,7 +33,7 @@ def size_of(parts: Sequence[memoryview]) -> int:
     return _HEADER.size + sum(map(len, _pieces(parts, " " * 40)))
 
 
-def write(path: Path, key: str, model: str, parts: Sequence[memoryview]) -> None:
+def write(path: str, key: str, model: str, parts: Sequence[memoryview]) -> None:
     pieces, label = _pieces(parts, key), model.encode(errors="replace")
     fields = key.encode(), label, versions.of_packages(), _checksum(pieces, len(parts)), len(parts)
     with open(system.create_private(path), "wb") as file:
@@ -82,7 +81,7 @@ def read(path: str, key: str, is_wanted: bool) -> list[memoryview] | None:
     return parts
 
 
-def label_of(path: Path) -> str:
+def label_of(path: str) -> str:
     with open(system.open_to_read(path), "rb") as file:
         label: bytes = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))[2]
     return label.rstrip(b"\0").decode(errors="replace")

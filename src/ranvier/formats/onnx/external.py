@@ -47,7 +47,7 @@ def _number(entries: Mapping[str, str], key: str) -> int:
     return int(text)
 
 
-def _locate(model: Path | None, location: str) -> Path:
+def _locate(model: str | None, location: str) -> str:
     """External data is read only from inside the model's folder."""
     if model is None:
         raise ModelError(
@@ -55,10 +55,10 @@ def _locate(model: Path | None, location: str) -> Path:
             "given as bytes, so it has no folder",
             remedy="load the model by its path",
         )
-    folder = model.absolute().parent
+    folder = Path(model).absolute().parent
     path = folder / location
     # Hugging Face's cache links a model and its data into one folder of blobs.
-    homes = folder.resolve(), model.resolve().parent
+    homes = folder.resolve(), Path(model).resolve().parent
     climbs = Path(location).is_absolute() or ".." in Path(location).parts
     if climbs or not any(path.resolve().is_relative_to(home) for home in homes):
         raise ModelError(
@@ -70,4 +70,4 @@ def _locate(model: Path | None, location: str) -> Path:
             f"the external data file {location!r} is missing",
             remedy=f"put it in {folder}, beside the model",
         )
-    return path
+    return str(path)

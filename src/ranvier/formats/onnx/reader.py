@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ def read_document(file: File) -> Document:
         opsets,
         {name: reader.function(function) for name, function in functions.items()},
         _properties(model),
-        tuple(other.path for other in file.neighbours.values() if other.path),
+        tuple(Path(other.path) for other in file.neighbours.values() if other.path),
         # Until version 4, every initializer had to be listed as an input.
         tuple(map(_declaration, listed)) if model.ir_version >= 4 else (),
     )

@@ -6,10 +6,12 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.native.systems.conventions import Convention
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 # An argument or a result of a C function: any integer or address.
 WORD = ctypes.c_ssize_t
@@ -95,10 +97,10 @@ class System:
         """What one core has of it."""
         return None
 
-    def cache_folder(self) -> Path:
+    def cache_folder(self) -> str:
         import platformdirs
 
-        return platformdirs.user_cache_path("ranvier", appauthor=False)
+        return platformdirs.user_cache_dir("ranvier", appauthor=False)
 
     def open_to_read(self, path: str | Path) -> int:
         """A descriptor that keeps no other process from writing, renaming or deleting the file."""

@@ -7,12 +7,13 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from itertools import accumulate
 
 from ranvier.native.systems.base import WORD
 from ranvier.native.systems.conventions import LINUX
 from ranvier.native.systems.posix import RUNNABLE, Posix
 
+_MOST_CACHES = 4
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_FEATURE_BITS = {"asimd": (_AT_HWCAP, 1), "asimddp": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
@@ -21,7 +22,7 @@ class Linux(Posix):
     name = "Linux"
     convention = LINUX
     runs_linux_programs = True
-    _root = Path("/")
+    _root = ""
 
     def map_code(self, code: bytes) -> int:
         try:
@@ -70,20 +71,18 @@ class Linux(Posix):
 
     def quotas(self) -> Iterator[float]:
         """Those of the process's control groups and of their ancestors."""
-        for membership in self._lines("proc/self/cgroup"):
+        for membership in self._text("proc/self/cgroup").splitlines():
             _, controllers, path = membership.split(":", 2)
             if not controllers:
-                mount, files = self._root / "sys/fs/cgroup", ["cpu.max"]
+                mount, files = "sys/fs/cgroup", ["cpu.max"]
             elif "cpu" in controllers.split(","):
-                mount = self._root / "sys/fs/cgroup/cpu"
-                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+                mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
             else:
                 continue
-            group = PurePosixPath(path.lstrip("/"))
-            for folder in (group, *group.parents):
+            for folder in accumulate(path.split("/"), os.path.join):
                 # No limit is spelt as a missing file, as "max" or as -1.
-                with suppress(OSError, ValueError):
-                    text = " ".join((mount / folder / file).read_text() for file in files)
+                with suppress(ValueError):
+                    text = " ".join(self._text(f"{mount}/{folder}/{file}") for file in files)
                     quota, period = map(int, text.split())
                     if quota > 0:
                         yield quota / period
@@ -94,23 +93,23 @@ class Linux(Posix):
         return {name for name, (word, bit) in places if read(WORD(word)) >> bit & 1}
 
     def second_level_cache_bytes(self) -> int | None:
-        for folder in sorted((self._root / "sys/devices/system/cpu/cpu0/cache").glob("index*")):
-            with suppress(OSError, ValueError):
-                if int((folder / "level").read_text()) == 2:
-                    return int((folder / "size").read_text().strip().removesuffix("K")) << 10
+        for index in range(_MOST_CACHES):
+            folder = f"sys/devices/system/cpu/cpu0/cache/index{index}"
+            with suppress(ValueError):
+                if int(self._text(f"{folder}/level")) == 2:
+                    return int(self._text(f"{folder}/size").strip().removesuffix("K")) << 10
         return None
 
-    def cache_folder(self) -> Path:
+    def cache_folder(self) -> str:
         # Importing platformdirs for this would take longer than the rest of a warm start.
         home = os.environ.get("XDG_CACHE_HOME", "")
-        return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "ranvier")
+        return f"{home if os.path.isabs(home) else os.path.expanduser('~/.cache')}/ranvier"
 
-    def _lines(self, file: str) -> list[str]:
-        try:
-            return (self._root / file).read_text().splitlines()
-        except OSError:
-            return []
+    def _text(self, file: str) -> str:
+        with suppress(OSError), open(f"{self._root}/{file}") as stream:
+            return stream.read()
+        return ""
 
     def _field(self, file: str, name: str) -> str:
-        fields = (line.partition(":") for line in self._lines(file))
+        fields = (line.partition(":") for line in self._text(file).splitlines())
         return next((value.strip() for key, _, value in fields if key.strip() == name), "")

@@ -7,10 +7,13 @@ import mmap
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ranvier.native.systems.base import WORD, Stamp, System
 from ranvier.native.systems.conventions import Convention
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 RUNNABLE = mmap.PROT_READ | mmap.PROT_EXEC
 WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE

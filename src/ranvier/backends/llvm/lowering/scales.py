@@ -130,7 +130,10 @@ def _line(plan: Rescale, channels: _Channels) -> Array | None:
     lowest, highest = np.maximum(first, plan.low + 1.0), np.minimum(last + 1.0, plan.high)
     columns = lowest, highest, channels.scale, channels.nudge
     stairs = _Stairs(channels.op.rounding, *(column[live, None] for column in columns))
-    if np.abs(stairs.steps(np.hstack([stairs.lowest, stairs.highest]))).max(initial=0) >= _FARTHEST_STEP:
+    if (
+        np.abs(stairs.steps(np.hstack([stairs.lowest, stairs.highest]))).max(initial=0)
+        >= _FARTHEST_STEP
+    ):
         return None
     slope = stairs.scale.astype(f32)
     least, play = _intercepts(stairs, slope)
