@@ -72,7 +72,9 @@ class Body:
 
     def at(self, access: Access, place: Place) -> Ptr:
         start = self.pointer(access.slot, access.dtype).aligned_to(access.alignment)
-        return start + self._offset(access, place)
+        start += dot(access.strides, place)
+        # The lanes of a gather then share all but one term of their addresses.
+        return start.worked_out() + self._looked_up(access, place) if access.lookups else start
 
     def load(self, access: Access, place: Place, axis: int, lanes: int) -> Vec:
         """Neighbours along the axis, or one lane if they are all the same."""
@@ -81,7 +83,8 @@ class Body:
         step = access.strides[axis] if lanes > 1 else 0
         if not access.counts:
             return self.at(access, place).load(lanes if step else 1)
-        first = (self.k.words + access.slot).load() + self.k.index(self._offset(access, place))
+        offset = dot(access.strides, place) + self._looked_up(access, place)
+        first = (self.k.words + access.slot).load() + self.k.index(offset)
         whole = i64 if access.dtype.itemsize == 8 else i32
         count = first.cast(whole)
         if step:
@@ -220,8 +223,9 @@ class Body:
             one = [*place[:axis], place[axis] + lane, *place[axis + 1 :]]
             self.write(expression, one, axis, 1, (spilled + lane).load() if spilled else None)
 
-    def _offset(self, access: Access, place: Place) -> Dim:
-        offset = dot(access.strides, place)
+    def _looked_up(self, access: Access, place: Place) -> Dim:
+        """The part of an offset that comes from data."""
+        offset: Dim = 0
         for index, stride, extent in access.lookups:
             value = self.load(index, place, 0, 1)
             position = value if extent is None else self.checked(value, extent)
@@ -268,11 +272,10 @@ class Body:
 
     def _is_outside(self, index: Vec, extent: Dim) -> Vec:
         """Taken as unsigned, a negative index is past any extent."""
-        limit = self.k.index(extent)
-        if index.dtype == i32:
-            return index.cast(u32) >= limit.cast(i64).minimum(1 << 31).cast(u32)
+        if index.dtype == i32 and self.k.word == i64:
+            return index.cast(u32) >= self.k.index(dims.minimum(extent, 1 << 31)).cast(u32)
         wide = u64 if index.bits > 32 else np.dtype(f"u{self.k.word.itemsize}")
-        return index.cast(wide) >= limit.cast(wide)
+        return index.cast(wide) >= self.k.index(extent).cast(wide)
 
     def _look_up(self, slot: int, dtype: DType, x: Element) -> Vec:
         table = self.pointer(slot, dtype) + -integer_range(x.dtype)[0]

@@ -112,12 +112,13 @@ def erf(x: Vec) -> Vec:
 
 def log(x: Vec) -> Vec:
     octaves, fraction = _split_log(x)
-    # log(1 + f) = 2 atanh(s) = f - s f + s * tail, where s = f / (2 + f).
+    # log(1 + f) = 2 atanh(s) = f - s f + s**3 * series, where s = f / (2 + f).
     s = fraction / (fraction + 2)
     terms = 4 if x.dtype == f32 else 11
-    tail = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
+    series = polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
     high, low = _POSITIVE_LN2[x.dtype]
-    return octaves.multiply_add(high, octaves.multiply_add(low, s * (tail - fraction)) + fraction)
+    small = s.multiply_add((s * s).multiply_add(series, -fraction), octaves * low)
+    return octaves.multiply_add(high, small + fraction)
 
 
 def _split_log(x: Vec) -> tuple[Vec, Vec]:

@@ -294,6 +294,10 @@ class Ptr:
     def as_word(self) -> Vec:
         return Vec(self.k, self.k.llvm.ptrtoint(self.llvm, llvm_type(self.k.word)), self.k.word)
 
+    def worked_out(self) -> Ptr:
+        """The same address, with no index left to add."""
+        return Ptr(self.k, self.llvm, self.dtype, base_alignment=self._alignment())
+
     def of(self, dtype: DType) -> Ptr:
         """The same address, as elements of another type."""
         if dtype.itemsize == self.dtype.itemsize:
