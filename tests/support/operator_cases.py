@@ -153,7 +153,8 @@ def transposes(make):
     shape = make.pick(64, 77, 261), make.pick(8, 19, 130)
     matrix = make.input(dtype, *shape, free=(make.pick(0, 1),))
     pixels = make.input(dtype, make.pick(1, 3, 9, 141), strands, make.pick(3, 8, 21), free=(0, 2))
-    return [matrix.transpose(1, 0), pixels.transpose(2, 0, 1) + 1]
+    moved = make.input(np.dtype(make.pick("f2", "?", "u4")), 17, 40, free=(1,)).transpose(1, 0)
+    return [matrix.transpose(1, 0), moved, pixels.transpose(2, 0, 1) + 1]
 
 
 def repeats(make):

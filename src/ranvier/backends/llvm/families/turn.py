@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ranvier.backends.llvm.body import Body
 from ranvier.backends.llvm.codegen.kernel import Kernel
 from ranvier.backends.llvm.codegen.target import Target
@@ -42,6 +44,7 @@ class Turn(Sweep):
     @classmethod
     def over(cls, target: Target, shape: Shape, expression: Expression) -> Turn | None:
         """None unless an operand and the result run along different, long axes."""
+        expression = _as_integers(expression)
         extents, written = (
             coalesce(shape, expression.layouts, range(len(shape))),
             expression.destination,
@@ -114,6 +117,17 @@ class Turn(Sweep):
         if height == width:
             return turned([start.load(height) for start in starts])
         return [concatenate([(start + i).load() for start in starts]) for i in range(height)]
+
+
+def _as_integers(expression: Expression) -> Expression:
+    """A plain copy of a type that cannot be turned, as one of integers of its size."""
+    match expression:
+        case (Load(x),), Access() as written if (
+            x.dtype.name not in _TYPES and x.dtype.itemsize <= 8
+        ):
+            whole = np.dtype(f"i{x.dtype.itemsize}")
+            return Expression((Load(x._replace(dtype=whole)),), written._replace(dtype=whole))
+    return expression
 
 
 def _columns(extents: dict[int, Dim], across: int, rest: Expression) -> list[int]:

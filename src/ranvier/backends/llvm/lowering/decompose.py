@@ -11,7 +11,7 @@ from ranvier.backends.llvm.machine_ops import ShrinkingRequantize
 from ranvier.graph import dims
 from ranvier.graph.dims import Dim
 from ranvier.graph.ir import Node, Value
-from ranvier.graph.types import f32, i32
+from ranvier.graph.types import boolean, f32, i32
 from ranvier.ops.attending import spell_out
 from ranvier.ops.linear import NO_PADDING
 from ranvier.ops.tensor import Tensor
@@ -41,6 +41,16 @@ def mark_shrinking(graph: Rewriter, node: Node[ops.Requantize]) -> Value | None:
     if (multiplier.constant < 0).any() or not shrinks.all():
         return None
     return graph.add(ShrinkingRequantize(**vars(op)), *node.inputs)
+
+
+@rewrite(ops.TopK)
+def find_only_the_best(graph: Rewriter, node: Node[ops.TopK]) -> tuple[Value, Value] | None:
+    x = graph.tensor(node.inputs[0])
+    if node.op.k != 1 or x.dtype == boolean:
+        return None
+    last = x.rank - 1
+    position = x.apply(ops.ArgReduce("max", last))
+    return x.gather(position, last, last).value, position.value
 
 
 @rewrite(ops.NonZero)
