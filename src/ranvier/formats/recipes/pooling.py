@@ -102,6 +102,10 @@ def seen(x: Tensor, axis: int, size: int, slide: Slide, count: Dim, fill: float)
     """
     extent = x.shape[axis]
     x.builder.facts.require(extent >= 1, because="an image must have pixels to be pooled")
+    if slide == Slide(size) and count == extent // size:
+        return x.slice(axis, 0, count * size).reshape(
+            *x.shape[:axis], count, size, *x.shape[axis + 1 :]
+        )
     starts = _starts(x, slide, count)
     first, end = (_taps_before(edge, starts, size, slide).unsqueeze(1) for edge in (0, extent))
     taps = first + x.iota(dims.minimum(size, dims.ceil_divide(extent, slide.dilation)), i64)

@@ -28,13 +28,13 @@ from ranvier.formats.recipes.indexing import positions
 from ranvier.formats.recipes.movement import dilate_axis, join, pad_axis
 from ranvier.formats.recipes.volume import PLAIN_PRODUCT, Slide, check_operands, convolve
 from ranvier.graph import dims
-from ranvier.graph.dims import Dim
+from ranvier.graph.dims import Dim, Shape
 from ranvier.graph.types import boolean, i64, is_float
 from ranvier.ops.tensor import Tensor
 
 # Of the widest vectors, in float32.
 _LANES = 16
-# Each tap is a slice of its own.
+# Each takes a slice and an addition in the graph.
 _MOST_ADDED_TAPS = 32
 
 
@@ -160,35 +160,43 @@ def _scattered(
 
 def _uncropped(x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]) -> Tensor:
     filled, alike = _filled(weights, axes, product.weight_zero_point)
-    window, outputs = weights.shape[1:-1], weights.shape[0]
-    if not is_float(x.dtype) or filled.shape == weights.shape:
-        phases = _all_phases(partial(_sums, x, filled, product, alike), alike, filled.shape[1:-1])
-    elif _fills_vectors(outputs) or (dims.product(window) <= _MOST_ADDED_TAPS) is not True:
-        phases = _all_phases(partial(_sums, x, weights, product, axes), axes, window)
+    are_alike = filled.shape == weights.shape
+    if is_float(x.dtype) and product.groups == 1 and _adding_pays(weights.shape, axes, are_alike):
+        sums = _adder_of_taps(x, weights, product, axes)
     else:
-        phases = _all_phases(_adder_of_taps(x, weights, product, axes), axes, window)
+        if are_alike or not is_float(x.dtype):
+            weights, axes = filled, alike
+        sums = partial(_sums, x, weights, product, axes)
     uncropped = (axis.positions * axis.stride for axis in axes)
-    return phases.reshape(x.shape[0], *uncropped, outputs)
+    phases = _all_phases(sums, axes, weights.shape[1:-1])
+    return phases.reshape(x.shape[0], *uncropped, weights.shape[0])
 
 
-def _fills_vectors(channels: Dim) -> bool:
-    return not isinstance(channels, int) or channels % _LANES == 0 or channels >= 4 * _LANES
+def _adding_pays(shape: Shape, axes: Sequence[_Axis], are_alike: bool) -> bool:
+    """Whether the phases of such weights would leave lanes idle, and have few taps to add."""
+    known = dims.static_shape(shape[:-1])
+    if known is None:
+        return False
+    outputs, *window = known
+    taps = [sum(p.taps for p in axis.phases(size)) for axis, size in zip(axes, window, strict=True)]
+    # Phases that are alike are the channels of one convolution.
+    together = outputs * math.prod(axis.stride for axis in axes)
+    is_narrow = together < _LANES if are_alike else outputs < 4 * _LANES and outputs % _LANES != 0
+    return is_narrow and 1 < dims.typical(dims.product(taps)) <= _MOST_ADDED_TAPS
 
 
 def _adder_of_taps(
     x: Tensor, weights: Tensor, product: ops.Conv2d, axes: Sequence[_Axis]
 ) -> _PhaseSums:
     """One convolution gives every pixel times every tap, and a phase is a sum of its slices."""
-    (outputs, *window, depth), groups, count = weights.shape, product.groups, len(axes)
-    slides = []
+    (outputs, *window, depth), slides = weights.shape, []
     for axis, size, extent in zip(axes, window, x.shape[1:-1], strict=True):
         farthest = (size - 1) * axis.dilation // axis.stride
         lead, trail = farthest - axis.start, axis.start + axis.positions - extent
         slides.append(Slide(1, 1, dims.maximum(lead, 0), dims.maximum(trail, 0)))
-    by_tap = weights.reshape(groups, outputs // groups, *window, depth).move_axis(1, -2)
-    one_tap = by_tap.reshape(outputs * dims.product(window), *[1] * count, depth)
-    terms = convolve(x, one_tap, slides, product)
-    terms = _beside_positions(terms, groups, window, outputs // groups)
+    columns = outputs * dims.product(window)
+    one_tap = weights.move_axis(0, -2).reshape(columns, *[1] * len(axes), depth)
+    terms = _beside_positions(convolve(x, one_tap, slides, product), 1, window, outputs)
 
     def sums(chosen: Sequence[_Phases]) -> Tensor:
         parts = [terms]
