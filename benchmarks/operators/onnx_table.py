@@ -129,6 +129,7 @@ def rankings(s):
     yield case("TopK", x(1, s.boxes * s.classes), [300], outputs=2)
     yield case("TopK", x(s.tokens, s.width), [5], outputs=2, largest=0)
     yield case("TopK", x(s.tokens, s.width), [s.width], outputs=2)
+    yield case("TopK", x(1, s.boxes, s.classes), [1], outputs=2)
     yield case("TopK", x(s.tokens * 4, 8), [2], outputs=2)
     yield case("TopK", x(*s.nchw), [3], outputs=2, axis=1)
     yield case("Unique", x(s.boxes, dtype=i64, span=(0, s.boxes)), outputs=4)
@@ -171,6 +172,7 @@ def pools(s):
         yield case(name, image, kernel_shape=[3, 3], pads=[1] * 4)
         yield case(name, deep, kernel_shape=[5, 5], pads=[2] * 4)
         yield case(name, x(1, s.channels, s.samples // 8), kernel_shape=[3], strides=[3])
+    yield case("AveragePool", image, kernel_shape=[8, 8], strides=[8, 8])
     yield case("MaxPool", deep, kernel_shape=[13, 13], pads=[6] * 4)
     yield case("MaxPool", x(1, 1, s.side * 4, s.side * 4), kernel_shape=[9, 9], pads=[4] * 4)
     yield case("MaxPool", x(*s.nchw, dtype=u8), kernel_shape=[3, 3], strides=[2, 2])
@@ -217,6 +219,7 @@ def movement(s):
         (heads, [0, 2, 3, 1]),
         (x(1, s.classes + 4, s.boxes), [0, 2, 1]),
         (x(*s.text, dtype=i64), [0, 2, 1]),
+        (x(*s.text, dtype=f16), [0, 2, 1]),
     ):
         yield case("Transpose", operand, perm=order)
     yield from (case("Reshape", image, [1, s.channels, -1]), case("Flatten", image))
@@ -237,6 +240,7 @@ def movement(s):
     yield case("CenterCropPad", image, [s.side - 4, s.side + 4], axes=[2, 3])
     yield case("Trilu", x(12, s.tokens, s.tokens))
     yield case("Col2Im", x(1, 9 * 8, s.side**2), [s.side] * 2, [3, 3], pads=[1] * 4)
+    yield case("Col2Im", x(1, 4 * s.channels, s.side**2), [2 * s.side] * 2, [2, 2], strides=[2, 2])
 
 
 def indexing(s):
@@ -297,11 +301,15 @@ def products(s):
     yield case("Conv", x(1, 3, s.side * 4, s.side * 4), weights(c, 3, 7, 7), strides=[2, 2])
     yield case("Conv", x(1, c, s.samples // 16), weights(c, c, 7), dilations=[3])
     yield case("Conv", x(1, 16, 8, s.side // 2, s.side // 2), weights(16, 16, 3, 3, 3))
+    yield case("Conv", x(1, 16, 4, s.boxes), weights(1, 16, 1, 1))
+    yield case("Conv", x(1, c // 2, s.samples), weights(1, c // 2, 7), pads=[3, 3])
     yield contrib("FusedConv", image, weights(c, c, 3, 3), activation="Relu")
     for outputs, size in ((c // 2, 2), (c // 2, 4), (3, 3)):
         yield case("ConvTranspose", image, weights(c, outputs, size, size), strides=[2, 2])
+    yield case("ConvTranspose", image, weights(c, 1, 3, 3), strides=[2, 2], group=c)
     yield from (case("MatMul", a, matrix) for a in (text, x(1, s.width)))
     yield case("MatMul", square, x(12, s.tokens, 64))
+    yield case("MatMul", x(12, 1, 64), x(12, 64, 4 * s.tokens))
     yield case("Gemm", x(s.tokens, s.width), matrix, bias, transB=1)
     yield contrib("FusedGemm", x(s.tokens, s.width), matrix, bias, activation="Relu")
     yield contrib("FusedMatMul", x(12, s.tokens, 64), x(12, s.tokens, 64), transB=1, alpha=0.125)
