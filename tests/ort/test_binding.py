@@ -1,5 +1,7 @@
 """`OrtValue` and `IOBinding`."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -93,6 +95,23 @@ def test_outputs_without_memory_get_their_own(open_text, shape):
     assert_agree([value.numpy() for value, _ in kept], [expected for _, expected in kept])
     session.run_with_iobinding(binding)
     assert binding.get_outputs()[0].data_ptr() == kept[-1][0].data_ptr()
+
+
+@pytest.mark.parametrize("ort", [ranvier.ort], ids=["ranvier"])
+def test_each_run_may_have_other_memory_which_is_not_kept(ort, open_text):
+    session, size = open_text("(float[n] x) => (float[n] y) { y = Neg(x) }"), 1 << 16
+    apart, overlapping, same, strided = slice(size, None), slice(5, size + 5), slice(size), None
+    for place in (apart, apart, overlapping, apart, same, strided, apart):
+        pool, binding = floats(2 * size), session.io_binding()
+        x, y = (pool[:size], pool[place]) if place else (pool[::2], pool[:size])
+        expected = -x
+        binding.bind_cpu_input("x", x)
+        binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(y))
+        session.run_with_iobinding(binding)
+        assert_agree([y], [expected])
+        alive = weakref.ref(pool)
+        del pool, binding, x, y
+        assert alive() is None
 
 
 def test_an_output_is_fed_back_as_it_grows(ort, open_text):

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from ranvier.graph.types import Array, DType, u8
 from ranvier.litert.errors import InterpreterRuntimeError, InterpreterValueError
+from ranvier.native.builtin import copying
 
 
 class TensorBuffer:
@@ -36,9 +37,7 @@ class TensorBuffer:
 
     def write(self, data_array: Array) -> None:
         """Copy the array's bytes to the buffer's start."""
-        is_alike = type(data_array) is ndarray and data_array.dtype is self._dtype
-        if is_alike and data_array.shape == self._shape:
-            self._array[...] = data_array  # type: ignore[index]
+        if self._array is not None and copying.into(self._array, data_array):
             return
         _expect_array(data_array)
         self._start(data_array.nbytes)[:] = np.ascontiguousarray(data_array).reshape(-1).view(u8)
@@ -48,7 +47,7 @@ class TensorBuffer:
         own, elements = self._dtype, self._elements
         is_alike = own is not None and (output_dtype is own.type or output_dtype is own)
         if is_alike and type(num_elements) is int and num_elements == len(elements):
-            return elements.copy()
+            return copying.of(elements)
         result = np.empty(num_elements, _checked(output_dtype))
         result.reshape(-1).view(u8)[:] = self._start(result.nbytes)
         return result

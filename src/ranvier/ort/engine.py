@@ -156,7 +156,7 @@ class RanvierEngine:
             if isinstance(target, np.ndarray) and self._outputs[name].is_plain:
                 buffers[self._starts[name]] = target
         runner, arrays = self._admit(feed, options)
-        return self._values(names, runner.run_into(arrays, buffers, options), feed)
+        return self._values(names, runner.run(arrays, options, buffers), feed)
 
     def get_inputs(self) -> list[NodeArg]:
         return [edge.described() for edge in self._inputs.values()]

@@ -140,8 +140,8 @@ class Binding:
 
     def host_call(self) -> CpuCall | None:
         """The quick launch's call, if launching it and taking its results is a whole run."""
-        plan, has_buffers = self.plan, any(buffer is not None for buffer in self._buffers)
-        if plan.accelerators or plan.state or plan.ranks or has_buffers:
+        has_more = self.plan.accelerators or self.plan.state or self.plan.ranks
+        if has_more or any(self._buffers[position] is not None for position in self._late):
             return None
         return cast("CpuCall", self._calls[0])
 

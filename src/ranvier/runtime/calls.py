@@ -8,13 +8,17 @@ of the caller's is kept. One thread uses the execution, and in this way only. Th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, cast
 
 from numpy import ndarray
 
 from ranvier.graph.types import Array
+from ranvier.runtime import memory
 from ranvier.runtime.binding import MOST_COPIED, Binding
 from ranvier.runtime.execution import Execution
+from ranvier.runtime.plans.selection import Choice
+from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat
 
 _MOST_COPIED_IF_DIRECT = 1 << 15
@@ -29,6 +33,15 @@ def call(execution: Execution, values: Sequence[Any]) -> list[Array]:
     if (outputs := repeat(execution, arrays)) is not None:
         return outputs
     return _call_on(execution, execution._switch(execution._plans.choose(arrays)), arrays)
+
+
+def call_into(execution: Execution, choice: Choice, arrays: Arrays, targets: Arrays) -> list[Array]:
+    """`call`, which may write outputs to their targets. Each of those is bindable, is like its
+    output, and overlaps nothing but an input that the plan's one step updates in place."""
+    known = execution._repeats.get(choice.input_shapes)
+    if isinstance(known, DirectRepeat) and (outputs := known.run(arrays, targets)):
+        return outputs
+    return _call_on(execution, execution._switch(choice), arrays, targets=targets)
 
 
 def repeat(execution: Execution, values: Sequence[Any]) -> list[Array] | None:
@@ -46,20 +59,29 @@ def repeat(execution: Execution, values: Sequence[Any]) -> list[Array] | None:
 
 
 def _call_on(
-    execution: Execution, binding: Binding, arrays: Sequence[Any], status: int | None = None
+    execution: Execution,
+    binding: Binding,
+    arrays: Sequence[Any],
+    status: int | None = None,
+    targets: Arrays = (),
 ) -> list[Array]:
     """A `status` is that of a repeat on these arrays, which failed."""
     if is_copied := _is_better_copied(binding):
+        targets = ()
         given, arrays = arrays, [binding.own(i, x.shape) for i, x in enumerate(arrays)]
         for own, array in zip(arrays, given, strict=True):
             own[...] = array
+    buffers = [None if y is None else memory.region(y) for y in targets]
     try:
         execution._arrays = dict(enumerate(arrays))
-        binding.attach(arrays, execution._buffers)
+        binding.attach(arrays, buffers or execution._buffers)
         execution._is_attached = True
         execution._compute(None, status)
         _remember(execution, binding, cast("list[Array]", arrays), is_copied)
-        return [output.copy() for output in binding.outputs] if is_copied else binding.outputs
+        if is_copied:
+            return [output.copy() for output in binding.outputs]
+        pairs = zip_longest(binding.outputs, targets)
+        return [output if target is None else target for output, target in pairs]
     finally:
         execution._arrays, execution._is_attached = {}, False
         execution._launch = execution._results = None

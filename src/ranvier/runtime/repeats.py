@@ -18,6 +18,7 @@ from ranvier.native.builtin import copying
 from ranvier.native.memory import data_address
 from ranvier.runtime.binding import Binding
 from ranvier.runtime.failures import blaming
+from ranvier.runtime.plans.variants import Arrays
 
 if TYPE_CHECKING:
     from ranvier.devices.cpu.executable import CpuCall
@@ -55,7 +56,7 @@ class DirectRepeat:
         self._takers, self._nothing = call.takers, [None] * len(call.arrays)
         self._arrays[:] = self._nothing
 
-    def run(self, given: Sequence[Any]) -> list[Array] | None:
+    def run(self, given: Sequence[Any], targets: Arrays = ()) -> list[Array] | None:
         if len(given) != len(self._inputs):
             return None
         for array, (dtype, shape) in zip(given, self._inputs):  # noqa: B905 (slower)
@@ -63,7 +64,9 @@ class DirectRepeat:
                 return None
             if array.flags.num & _BINDABLE != _BINDABLE:
                 return None
-        outputs: list[Any] = [form and _new_output(*form) for form in self._outputs]
+        outputs: list[Any] = []
+        for form, target in zip(self._outputs, targets or self._nothing):  # noqa: B905
+            outputs.append(_new_output(*form) if form and target is None else target)
         try:
             self._arrays[:] = *given, *outputs
             status = self._launch()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,7 +15,7 @@ from ranvier.devices.protocol import Call, Control, Sample, Workspace
 from ranvier.graph import dims
 from ranvier.graph.errors import DeviceError, Error
 from ranvier.graph.types import Array, show_shape
-from ranvier.native.arrays import address, aligned
+from ranvier.native.arrays import address
 from ranvier.runtime import memory, residence
 from ranvier.runtime.failures import blaming, is_device_fault
 from ranvier.runtime.plans.plan import Plan, Step
@@ -216,26 +215,20 @@ def _malformed(what: str) -> DeviceError:
 
 
 def _temporaries(plan: Plan, sizes: Mapping[str, int]) -> list[Array | None]:
-    """A place in one arena for each tensor between steps, unless its size depends on data."""
+    """Memory for each tensor between steps, unless its size depends on data."""
     slots = range(plan.outputs.stop, len(plan.tensors))
-    shapes = {slot: plan.tensors[slot].shape_at(sizes) for slot in slots}
-    lengths = {
-        slot: aligned(memory.size_in_bytes(shape, plan.tensors[slot].type.dtype))
-        for slot, shape in shapes.items()
-        if shape is not None
+    forms = {
+        slot: (shape, plan.tensors[slot].type.dtype)
+        for slot in slots
+        if (shape := plan.tensors[slot].shape_at(sizes)) is not None
     }
-    offsets = _pack(plan, lengths)
-    arena = memory.aligned_bytes(max((offsets[s] + lengths[s] for s in lengths), default=0))
-    return [
-        None
-        if shape is None
-        else memory.typed(arena[offsets[slot] :], shape, plan.tensors[slot].type.dtype)
-        for slot, shape in shapes.items()
-    ]
+    numbers, lengths = _pack(plan, {s: memory.size_in_bytes(*form) for s, form in forms.items()})
+    blocks = list(map(memory.aligned_bytes, lengths))
+    return [memory.typed(blocks[numbers[s]], *forms[s]) if s in forms else None for s in slots]
 
 
-def _pack(plan: Plan, lengths: Mapping[int, int]) -> dict[int, int]:
-    """Offsets at which tensors that are live in the same step do not overlap.
+def _pack(plan: Plan, lengths: Mapping[int, int]) -> tuple[dict[int, int], list[int]]:
+    """Each tensor's block, which none shares that is live in the same step, and the blocks' sizes.
 
     Each takes the smallest free block that holds it, or else enlarges the largest.
     """
@@ -254,5 +247,4 @@ def _pack(plan: Plan, lengths: Mapping[int, int]) -> dict[int, int]:
         for slot in lengths.keys() & step.inputs:
             if last_use[slot] == number:
                 insort(free, blocks[slot], key=sizes.__getitem__)
-    starts = list(accumulate(sizes, initial=0))
-    return {slot: starts[block] for slot, block in blocks.items()}
+    return blocks, sizes
