@@ -73,3 +73,25 @@ def test_kernels_built_for_apple_equal_the_reference():
     results = run_on("cortex-a76", jobs, APPLE_PAGE_BYTES)
     for (graph, sizes, inputs), found in zip(cases, results, strict=True):
         assert_same(found, run(graph, inputs, sizes))
+
+
+COPIES = """
+import pickle, sys, numpy as np
+from ranvier.native.builtin import copy_if_alike, copying
+from tests.support.arm_jobs import outputs_of
+
+executable, x = pickle.load(sys.stdin.buffer), np.array([0, 5, 0, 7], np.int32)
+target = np.zeros_like(x)
+print(outputs_of(executable, [x], {})[0].ravel().tolist(), copying.into is not copy_if_alike)
+print(copying.into(target, x[1:]), copying.into(target, x), copying.of(target).tolist())
+"""
+
+
+@pytest.mark.parametrize("convention", [LINUX, APPLE], ids=["Linux", "Apple"])
+def test_generated_code_makes_and_copies_arrays(convention):
+    builder = Builder()
+    x = Tensor(builder, builder.input(TensorType(i32, (4,))))
+    graph = builder.finish([x.compare(">", 0).apply(ops.NonZero(builder.fresh())).value])
+    given = pickle.dumps(compiled(convention, graph, 1))
+    printed = arm_python("cortex-a76", "-c", COPIES, given=given)
+    assert printed.decode().splitlines() == ["[1, 3] True", "0 1 [0, 5, 0, 7]"]

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,8 @@ _HEADER = object.__basicsize__
 _NEW_FROM_DESCR = 94
 
 
-class Api(IntEnum):
+# These two are no enumerations, which would take half a millisecond of every start.
+class Api:
     """The words of `API`: what built-in functions need of Python and of NumPy."""
 
     RELEASE_GIL = 0
@@ -43,7 +44,7 @@ class Api(IntEnum):
     ITEMSIZE_OFFSET = 13
 
 
-class TakerWord(IntEnum):
+class TakerWord:
     """The words of a function that gives a growing buffer's contents as a new array."""
 
     API = 0
@@ -54,6 +55,7 @@ class TakerWord(IntEnum):
     ROW = 4
     # What is called instead, if the buffer is large or has no memory.
     OTHERWISE = 5
+    COUNT = 6
 
 
 class BuiltinOffsets(NamedTuple):
@@ -82,12 +84,12 @@ def _api() -> Array:
         ctypes.memmove,
     )
     open_capsule = _python_function("PyCapsule_GetPointer", _POINTER, _OBJECT, _POINTER)
-    table = open_capsule(np.empty.__self__._ARRAY_API, None)  # type: ignore[attr-defined]
+    core, itemsize_offset = ("core", 16) if np.__version__.startswith("1.") else ("_core", 24)
+    table = open_capsule(sys.modules[f"numpy.{core}._multiarray_umath"]._ARRAY_API, None)
     new_array = ctypes.c_int64.from_address(table + 8 * _NEW_FROM_DESCR).value
     objects = None, ..., ndarray, ndarray.copy
-    itemsize_offset = _HEADER + (16 if np.__version__.startswith("1.") else 24)
-    words = [*map(function_address, functions), new_array, *map(id, objects), itemsize_offset]
-    return np.array(words, i64)
+    words = [*map(function_address, functions), new_array, *map(id, objects)]
+    return np.array([*words, _HEADER + itemsize_offset], i64)
 
 
 _OBJECT, _POINTER = ctypes.py_object, ctypes.c_void_p

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -65,7 +64,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
         """From a DLPack tensor or capsule, whose memory it shares."""
-        tensor = data if hasattr(data, "__dlpack__") else _exporter_of(data)
+        tensor = data if hasattr(data, "__dlpack__") else _Exporter(data)
         try:
             array = memory.as_array(tensor, writable=True)
         except InputError as error:
@@ -202,7 +201,14 @@ def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def _exporter_of(capsule: object) -> object:
-    return SimpleNamespace(
-        __dlpack__=lambda **options: capsule, __dlpack_device__=lambda: _DLPACK_CPU
-    )
+class _Exporter:
+    """A capsule as a DLPack tensor."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU

@@ -7,9 +7,9 @@ of the caller's is kept. One thread uses the execution, and in this way only. Th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import zip_longest
-from typing import Any, cast
+from typing import Any
 
 from numpy import ndarray
 
@@ -19,7 +19,7 @@ from ranvier.runtime.binding import MOST_COPIED, Binding
 from ranvier.runtime.execution import Execution
 from ranvier.runtime.plans.selection import Choice
 from ranvier.runtime.plans.variants import Arrays
-from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat
+from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat, Repeat
 
 _MOST_COPIED_IF_DIRECT = 1 << 15
 _MOST_REPEATS = 256
@@ -66,9 +66,11 @@ def _call_on(
     targets: Arrays = (),
 ) -> list[Array]:
     """A `status` is that of a repeat on these arrays, which failed."""
+    # A repeat shares the binding's call, so it exists only while the binding is detached.
+    shapes, execution._latest_repeat = binding.choice.input_shapes, None
+    execution._repeats.pop(shapes, None)
     if is_copied := _is_better_copied(binding):
-        targets = ()
-        given, arrays = arrays, [binding.own(i, x.shape) for i, x in enumerate(arrays)]
+        given, arrays, targets = arrays, [binding.own(i, x.shape) for i, x in enumerate(arrays)], ()
         for own, array in zip(arrays, given, strict=True):
             own[...] = array
     buffers = [None if y is None else memory.region(y) for y in targets]
@@ -77,27 +79,25 @@ def _call_on(
         binding.attach(arrays, buffers or execution._buffers)
         execution._is_attached = True
         execution._compute(None, status)
-        _remember(execution, binding, cast("list[Array]", arrays), is_copied)
-        if is_copied:
-            return [output.copy() for output in binding.outputs]
-        pairs = zip_longest(binding.outputs, targets)
-        return [output if target is None else target for output, target in pairs]
+        launch, outputs = execution._launch, binding.outputs
+        host = binding.host_call() if launch and not binding.staged and None not in shapes else None
     finally:
         execution._arrays, execution._is_attached = {}, False
         execution._launch = execution._results = None
         binding.detach(gives_outputs_away=not is_copied)
+    if is_copied:
+        if launch:
+            _remember(execution, shapes, CopyingRepeat(binding, launch, arrays, outputs))
+        return [output.copy() for output in outputs]
+    if host:
+        _remember(execution, shapes, DirectRepeat(binding.plan.steps[0], host, arrays, outputs))
+    return [y if target is None else target for y, target in zip_longest(outputs, targets)]
 
 
-def _remember(execution: Execution, binding: Binding, arrays: list[Array], is_copied: bool) -> None:
-    repeats, shapes, launch = execution._repeats, binding.choice.input_shapes, execution._launch
-    repeats.pop(shapes, None)
-    if launch and is_copied:
-        repeats[shapes] = CopyingRepeat(binding, launch, arrays)
-    elif launch and (host := binding.host_call()) and None not in shapes and not binding.staged:
-        repeats[shapes] = DirectRepeat(binding, host, arrays)
-    execution._latest_repeat = repeats.get(shapes)
-    if len(repeats) > _MOST_REPEATS:
-        del repeats[next(iter(repeats))]
+def _remember(execution: Execution, shapes: Hashable, known: Repeat) -> None:
+    execution._repeats[shapes] = execution._latest_repeat = known
+    if len(execution._repeats) > _MOST_REPEATS:
+        del execution._repeats[next(iter(execution._repeats))]
 
 
 def _is_better_copied(binding: Binding) -> bool:

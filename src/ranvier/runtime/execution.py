@@ -26,7 +26,7 @@ from ranvier.runtime.fallback import Attempt
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.plans.selection import Choice, Plans
 from ranvier.runtime.ports import Key, Ports
-from ranvier.runtime.repeats import CopyingRepeat, DirectRepeat
+from ranvier.runtime.repeats import Repeat
 from ranvier.runtime.state import State
 from ranvier.runtime.steps import StepTiming, Workspaces
 
@@ -77,8 +77,8 @@ class Execution:
         self._is_attached = False
         self._launch: Callable[[], int] | None = None
         # For `calls.py`, by the inputs' shapes.
-        self._repeats: dict[Hashable, CopyingRepeat | DirectRepeat] = {}
-        self._latest_repeat: CopyingRepeat | DirectRepeat | None = None
+        self._repeats: dict[Hashable, Repeat] = {}
+        self._latest_repeat: Repeat | None = None
         # Of the last run: its outputs if it succeeded, or after a short buffer what was needed.
         self._results: list[Array] | None = None
         self._needed: Sequence[OutputShape] = ()

@@ -18,6 +18,7 @@ from ranvier.native.builtin import copying
 from ranvier.native.memory import data_address
 from ranvier.runtime.binding import Binding
 from ranvier.runtime.failures import blaming
+from ranvier.runtime.plans.plan import Step
 from ranvier.runtime.plans.variants import Arrays
 
 if TYPE_CHECKING:
@@ -32,9 +33,15 @@ _LEAST_ALIGNED_BYTES = 1 << 14
 class CopyingRepeat:
     """For a binding that has just run on its own arrays. A launch that fails gives its status."""
 
-    def __init__(self, binding: Binding, launch: Callable[[], int], inputs: list[Array]) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        launch: Callable[[], int],
+        inputs: Sequence[Array],
+        outputs: list[Array],
+    ) -> None:
         self.binding, self._launch = binding, launch
-        self._inputs, self._outputs = inputs, binding.outputs
+        self._inputs, self._outputs = inputs, outputs
 
     def run(self, given: Sequence[Any]) -> list[Array] | int | None:
         if len(given) != len(self._inputs) or not all(map(copying.into, self._inputs, given)):
@@ -45,13 +52,14 @@ class CopyingRepeat:
 class DirectRepeat:
     """For the host's call, which has just run a whole plan on the caller's arrays."""
 
-    def __init__(self, binding: Binding, call: CpuCall, inputs: Sequence[Array]) -> None:
-        (self._step,) = binding.plan.steps
-        self._call, self._launch, self._arrays = call, call.launch, call.arrays
+    def __init__(
+        self, step: Step, call: CpuCall, inputs: Sequence[Array], outputs: list[Array]
+    ) -> None:
+        self._step, self._call, self._launch, self._arrays = step, call, call.launch, call.arrays
         self._inputs = [(array.dtype, array.shape) for array in inputs]
         self._outputs = [
             None if number in call.takers else (array.shape, array.dtype, array.nbytes)
-            for number, array in enumerate(binding.outputs)
+            for number, array in enumerate(outputs)
         ]
         self._takers, self._nothing = call.takers, [None] * len(call.arrays)
         self._arrays[:] = self._nothing
@@ -78,6 +86,9 @@ class DirectRepeat:
         for number, take in self._takers.items():
             outputs[number] = take()
         return outputs
+
+
+Repeat = CopyingRepeat | DirectRepeat
 
 
 def _new_output(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:

@@ -36,8 +36,10 @@ class RunStep(Family):
         arrays = _fields((frame + Slot.ARRAYS).load())
         with k.loop(0, k.symbol((arrays + _LENGTH).load())) as position:
             array = ((arrays + _ITEMS).load_pointer(k.word) + position).load()
+            address = frame + Slot.FIRST_TENSOR + position
+            address.store(0)
             with k.when(array.compare("!=", api[Api.NONE])):
-                (frame + Slot.FIRST_TENSOR + position).store((_fields(array) + _DATA).load())
+                address.store((_fields(array) + _DATA).load())
         thread = api.call(Api.RELEASE_GIL)
         status = k.call(k.pointer((frame + Slot.STEP).load()), frame)
         api.call(Api.TAKE_GIL, thread)
@@ -124,10 +126,10 @@ class _Api:
     def __init__(self, words: Ptr) -> None:
         self.k, self._words = words.k, words
 
-    def __getitem__(self, word: Api) -> Vec:
+    def __getitem__(self, word: int) -> Vec:
         return (self._words + word).load()
 
-    def call(self, function: Api, *arguments: Vec | Ptr | int) -> Vec:
+    def call(self, function: int, *arguments: Vec | Ptr | int) -> Vec:
         return self.k.call(self.k.pointer(self[function]), *arguments)
 
 

@@ -137,7 +137,7 @@ class CpuWorkspace:
             extents = (ctypes.c_int64 * len(shape)).from_buffer(self.table, 8 * next_extent)
             next_extent += len(shape)
             take_block = partial(_take_block, self._code, image.heap, row, extents, dtype)
-            words = np.empty(len(TakerWord), i64)
+            words = np.empty(TakerWord.COUNT, i64)
             words[TakerWord.API], words[TakerWord.OTHERWISE] = API, id(take_block)
             words[TakerWord.DTYPE], words[TakerWord.RANK] = id(dtype), len(shape)
             words[TakerWord.EXTENTS] = ctypes.addressof(extents)
