@@ -161,6 +161,8 @@ def test_it_is_opened_only_when_named_and_neither_a_fork_nor_its_loss_stops_a_mo
     command = [sys.executable, "-c", PROCESS, tflite("mlperf_ad_int8")]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert finished.returncode == 0, finished.stderr
+    compiled = ranvier.load(tflite("mlperf_ad_int8")).compile(["gpu"])
+    assert {place.device for place in compiled.placement} == {"gpu"}
 
 
 def test_the_adapter_is_named_and_can_be_chosen(gpu):

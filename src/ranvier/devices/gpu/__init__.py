@@ -69,11 +69,9 @@ class GpuDevice:
 
         if gap := find_gap(node, self.adapter.binding_bytes):
             return Refusal(*gap)
-        try:
-            self.adapter.expect_usable()
-            return estimate(node, self.speed.seconds)
-        except DeviceError as error:
-            return Refusal("an adapter that works", error.cause, error.remedy)
+        # A plan that was made round an exception is not cached, as one round a refusal would be.
+        self.adapter.expect_usable()
+        return estimate(node, self.speed.seconds)
 
     def transfer_seconds(self, nbytes: int) -> float:
         try:

@@ -128,6 +128,8 @@ class _Verdicts:
             if is_host(device) or is_interruption(error):
                 raise
             self.is_settled = False
+            if isinstance(error, DeviceError):
+                return Refusal("to judge the operator", error.cause, error.remedy)
             return Refusal("to judge the operator", f"{type(error).__name__}: {error}")
         return min(total, _LONGEST_SECONDS)
 
