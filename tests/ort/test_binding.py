@@ -114,6 +114,31 @@ def test_each_run_may_have_other_memory_which_is_not_kept(ort, open_text):
         assert alive() is None
 
 
+def test_a_run_follows_whatever_was_bound_last(ort, open_text, raises):
+    session, value = open_text(NEGATE), ort.OrtValue.ortvalue_from_numpy
+    first, second, y, other = (floats(300, 300, seed=n) for n in range(4))
+    binding = session.io_binding()
+
+    def run():
+        for _ in range(2):
+            session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()
+
+    binding.bind_cpu_input("x", first)
+    binding.bind_ortvalue_output("y", value(y))
+    assert_agree(run(), [-first])
+    binding.bind_cpu_input("x", second)
+    assert_agree(run(), [-second])
+    binding.bind_ortvalue_output("y", value(other))
+    second += 1
+    assert_agree([*run(), y], [-second, -floats(300, 300, seed=1)])
+    binding.bind_output("z")
+    assert_agree(run(), [-second, abs(second)])
+    binding.clear_binding_inputs()
+    with raises(RuntimeError):
+        run()
+
+
 def test_an_output_is_fed_back_as_it_grows(ort, open_text):
     session = open_text("(float[n] x) => (float[m] y) { y = Concat<axis = 0>(x, x) }")
     binding, value = session.io_binding(), ort.OrtValue.ortvalue_from_numpy(floats(1))

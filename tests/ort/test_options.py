@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 
+import ranvier.ort
 from ranvier.native import cache
 from tests.support.onnx_text import assert_agree, floats, onnx, onnxruntime, parse
 
@@ -64,6 +65,14 @@ def test_terminate_stops_a_run_and_those_after_it(ort, open_text, raises, is_own
             run(count)
     options.terminate = False
     assert run(1) == [1]
+
+
+@pytest.mark.parametrize("ort", [ranvier.ort], ids=["ranvier"])
+def test_a_run_with_an_adapter_is_refused(ort, open_text, raises):
+    session, options = open_text(PRODUCT, w=W), ort.RunOptions()
+    options.add_active_adapter(object())
+    with raises("NotImplemented"):
+        session.run(None, {"x": X}, options)
 
 
 def test_an_extent_is_fixed_by_its_denotation(ort, raises):

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ranvier.graph.strings import STRING_KINDS
 from ranvier.graph.types import Array
 from ranvier.native.builtin import copying
-from ranvier.ort.engine import Engine
+from ranvier.ort.engine import BoundRun, Engine
 from ranvier.ort.errors import SessionRuntimeError, SessionValueError
 from ranvier.ort.hardware import expect_host
 from ranvier.ort.values import OrtValue, OrtValueVector, array_at, contents_of
@@ -30,13 +31,15 @@ class IOBinding:
         self._outputs: dict[str, Any] = {}
         # The outputs whose memory is the caller's.
         self._given: set[str] = set()
+        # For the engine of the last run, until anything is bound anew.
+        self._runs: dict[Engine, BoundRun] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         if name not in self._names:
             raise SessionRuntimeError(
                 f"the model has no input {name!r}", remedy=f"name one of {sorted(self._names)}"
             )
-        self._inputs[name] = contents_of(arr_on_cpu)
+        self._inputs[name], self._runs = contents_of(arr_on_cpu), {}
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -64,7 +67,7 @@ class IOBinding:
     ) -> None:
         expect_host(device_type)
         if buffer_ptr is None:
-            self._outputs[name] = None
+            self._outputs[name], self._runs = None, {}
             self._given.discard(name)
         elif element_type is None or shape is None:
             raise SessionValueError("a `buffer_ptr` needs an `element_type` and a `shape`")
@@ -72,7 +75,7 @@ class IOBinding:
             self.bind_ortvalue_output(name, OrtValue(array_at(buffer_ptr, element_type, shape)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._outputs[name] = ortvalue.numpy()
+        self._outputs[name], self._runs = ortvalue.numpy(), {}
         self._given.add(name)
 
     def get_outputs(self) -> list[OrtValue]:
@@ -85,10 +88,10 @@ class IOBinding:
         return [x if x is None else x.copy() for x in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs = {}
+        self._inputs, self._runs = {}, {}
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._given = {}, set()
+        self._outputs, self._given, self._runs = {}, set(), {}
 
     def synchronize_inputs(self) -> None:
         """The host's memory needs no synchronizing."""
@@ -105,12 +108,10 @@ class IOBinding:
         if nbytes <= MOST_COPIED:
             results = engine.run([*outputs], self._inputs, options)
         else:
-            results = engine.run_into(outputs, self._inputs, options)
+            results = (self._runs.get(engine) or self._prepare(engine))(options)
         moved = []
         for (name, target), result in zip(outputs.items(), results):  # noqa: B905 (slower)
-            if result is not target and not (
-                _takes_copies(target) and copying.into(target, result)
-            ):
+            if result is not target and not _copy_into(target, result):
                 moved.append((name, target, result))
         for name, target, result in moved:
             if name in self._given:
@@ -119,11 +120,22 @@ class IOBinding:
             if name in self._given:
                 target[...] = result
             else:
-                self._outputs[name] = result
+                self._outputs[name], self._runs = result, {}
+
+    def _prepare(self, engine: Engine) -> BoundRun:
+        run = engine.bound_to(self._outputs, self._inputs)
+        # Anything else is converted, and so must be read again for each run.
+        if all(map(_is_numbers, self._inputs.values())):
+            self._runs = {engine: run}
+        return run
 
 
-def _takes_copies(target: Any) -> bool:
-    return type(target) is np.ndarray and target.flags.writeable and not target.dtype.hasobject
+def _is_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind not in STRING_KINDS
+
+
+def _copy_into(target: Any, result: Any) -> bool:
+    return _is_numbers(target) and target.flags.writeable and bool(copying.into(target, result))
 
 
 def _expect_fit(name: str, target: Array, result: Any) -> None:

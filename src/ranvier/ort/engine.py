@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -32,15 +33,17 @@ from ranvier.ort.hardware import CPU, OrtEpAssignedNode, OrtEpAssignedSubgraph
 from ranvier.ort.options import SessionOptions
 from ranvier.ort.process import DEFAULTS
 from ranvier.ort.profile import Profile
-from ranvier.ort.runner import Runner
+from ranvier.ort.runner import Runner, Targets
 from ranvier.ort.values import contents_of
-from ranvier.runtime.calls import repeat
+from ranvier.runtime.calls import call, repeat
 from ranvier.runtime.compiled import CompiledModel, Settings
 from ranvier.runtime.locks import ForkSafeLock
 from ranvier.runtime.state import State
 
 Feed = Mapping[str, Any]
 Names = Sequence[str] | None
+# Given options, it runs. Each output is its target, if that could be written.
+BoundRun = Callable[[Any], list[Any]]
 _MOST_RUNNERS = 32
 
 
@@ -62,8 +65,7 @@ class Engine(Protocol):
 
     def run(self, names: Names, feed: Feed, options: Any) -> list[Any]: ...
 
-    def run_into(self, targets: Mapping[str, Any], feed: Feed, options: Any) -> list[Any]:
-        """The outputs that `targets` names. Each is its target, if that could be written."""
+    def bound_to(self, targets: Mapping[str, Any], feed: Feed) -> BoundRun: ...
 
     def get_inputs(self) -> list[NodeArg]: ...
 
@@ -146,17 +148,18 @@ class RanvierEngine:
                 if outputs:
                     return self._values(self._checked_names(names), outputs, feed)
         names = self._checked_names(names)
-        runner, arrays = self._admit(feed, options)
-        return self._values(names, runner.run(arrays, options), feed)
+        runner, arrays = self._admit(feed)
+        return self._values(names, runner.run(partial(call, values=arrays), options), feed)
 
-    def run_into(self, targets: Mapping[str, Any], feed: Feed, options: Any) -> list[Any]:
+    def bound_to(self, targets: Mapping[str, Any], feed: Feed) -> BoundRun:
         names = self._checked_names(list(targets))
         buffers: list[Array | None] = [None] * self._port_count
         for name, target in targets.items():
             if isinstance(target, np.ndarray) and self._outputs[name].is_plain:
                 buffers[self._starts[name]] = target
-        runner, arrays = self._admit(feed, options)
-        return self._values(names, runner.run(arrays, options, buffers), feed)
+        runner, arrays = self._admit(feed)
+        task = Targets(arrays, buffers).run
+        return lambda options: self._values(names, runner.run(task, options), feed)
 
     def get_inputs(self) -> list[NodeArg]:
         return [edge.described() for edge in self._inputs.values()]
@@ -242,12 +245,9 @@ class RanvierEngine:
             values.append(read(outputs[ports], given))
         return values
 
-    def _admit(self, feed: Feed, options: Any) -> tuple[Runner, list[Array | None]]:
+    def _admit(self, feed: Feed) -> tuple[Runner, list[Array | None]]:
         """The feed as arrays, with the runner that takes them."""
         fed = self._initializers_in(feed)
-        if getattr(options, "_adapters", None):
-            cause, remedy = "LoRA adapters are not supported", "give their tensors as inputs"
-            raise UnsupportedError(cause, where=self._name, remedy=remedy)
         arrays: list[Array | None] = []
         for name, edge in (self._inputs | fed if fed else self._inputs).items():
             value = feed.get(name)

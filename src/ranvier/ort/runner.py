@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.graph.errors import DeadlineError
+from ranvier.graph.errors import DeadlineError, UnsupportedError
 from ranvier.graph.types import Array
 from ranvier.ort.options import Watch, terminated
 from ranvier.ort.profile import Profile
 from ranvier.runtime import memory
-from ranvier.runtime.calls import call, call_into
+from ranvier.runtime.calls import call_into
 from ranvier.runtime.compiled import CompiledModel
 from ranvier.runtime.execution import Execution
 from ranvier.runtime.guard import out_of_memory
 from ranvier.runtime.internals import abandon, choice_for, use_state
 from ranvier.runtime.plans.plan import Plan
+from ranvier.runtime.plans.selection import Choice
 from ranvier.runtime.plans.variants import Arrays
 from ranvier.runtime.state import State
 
@@ -33,16 +34,16 @@ class Runner:
         self.compiled, self._state, self._profile = compiled, state, profile
         self.idle: deque[Execution] = deque()
 
-    def run(self, inputs: Arrays, options: Any, targets: Arrays = ()) -> list[Array]:
-        """Each output is its target, if that fits and can be written directly, or a new array."""
+    def run(self, task: Callable[[Execution], list[Array]], options: Any) -> list[Array]:
+        if getattr(options, "_adapters", None):
+            cause, remedy = "LoRA adapters are not supported", "give their tensors as inputs"
+            raise UnsupportedError(cause, where=self.compiled.name, remedy=remedy)
         try:
             execution = self.idle.pop()
         except IndexError:
             execution = self.compiled.execution()
             use_state(execution, self._state)
-        work: Callable[[], list[Array]] = partial(call, execution, inputs)
-        if targets:
-            work = partial(_run_into, execution, inputs, targets)
+        work: Callable[[], list[Array]] = partial(task, execution)
         if self._profile:
             work = self._profile.run_of(execution)(work)
         watch = None if options is None else Watch(options, partial(abandon, execution))
@@ -62,15 +63,31 @@ class Runner:
                 self.idle.append(execution)
 
 
-def _run_into(execution: Execution, inputs: Arrays, targets: Arrays) -> list[Array]:
-    choice = choice_for(execution, inputs)
-    plan, usable = choice.plan, []
-    for target, shape, slot in zip(targets, choice.output_shapes, plan.outputs, strict=False):
-        is_usable = target is not None and _fits(target, shape, plan.tensors[slot].type.dtype)
-        usable.append(target if is_usable else None)
-    for position in _in_the_way(usable, inputs, plan):
-        usable[position] = None
-    return call_into(execution, choice, inputs, usable)
+class Targets:
+    """The caller's memory for the outputs of any number of runs on these inputs."""
+
+    def __init__(self, inputs: Arrays, targets: Arrays) -> None:
+        self._inputs, self._targets = inputs, targets
+        self._choice: Choice | None = None
+        self._usable: list[Array | None] = []
+
+    def run(self, execution: Execution) -> list[Array]:
+        """Each output is its target, if that fits and can be written directly, or a new array."""
+        choice = choice_for(execution, self._inputs)
+        if choice is not self._choice:
+            self._usable, self._choice = self._usable_for(choice), choice
+        return call_into(execution, choice, self._inputs, self._usable)
+
+    def _usable_for(self, choice: Choice) -> list[Array | None]:
+        plan, usable = choice.plan, []
+        for target, shape, slot in zip(
+            self._targets, choice.output_shapes, plan.outputs, strict=False
+        ):
+            is_usable = target is not None and _fits(target, shape, plan.tensors[slot].type.dtype)
+            usable.append(target if is_usable else None)
+        for position in _in_the_way(usable, self._inputs, plan):
+            usable[position] = None
+        return usable
 
 
 def _fits(target: Array, shape: tuple[int, ...] | None, dtype: object) -> bool:

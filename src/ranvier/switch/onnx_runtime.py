@@ -93,8 +93,8 @@ class OriginalEngine:
         with nullcontext() if options is None else Watch(options, stop), _as_our_errors():
             return list(self._session.run(names, given, theirs))
 
-    def run_into(self, targets: Mapping[str, Any], feed: Feed, options: Any) -> list[Any]:
-        return self.run(list(targets), feed, options)
+    def bound_to(self, targets: Mapping[str, Any], feed: Feed) -> Callable[[Any], list[Any]]:
+        return lambda options: self.run(list(targets), feed, options)
 
     def get_inputs(self) -> list[ort.NodeArg]:
         return _described(self._session.get_inputs())
