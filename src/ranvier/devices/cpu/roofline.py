@@ -15,6 +15,7 @@ from ranvier.backends.llvm.codegen.target import Target
 from ranvier.backends.llvm.codegen.targets import target_named
 from ranvier.devices.cpu import CpuDevice
 from ranvier.graph.types import Array, f32, i32, u8
+from ranvier.native.arrays import aligned_bytes
 from ranvier.native.linker import link
 from ranvier.native.memory import Code
 from ranvier.native.systems import system
@@ -31,10 +32,12 @@ def measure() -> tuple[float, float, float]:
     """Multiply-accumulates per second in float32 and on any int8 weights, and bytes per second."""
     target = target_named(CpuDevice().target, system.architecture, system.convention)
     memory = np.ones(_MEMORY_BYTES, u8)
-    rates = []
+    # A load across two cache lines would count as two.
+    rates, operands = [], aligned_bytes(4096)
+    operands[:] = 0
     for dot in (Dot(f32, f32, f32), next(d for d in target.matrix_dots if not d.weight_range)):
         products = _STEPS * _ROWS * _VECTORS * target.lanes(dot.sums) * dot.group
-        rates.append(products / _fastest(target, _products(target, dot), np.zeros(4096, u8)))
+        rates.append(products / _fastest(target, _products(target, dot), operands))
     return rates[0], rates[1], _MEMORY_BYTES / _fastest(target, _reads(target), memory)
 
 
