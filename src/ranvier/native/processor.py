@@ -22,9 +22,15 @@ class Processor(NamedTuple):
     favours_halves: bool
     # Whether it adds vectors in units that do not multiply.
     has_spare_adders: bool
+    # Whether its first cache can wait for as many lines at once as memory can deliver.
+    has_deep_queue: bool = False
 
     def __str__(self) -> str:
-        traits = {"quick int16": self.favours_halves, "spare adders": self.has_spare_adders}
+        traits = {
+            "quick int16": self.favours_halves,
+            "spare adders": self.has_spare_adders,
+            "deep queue": self.has_deep_queue,
+        }
         return ", ".join([f"{self.cache_bytes >> 10} KiB L2", *filter(traits.get, traits)])
 
 
@@ -32,7 +38,10 @@ class Processor(NamedTuple):
 def processor_for(target: str) -> Processor:
     found = features()
     has_spare_adders = _AMD in found and target in ("avx2", "avx512-vnni")
-    return Processor(_cache_bytes(), _favours_halves(target, found), has_spare_adders)
+    # Zen 5, AMD's first with AVX-VNNI, waits for 124 lines. Other processors wait for 10 to 24.
+    has_deep_queue = {_AMD, "avx_vnni"} <= found
+    favours_halves = _favours_halves(target, found)
+    return Processor(_cache_bytes(), favours_halves, has_spare_adders, has_deep_queue)
 
 
 def _favours_halves(target: str, found: set[str]) -> bool:

@@ -26,8 +26,12 @@ def compile_graph(
     target_name: str, graph: Graph, options: Options, crew: Crew | None = None
 ) -> CpuExecutable:
     processor, threads = processor_for(target_name), min(options.threads, MOST_THREADS)
-    rounds_products = options.precision == "fast" and processor.favours_halves
-    tuning = Tuning(processor.cache_bytes, rounds_products, processor.has_spare_adders)
+    tuning = Tuning(
+        processor.cache_bytes,
+        rounds_products=options.precision == "fast" and processor.favours_halves,
+        crosses_products=processor.has_spare_adders,
+        prefetches_near=processor.has_deep_queue,
+    )
     target = _tuned(target_name, tuning)
     # An image is work enough, and taken alone it has fixed sizes and stays in cache.
     if any(isinstance(node.op, ops.Conv2d | ops.DepthwiseConv2d) for node in graph.nodes):

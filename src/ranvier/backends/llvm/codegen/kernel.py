@@ -256,8 +256,9 @@ class Kernel:
         self._call_named(name, ir.VoidType(), arguments)
 
     def prefetch(self, address: Ptr, *, soon: bool = False) -> None:
-        """Into the second cache, or into the first if it is wanted `soon`."""
-        read, keep, data = (self.constant(flag, i32) for flag in (0, 3 if soon else 2, 1))
+        """Into the second cache, or into the first if it is wanted `soon` and that pays here."""
+        is_near = soon and self.target.tuning.prefetches_near
+        read, keep, data = (self.constant(flag, i32) for flag in (0, 3 if is_near else 2, 1))
         self.effect("llvm.prefetch.p0", address, read, keep, data)
 
     def _hidden_if_busy(self, address: Any) -> Any:

@@ -31,6 +31,8 @@ class Tuning(NamedTuple):
     crosses_products: bool = False
     # Whether weights may be made several times as large to save multiplications.
     expands_weights: bool = True
+    # Whether prefetching into the first cache leaves it room to wait for the kernel's own loads.
+    prefetches_near: bool = False
 
 
 _USUAL_TUNING = Tuning()
