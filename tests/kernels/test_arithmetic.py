@@ -153,14 +153,29 @@ def test_requantizing_in_floats_is_exact_for_every_product_of_bytes(rounding, mo
     assert sum(op is not None for op in fitted) >= 8
 
 
-def test_a_sum_of_extreme_bytes_does_not_wrap():
-    lows, highs = np.full((700, 40), -128, i8), np.full((3, 9001), 255, u8)
+@pytest.mark.parametrize("terms", [128, 129, 700])
+def test_a_sum_of_extreme_bytes_does_not_wrap(terms):
+    lows, highs = np.full((terms, 40), -128, i8), np.full((terms, 64), 255, u8)
+    rows = np.full((3, 64 * terms + 1), 255, u8)
 
-    def compute(lows, highs):
-        return [lows.cast(i32).reduce("add", [0]), highs.cast(i32).reduce("add", [1])]
+    def compute(lows, highs, rows):
+        return [x.cast(i32).reduce("add", [a]) for x, a in ((lows, 0), (highs, 0), (rows, 1))]
 
-    for found, expected in both_ways(None, compute, lows, highs):
+    for found, expected in both_ways(None, compute, lows, highs, rows):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [u8, i32])
+def test_gathered_rows_of_every_short_length_arrive_whole(dtype):
+    random = np.random.default_rng(3)
+    tables = [random.integers(0, 250, (50, n)).astype(dtype) for n in (3, 5, 6, 7, 9, 15, 17, 33)]
+    picked = random.integers(0, 50, 40).astype(i32)
+
+    def compute(picked, *tables):
+        return [table.gather(picked, 0) for table in tables]
+
+    for (found, _), table in zip(both_ways(None, compute, picked, *tables), tables, strict=True):
+        np.testing.assert_array_equal(found, table[picked])
 
 
 def test_quantized_sums_usually_lose_their_requantizations():

@@ -110,6 +110,17 @@ class Loop(Sweep):
         axes = [*(axis for axis in extents if axis != inner), inner]
         return cls(tuple(extents[axis] for axis in axes), lanes, expression.along(axes))
 
+    def places(self, body: Body) -> Iterator[tuple[list[Dim], int]]:
+        """Two steps that overlap are written out: a loop round them would cost more than they."""
+        row, is_shared = self.shape[-1], split_axis(self.shape) == len(self.shape) - 1
+        is_short = isinstance(row, int) and self.lanes < row < 2 * self.lanes
+        if not is_short or is_shared or self.expression.effort >= _SHORT_EXPRESSION:
+            yield from super().places(body)
+            return
+        with nest(body.k, self.ranges(body)[:-1]) as outer:
+            for start in (0, row - self.lanes):
+                yield [*outer, start], self.lanes
+
     def emit(self, body: Body) -> None:
         for place, lanes in self.places(body):
             body.write(self.expression, place, len(place) - 1, lanes)

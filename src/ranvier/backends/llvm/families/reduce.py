@@ -143,10 +143,10 @@ class Reduction(Sweep):
             return self._float_extreme(start, terms)
         if dtype == boolean:
             return self._logical(start, terms)
-        if self.combine == "add" and _widens_bytes(self.prologue) and k.target.shuffles_freely:
-            return self._sum_of_bytes(start, terms)
-        total = k.variable(start)
         additions = dims.product(self.reduced[:-1]) * _vectors(self.reduced[-1], self.across)
+        if self.combine == "add" and _widens_bytes(self.prologue) and k.target.shuffles_freely:
+            return self._sum_of_bytes(start, terms, additions)
+        total = k.variable(start)
         long_sum = LongSums([total], additions if self.combine == "add" else 0, _BLOCK)
         for _, x in terms:
             long_sum.make_room(1)
@@ -155,16 +155,22 @@ class Reduction(Sweep):
         result = total.value
         return result if self.across == 1 else fold_lanes(self.combine, result)
 
-    def _sum_of_bytes(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
-        """Blocks of terms are added in 16 bits, which takes half the registers."""
+    def _sum_of_bytes(self, start: Vec, terms: Iterator[tuple[Dim, Vec]], additions: Dim) -> Vec:
+        """Terms are added in 16 bits, which takes half the registers.
+
+        That sum may wrap: what it gains over one block of terms fits, and goes to the total.
+        """
         k = start.k
-        total, block, room = map(k.variable, (start, start.cast(i16), k.index(_BYTES_PER_BLOCK)))
+        total, count = k.variable(start), k.variable(k.index(0))
+        running, settled = k.variable(start.cast(i16)), k.variable(start.cast(i16))
         for _, x in terms:
-            block.value, room.value = block.value + x.cast(i16), room.value - 1
-            with k.when(room.value.compare("==", 0)):
-                total.value = total.value + block.value.cast(i32)
-                block.value, room.value = 0, _BYTES_PER_BLOCK
-        result = total.value + block.value.cast(i32)
+            running.value, count.value = running.value + x.cast(i16), count.value + 1
+            if dims.range_of(additions)[1] <= _BYTES_PER_BLOCK:
+                continue
+            with k.when((count.value & _BYTES_PER_BLOCK - 1).compare("==", 0)):
+                total.value = total.value + (running.value - settled.value).cast(i32)
+                settled.value = running.value
+        result = total.value + (running.value - settled.value).cast(i32)
         return result if self.across == 1 else fold_lanes("add", result)
 
     def _logical(self, start: Vec, terms: Iterator[tuple[Dim, Vec]]) -> Vec:
