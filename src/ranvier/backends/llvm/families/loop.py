@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ranvier.backends.llvm.body import Body, is_shuffled
@@ -94,8 +94,11 @@ class Sweep(Family):
     def places(self, body: Body) -> Iterator[tuple[list[Dim], int]]:
         ranges = self.ranges(body)
         with nest(body.k, ranges[:-1]) as outer:
-            for start, lanes in cover(body.k, *ranges[-1], self.shape[-1], self.lanes):
+            for start, lanes in self.along_row(body, *ranges[-1]):
                 yield [*outer, start], lanes
+
+    def along_row(self, body: Body, begin: Dim, end: Dim) -> Iterable[tuple[Dim, int]]:
+        return cover(body.k, begin, end, self.shape[-1], self.lanes)
 
 
 @dataclass(frozen=True)
@@ -110,16 +113,12 @@ class Loop(Sweep):
         axes = [*(axis for axis in extents if axis != inner), inner]
         return cls(tuple(extents[axis] for axis in axes), lanes, expression.along(axes))
 
-    def places(self, body: Body) -> Iterator[tuple[list[Dim], int]]:
-        """Two steps that overlap are written out: a loop round them would cost more than they."""
-        row, is_shared = self.shape[-1], split_axis(self.shape) == len(self.shape) - 1
-        is_short = isinstance(row, int) and self.lanes < row < 2 * self.lanes
-        if not is_short or is_shared or self.expression.effort >= _SHORT_EXPRESSION:
-            yield from super().places(body)
-            return
-        with nest(body.k, self.ranges(body)[:-1]) as outer:
-            for start in (0, row - self.lanes):
-                yield [*outer, start], self.lanes
+    def along_row(self, body: Body, begin: Dim, end: Dim) -> Iterable[tuple[Dim, int]]:
+        """Two steps that overlap are written out, because a loop round them costs more."""
+        is_short = begin == 0 and isinstance(end, int) and self.lanes < end < 2 * self.lanes
+        if is_short and self.expression.effort < _SHORT_EXPRESSION:
+            return (0, self.lanes), (end - self.lanes, self.lanes)
+        return super().along_row(body, begin, end)
 
     def emit(self, body: Body) -> None:
         for place, lanes in self.places(body):

@@ -160,12 +160,12 @@ class Reduction(Sweep):
 
         That sum may wrap: what it gains over one block of terms fits, and goes to the total.
         """
-        k = start.k
+        k, is_one_block = start.k, (additions <= _BYTES_PER_BLOCK) is True
         total, count = k.variable(start), k.variable(k.index(0))
         running, settled = k.variable(start.cast(i16)), k.variable(start.cast(i16))
         for _, x in terms:
             running.value, count.value = running.value + x.cast(i16), count.value + 1
-            if dims.range_of(additions)[1] <= _BYTES_PER_BLOCK:
+            if is_one_block:
                 continue
             with k.when((count.value & _BYTES_PER_BLOCK - 1).compare("==", 0)):
                 total.value = total.value + (running.value - settled.value).cast(i32)
