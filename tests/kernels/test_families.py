@@ -82,6 +82,12 @@ def test_the_cases_reach_the_kernels_that_they_are_for(family, kind):
     assert any(isinstance(kernel, kind) for listing in listings for kernel in listing.kernels)
 
 
+def inner_loops_of_products(target, graph):
+    kernels = emit_listing(target, graph, EntryOptions()).kernels
+    text = assembly(target, [k.generate(target) for k in kernels if k.name.startswith("gemm")])
+    return [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)]
+
+
 @pytest.mark.parametrize(
     ("name", "instruction"),
     [
@@ -96,12 +102,22 @@ def test_integer_products_use_the_targets_instruction_and_keep_sums_in_registers
     make = Maker(0)
     sums = make.input(i8, 48, 256).apply(ops.MatMul(), make.array(i8, 256, 64))
     graph = make.case(make.finish_layer(sums, i8, 256)).graph
-    kernels = emit_listing(target, graph, EntryOptions()).kernels
-    text = assembly(target, [k.generate(target) for k in kernels if k.name.startswith("gemm")])
-    loops = [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1\n", text)]
+    loops = inner_loops_of_products(target, graph)
     assert any(re.search(instruction, loop) for loop in loops)
     # A tile that takes every register may keep one sum on the stack.
     assert all(len(re.findall(r"mm\d+, -?\d*\(%r[sb]p\)", loop)) <= 1 for loop in loops)
+
+
+def test_a_product_over_windows_of_open_sounds_keeps_sums_in_registers():
+    target = target_named("avx512-vnni", "x86_64")
+    make = Maker(2)
+    assert make.symbolic
+    sounds = make.input(f32, 2, 1, 2000, 1, free=(0, 2))
+    frames = ops.Conv2d(window=ops.Window(stride=(1, 160)))
+    graph = make.case(sounds.apply(frames, make.array(f32, 257, 1, 512, 1))).graph
+    loops = [loop for loop in inner_loops_of_products(target, graph) if "vfmadd" in loop]
+    assert loops
+    assert not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop) for loop in loops)
 
 
 @pytest.mark.parametrize(

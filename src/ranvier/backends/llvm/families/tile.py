@@ -175,6 +175,9 @@ class TiledProduct(Family):
         with nest(body.k, [(0, extent) for extent in self.depth[:-1]]) as taps:
             run, batch = dot(taps, dense_strides(self.depth[:-1])), places[0][: len(self.batches)]
             inputs = [body.at(self.x, [*place, *taps, 0]) for place in places]
+            # LLVM may add up unrelated addresses anew in each step, and then spills the sums.
+            if isinstance(inputs[-1].offset - inputs[0].offset, Expr):
+                inputs = [start.worked_out() for start in inputs]
             yield inputs, body.at(self.weights, [*batch, panel, run, 0])
 
     def _multiply(
